@@ -1,0 +1,40 @@
+"""Distributed PyTorch from a notebook. Begin with ``%load_ext ddp_notebook``."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from ddp_notebook.cluster.api import Cluster, current, start
+    from ddp_notebook.reports.errors import RankError
+    from ddp_notebook.training.loading import loader
+    from ddp_notebook.training.wrapping import unwrap, wrap
+
+__all__ = ["Cluster", "RankError", "current", "loader", "start", "unwrap", "wrap"]
+
+# Loaded on first use, so that the notebook never pays for torch, nor a script for IPython.
+_HOMES = {
+    "Cluster": "cluster.api",
+    "RankError": "reports.errors",
+    "current": "cluster.api",
+    "loader": "training.loading",
+    "start": "cluster.api",
+    "unwrap": "training.wrapping",
+    "wrap": "training.wrapping",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    """Register ``%ddp`` and ``%%ddp``."""
+    shell.register_magics(import_module(f"{__name__}.magics.ddp").DDPMagics)

@@ -1,0 +1,1 @@
+"""Runs in the notebook: placement, launch, supervision, recovery and transfer."""

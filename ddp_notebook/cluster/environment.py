@@ -1,0 +1,58 @@
+"""The ranks' environment variables, each with its reason. Pure functions."""
+
+import sys
+from collections.abc import Mapping
+
+from ddp_notebook.cluster.placement import VISIBILITY
+from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.records.launch import Placement, Settings
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def torchrun_variables(rank: int, world_size: int, run_id: str) -> dict[str, str]:
+    """What torchrun gives a worker. The rank adds MASTER_PORT once the store has one."""
+    return {
+        **dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], str(rank)),
+        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"], str(world_size)),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_USE_AGENT_STORE": "True",  # the store is already there: host no other
+    }
+
+
+def refuse_reserved(env: Mapping[str, str]) -> None:
+    """Refuse `--env` values that would contradict the placement."""
+    for name in env:
+        if any(name in names for names in VISIBILITY.values()):
+            raise ArgumentError(f"--env {name}: choose devices with --gpus or --device.")
+        if name == "MASTER_PORT" or name in torchrun_variables(0, 1, ""):
+            raise ArgumentError(f"--env {name}: each rank gets its own value. Leave it out.")
+
+
+def shared_variables(
+    settings: Settings, placement: Placement, environ: Mapping[str, str], cores: int
+) -> tuple[dict[str, str], list[str]]:
+    """The environment that all ranks share, and a note for each inherited value it changes."""
+    env = {**environ, **settings.env, **placement.env}
+    notes = []
+    # Otherwise each rank starts a thread for every core.
+    env.setdefault("OMP_NUM_THREADS", str(max(1, cores // len(placement.devices))))
+    # Figures must come back as displays, whatever window system the notebook draws with.
+    if "MPLBACKEND" not in settings.env:
+        env["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+    # Neither backend authenticates its peers, so keep both off the network.
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if name not in settings.env:
+            if env.get(name, _LOOPBACK) != _LOOPBACK:
+                notes.append(
+                    f"{name}={env[name]} is {_LOOPBACK} on the ranks, since all are on this "
+                    f"machine. Keep yours with --env {name}={env[name]}."
+                )
+            env[name] = _LOOPBACK
+    return env, notes

@@ -1,0 +1,217 @@
+"""The running processes, and requests to them."""
+
+import contextlib
+import itertools
+import os
+import pickle
+import queue
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ddp_notebook import channel
+from ddp_notebook.cluster import processes
+from ddp_notebook.cluster.logs import Logs
+from ddp_notebook.cluster.switchboard import Switchboard
+from ddp_notebook.cluster.transcript import Transcripts
+from ddp_notebook.records.errors import ClusterError
+from ddp_notebook.records.launch import Charge
+from ddp_notebook.records.messages import Exited, Hello, Output, Reply, Request
+from ddp_notebook.views.words import ending, ranks_text
+
+CONTROLLER = -1  # stands where a rank would
+_TICK_SECONDS = 0.05
+
+
+class RanksGone(ClusterError):
+    """Ranks died before they could answer."""
+
+
+@dataclass(eq=False)
+class Member:
+    """One process, a rank or the controller, and its warden."""
+
+    name: str
+    rank: int
+    warden: "subprocess.Popen[bytes]"
+    pid: int | None = None
+    listening: bool = False  # its side thread has connected
+    exit_code: int | None = None
+    pending: dict[int, Future[Reply]] = field(default_factory=dict)
+
+    @property
+    def dead(self) -> bool:
+        """Whether the process has ended."""
+        if self.exit_code is None and self.warden.poll() is not None:
+            self.exit_code = -signal.SIGKILL  # it does not outlive its warden
+        return self.exit_code is not None
+
+
+class Fleet:
+    """Owns the processes, their scratch folder and the switchboard."""
+
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="ddp_notebook-"))
+        self.logs = Logs(self.folder)
+        self.transcripts = Transcripts()
+        self.members: dict[int, Member] = {}
+        self.closed = False
+        self._named: dict[str, Member] = {}
+        self._naming = threading.Lock()
+        self._ids = itertools.count()
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.switchboard = Switchboard(self._receive)
+
+    @property
+    def ranks(self) -> list[int]:
+        """Every rank, dead or alive."""
+        return sorted(rank for rank in self.members if rank != CONTROLLER)
+
+    @property
+    def dead(self) -> list[int]:
+        """The ranks whose process has ended."""
+        return [rank for rank in self.ranks if self.members[rank].dead]
+
+    def new_id(self) -> int:
+        """A number that this fleet has not used."""
+        return next(self._ids)
+
+    def spawn(
+        self, name: str, rank: int, argv: Iterable[str], told: object, env: Mapping[str, str]
+    ) -> None:
+        """Start a process under a warden. It reads `sys.path`, then `told`, from its input."""
+        charge = Charge(
+            name=name,
+            argv=tuple(argv),
+            stdin=pickle.dumps(processes.search_path()) + pickle.dumps(told),
+            address=self.switchboard.address,
+            notebook_pid=os.getpid(),
+            scratch=str(self.folder),
+        )
+        with self._naming:
+            warden = processes.spawn(charge, env, self.logs.path(rank))
+            member = self.members[rank] = Member(name, rank, warden)
+            self._named[name] = self._named[channel.warden_of(name)] = member
+
+    def retire(self, ranks: Iterable[int]) -> None:
+        """End these ranks' processes. They count as dead until others are spawned."""
+        members = [self.members[rank] for rank in ranks]
+        processes.stop(member.warden for member in members)
+        with self._naming:
+            for member in members:
+                self._named.pop(member.name, None)
+                self._named.pop(channel.warden_of(member.name), None)
+
+    def close(self) -> None:
+        """End every process and remove the folder."""
+        if not self.closed:
+            self.retire(self.members)
+            self.closed = True
+            self.switchboard.close()
+            self.logs.close()
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def submit(self, rank: int, handler: str, /, **arguments: Any) -> Future[Reply]:
+        """Call a handler on a rank's main thread, once that is free."""
+        request, future = self._request(rank, handler, arguments)
+        self.switchboard.submit(self.members[rank].name, request)
+        return future
+
+    def ask(self, rank: int, handler: str, /, **arguments: Any) -> Future[Reply]:
+        """Call a handler on a rank's side thread, which answers even during a cell."""
+        request, future = self._request(rank, handler, arguments)
+        self.switchboard.tell(self.members[rank].name, request)
+        return future
+
+    def order(self, rank: int, message: object) -> None:
+        """Send to a rank's warden."""
+        self.switchboard.tell(channel.warden_of(self.members[rank].name), message)
+
+    def call(self, ranks: Iterable[int], handler: str, /, **arguments: Any) -> dict[int, Any]:
+        """Call a handler on several main threads, and return the values by rank."""
+        return self.collect({rank: self.submit(rank, handler, **arguments) for rank in ranks})
+
+    def collect(
+        self, futures: Mapping[int, Future[Reply]], timeout: float | None = None
+    ) -> dict[int, Any]:
+        """Wait for replies. The first error or death raises, since the rest may wait on it."""
+
+        def errors() -> dict[int, str]:
+            replies = {rank: f.result() for rank, f in futures.items() if f.done()}
+            return {rank: reply.error for rank, reply in replies.items() if reply.error}
+
+        def waiting() -> list[int]:
+            return [rank for rank, future in futures.items() if not future.done()]
+
+        def gone() -> list[int]:
+            return [rank for rank in futures if self.members[rank].dead]
+
+        self.wait(lambda: bool(errors() or gone() or not waiting()), timeout)
+        if gone() and (waiting() or errors()):
+            raise RanksGone("\n".join(self.obituary(rank) for rank in gone()))
+        if failed := errors():
+            first = failed[min(failed)]
+            alike = [rank for rank, error in failed.items() if error == first]
+            raise ClusterError(f"On {ranks_text(alike)}: {first}")
+        if late := waiting():
+            raise ClusterError(f"No answer from {ranks_text(late)} in {timeout:g} s.")
+        return {rank: future.result().value for rank, future in futures.items()}
+
+    def wait(self, ready: Callable[[], bool], timeout: float | None = None) -> bool:
+        """Wait until `ready()`, which is checked whenever something has happened."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not ready():
+            left = _TICK_SECONDS if deadline is None else deadline - time.monotonic()
+            if left <= 0:
+                return False
+            with contextlib.suppress(queue.Empty):
+                self._news.get(timeout=min(left, _TICK_SECONDS))
+            if self.members[CONTROLLER].dead:
+                raise ClusterError(f"{self.obituary(CONTROLLER)}\nStart again with %ddp restart.")
+        return True
+
+    def wake(self) -> None:
+        """Have `wait` look again. Safe in a signal handler."""
+        if self._news.empty():
+            self._news.put(None)
+
+    def obituary(self, rank: int) -> str:
+        """How a process ended, with its last output."""
+        who = "ipyparallel's controller" if rank == CONTROLLER else f"Rank {rank}"
+        last = self.logs.tail(rank, 20)
+        said = f" Its last output:\n{last}" if last else ""
+        return f"{who} {ending(self.members[rank].exit_code)}.{said}"
+
+    def _request(
+        self, rank: int, handler: str, arguments: dict[str, Any]
+    ) -> tuple[Request, Future[Reply]]:
+        request = Request(self.new_id(), handler, arguments)
+        future = self.members[rank].pending[request.id] = Future()
+        return request, future
+
+    def _receive(self, identity: str, message: Output | Reply | Hello | Exited) -> None:
+        with self._naming:
+            member = self._named.get(identity)
+        if member is None:
+            return
+        if isinstance(message, Reply):
+            if future := member.pending.pop(message.id, None):
+                future.set_result(message)
+        elif isinstance(message, Hello):
+            member.pid = message.pid
+            member.listening |= identity == member.name
+        elif isinstance(message, Exited):
+            member.exit_code = message.code
+        else:
+            self.logs.write(member.rank, message)
+            self.transcripts.write(member.rank, message)
+            return
+        self.wake()

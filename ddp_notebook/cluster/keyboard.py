@@ -1,0 +1,40 @@
+"""Counting Interrupts instead of raising them."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+
+@dataclass
+class Presses:
+    """How many Interrupts have come."""
+
+    count: int = 0
+
+
+@contextlib.contextmanager
+def held_interrupts(wake: Callable[[], None] = lambda: None) -> Iterator[Presses]:
+    """Within the block, an Interrupt tears nothing: it is counted, and `wake` is called."""
+    presses = Presses()
+    if threading.current_thread() is not threading.main_thread():
+        yield presses
+        return
+
+    def press(*_: object) -> None:
+        presses.count += 1
+        wake()
+
+    previous = signal.signal(signal.SIGINT, press)
+    try:
+        yield presses
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def interruption(text: str) -> KeyboardInterrupt:
+    """A KeyboardInterrupt that IPython shows as this text, with no frames of ours."""
+    error = KeyboardInterrupt(text)
+    vars(error)["_render_traceback_"] = lambda: [f"\x1b[31mKeyboardInterrupt\x1b[0m: {text}"]
+    return error

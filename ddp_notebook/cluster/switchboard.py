@@ -1,0 +1,96 @@
+"""The one thread that owns the notebook's sockets.
+
+Keeping them off the main thread means that an Interrupt cannot land inside a message, and that
+output and deaths are noticed between cells too.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+from jupyter_client.session import Session
+
+from ddp_notebook import channel
+from ddp_notebook.records.launch import Address
+from ddp_notebook.records.messages import REQUEST_TYPE, Request
+
+
+class Switchboard:
+    """Sends on the side channel and through ipyparallel's controller, and receives on the first.
+
+    It writes to the controller's direct queue itself. ipyparallel's `Client` would register the
+    `%px` magics, keep every message id, and block in calls that an Interrupt can tear.
+    """
+
+    def __init__(self, receive: Callable[[str, Any], None]) -> None:
+        self._receive = receive
+        self._context: channel.Context = zmq.Context()
+        self._side, self.address = channel.listen(self._context)
+        self._engines: tuple[channel.Socket, Session] | None = None
+        self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._woken, self._wake = os.pipe()
+        self._thread = threading.Thread(target=self._run, name="ddp_notebook", daemon=True)
+        self._thread.start()
+
+    def attach(self, info: dict[str, Any]) -> None:
+        """Connect to the controller that wrote this client connection file."""
+
+        def connect() -> None:
+            address = Address(
+                f"{info['interface']}:{info['mux']}", info["curve_serverkey"].encode()
+            )
+            session = Session(key=info["key"].encode(), signature_scheme=info["signature_scheme"])
+            socket = channel.connect(self._context, address, "notebook")
+            socket.sndhwm = 0  # this thread must never block
+            self._engines = socket, session
+
+        self._later(connect)
+
+    def tell(self, identity: str, message: object) -> None:
+        """Send to a warden or a rank's side thread."""
+        frames = [identity.encode(), pickle.dumps(message)]
+        self._later(lambda: self._side.send_multipart(frames))
+
+    def submit(self, name: str, request: Request) -> None:
+        """Queue a request for an engine's main thread."""
+        payload = pickle.dumps(request)
+
+        def send() -> None:
+            assert self._engines is not None
+            socket, session = self._engines
+            session.send(socket, REQUEST_TYPE, {}, ident=name.encode(), buffers=[payload])
+
+        self._later(send)
+
+    def close(self) -> None:
+        """End the thread and close the sockets."""
+        self._later(None)
+        self._thread.join()
+        os.close(self._woken)
+        os.close(self._wake)
+
+    def _later(self, task: Callable[[], object] | None) -> None:
+        self._tasks.put(task)
+        os.write(self._wake, b".")
+
+    def _run(self) -> None:
+        poller = zmq.Poller()
+        poller.register(self._side, zmq.POLLIN)
+        poller.register(self._woken, zmq.POLLIN)
+        while True:
+            ready = dict(poller.poll())
+            if self._side in ready:
+                identity, payload = self._side.recv_multipart()
+                self._receive(identity.decode(), pickle.loads(payload))
+            if self._woken in ready:
+                os.read(self._woken, 4096)
+                with contextlib.suppress(queue.Empty):
+                    while task := self._tasks.get_nowait():
+                        task()
+                    self._context.destroy(linger=0)
+                    return

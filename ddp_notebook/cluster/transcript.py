@@ -1,0 +1,59 @@
+"""Routing the ranks' output to the cell it belongs to."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+
+from ddp_notebook.records.messages import Display, Output
+from ddp_notebook.reports.output import RankOutput
+from ddp_notebook.views.live import Presenter, presenter_for
+from ddp_notebook.views.screen import Screen
+
+_UPDATABLE_CELLS = 32  # how many finished cells keep displays that a later cell may update
+
+
+class Transcripts:
+    """The running cell's screens, and those of earlier cells whose displays have ids."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._current: Presenter | None = None
+        self._earlier: deque[Presenter] = deque(maxlen=_UPDATABLE_CELLS)
+
+    def begin(self, ranks: Iterable[int]) -> None:
+        """Start collecting for a new cell."""
+        with self._lock:
+            self._current = presenter_for({rank: Screen() for rank in ranks})
+
+    def write(self, rank: int, output: Output) -> None:
+        """Take output on the switchboard's thread. Between cells, text goes only to the log."""
+        with self._lock:
+            current = [self._current] if self._current else []
+            if isinstance(output, Display) and output.update:
+                for cell in (*self._earlier, *current):
+                    if rank in cell.screens and cell.screens[rank].update(output):
+                        cell.stale = True
+            elif self._current and rank in self._current.screens:
+                self._current.screens[rank].write(output)
+                self._current.stale = True
+
+    def refresh(self, status: str = "") -> None:
+        """Show what is new, with `status` below it."""
+        with self._lock:
+            for cell in self._earlier:
+                cell.refresh()
+            if self._current:
+                self._current.refresh(status)
+
+    def end(self) -> list[RankOutput]:
+        """Show the cell's output in its final form, and return it."""
+        with self._lock:
+            cell, self._current = self._current, None
+            for earlier in self._earlier:
+                earlier.finish()
+            if cell is None:
+                return []
+            cell.finish()
+            if any(rich.display_id for s in cell.screens.values() for rich in s.displays()):
+                self._earlier.append(cell)
+            return [RankOutput.of(rank, screen) for rank, screen in cell.screens.items()]

@@ -1,0 +1,81 @@
+"""A rank's start: an ipyparallel engine whose kernel also takes our requests."""
+
+import asyncio
+import contextvars
+import json
+import os
+import pickle
+import sys
+from typing import Any
+
+import ipyparallel.engine.app
+from ipyparallel.engine.kernel import IPythonParallelKernel
+from traitlets import Type
+
+from ddp_notebook.engine.outlet import outlet
+from ddp_notebook.engine.rank import Rank
+from ddp_notebook.engine.shell import RankShell
+from ddp_notebook.records.launch import RankSpec
+from ddp_notebook.records.messages import REQUEST_TYPE
+
+
+class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
+    """Leaves signals to `Interrupts`, so that none lands in the kernel's own code."""
+
+    shell_class = Type(RankShell)
+
+    def pre_handler_hook(self) -> None:
+        pass
+
+    def post_handler_hook(self) -> None:
+        pass
+
+
+class RankEngine(ipyparallel.engine.app.IPEngine):  # type: ignore[misc]
+    """Leaves output to the warden."""
+
+    def serve(self, rank: Rank) -> None:
+        """Register with the controller, and run until the warden stops us."""
+        self._rank = rank
+        # One context for all cells: torch's config keeps its overrides in context variables.
+        self._context = contextvars.copy_context()
+        self.start()
+
+    def redirect_output(self, iopub_socket: object) -> None:
+        """The last step before the kernel starts, and the first at which it exists."""
+        self._rank.attach(self.kernel.shell)
+        self.kernel.shell_handlers[REQUEST_TYPE] = self._handle
+
+    def _signal_stop(self, *_: object) -> None:
+        self.loop.asyncio_loop.call_soon_threadsafe(self.loop.stop)
+
+    async def _handle(self, stream: object, ident: object, message: dict[str, Any]) -> None:
+        request = pickle.loads(message["buffers"][0])
+        await asyncio.create_task(self._rank.handle(request), context=self._context)
+
+
+def main() -> None:
+    """Become the rank described on standard input."""
+    spec: RankSpec = pickle.load(sys.stdin.buffer)
+    outlet.open()
+    sys.argv = [""]
+    path = list(sys.path)
+    rank = Rank(spec)
+    info, folder = rank.enlistment.result()
+
+    ipyparallel.engine.app.Kernel = RankKernel
+    engine = RankEngine.instance(connection_info_env=json.dumps(info), ident=spec.name)
+    engine.initialize(
+        [
+            f"--ipython-dir={folder}",
+            f"--profile-dir={os.path.join(folder, spec.name)}",
+            "--IPEngine.auto_create=True",
+            "--log-level=CRITICAL",
+            "--timeout=120",
+            "--IPEngine.enable_nanny=False",  # the warden does its work
+            "--IPEngine.max_heartbeat_misses=0",
+            "--HistoryManager.enabled=False",
+        ]
+    )
+    sys.path[:] = path
+    engine.serve(rank)

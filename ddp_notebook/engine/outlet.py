@@ -1,0 +1,66 @@
+"""Everything a rank shows leaves through its warden, in the order it was made."""
+
+import io
+import os
+import pickle
+import sys
+import threading
+from multiprocessing.connection import Connection
+from typing import Any
+
+from ddp_notebook.records.messages import STDERR_BEGIN, STDERR_END, WARDEN_FD, Display
+
+_ATOMIC_BYTES = 4000  # a pipe keeps a write of this size in one piece
+
+
+class _MarkedStderr(io.FileIO):
+    def write(self, data: Any) -> int:
+        data = bytes(data)
+        for start in range(0, len(data), _ATOMIC_BYTES):
+            chunk = data[start : start + _ATOMIC_BYTES]
+            os.write(2, STDERR_BEGIN.encode() + chunk + STDERR_END.encode())
+        return len(data)
+
+
+class Outlet:
+    """Text goes down the pipe behind stdout and stderr, and all else down a socket beside it."""
+
+    def __init__(self) -> None:
+        self._link: Connection | None = None
+        self._lock = threading.RLock()
+
+    def open(self) -> None:
+        """Take over the descriptors that the warden gave us."""
+        descriptor = int(os.environ.pop(WARDEN_FD))
+        os.set_inheritable(descriptor, False)
+        self._link = Connection(descriptor)
+        os.register_at_fork(after_in_child=self._close)
+        text: dict[str, Any] = {
+            "encoding": "utf-8",
+            "errors": "backslashreplace",
+            "write_through": True,
+        }
+        assert isinstance(sys.stdout, io.TextIOWrapper)
+        sys.stdout.reconfigure(**text)
+        sys.stderr = io.TextIOWrapper(_MarkedStderr(2, "w", closefd=False), **text)
+
+    def send(self, message: object) -> None:
+        """Send a message, and wait until the warden has put it behind the text so far."""
+        if self._link is None:  # a forked worker can only print
+            if isinstance(message, Display):
+                print(message.data.get("text/plain", ""))
+            return
+        self._exchange(self._link, pickle.dumps(message))
+
+    def _exchange(self, link: Connection, payload: bytes) -> None:
+        with self._lock:
+            link.send_bytes(payload)
+            link.recv_bytes()
+
+    def _close(self) -> None:
+        if self._link is not None:
+            self._link.close()
+            self._link = None
+
+
+outlet = Outlet()

@@ -1,0 +1,133 @@
+"""The IPython shell that runs cells on a rank."""
+
+import json
+import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell, ZMQShellDisplayHook
+from IPython.core import page
+from IPython.core.compilerop import CachingCompiler
+from IPython.core.interactiveshell import ExecutionResult
+from jupyter_client.jsonutil import json_default
+from traitlets import Type
+
+from ddp_notebook.engine.outlet import outlet
+from ddp_notebook.records.jobs import Cell
+from ddp_notebook.records.messages import Clear, Display
+
+# A widget's model stays on its rank, so the front end must fall back to the other forms.
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
+
+def _send(data: Any, metadata: Any, display_id: str | None = None, update: bool = False) -> None:
+    data = {mime: value for mime, value in data.items() if mime != _WIDGET_VIEW}
+    # Through JSON, so that the notebook unpickles none of the user's types.
+    data, metadata = json.loads(json.dumps([data, metadata or {}], default=json_default))
+    outlet.send(Display(data, metadata, display_id, update))
+
+
+class _Publisher(ZMQDisplayPublisher):
+    def publish(  # type: ignore[override]
+        self,
+        data: Any,
+        metadata: Any = None,
+        *,
+        transient: Any = None,
+        update: bool = False,
+        **_: Any,
+    ) -> None:
+        _send(data, metadata, (transient or {}).get("display_id"), update)
+
+    def clear_output(self, wait: bool = False) -> None:
+        outlet.send(Clear(bool(wait)))
+
+
+class _ResultHook(ZMQShellDisplayHook):
+    source = ""
+
+    def quiet(self) -> bool:
+        return bool(self.semicolon_at_end_of_expression(self.source))
+
+    def write_format_data(self, format_dict: Any, md_dict: Any = None) -> None:
+        _send(format_dict, md_dict)
+
+    def log_output(self, format_dict: Any) -> None:
+        pass  # IPython would keep every result's text for good
+
+
+class _Compiler(CachingCompiler):
+    """Names a cell alike on all ranks, so that their tracebacks and warnings can be merged."""
+
+    next_name = "<cell>"
+
+    def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
+        return self.next_name
+
+
+class RankShell(ZMQInteractiveShell):
+    """Hands errors to its caller instead of printing them."""
+
+    displayhook_class = Type(_ResultHook)
+    display_pub_class = Type(_Publisher)
+
+    before_statement: Callable[[], None]
+    _error: BaseException | None = None
+
+    def init_instance_attrs(self) -> None:
+        self.compiler_class = _Compiler
+        super().init_instance_attrs()
+
+    def init_hooks(self) -> None:
+        super().init_hooks()
+        self.set_hook("show_in_pager", page.as_hook(page.display_page), 1)
+
+    async def run_user_cell(self, cell: Cell) -> BaseException | None:
+        """Run a cell, and return what it raised."""
+        assert isinstance(self.compile, _Compiler)
+        assert isinstance(self.displayhook, _ResultHook)
+        self.compile.next_name = cell.filename
+        self.displayhook.source = cell.code
+        self._error = None
+        try:
+            # IPython drops leading blank lines. Put back enough to match the editor's numbers.
+            blank = cell.code[: len(cell.code) - len(cell.code.lstrip())].count("\n")
+            source = "\n" * (cell.first_line - 1 + blank) + self.transform_cell(cell.code)
+            # Unlike `run_cell`, this keeps no copy of the output, and allows top-level await.
+            result = await self.run_cell_async(cell.code, transformed_cell=source)
+            self.events.trigger("post_execute")
+            self.events.trigger("post_run_cell", result)
+        except Exception as error:
+            self._error = self._error or error
+        self.payload_manager.clear_payload()
+        raised, self._error = self._error, None
+        return raised
+
+    async def run_code(
+        self, code_obj: CodeType, result: ExecutionResult | None = None, *, async_: bool = False
+    ) -> bool:
+        try:
+            await self.run_statement(code_obj, async_)
+        except BaseException as error:
+            self._error = error
+            return True
+        return False
+
+    async def run_statement(self, code: CodeType, is_async: bool) -> None:
+        """The user's code runs under this frame, and only here may it be interrupted."""
+        self.before_statement()
+        if is_async:
+            await eval(code, self.user_global_ns, self.user_ns)
+        else:
+            exec(code, self.user_global_ns, self.user_ns)
+
+    def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:  # type: ignore[override]
+        """Magics and formatters report errors here, and then carry on."""
+        self._error = self._error or (exc_tuple or sys.exc_info())[1]
+
+    def showsyntaxerror(self, *_: Any, **__: Any) -> None:
+        self.showtraceback()
+
+    def ask_exit(self) -> None:
+        raise SystemExit

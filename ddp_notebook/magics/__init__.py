@@ -1,0 +1,1 @@
+"""Runs in the notebook: parses magics, and delegates to `cluster`."""

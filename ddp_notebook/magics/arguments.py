@@ -1,0 +1,87 @@
+"""The magics' command lines."""
+
+import argparse
+import difflib
+import shlex
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises short usage errors, and never exits."""
+
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, add_help=False, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        usage = " ".join(self.format_usage().split()[1:])
+        raise UsageError(f"{message}\nUsage: {usage}")
+
+    def parse(self, words: list[str]) -> dict[str, Any]:
+        """The arguments by keyword."""
+        return vars(self.parse_args(words))
+
+
+def split(line: str) -> list[str]:
+    """Shell-like words. A word that begins with ``#`` starts a comment."""
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    words = []
+    try:
+        while not line[lexer.instream.tell() :].lstrip().startswith("#"):  # type: ignore[attr-defined]
+            if (word := lexer.get_token()) is None:
+                break
+            words.append(word)
+    except ValueError as error:
+        raise UsageError(f"Cannot read {line!r}: {str(error).lower()}.") from None
+    return words
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return name, value
+
+
+def _with_start_flags(parser: Parser) -> Parser:
+    parser.add_argument("-n", type=int, metavar="N")
+    parser.add_argument("--gpus", metavar="0,2")
+    parser.add_argument("--device", metavar="TYPE")
+    parser.add_argument("--backend", metavar="NAME")
+    parser.add_argument("--nccl-errors", metavar="recover|crash|block")
+    parser.add_argument("--collective-timeout", type=float, metavar="S")
+    parser.add_argument("--env", type=_assignment, action="append", default=[], metavar="K=V")
+    return parser
+
+
+def _commands() -> dict[str, Parser]:
+    names = ("start", "status", "stop", "restart", "splits", "logs")
+    parsers = {name: Parser(f"%ddp {name}") for name in names}
+    _with_start_flags(parsers["start"])
+    _with_start_flags(parsers["restart"])
+    parsers["splits"].add_argument("name", nargs="?", metavar="NAME")
+    parsers["logs"].add_argument("--rank", type=int, metavar="R")
+    return parsers
+
+
+def parse_line(line: str) -> tuple[str, dict[str, Any]]:
+    """`%ddp`'s subcommand and its arguments."""
+    command, *words = split(line) or ["status"]
+    parsers = _commands()
+    if command not in parsers:
+        close = difflib.get_close_matches(command, parsers, n=1)
+        guess = f" Did you mean {close[0]!r}?" if close else ""
+        raise UsageError(
+            f"%ddp has no subcommand {command!r}.{guess} Choose from {', '.join(parsers)}."
+        )
+    arguments = parsers[command].parse(words)
+    if "env" in arguments:
+        arguments["env"] = dict(arguments["env"])
+    return command, arguments
+
+
+CELL = Parser("%%ddp")
+CELL.add_argument("--ranks", metavar="0,2-3")
+CELL.add_argument("--local", action="store_true")

@@ -1,0 +1,83 @@
+"""One function for each subcommand, and one for a cell."""
+
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+from ddp_notebook.cluster import api
+from ddp_notebook.cluster.settings import chosen_ranks, numbers
+from ddp_notebook.views.live import show
+
+_NOT_RUNNING = "No ranks are running. Start them with %ddp start, or run a %%ddp cell."
+_LOG_BYTES_FOR_ALL = 1 << 20
+_LOG_BYTES_FOR_ONE = 32 << 20
+
+
+def start(shell: InteractiveShell, **settings: Any) -> None:
+    before = api.running()
+    if api.start(**settings) is before:
+        print(f"Keeping the running ranks: {before.status()._headline()}.")
+
+
+def status(shell: InteractiveShell) -> None:
+    if cluster := api.running():
+        show(cluster.status())
+    else:
+        print(_NOT_RUNNING)
+
+
+def stop(shell: InteractiveShell) -> None:
+    if cluster := api.running():
+        cluster.stop()
+    print("Stopped the ranks." if cluster else "No ranks are running.")
+
+
+def restart(shell: InteractiveShell, **settings: Any) -> None:
+    if cluster := api.running():
+        cluster.restart(**settings)
+    else:
+        api.start(**settings)
+
+
+def splits(shell: InteractiveShell, name: str | None) -> None:
+    show(api.current().splits(name))
+
+
+def logs(shell: InteractiveShell, rank: int | None) -> None:
+    fleet = api.current()._live
+    ranks = chosen_ranks(rank, len(fleet.ranks), "--rank")
+    limit = _LOG_BYTES_FOR_ALL // len(ranks) if rank is None else _LOG_BYTES_FOR_ONE
+    sections = []
+    for each in ranks:
+        text, whole = fleet.logs.read(each, limit)
+        more = f"%ddp logs --rank {each}" if rank is None else "the file"
+        sections.append(f"Rank {each}, from {fleet.logs.path(each)}")
+        sections += [] if whole else [f"… this is only the end; {more} has more …"]
+        sections.append(text)
+    # As a display: Jupyter's server drops a stream that is this large.
+    show(_Verbatim("\n".join(sections)))
+
+
+def cell(shell: InteractiveShell, code: str, ranks: str | None, local: bool) -> None:
+    if ranks is not None:
+        numbers(ranks, "--ranks")  # a typo should not cost a start
+    (api.running() or api.start())._run(code, 2, ranks, None)
+    if local:
+        _run_here(shell, code)
+
+
+class _Verbatim(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class LocalError(Exception):
+    """The notebook's own run of a `--local` cell failed, and IPython has shown why."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
+
+def _run_here(shell: InteractiveShell, code: str) -> None:
+    if not shell.run_cell(code).success:
+        raise LocalError("The cell ran on the ranks, but failed in the notebook (--local).")

@@ -1,0 +1,16 @@
+"""Mistakes in what was asked for, as opposed to failures on the ranks."""
+
+
+class Refusal(Exception):
+    """An error whose message says everything, so that IPython shows it with no traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+
+
+class ArgumentError(Refusal, ValueError):
+    """A bad argument. Nothing was changed."""
+
+
+class ClusterError(Refusal, RuntimeError):
+    """The ranks could not start, or cannot do this now."""

@@ -1,0 +1,56 @@
+"""A cell, and how it ended on one rank."""
+
+import re
+from dataclasses import dataclass, field
+
+CELL_FILE = re.compile(r"<Cell (.+?)>")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """Code for the ranks."""
+
+    code: str
+    label: str  # "In[3]"
+    first_line: int = 1  # 2 under a %%ddp line
+
+    @property
+    def filename(self) -> str:
+        """What its code objects are called."""
+        return f"<Cell {self.label}>"
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The epoch that a loader will use next."""
+
+    explicit: bool  # set by the user, and not used yet
+    number: int
+
+
+@dataclass(frozen=True)
+class Preamble:
+    """What the ranks must catch up with before a job. Every rank gets it, at its next job."""
+
+    cwd: str | None = None
+    path: tuple[str, ...] = ()  # new entries of sys.path
+    epochs: dict[str, Epoch] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception."""
+
+    type: str
+    message: str
+    traceback: str
+    place: str  # the innermost line of a cell
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The end of a job on one rank."""
+
+    failure: Failure | None = None
+    stopped: bool = False  # the failure is one that we caused
+    epochs: dict[str, Epoch] = field(default_factory=dict)

@@ -1,0 +1,78 @@
+"""What the notebook, the wardens and the ranks say to each other."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+REQUEST_TYPE = "ddp_request"  # our message type on ipyparallel's shell channel
+WARDEN_FD = "DDP_NOTEBOOK_WARDEN_FD"
+
+# A rank's stdout and stderr share one pipe, which keeps their order. These two control
+# characters bracket what Python writes to stderr.
+STDERR_BEGIN = "\x0e"
+STDERR_END = "\x0f"
+
+
+@dataclass(frozen=True)
+class Hello:
+    """A process has connected. For a warden, `pid` is that of the process it runs."""
+
+    pid: int
+
+
+@dataclass(frozen=True)
+class Exited:
+    """A warden's process has ended. A negative code is a signal."""
+
+    code: int
+
+
+@dataclass(frozen=True)
+class Signal:
+    """Asks a warden to signal its process."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks a rank to call one of its handlers."""
+
+    id: int
+    handler: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A handler's value, or the text of its error."""
+
+    id: int
+    value: Any = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Text:
+    """Output, as written."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Display:
+    """A rich display, or an update of an earlier one."""
+
+    data: dict[str, Any]
+    metadata: dict[str, Any] = field(default_factory=dict)
+    display_id: str | None = None
+    update: bool = False
+
+
+@dataclass(frozen=True)
+class Clear:
+    """`clear_output` was called."""
+
+    wait: bool
+
+
+Output = Text | Display | Clear

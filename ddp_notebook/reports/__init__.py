@@ -1,0 +1,1 @@
+"""What users hold: records, with their findings and their views."""

@@ -1,0 +1,23 @@
+"""What every report can do."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from ddp_notebook.views.tables import Part, as_html, as_text
+
+
+class Report(ABC):
+    """Has a text form, an HTML form and `to_dict()`."""
+
+    @abstractmethod
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain JSON data."""
+
+    @abstractmethod
+    def _parts(self) -> list[Part]: ...
+
+    def __repr__(self) -> str:
+        return as_text(self._parts())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._parts())

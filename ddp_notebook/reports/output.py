@@ -1,0 +1,27 @@
+"""What `Cluster.run` returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ddp_notebook.views.screen import Rich, Screen
+
+_CHARS = 1 << 20
+
+
+@dataclass(frozen=True)
+class RankOutput:
+    """What one rank showed in one cell. A flood keeps only its head and its tail."""
+
+    rank: int
+    text: str  # stdout, stderr and plain-text values, in order
+    displays: list[dict[str, Any]]  # the MIME bundles of everything richer
+
+    @classmethod
+    def of(cls, rank: int, screen: Screen) -> "RankOutput":
+        """Read a finished screen."""
+        pieces = screen.excerpt(_CHARS, _CHARS)
+        text = "".join(f"{piece}\n" for piece in pieces if isinstance(piece, str))
+        return cls(rank, text, [piece.data for piece in pieces if isinstance(piece, Rich)])
+
+    def __str__(self) -> str:
+        return self.text

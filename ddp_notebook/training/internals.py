@@ -1,0 +1,95 @@
+"""Adapters round torch's private compiler and DDP calls. Each has a test of its own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def never_compile(function: F) -> F:
+    """Keep Dynamo out of a function and its callees, without importing Dynamo.
+
+    While a compiled model runs, Dynamo compiles any Python frame that starts, signal handlers
+    and hooks included.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace `owner.name` with the decorated function, which gets the original first."""
+
+    def patch(replacement: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, **kwargs)
+
+        functools.update_wrapper(patched, original, assigned=("__name__", "__doc__"), updated=())
+        setattr(owner, name, never_compile(patched))
+
+    return patch
+
+
+def uncompiled(module: Any) -> Any:
+    """The module inside what `torch.compile` returned."""
+    while isinstance(module, torch.nn.Module) and "_orig_mod" in module._modules:
+        module = module._modules["_orig_mod"]
+    return module
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name without the levels that `torch.compile` adds."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def active_ddp() -> DistributedDataParallel | None:
+    """The DDP model whose forward is running."""
+    ddp: DistributedDataParallel | None = DistributedDataParallel._active_ddp_module
+    return ddp
+
+
+def first_bucket_bytes(ddp: DistributedDataParallel) -> int:
+    """The cap of the bucket that the reducer sends first."""
+    if caps := getattr(ddp, "bucket_bytes_cap_list", None):
+        return int(caps[0])
+    default: int = torch.distributed._DEFAULT_FIRST_BUCKET_BYTES  # type: ignore[attr-defined]
+    return default if ddp.bucket_bytes_cap_default else int(ddp.bucket_bytes_cap)
+
+
+def reducer_buckets(ddp: Any, parameters: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """The reducer's buckets, in the order they are reduced. `parameters` are the reducer's."""
+    if layout := ddp._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices"):
+        return [[parameters[int(i)] for i in bucket.split()] for bucket in layout.split(",")]
+    # The log has the layout only from the third step. This way costs a copy of the gradients.
+    return [list(bucket.parameters()) for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
+
+
+def buckets_are_final(ddp: Any) -> bool:
+    """Whether the reducer has made its one rebuild, or will make none."""
+    return bool(ddp._has_rebuilt_buckets or (ddp.find_unused_parameters and not ddp.static_graph))
+
+
+def detach_reducer(ddp: Any) -> None:
+    """Stop a wrapper from reducing its parameters' gradients."""
+    ddp.reducer._remove_autograd_hooks()
+    for handle in getattr(ddp, "_accum_grad_hooks", ()):
+        handle.remove()
+
+
+def missing_cpp_compiler() -> bool:
+    """Whether Inductor would fail to find a C++ compiler."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    try:
+        get_cpp_compiler()
+    except InvalidCxxCompiler:
+        return True
+    return False

@@ -1,0 +1,103 @@
+"""`loader`: a DataLoader over this rank's share of a dataset."""
+
+import operator
+import sys
+import weakref
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset, Sampler
+
+from ddp_notebook.records.jobs import Epoch
+from ddp_notebook.training import process
+
+samplers: "weakref.WeakSet[ShardSampler]" = weakref.WeakSet()
+
+
+class ShardSampler(Sampler[int]):
+    """The indices that DistributedSampler gives, with padding optional.
+
+    It looks its rank up when used, so a copy sent to another rank takes that rank's share.
+    """
+
+    def __init__(self, dataset: Sized, *, shuffle: bool, pad: bool, origin: str) -> None:
+        self._dataset, self._shuffle, self._pad = dataset, shuffle, pad
+        self.epoch = 0
+        self.next_epoch = Epoch(explicit=False, number=0)
+        taken = {sampler.origin for sampler in samplers}
+        while origin in taken:
+            origin += "+"
+        self.origin = origin
+        samplers.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        samplers.add(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Use this epoch's order for the next pass."""
+        self.epoch = operator.index(epoch)
+        self.next_epoch = Epoch(explicit=True, number=self.epoch)
+
+    def advance(self) -> None:
+        """Begin a pass."""
+        self.epoch = self.next_epoch.number
+        self.next_epoch = Epoch(explicit=False, number=self.epoch + 1)
+
+    def __iter__(self) -> Iterator[int]:
+        n = len(self._dataset)
+        order: Any = range(n)
+        if self._shuffle:
+            generator = torch.Generator().manual_seed(self.epoch)
+            order = torch.randperm(n, generator=generator, device="cpu").tolist()
+        return (order[position % n] for position in self._positions())
+
+    def __len__(self) -> int:
+        return len(self._positions())
+
+    def _positions(self) -> range:
+        n, world_size = len(self._dataset), dist.get_world_size()
+        return range(dist.get_rank(), n + (-n % world_size if self._pad else 0), world_size)
+
+
+class ShardedLoader(DataLoader[Any]):
+    """A DataLoader whose every pass is the next epoch."""
+
+    sampler: ShardSampler
+
+    def set_epoch(self, epoch: int) -> None:
+        """Use this epoch's order for the next pass. Later passes count on from it."""
+        self.sampler.set_epoch(epoch)
+
+    def __iter__(self) -> Any:
+        # Frameworks rebuild a loader's class round a sampler of their own.
+        if isinstance(self.sampler, ShardSampler):
+            self.sampler.advance()
+        return super().__iter__()
+
+
+def loader(dataset: Any, *, pad: bool = True, **dataloader_kwargs: Any) -> ShardedLoader:
+    """A DataLoader over this rank's share of `dataset`. `batch_size` is for each rank.
+
+    With `shuffle=True` each pass has a new order, the same on all ranks. `pad` repeats a few
+    samples so that all ranks run as many batches; turn it off to evaluate.
+    """
+    if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
+        raise TypeError(
+            f"loader shards by index, and {type(dataset).__name__} has no indices. Give it a "
+            "dataset with __len__ and __getitem__, or shard by rank in the dataset and use DataLoader."
+        )
+    for name in ("sampler", "batch_sampler"):
+        if dataloader_kwargs.pop(name, None) is not None:
+            raise TypeError(f"loader makes its own sampler. To pass {name}=, use DataLoader.")
+    process.ensure_group()
+    caller = sys._getframe(1)
+    sampler = ShardSampler(
+        dataset,
+        shuffle=bool(dataloader_kwargs.pop("shuffle", False)),
+        pad=pad,
+        origin=f"{caller.f_code.co_filename}:{caller.f_lineno}:{len(dataset)}",
+    )
+    return ShardedLoader(dataset, sampler=sampler, **dataloader_kwargs)

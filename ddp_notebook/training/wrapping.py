@@ -1,0 +1,116 @@
+"""`wrap` and `unwrap`."""
+
+import inspect
+import itertools
+import os
+import shutil
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_notebook.training import internals, process, watching
+
+_serial = itertools.count(1)
+
+
+def _forward(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
+class CompiledDDP(DistributedDataParallel):
+    """DDP that compiles the call to its module, and leaves the module itself as it is."""
+
+    _compile_options: dict[str, Any]
+    _compiled: Callable[..., Any]
+
+    def _prepare(self) -> None:
+        # Dynamo caches by code object and does not guard on DDP's settings. A code object for
+        # each wrapper keeps it from reusing another's splits, or counting its recompiles.
+        name = f"wrapped_forward_{next(_serial)}"
+        code = _forward.__code__.replace(co_name=name, co_qualname=name)
+        options = dict(self._compile_options)
+        if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+            options.setdefault("isolate_recompiles", True)  # the same, for frames after a break
+        self._compiled = torch.compile(types.FunctionType(code, globals()), **options)
+
+    def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._use_python_reducer:
+            return self._compiled(self.module, *inputs, **kwargs)
+        with self._inside_ddp_forward():
+            return self._compiled(self.module, *inputs, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        del state["_compiled"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._prepare()
+
+
+def wrap(
+    model: torch.nn.Module, *, compile: bool | Mapping[str, Any] = True, **ddp_kwargs: Any
+) -> DistributedDataParallel:
+    """Move `model` to this rank's device, wrap it in DDP and compile it through DDPOptimizer.
+
+    `compile` is a bool or a dict of `torch.compile`'s arguments, and the other keywords are
+    DDP's. The result's `.module` is `model`, and its `state_dict` keys are those of plain DDP.
+    Wrapping a model again replaces the earlier wrapping. Every rank must make the call.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"wrap needs a torch.nn.Module, such as Net(), and got {model!r:.80}.")
+    if not isinstance(compile, bool | Mapping):
+        raise TypeError(
+            f"compile={compile!r}: give True, False or a dict of torch.compile's arguments, "
+            "such as {'backend': 'aot_eager'}."
+        )
+    model = unwrap(model)
+    device = process.local_device()
+    options = dict(compile) if isinstance(compile, Mapping) else {}
+    if compile is not False:
+        torch.compile(_forward, **options)  # refuses bad options before anything has changed
+        if options.get("backend", "inductor") == "inductor" and not options.get("disable"):
+            _require_compiler(device)
+
+    watching.install()
+    process.ensure_group()
+    earlier = [each for each in watching.live() if unwrap(each.ddp) is model]
+    wrappers = [each.ddp for each in earlier]  # alive until their hooks are off
+    model.to(device)
+    if device.type != "cpu":
+        ddp_kwargs.setdefault("device_ids", [device.index])
+    if compile is False:
+        ddp = DistributedDataParallel(model, **ddp_kwargs)
+    else:
+        ddp = CompiledDDP(model, **ddp_kwargs)
+        ddp._compile_options = options
+        ddp._prepare()
+    for each, wrapper in zip(earlier, wrappers, strict=True):
+        internals.detach_reducer(wrapper)
+        each.replaced = True
+    return ddp
+
+
+def unwrap(model: torch.nn.Module) -> torch.nn.Module:
+    """The module inside any layers of DDP and `torch.compile`."""
+    model = internals.uncompiled(model)
+    return unwrap(model.module) if isinstance(model, DistributedDataParallel) else model
+
+
+def _require_compiler(device: torch.device) -> None:
+    if device.type == "cpu":
+        missing, needed = internals.missing_cpp_compiler(), "a C++ compiler"
+    else:  # Triton builds its launcher in C
+        found = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+        missing, needed = not found, "a C compiler"
+    if missing:
+        raise RuntimeError(
+            f"Inductor needs {needed}, and none was found. Install one (apt install g++, or "
+            "xcode-select --install). To go on without, use "
+            "wrap(model, compile={'backend': 'aot_eager'}), which splits the graph the same way, "
+            "or wrap(model, compile=False)."
+        )

@@ -1,0 +1,46 @@
+"""Reports that are a title, tables and notes, as text and as HTML."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+from ddp_notebook.views.words import table
+
+
+@dataclass(frozen=True)
+class Table:
+    """A caption and rows. The first row is the heading."""
+
+    caption: str
+    rows: Sequence[Sequence[object]]
+
+
+Part = str | Table
+
+
+def as_text(parts: Sequence[Part]) -> str:
+    """Paragraphs and aligned columns."""
+    return "\n\n".join(
+        part if isinstance(part, str) else f"{part.caption}\n{table(part.rows)}" for part in parts
+    )
+
+
+def as_html(parts: Sequence[Part]) -> str:
+    """Plain markup that takes the front end's own theme. Every cell is escaped."""
+
+    def row(cells: Sequence[object], tag: str) -> str:
+        inner = "".join(f'<{tag} style="text-align:left">{escape(str(c))}</{tag}>' for c in cells)
+        return f"<tr>{inner}</tr>"
+
+    html = []
+    for part in parts:
+        if isinstance(part, str):
+            html.append(f"<p>{escape(part)}</p>")
+        else:
+            body = "".join(row(cells, "td") for cells in part.rows[1:])
+            html.append(
+                f'<p><b>{escape(part.caption)}</b></p><table style="margin-left:0">'
+                f"<thead>{row(part.rows[0], 'th')}</thead><tbody>{body}</tbody></table>"
+            )
+    # Keeps MathJax from reading dollar signs in names as formulas.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(html)}</div>'

@@ -1,0 +1,51 @@
+"""Small phrases that many views share."""
+
+import itertools
+import signal
+from collections.abc import Iterable, Sequence
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """``0,2-4``, as `--ranks` reads it."""
+    parts = []
+    for _, pairs in itertools.groupby(enumerate(sorted(set(numbers))), lambda p: p[1] - p[0]):
+        run = [number for _, number in pairs]
+        parts.append(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}")
+    return ",".join(parts)
+
+
+def ranks_text(ranks: Iterable[int]) -> str:
+    """``rank 1`` or ``ranks 0,2-4``."""
+    ranks = set(ranks)
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {spans(ranks)}"
+
+
+def count(n: int, noun: str) -> str:
+    """``1 split`` or ``1,200 splits``."""
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def size(n: float) -> str:
+    """Bytes in the binary units that DDP's caps use."""
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if n >= scale:
+            return f"{n / scale:.2f}".rstrip("0").rstrip(".") + f" {unit}"
+    return f"{n:.0f} B"
+
+
+def ending(code: int | None) -> str:
+    """How a process ended, from its exit code."""
+    if code is None or code >= 0:
+        return f"exited with code {code}"
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was ended by {names.get(-code, f'signal {-code}')}"
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Left-aligned columns. The first row is the heading."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in cells
+    )

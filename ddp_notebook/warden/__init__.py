@@ -1,0 +1,1 @@
+"""Runs as the parent of each rank and of the controller. See `main`."""

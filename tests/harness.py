@@ -1,0 +1,174 @@
+"""A real kernel, and a front end that keeps a cell's outputs as JupyterLab would."""
+
+import ast
+import contextlib
+import json
+import os
+import queue
+import re
+import time
+from dataclasses import dataclass, field
+
+import psutil
+from jupyter_client.manager import KernelManager
+
+DEADLINE = 120
+ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def until(condition, what, seconds=DEADLINE):
+    """Poll until `condition()` is true, and return its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting for {what} after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def alive(processes):
+    def running(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    return [process for process in processes if running(process)]
+
+
+@dataclass
+class Cell:
+    """One execution, and its outputs so far."""
+
+    kernel: "Kernel"
+    id: str
+    outputs: list = field(default_factory=list)
+    error: dict | None = None
+    bytes: int = 0
+    done: bool = False
+
+    @property
+    def text(self):
+        """All the text that is showing, without the error."""
+        texts = [o.get("text") or o["data"].get("text/plain", "") + "\n" for o in self.outputs]
+        return ANSI.sub("", "".join(texts))
+
+    @property
+    def lines(self):
+        return [line for line in self.text.splitlines() if line]
+
+    @property
+    def traceback(self):
+        return ANSI.sub("", "\n".join(self.error["traceback"])) if self.error else ""
+
+    def bundles(self, mime):
+        return [o["data"][mime] for o in self.outputs if mime in o.get("data", {})]
+
+    def wait_for(self, text, seconds=DEADLINE):
+        """Wait until `text` is showing while the cell still runs."""
+        self._pump(lambda: text in self.text or self.done, seconds)
+        assert not self.done, f"ended before showing {text!r}:\n{self.text}\n{self.traceback}"
+        return self
+
+    def finish(self, seconds=DEADLINE):
+        self._pump(lambda: self.done, seconds)
+        return self
+
+    def _pump(self, ready, seconds):
+        deadline = time.monotonic() + seconds
+        while not ready():
+            assert time.monotonic() < deadline, f"no end after {seconds} s:\n{self.text[-3000:]}"
+            with contextlib.suppress(queue.Empty):
+                self.kernel.apply(self.kernel.client.get_iopub_msg(timeout=0.2))
+
+
+class Kernel:
+    def __init__(self, cwd, env=None):
+        self.manager = KernelManager()
+        environ = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
+        self.manager.start_kernel(cwd=str(cwd), env={**environ, **(env or {})})
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(DEADLINE)
+        self.process = psutil.Process(self.manager.provisioner.pid)
+        self.cwd = cwd
+        self._cells = {}
+        self._displays = {}
+        self.run("%load_ext ddp_notebook")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        family = self.family()
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+        until(lambda: not alive(family), "the kernel's processes to end", 15)
+
+    def family(self):
+        """Every process under the kernel."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return alive(self.process.children(recursive=True))
+        return []
+
+    def begin(self, code):
+        cell = Cell(self, self.client.execute(code, stop_on_error=False))
+        self._cells[cell.id] = cell
+        return cell
+
+    def run(self, code, seconds=DEADLINE):
+        """Run a cell that must succeed."""
+        cell = self.begin(code).finish(seconds)
+        assert cell.error is None, f"{cell.text}\n{cell.traceback}"
+        assert "UsageError" not in cell.text, cell.text
+        return cell
+
+    def ddp(self, code, flags="", seconds=DEADLINE):
+        return self.run(f"%%ddp {flags}\n{code}", seconds)
+
+    def fail(self, code, name="RankError"):
+        """Run a cell that must raise `name`."""
+        cell = self.begin(code).finish()
+        assert cell.error, f"no error:\n{cell.text}"
+        assert cell.error["ename"] == name, cell.traceback
+        return cell
+
+    def refuse(self, code):
+        """Run a cell that must give a usage error, and return its text."""
+        cell = self.begin(code).finish()
+        assert cell.text.startswith("UsageError: "), cell.text + cell.traceback
+        return cell.text
+
+    def value(self, expression):
+        """A literal value from the notebook."""
+        code = f"import sys, ddp_notebook as _dn; print(repr({expression}))"
+        return ast.literal_eval(self.run(code).lines[-1])
+
+    def values(self, expression):
+        """A literal value from each rank."""
+        code = f"print(repr({expression}))"
+        texts = self.value(f"[output.text for output in _dn.current().run({code!r})]")
+        return [ast.literal_eval(text.splitlines()[-1]) for text in texts]
+
+    def pids(self):
+        return self.value("[r['pid'] for r in _dn.current().status().to_dict()['ranks']]")
+
+    def interrupt(self):
+        self.manager.interrupt_kernel()
+
+    def apply(self, message):
+        kind, content = message["msg_type"], message["content"]
+        cell = self._cells.get(message["parent_header"].get("msg_id"))
+        if cell is None:
+            return
+        cell.bytes += len(json.dumps(content))
+        display_id = content.get("transient", {}).get("display_id")
+        if kind == "update_display_data":
+            self._displays[display_id].update(content)
+        elif kind in ("stream", "display_data", "execute_result"):
+            cell.outputs.append(content)
+            self._displays[display_id] = content
+        elif kind == "error":
+            assert cell.error is None, "a second error output"
+            cell.error = content
+        elif kind == "status" and content["execution_state"] == "idle":
+            cell.done = True
+            del self._cells[cell.id]
