@@ -134,7 +134,7 @@ class Kernel:
     def refuse(self, code):
         """Run a cell that must give a usage error, and return its text."""
         cell = self.begin(code).finish()
-        assert cell.text.startswith("UsageError: "), cell.text + cell.traceback
+        assert cell.text.lstrip().startswith("UsageError: "), cell.text + cell.traceback
         return cell.text
 
     def value(self, expression):

@@ -104,7 +104,8 @@ def test_figures(pair):
 @pytest.mark.parametrize("module", ["tqdm", "tqdm.auto"])
 def test_bars_redraw_in_place(pair, module):
     cell = pair.ddp(
-        f"from {module} import tqdm\nshape = dict(mininterval=0, bar_format='{{desc}}{{n}}/{{total}}')\n"
+        f"from {module} import tqdm\n"
+        f"shape = dict(mininterval=0, bar_format='{{desc}}{{n}}/{{total}}')\n"
         "for i in tqdm(range(3), desc='outer ', **shape):\n"
         "    for j in tqdm(range(50), leave=False, **shape): pass\n    print('epoch', i)"
     )

@@ -26,7 +26,7 @@ def test_first_cell_starts_then_restart_and_stop(kernel):
     assert cell.finish().lines[-1] == "ran"
     assert "Starting" not in cell.text
     old = kernel.family()
-    kernel.run("%ddp restart -n 1 --env 'GREETING=a b; $HOME'".replace("$", "$$"))
+    kernel.run("%ddp restart -n 1 --env 'GREETING=a b; $HOME'")
     assert not alive(old)
     assert kernel.values("('x' in dir(), __import__('os').environ['GREETING'])") == [
         (False, "a b; $HOME")

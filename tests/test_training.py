@@ -34,6 +34,19 @@ def splits(kernel, name=None):
     return kernel.value(f"_dn.current().splits({name!r}).to_dict()")
 
 
+def reduced(kernel, name):
+    """The buckets of one more step, as a communication hook sees them."""
+    kernel.ddp(f"""
+seen, names = [], {{id(p): n for n, p in dn.unwrap({name}).named_parameters()}}
+def hook(state, bucket):
+    seen.append([names[id(p)] for p in bucket.parameters()])
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda f: f.value()[0])
+{name}.register_comm_hook(None, hook)
+steps({name}, 1)
+""")
+    return kernel.values("seen")[0]
+
+
 def layers(part):
     return sorted({int(name.split(".")[1]) for name in part["params"]})
 
@@ -106,7 +119,7 @@ def test_hand_written_wrapping_is_captured_under_real_names(pair, code):
     assert report["name"] == "hand"
     assert [layers(s) for s in graph["splits"]] == [[0], [1, 2], [3, 4], [5]]
     assert [s["bytes"] for s in graph["splits"]] == [LAYER, 2 * LAYER, 2 * LAYER, LAYER]
-    assert [layers(b) for b in report["buckets"]] == [[4, 5], [2, 3], [0, 1]]
+    assert [b["params"] for b in report["buckets"]] == reduced(pair, "hand")
     names = pair.values("[name for name, _ in dn.unwrap(hand).named_parameters()]")[0]
     assert sorted(name for s in graph["splits"] for name in s["params"]) == sorted(names)
     assert "layers.5.weight" in pair.run("%ddp splits hand").text
@@ -119,7 +132,8 @@ def test_buckets_are_provisional_until_the_second_step(pair):
     assert "provisional" in [finding["code"] for finding in report["findings"]]
     pair.ddp("steps(model, 1)")
     report = splits(pair, "model")
-    assert [layers(b) for b in report["buckets"]] == [[3], [0, 1, 2]]
+    assert [b["params"] for b in report["buckets"]] == reduced(pair, "model")
+    assert len(report["buckets"]) == 2
     assert report["findings"] == []
 
 

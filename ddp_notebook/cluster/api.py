@@ -1,13 +1,10 @@
 """`Cluster`, `start` and `current`."""
 
 import atexit
-import contextlib
 import os
 import socket
-import sys
-import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any, Self
 
@@ -23,7 +20,7 @@ from ddp_notebook.reports.errors import RankError
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.reports.splits import Splits
 from ddp_notebook.reports.status import Status
-from ddp_notebook.views.live import presenter_for
+from ddp_notebook.views.live import presenter_for, prompt_number
 from ddp_notebook.views.words import ending, ranks_text
 
 _current: "Cluster | None" = None
@@ -130,24 +127,35 @@ class Cluster:
         global _current
         if _current not in (None, self):
             raise ClusterError("Other ranks are running. Stop them first, with %ddp stop.")
-        with _progress("Starting the ranks") as progress:
-            progress("looking at the hardware")
-            # Planned first, so that settings which do not fit leave the running ranks alone.
-            plan = launch.plan(settings, len(self._fleet.ranks) if self._fleet else 0)
+        presenter = presenter_for({})
+        try:
+            self._launch(
+                settings, lambda stage: presenter.refresh(f"Starting the ranks: {stage} …")
+            )
+        except KeyboardInterrupt:
+            raise interruption("The start was interrupted.") from None
+        else:
+            _current = self
+            atexit.register(self.stop)
+            presenter.finish(
+                "\n".join([f"Started {self.status()._headline()}.", *self._plan.notes])
+            )
+        finally:
+            presenter.finish()
+
+    def _launch(self, settings: Settings, progress: launch.Progress) -> None:
+        progress("looking at the hardware")
+        # Planned first, so that settings which do not fit leave the running ranks alone.
+        plan = launch.plan(settings, len(self._fleet.ranks) if self._fleet else 0)
+        self.stop()
+        self._plan, self._mirror = plan, Mirror()
+        self._mirror.started(range(len(plan.placement.devices)))
+        try:
+            self._fleet = Fleet()
+            launch.launch(plan, self._fleet, progress)
+        except BaseException:
             self.stop()
-            self._plan, self._mirror = plan, Mirror()
-            self._mirror.started(range(len(plan.placement.devices)))
-            try:
-                self._fleet = Fleet()
-                launch.launch(plan, self._fleet, progress)
-            except BaseException as error:
-                self.stop()
-                if isinstance(error, KeyboardInterrupt):
-                    raise interruption("The start was interrupted. No rank is running.") from None
-                raise
-        _current = self
-        atexit.register(self.stop)
-        print("\n".join([f"Started {self.status()._headline()}.", *plan.notes]))
+            raise
 
     def _require_fit(self, asked: Settings) -> None:
         placement, given = self._plan.placement, self._plan.settings
@@ -203,11 +211,10 @@ class Cluster:
 
     def _label(self) -> str:
         """What tracebacks call the next cell: the prompt it was run from, if there is one."""
-        ipython = sys.modules.get("IPython")
-        shell = ipython.get_ipython() if ipython else None
-        label = f"In[{len(shell.history_manager.input_hist_raw) - 1}]" if shell else "run"
+        prompt = prompt_number()
+        label = "run" if prompt is None else f"In[{prompt}]"
         self._labels = Counter({label: self._labels[label] + 1})
-        return label if shell and self._labels[label] == 1 else f"{label} #{self._labels[label]}"
+        return label if prompt and self._labels[label] == 1 else f"{label} #{self._labels[label]}"
 
 
 def _merged(old: Settings, new: Settings) -> Settings:
@@ -216,12 +223,3 @@ def _merged(old: Settings, new: Settings) -> Settings:
         old = replace(old, gpus=None, device=None, backend=None, n=None if new.gpus else old.n)
     given = {f.name: value for f in fields(Settings) if (value := getattr(new, f.name))}
     return replace(old, **{**given, "env": {**old.env, **new.env}})
-
-
-@contextlib.contextmanager
-def _progress(title: str) -> Iterator[launch.Progress]:
-    presenter = presenter_for({})
-    try:
-        yield lambda stage: presenter.refresh(f"{title}: {stage} …")
-    finally:
-        presenter.finish()

@@ -33,7 +33,6 @@ def reserved_ports() -> Iterator[list[int]]:
 def arguments(folder: Path, ports: list[int]) -> list[str]:
     """Options for the smallest controller that can relay requests."""
     return [
-        f"--ipython-dir={folder}",
         f"--profile-dir={folder / 'controller'}",
         "--ip=127.0.0.1",
         "--location=127.0.0.1",

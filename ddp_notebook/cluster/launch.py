@@ -51,6 +51,7 @@ def launch(plan: Plan, fleet: Fleet, progress: Progress) -> None:
             *controller.arguments(fleet.folder, ports),
         ]
         env = {name: value for name, value in plan.env.items() if not name.startswith("IPP_")}
+        env["IPYTHONDIR"] = str(fleet.folder)
         fleet.spawn("controller", CONTROLLER, argv, None, env)
         spawn_ranks(plan, fleet, ranks)
         # The engines' file is written second.

@@ -55,6 +55,7 @@ def refuse_too_many(n: int, freed: int = 0) -> None:
             free = min(free, int((_CGROUP / limit).read_text()))
     if n * RANK_BYTES > free:
         raise ArgumentError(
-            f"-n {n}: that many ranks need about {n * RANK_BYTES / 2**30:,.1f} GiB of memory before "
-            f"any model, and {free / 2**30:,.1f} GiB is free. Use at most -n {free // RANK_BYTES}."
+            f"-n {n}: that many ranks need about {n * RANK_BYTES / 2**30:,.1f} GiB of memory "
+            f"before any model, and {free / 2**30:,.1f} GiB is free. "
+            f"Use at most -n {free // RANK_BYTES}."
         )

@@ -92,7 +92,7 @@ def _backend(
         for name in names:
             if name not in hardware.backends:
                 raise ArgumentError(
-                    f"--backend {name}: this build of torch has only {', '.join(hardware.backends)}."
+                    f"--backend {name}: this torch has only {', '.join(hardware.backends)}."
                 )
         if "nccl" in names and (shared or kind != "cuda"):
             raise ArgumentError(

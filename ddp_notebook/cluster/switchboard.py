@@ -31,7 +31,8 @@ class Switchboard:
         self._receive = receive
         self._context: channel.Context = zmq.Context()
         self._side, self.address = channel.listen(self._context)
-        self._engines: tuple[channel.Socket, Session] | None = None
+        self._engines: channel.Socket | None = None
+        self._session = Session()  # for framing only: CurveZMQ takes the place of signatures
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._woken, self._wake = os.pipe()
         self._thread = threading.Thread(target=self._run, name="ddp_notebook", daemon=True)
@@ -44,10 +45,8 @@ class Switchboard:
             address = Address(
                 f"{info['interface']}:{info['mux']}", info["curve_serverkey"].encode()
             )
-            session = Session(key=info["key"].encode(), signature_scheme=info["signature_scheme"])
-            socket = channel.connect(self._context, address, "notebook")
-            socket.sndhwm = 0  # this thread must never block
-            self._engines = socket, session
+            self._engines = channel.connect(self._context, address, "notebook")
+            self._engines.sndhwm = 0  # this thread must never block
 
         self._later(connect)
 
@@ -59,13 +58,12 @@ class Switchboard:
     def submit(self, name: str, request: Request) -> None:
         """Queue a request for an engine's main thread."""
         payload = pickle.dumps(request)
-
-        def send() -> None:
-            assert self._engines is not None
-            socket, session = self._engines
-            session.send(socket, REQUEST_TYPE, {}, ident=name.encode(), buffers=[payload])
-
-        self._later(send)
+        ident = name.encode()
+        self._later(
+            lambda: self._session.send(
+                self._engines, REQUEST_TYPE, {}, ident=ident, buffers=[payload]
+            )
+        )
 
     def close(self) -> None:
         """End the thread and close the sockets."""

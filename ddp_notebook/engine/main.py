@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import importlib
 import json
 import os
 import pickle
@@ -34,15 +35,16 @@ class RankKernel(IPythonParallelKernel):  # type: ignore[misc]
 class RankEngine(ipyparallel.engine.app.IPEngine):  # type: ignore[misc]
     """Leaves output to the warden."""
 
-    def serve(self, rank: Rank) -> None:
+    def serve(self, rank: Rank, ipython_folder: str | None) -> None:
         """Register with the controller, and run until the warden stops us."""
-        self._rank = rank
+        self._rank, self._users_folder = rank, ipython_folder
         # One context for all cells: torch's config keeps its overrides in context variables.
         self._context = contextvars.copy_context()
         self.start()
 
     def redirect_output(self, iopub_socket: object) -> None:
         """The last step before the kernel starts, and the first at which it exists."""
+        _set_ipython_folder(self._users_folder)
         self._rank.attach(self.kernel.shell)
         self.kernel.shell_handlers[REQUEST_TYPE] = self._handle
 
@@ -54,6 +56,13 @@ class RankEngine(ipyparallel.engine.app.IPEngine):  # type: ignore[misc]
         await asyncio.create_task(self._rank.handle(request), context=self._context)
 
 
+def _set_ipython_folder(folder: str | None) -> None:
+    if folder is None:
+        del os.environ["IPYTHONDIR"]
+    else:
+        os.environ["IPYTHONDIR"] = folder
+
+
 def main() -> None:
     """Become the rank described on standard input."""
     spec: RankSpec = pickle.load(sys.stdin.buffer)
@@ -61,13 +70,18 @@ def main() -> None:
     sys.argv = [""]
     path = list(sys.path)
     rank = Rank(spec)
+    # Imported while there is no shell, tqdm.auto settles on text bars. Unlike widgets they merge
+    # across ranks, and are still there when the notebook is reopened.
+    importlib.import_module("tqdm.auto")
     info, folder = rank.enlistment.result()
 
+    # IPython makes ~/.ipython, whatever its options say, unless this is set while it starts.
+    inherited = os.environ.get("IPYTHONDIR")
+    _set_ipython_folder(folder)
     ipyparallel.engine.app.Kernel = RankKernel
     engine = RankEngine.instance(connection_info_env=json.dumps(info), ident=spec.name)
     engine.initialize(
         [
-            f"--ipython-dir={folder}",
             f"--profile-dir={os.path.join(folder, spec.name)}",
             "--IPEngine.auto_create=True",
             "--log-level=CRITICAL",
@@ -78,4 +92,4 @@ def main() -> None:
         ]
     )
     sys.path[:] = path
-    engine.serve(rank)
+    engine.serve(rank, inherited)

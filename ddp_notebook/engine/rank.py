@@ -47,10 +47,7 @@ class Rank:
         spec = self._spec
         self._shell = shell
         shell.before_statement = self._interrupts.check
-        # tqdm.auto and others look for this before they draw widgets. Text bars merge across
-        # ranks, and are still there when the notebook is reopened.
-        shell.config.pop("IPKernelApp", None)
-        shell.push(
+        shell.user_ns.update(
             {
                 "rank": spec.rank,
                 "local_rank": spec.local_rank,

@@ -100,6 +100,7 @@ class RankShell(ZMQInteractiveShell):
             self.events.trigger("post_run_cell", result)
         except Exception as error:
             self._error = self._error or error
+        assert self.payload_manager is not None
         self.payload_manager.clear_payload()
         raised, self._error = self._error, None
         return raised
@@ -122,7 +123,7 @@ class RankShell(ZMQInteractiveShell):
         else:
             exec(code, self.user_global_ns, self.user_ns)
 
-    def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:  # type: ignore[override]
+    def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:
         """Magics and formatters report errors here, and then carry on."""
         self._error = self._error or (exc_tuple or sys.exc_info())[1]
 

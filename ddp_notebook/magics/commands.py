@@ -6,7 +6,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ddp_notebook.cluster import api
 from ddp_notebook.cluster.settings import chosen_ranks, numbers
-from ddp_notebook.views.live import show
+from ddp_notebook.views.live import prompt_number, show
 
 _NOT_RUNNING = "No ranks are running. Start them with %ddp start, or run a %%ddp cell."
 _LOG_BYTES_FOR_ALL = 1 << 20
@@ -59,6 +59,7 @@ def logs(shell: InteractiveShell, rank: int | None) -> None:
 
 
 def cell(shell: InteractiveShell, code: str, ranks: str | None, local: bool) -> None:
+    __tracebackhide__ = True
     if ranks is not None:
         numbers(ranks, "--ranks")  # a typo should not cost a start
     (api.running() or api.start())._run(code, 2, ranks, None)
@@ -71,13 +72,9 @@ class _Verbatim(str):
         return str(self)
 
 
-class LocalError(Exception):
-    """The notebook's own run of a `--local` cell failed, and IPython has shown why."""
-
-    def _render_traceback_(self) -> list[str]:
-        return [str(self)]
-
-
 def _run_here(shell: InteractiveShell, code: str) -> None:
-    if not shell.run_cell(code).success:
-        raise LocalError("The cell ran on the ranks, but failed in the notebook (--local).")
+    """Unlike a nested `run_cell`, this fails the magic's own cell, and shows the error once."""
+    __tracebackhide__ = True
+    source = "\n" + shell.transform_cell(code)
+    filename = shell.compile.cache(source, prompt_number() or 0, raw_code=source)
+    exec(shell.compile(source, filename, "exec"), shell.user_global_ns, shell.user_ns)

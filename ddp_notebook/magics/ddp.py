@@ -13,7 +13,7 @@ from ddp_notebook.records.errors import ArgumentError
 class DDPMagics(Magics):
     """Distributed PyTorch from a notebook."""
 
-    @line_magic("ddp")
+    @line_magic("ddp")  # type: ignore[arg-type]
     def manage(self, line: str) -> None:
         """Manage the ranks that `%%ddp` cells run on.
 
@@ -39,7 +39,7 @@ class DDPMagics(Magics):
         command, keywords = arguments.parse_line(line)
         self._delegate(command, keywords)
 
-    @cell_magic("ddp")
+    @cell_magic("ddp")  # type: ignore[arg-type]
     def run(self, line: str, cell: str) -> None:
         """Run this cell on the ranks, starting them if need be.
 
@@ -50,10 +50,12 @@ class DDPMagics(Magics):
 
         Every rank has rank, local_rank, world_size, device, torch and dist defined.
         """
+        __tracebackhide__ = True
         keywords = arguments.CELL.parse(arguments.split(line))
         self._delegate("cell", {"code": cell, **keywords})
 
     def _delegate(self, command: str, keywords: dict[str, Any]) -> None:
+        __tracebackhide__ = True
         from ddp_notebook.magics import commands  # only now, so that loading is instant
 
         try:

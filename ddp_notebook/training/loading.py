@@ -4,7 +4,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Iterator, Sized
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -29,7 +29,7 @@ class ShardSampler(Sampler[int]):
         taken = {sampler.origin for sampler in samplers}
         while origin in taken:
             origin += "+"
-        self.origin = origin
+        self.origin: str = origin
         samplers.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -87,7 +87,7 @@ def loader(dataset: Any, *, pad: bool = True, **dataloader_kwargs: Any) -> Shard
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         raise TypeError(
             f"loader shards by index, and {type(dataset).__name__} has no indices. Give it a "
-            "dataset with __len__ and __getitem__, or shard by rank in the dataset and use DataLoader."
+            "dataset with __len__ and __getitem__, or shard it yourself and use DataLoader."
         )
     for name in ("sampler", "batch_sampler"):
         if dataloader_kwargs.pop(name, None) is not None:
@@ -100,4 +100,4 @@ def loader(dataset: Any, *, pad: bool = True, **dataloader_kwargs: Any) -> Shard
         pad=pad,
         origin=f"{caller.f_code.co_filename}:{caller.f_lineno}:{len(dataset)}",
     )
-    return ShardedLoader(dataset, sampler=sampler, **dataloader_kwargs)
+    return ShardedLoader(cast(Any, dataset), sampler=sampler, **dataloader_kwargs)

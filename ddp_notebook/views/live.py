@@ -20,12 +20,20 @@ _LONGEST_PAUSE_SECONDS = 30
 _HOLD_SECONDS = 1.0  # how long a terminal waits for the other ranks to print the same line
 
 
+def _shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
+
+
 def notebook_shell() -> Any:
     """IPython's shell, if its front end can update a display."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
     # %%capture swaps the publisher for one that only appends.
-    return shell if hasattr(getattr(shell, "display_pub", None), "session") else None
+    return _shell() if hasattr(getattr(_shell(), "display_pub", None), "session") else None
+
+
+def prompt_number() -> int | None:
+    """The number of the running cell, under IPython."""
+    return len(_shell().history_manager.input_hist_raw) - 1 if _shell() else None
 
 
 def show(report: object) -> None:
@@ -62,10 +70,10 @@ class Presenter(ABC):
             self._next_frame = time.monotonic() + _FRAME_SECONDS
             self._draw(final=False)
 
-    def finish(self) -> None:
-        """Draw the final frame, which has no status."""
-        if self.stale or self._partial:
-            self.stale, self._status, self._partial = False, "", False
+    def finish(self, last_word: str = "") -> None:
+        """Draw the final frame, with `last_word` where the status was."""
+        if self.stale or self._partial or last_word:
+            self.stale, self._status, self._partial = False, last_word, False
             self._draw(final=True)
 
     @abstractmethod
@@ -141,7 +149,9 @@ class TerminalPresenter(Presenter):
         fresh = {r: [i for i in s.items() if not i.shown] for r, s in self.screens.items()}
         ready = {r: [i for i in items if final or _whole(i)] for r, items in fresh.items()}
         text = self._erase() + (self._take(ready) if final or self._settled(ready) else "")
-        if sys.stdout.isatty():
+        if final:
+            text += f"{self._status}\n" if self._status else ""
+        elif sys.stdout.isatty():
             rest = {r: [i for i in items if not i.shown] for r, items in fresh.items()}
             text += self._passing(self._text({r: _pieces(items) for r, items in rest.items()}))
         elif self._status.partition("\n")[2] != self._printed_status:

@@ -49,7 +49,8 @@ def blocks(rows: Sequence[Row], everyone: int) -> list[Piece]:
         else:
             pieces.append(f"{label.ljust(width)} {row.piece}" if label else row.piece)
     joined: list[Piece] = []
-    for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+    for is_text, group in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+        run = list(group)
         joined += ["\n".join(map(str, run))] if is_text else run
     return joined
 

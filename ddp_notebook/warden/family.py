@@ -13,7 +13,7 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_GRACE_SECONDS = 2.0  # lets an idle rank flush its files and run its exit handlers
+_GRACE_SECONDS = 4.0  # lets an idle rank flush its files and run its exit handlers
 _KILL_SECONDS = 5.0
 
 

@@ -1,0 +1,23 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name):
+    command = [sys.executable, EXAMPLES / "run.py", EXAMPLES / name]
+    return subprocess.check_output(command, text=True)
+
+
+@pytest.mark.timeout(900)
+def test_quickstart():
+    text = run("quickstart.ipynb")
+    losses = [float(loss) for loss in re.findall(r"^epoch \d: loss (\S+)$", text, re.MULTILINE)]
+    assert len(losses) == 5
+    assert losses[-1] < losses[0] / 10
+    assert "[[8, 5, 3, 5, 6, 2, 9, 5, 1, 4, 1, 3]]" in text
+    assert "blocks.2.linear2" in text
