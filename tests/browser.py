@@ -15,7 +15,7 @@ import pytest
 from harness import DEADLINE, until
 from playwright.sync_api import expect, sync_playwright
 
-expect.set_options(timeout=DEADLINE * 1000)
+expect.set_options(timeout=DEADLINE * 500)
 
 
 @contextlib.contextmanager

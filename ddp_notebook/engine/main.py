@@ -2,13 +2,17 @@
 
 import asyncio
 import contextvars
-import importlib
 import json
 import os
 import pickle
 import sys
 from typing import Any
 
+# Imported before ipykernel, this settles on text bars. Unlike widgets they merge across ranks,
+# and are still there when the notebook is reopened.
+import tqdm.auto  # noqa: F401
+
+# isort: split
 import ipyparallel.engine.app
 from ipyparallel.engine.kernel import IPythonParallelKernel
 from traitlets import Type
@@ -70,9 +74,6 @@ def main() -> None:
     sys.argv = [""]
     path = list(sys.path)
     rank = Rank(spec)
-    # Imported while there is no shell, tqdm.auto settles on text bars. Unlike widgets they merge
-    # across ranks, and are still there when the notebook is reopened.
-    importlib.import_module("tqdm.auto")
     info, folder = rank.enlistment.result()
 
     # IPython makes ~/.ipython, whatever its options say, unless this is set while it starts.

@@ -59,7 +59,7 @@ def first_bucket_bytes(ddp: DistributedDataParallel) -> int:
     """The cap of the bucket that the reducer sends first."""
     if caps := getattr(ddp, "bucket_bytes_cap_list", None):
         return int(caps[0])
-    default: int = torch.distributed._DEFAULT_FIRST_BUCKET_BYTES  # type: ignore[attr-defined]
+    default: int = torch.distributed._DEFAULT_FIRST_BUCKET_BYTES
     return default if ddp.bucket_bytes_cap_default else int(ddp.bucket_bytes_cap)
 
 
