@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from faults import Ranks
 from harness import Kernel
 from hypothesis import settings
 
@@ -26,4 +27,11 @@ def pair(tmp_path_factory):
     with Kernel(tmp_path_factory.mktemp("pair")) as started:
         started.run("%ddp start -n 2 --device cpu")
         started.ddp("import os, sys, time\nimport ddp_notebook as dn\nfrom torch import nn")
+        yield started
+
+
+@pytest.fixture(scope="module", params=["gloo", "nccl"])
+def ranks(request, tmp_path_factory):
+    """Ranks with a compiled model in training, shared by a module's tests."""
+    with Ranks(tmp_path_factory.mktemp("ranks"), request.param) as started:
         yield started

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import psutil
 from jupyter_client.manager import KernelManager
 
-DEADLINE = 120
+DEADLINE = int(os.environ.get("DDP_TEST_DEADLINE", 120))
 ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 

@@ -70,7 +70,7 @@ def test_rank_that_dies_while_starting(kernel):
         "    print('bad driver'); os._exit(3)"
     )
     cell = kernel.begin(f"%ddp start -n 2 --env PYTHONPATH={kernel.cwd}").finish()
-    assert "Rank 1 exited with code 3" in cell.traceback
+    assert "Rank 1 died: exit code 3" in cell.traceback
     assert "bad driver" in cell.traceback
     assert kernel.family() == []
 

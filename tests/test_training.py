@@ -138,8 +138,8 @@ def test_buckets_are_provisional_until_the_second_step(pair):
 
 
 def test_splits_of_something_else(pair):
-    assert "Did you mean 'steps'" in pair.begin("%ddp splits stepz").finish().traceback
-    assert "not a DDP model" in pair.begin("%ddp splits rank").finish().traceback
+    assert "Did you mean 'steps'" in pair.refuse("%ddp splits stepz")
+    assert "not a DDP model" in pair.refuse("%ddp splits rank")
 
 
 def passes(kernel):

@@ -1,6 +1,7 @@
 """`Cluster`, `start` and `current`."""
 
 import atexit
+import math
 import os
 import socket
 from collections import Counter
@@ -8,15 +9,15 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any, Self
 
-from ddp_notebook.cluster import launch
+from ddp_notebook.cluster import inventory, launch, transfer
 from ddp_notebook.cluster.fleet import Fleet
 from ddp_notebook.cluster.keyboard import held_interrupts, interruption
 from ddp_notebook.cluster.mirror import Mirror
-from ddp_notebook.cluster.settings import Numbers, checked, chosen_ranks
+from ddp_notebook.cluster.runner import Runner
+from ddp_notebook.cluster.settings import Numbers, checked, chosen_ranks, seconds
 from ddp_notebook.records.errors import ArgumentError, ClusterError
 from ddp_notebook.records.jobs import Cell
 from ddp_notebook.records.launch import RankStatus, Settings
-from ddp_notebook.reports.errors import RankError
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.reports.splits import Splits
 from ddp_notebook.reports.status import Status
@@ -84,29 +85,83 @@ class Cluster:
         """Run IPython code on the ranks, show their output live, and return it in rank order."""
         return self._run(code, 1, ranks, timeout)
 
+    def push(self, values: Mapping[str, Any], /, *, ranks: Numbers | None = None) -> None:
+        """Assign copies of these values, by name, on the ranks."""
+        chosen = chosen_ranks(ranks, len(self._live.ranks))
+        transfer.push(self._ready(), values, chosen)
+
+    def pull(self, name: str, *, rank: int = 0) -> Any:
+        """A copy of one rank's variable, on the CPU and without DDP or compile wrappers."""
+        [chosen] = chosen_ranks([rank], len(self._live.ranks), "--rank")
+        return transfer.pull(self._ready(), name, chosen)
+
+    def sync(self, *names: str, source: int | None = None) -> None:
+        """Make these variables on all ranks what they are on `source`, by default rank 0.
+
+        With no names: every DDP model, with its optimizers, schedulers and gradient scalers.
+        After a rank was replaced, `source` is required.
+        """
+        fleet, fresh = self._ready(), self._runner.fresh
+        if source is None and fresh and (survivors := set(fleet.ranks) - fresh):
+            raise ArgumentError(
+                f"Say whose values to take, since {ranks_text(fresh)} started afresh: "
+                f"add --from {min(survivors)}."
+            )
+        [source] = chosen_ranks([source or 0], len(fleet.ranks), "--from")
+        held = fleet.call(fleet.ranks, "inventory")
+        wanted = list(dict.fromkeys(names)) or inventory.training_names(held[source])
+        if not wanted:
+            raise ArgumentError(f"Rank {source} has no DDP model. Name the variables to sync.")
+        deliveries = inventory.deliveries(wanted, source, held)
+        fleet.call([source], "prepare_sync", deliveries=deliveries)
+        self._runner.run("sync", fleet.ranks, source=source, deliveries=deliveries)
+        sent = dict.fromkeys([*wanted, *(n for each in deliveries.values() for n in each.whole)])
+        notes = [f"Synced {', '.join(sent)} from rank {source}."]
+        if fresh:
+            held = fleet.call([source, *fresh], "inventory")
+            notes += inventory.lacking_notes(source, held)
+            if set(inventory.training_names(held[source])) <= set.intersection(
+                *map(set, held.values())
+            ):
+                fresh.clear()
+        print("\n".join(notes))
+
     def splits(self, name: str | None = None) -> Splits:
         """What DDPOptimizer and the reducer did to a model: by default, the one compiled last."""
-        return Splits(self._live.call(self._live.ranks, "splits", name=name))
+        fleet = self._ready()
+        asked = {rank: fleet.submit(rank, "splits", name=name) for rank in fleet.ranks}
+        # A replacement rank, or one outside the model's group, does not have it.
+        return Splits(fleet.answers(asked, math.inf) or fleet.collect(asked))
 
     def status(self) -> Status:
         """The ranks, their devices and their backend."""
         fleet, placement = self._live, self._plan.placement
-        rows = [
-            RankStatus(
-                rank,
-                socket.gethostname(),
-                member.pid,
-                placement.devices[rank],
-                ending(member.exit_code) if member.dead else "idle",
+
+        def row(rank: int) -> RankStatus:
+            member = fleet.members[rank]
+            state = "busy" if member.busy else "idle"
+            state = f"died: {ending(member.exit_code)}" if member.dead else state
+            return RankStatus(
+                rank, socket.gethostname(), member.pid, placement.devices[rank], state
             )
-            for rank in fleet.ranks
-            for member in [fleet.members[rank]]
-        ]
+
+        rows = list(map(row, fleet.ranks))
         return Status(rows, placement.backend, placement.reason, self._plan.notes)
 
-    def restart(self, n: int | None = None, **settings: Any) -> None:
-        """Start afresh, with `start`'s keywords. Those left out keep their values."""
-        self._start(_merged(self._plan.settings, checked(n, **settings)))
+    def restart(
+        self, n: int | None = None, *, ranks: Numbers | None = None, **settings: Any
+    ) -> None:
+        """Start afresh, with `start`'s keywords. Those left out keep their values.
+
+        With `ranks`, replace only those, and leave the others their variables.
+        """
+        asked = checked(n, **settings)
+        if ranks is None:
+            self._start(_merged(self._plan.settings, asked))
+        elif asked != Settings():
+            raise ArgumentError("--ranks keeps the settings. Leave it out to change them.")
+        else:
+            print("\n".join(self._runner.replace(chosen_ranks(ranks, len(self._live.ranks)))))
 
     def stop(self) -> None:
         """End the ranks. Their variables are lost."""
@@ -148,10 +203,11 @@ class Cluster:
         # Planned first, so that settings which do not fit leave the running ranks alone.
         plan = launch.plan(settings, len(self._fleet.ranks) if self._fleet else 0)
         self.stop()
-        self._plan, self._mirror = plan, Mirror()
-        self._mirror.started(range(len(plan.placement.devices)))
+        self._plan, mirror = plan, Mirror()
+        mirror.started(range(len(plan.placement.devices)))
         try:
             self._fleet = Fleet()
+            self._runner = Runner(plan, self._fleet, mirror)
             launch.launch(plan, self._fleet, progress)
         except BaseException:
             self.stop()
@@ -164,6 +220,7 @@ class Cluster:
             n=len(placement.devices),
             device=placement.devices[0].partition(":")[0],
             backend=placement.backend,
+            nccl_errors=self._plan.nccl_errors,
         )
         for field in fields(Settings):
             value = getattr(asked, field.name)
@@ -177,37 +234,16 @@ class Cluster:
     def _run(
         self, code: str, first_line: int, ranks: Numbers | None, timeout: float | None
     ) -> list[RankOutput]:
+        chosen = chosen_ranks(ranks, len(self._live.ranks))
+        if not isinstance(code, str):
+            raise ArgumentError(f"run takes code as text, not {code!r:.60}.")
+        cell = Cell(code, self._label(), first_line)
+        return self._runner.run("cell", chosen, seconds(timeout, "--timeout"), cell=cell)[1]
+
+    def _ready(self) -> Fleet:
         fleet = self._live
-        chosen = chosen_ranks(ranks, len(fleet.ranks))
-        cell, job = Cell(code, self._label(), first_line), fleet.new_id()
-        with held_interrupts(fleet.wake) as presses:
-            fleet.transcripts.begin(chosen)
-            futures = {
-                r: fleet.submit(r, "run", job=job, preamble=self._mirror.preamble(r), cell=cell)
-                for r in chosen
-            }
-            sent = 0
-            while not fleet.wait(
-                lambda: all(f.done() or fleet.members[r].dead for r, f in futures.items()), 0.05
-            ):
-                fleet.transcripts.refresh()
-                if presses.count > sent:
-                    sent = presses.count
-                    for rank in chosen:
-                        fleet.ask(rank, "interrupt", job=job, times=sent)
-            outputs = fleet.transcripts.end()
-        outcomes = fleet.collect(futures)
-        self._mirror.reconcile({r: outcome.epochs for r, outcome in outcomes.items()})
-        if presses.count:
-            raise interruption("The ranks were stopped.")
-        errors: dict[str, list[int]] = {}
-        for rank, outcome in outcomes.items():
-            if outcome.failure:
-                errors.setdefault(outcome.failure.traceback, []).append(rank)
-        if errors:
-            text = "\n\n".join(f"On {ranks_text(r)}:\n{trace}" for trace, r in errors.items())
-            raise RankError("raised", sorted(r for rs in errors.values() for r in rs), text)
-        return outputs
+        self._runner.prepare()
+        return fleet
 
     def _label(self) -> str:
         """What tracebacks call the next cell: the prompt it was run from, if there is one."""

@@ -7,6 +7,7 @@ from ddp_notebook.cluster.placement import VISIBILITY
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.launch import Placement, Settings
 
+_RECORDER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -46,6 +47,12 @@ def shared_variables(
     # Figures must come back as displays, whatever window system the notebook draws with.
     if "MPLBACKEND" not in settings.env:
         env["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+    # Verdicts come from the flight recorder. A short ring is quicker to read after each cell.
+    sizes = [name for name in _RECORDER_SIZE if name in env]
+    if not sizes or env[sizes[0]] == "0":
+        if sizes:
+            notes.append(f"{sizes[0]}=0 is overridden: deadlock verdicts need the flight recorder.")
+        env[_RECORDER_SIZE[0]] = "512"
     # Neither backend authenticates its peers, so keep both off the network.
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         if name not in settings.env:

@@ -22,13 +22,15 @@ from ddp_notebook.cluster import processes
 from ddp_notebook.cluster.logs import Logs
 from ddp_notebook.cluster.switchboard import Switchboard
 from ddp_notebook.cluster.transcript import Transcripts
-from ddp_notebook.records.errors import ClusterError
+from ddp_notebook.records.errors import ArgumentError, ClusterError
 from ddp_notebook.records.launch import Charge
-from ddp_notebook.records.messages import Exited, Hello, Output, Reply, Request
+from ddp_notebook.records.messages import Exited, Hello, Output, Reply, Request, Settle, Signal
 from ddp_notebook.views.words import ending, ranks_text
 
 CONTROLLER = -1  # stands where a rank would
 _TICK_SECONDS = 0.05
+_NEWS_SECONDS = 1.0
+_KILL_SECONDS = 30.0
 
 
 class RanksGone(ClusterError):
@@ -46,6 +48,12 @@ class Member:
     listening: bool = False  # its side thread has connected
     exit_code: int | None = None
     pending: dict[int, Future[Reply]] = field(default_factory=dict)
+    last_call: Future[Reply] | None = None
+
+    @property
+    def busy(self) -> bool:
+        """Whether its main thread has a request that it has not answered."""
+        return self.last_call is not None and not self.last_call.done()
 
     @property
     def dead(self) -> bool:
@@ -80,6 +88,11 @@ class Fleet:
         """The ranks whose process has ended."""
         return [rank for rank in self.ranks if self.members[rank].dead]
 
+    @property
+    def living(self) -> list[int]:
+        """The other ranks."""
+        return [rank for rank in self.ranks if not self.members[rank].dead]
+
     def new_id(self) -> int:
         """A number that this fleet has not used."""
         return next(self._ids)
@@ -101,9 +114,20 @@ class Fleet:
             member = self.members[rank] = Member(name, rank, warden)
             self._named[name] = self._named[channel.warden_of(name)] = member
 
+    def kill(self, ranks: Iterable[int]) -> None:
+        """Kill these ranks, but not yet their wardens, which their peers need to get free."""
+        members = [self.members[rank] for rank in ranks]
+        for member in members:
+            self.order(member.rank, Signal(signal.SIGKILL))
+        if not self.wait(lambda: all(member.dead for member in members), _KILL_SECONDS):
+            self.retire(member.rank for member in members)
+
     def retire(self, ranks: Iterable[int]) -> None:
         """End these ranks' processes. They count as dead until others are spawned."""
         members = [self.members[rank] for rank in ranks]
+        for member in members:
+            if member.busy:  # it would not hear a polite request
+                self.order(member.rank, Signal(signal.SIGKILL))
         processes.stop(member.warden for member in members)
         with self._naming:
             for member in members:
@@ -122,6 +146,7 @@ class Fleet:
     def submit(self, rank: int, handler: str, /, **arguments: Any) -> Future[Reply]:
         """Call a handler on a rank's main thread, once that is free."""
         request, future = self._request(rank, handler, arguments)
+        self.members[rank].last_call = future
         self.switchboard.submit(self.members[rank].name, request)
         return future
 
@@ -131,6 +156,12 @@ class Fleet:
         self.switchboard.tell(self.members[rank].name, request)
         return future
 
+    def settle(self, rank: int) -> Future[Reply]:
+        """Have a dead rank's warden end its transfers."""
+        request, future = self._request(rank, "", {})
+        self.order(rank, Settle(request.id))
+        return future
+
     def order(self, rank: int, message: object) -> None:
         """Send to a rank's warden."""
         self.switchboard.tell(channel.warden_of(self.members[rank].name), message)
@@ -138,6 +169,18 @@ class Fleet:
     def call(self, ranks: Iterable[int], handler: str, /, **arguments: Any) -> dict[int, Any]:
         """Call a handler on several main threads, and return the values by rank."""
         return self.collect({rank: self.submit(rank, handler, **arguments) for rank in ranks})
+
+    def answers(self, futures: Mapping[int, Future[Reply]], timeout: float) -> dict[int, Any]:
+        """The values that come in time. Silence and errors are left out."""
+        living = self.living
+
+        def lost(rank: int) -> bool:
+            member = self.members[rank]
+            return member.dead if rank in living else member.warden.poll() is not None
+
+        self.wait(lambda: all(f.done() or lost(rank) for rank, f in futures.items()), timeout)
+        replies = {rank: future.result() for rank, future in futures.items() if future.done()}
+        return {rank: reply.value for rank, reply in replies.items() if not reply.error}
 
     def collect(
         self, futures: Mapping[int, Future[Reply]], timeout: float | None = None
@@ -155,12 +198,15 @@ class Fleet:
             return [rank for rank in futures if self.members[rank].dead]
 
         self.wait(lambda: bool(errors() or gone() or not waiting()), timeout)
+        if errors() and waiting():  # they may be what a death looks like from the other side
+            self.wait(lambda: bool(gone() or not waiting()), _NEWS_SECONDS)
         if gone() and (waiting() or errors()):
             raise RanksGone("\n".join(self.obituary(rank) for rank in gone()))
         if failed := errors():
             first = failed[min(failed)]
             alike = [rank for rank, error in failed.items() if error == first]
-            raise ClusterError(f"On {ranks_text(alike)}: {first}")
+            kind = ArgumentError if futures[alike[0]].result().refused else ClusterError
+            raise kind(f"On {ranks_text(alike)}: {first}")
         if late := waiting():
             raise ClusterError(f"No answer from {ranks_text(late)} in {timeout:g} s.")
         return {rank: future.result().value for rank, future in futures.items()}
@@ -188,7 +234,7 @@ class Fleet:
         who = "ipyparallel's controller" if rank == CONTROLLER else f"Rank {rank}"
         last = self.logs.tail(rank, 20)
         said = f" Its last output:\n{last}" if last else ""
-        return f"{who} {ending(self.members[rank].exit_code)}.{said}"
+        return f"{who} died: {ending(self.members[rank].exit_code)}.{said}"
 
     def _request(
         self, rank: int, handler: str, arguments: dict[str, Any]

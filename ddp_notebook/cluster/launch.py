@@ -5,8 +5,9 @@ import secrets
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from ddp_notebook.cluster import controller, environment, machine, processes
+from ddp_notebook.cluster import controller, environment, machine, nccl, processes
 from ddp_notebook.cluster.fleet import CONTROLLER, Fleet, RanksGone
 from ddp_notebook.cluster.placement import place
 from ddp_notebook.records.errors import ClusterError
@@ -17,6 +18,7 @@ Progress = Callable[[str], None]
 
 # A cell has no limit unless it is given one, so a peer may keep the others waiting for days.
 _COLLECTIVE_SECONDS = 7 * 24 * 3600.0
+_NCCL_SECONDS = 600.0  # torch's own default, for the modes that rely on its timeout
 _BOOT_SECONDS = 600.0  # importing torch from a network file system can take minutes
 _JOIN_SECONDS = 120.0
 _PING_SECONDS = 0.05
@@ -31,6 +33,8 @@ class Plan:
     env: dict[str, str]
     notes: tuple[str, ...]
     run_id: str
+    nccl_errors: str
+    collective_timeout: float
 
 
 def plan(settings: Settings, running: int = 0) -> Plan:
@@ -39,7 +43,15 @@ def plan(settings: Settings, running: int = 0) -> Plan:
     machine.refuse_too_many(settings.n or 0, freed=running * machine.RANK_BYTES)
     placement = place(settings, machine.probe({**os.environ, **settings.env}), os.environ)
     env, notes = environment.shared_variables(settings, placement, os.environ, machine.cores())
-    return Plan(settings, placement, env, tuple(notes), secrets.token_hex(8))
+    mode = settings.nccl_errors or "recover"
+    if "nccl" in placement.backend:
+        mode, env, more = nccl.configure(settings.nccl_errors, env)
+        notes += more
+    elif settings.nccl_errors:
+        notes.append(f"--nccl-errors has no effect on {placement.backend}.")
+    unlimited = mode == "recover" or "nccl" not in placement.backend
+    timeout = settings.collective_timeout or (_COLLECTIVE_SECONDS if unlimited else _NCCL_SECONDS)
+    return Plan(settings, placement, env, tuple(notes), secrets.token_hex(8), mode, timeout)
 
 
 def launch(plan: Plan, fleet: Fleet, progress: Progress) -> None:
@@ -73,7 +85,7 @@ def spawn_ranks(plan: Plan, fleet: Fleet, ranks: Iterable[int]) -> None:
             world_size=len(devices),
             device=devices[rank],
             backend=plan.placement.backend,
-            collective_timeout=plan.settings.collective_timeout or _COLLECTIVE_SECONDS,
+            collective_timeout=plan.collective_timeout,
             address=fleet.switchboard.address,
         )
         env = {
@@ -115,12 +127,11 @@ def enlist(fleet: Fleet, ranks: Iterable[int], progress: Progress) -> None:
     _wait(fleet, answered, ranks)
 
 
-def form_group(fleet: Fleet) -> None:
+def form_group(fleet: Fleet, **arguments: Any) -> None:
     """Form the default group on a new store, and check an all-reduce."""
     port = fleet.call([0], "host_store")[0]
-    fleet.collect(
-        {rank: fleet.submit(rank, "join", port=port) for rank in fleet.ranks}, _JOIN_SECONDS
-    )
+    joining = {rank: fleet.submit(rank, "join", port=port, **arguments) for rank in fleet.ranks}
+    fleet.collect(joining, _JOIN_SECONDS)
 
 
 def _wait(fleet: Fleet, ready: Callable[[], bool], ranks: Iterable[int]) -> None:

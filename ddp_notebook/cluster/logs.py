@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from collections import Counter
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +20,7 @@ class Logs:
         self._folder = folder
         self._files: dict[int, BinaryIO] = {}
         self._lock = threading.Lock()
+        self._since_mark: Counter[int] = Counter()
 
     def path(self, rank: int) -> Path:
         """The rank's current file."""
@@ -36,7 +38,7 @@ class Logs:
             if rank not in self._files:
                 self._files[rank] = self.path(rank).open("ab", buffering=0)
             file = self._files[rank]
-            file.write(text.encode(errors="backslashreplace"))
+            self._since_mark[rank] += file.write(text.encode(errors="backslashreplace"))
             if file.tell() > FILE_BYTES:
                 self._files.pop(rank).close()
                 self.path(rank).replace(self._older(rank))
@@ -56,9 +58,18 @@ class Logs:
             text = text.partition("\n")[2] or text
         return settled_text(text), whole
 
-    def tail(self, rank: int, lines: int) -> str:
+    def mark(self) -> None:
+        """Note that a job begins."""
+        with self._lock:
+            self._since_mark.clear()
+
+    def tail(self, rank: int, lines: int, *, since_mark: bool = False) -> str:
         """The last few lines."""
-        text, _ = self.read(rank, 200 * lines)
+        limit = 200 * lines
+        if since_mark and not self._since_mark[rank]:
+            return ""
+        # One byte more, since `read` drops what comes before the first line break.
+        text, _ = self.read(rank, min(limit, self._since_mark[rank] + 1) if since_mark else limit)
         return "\n".join(text.rstrip().split("\n")[-lines:])
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Routing the ranks' output to the cell it belongs to."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable
 
@@ -17,23 +18,27 @@ class Transcripts:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self.last_output = 0.0
+        self.muted = False
         self._current: Presenter | None = None
         self._earlier: deque[Presenter] = deque(maxlen=_UPDATABLE_CELLS)
 
     def begin(self, ranks: Iterable[int]) -> None:
         """Start collecting for a new cell."""
         with self._lock:
+            self.muted = False
             self._current = presenter_for({rank: Screen() for rank in ranks})
 
     def write(self, rank: int, output: Output) -> None:
         """Take output on the switchboard's thread. Between cells, text goes only to the log."""
         with self._lock:
+            self.last_output = time.monotonic()
             current = [self._current] if self._current else []
             if isinstance(output, Display) and output.update:
                 for cell in (*self._earlier, *current):
                     if rank in cell.screens and cell.screens[rank].update(output):
                         cell.stale = True
-            elif self._current and rank in self._current.screens:
+            elif self._current and rank in self._current.screens and not self.muted:
                 self._current.screens[rank].write(output)
                 self._current.stale = True
 

@@ -1,26 +1,40 @@
-"""Forming the default process group."""
+"""Forming the default process group, freeing its waiters, and forming it again."""
 
 import os
 import socket
+import sys
+import time
+from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ddp_notebook.engine import c10d
+from ddp_notebook.engine.ledger import Ledger
+from ddp_notebook.engine.wires import Wires
 from ddp_notebook.records.errors import ClusterError
 from ddp_notebook.records.launch import RankSpec
+from ddp_notebook.records.snapshots import Subgroup
 
 _HOST = "127.0.0.1"
+_DRAIN_SECONDS = 2.0
 
 
 class Group:
     """This rank's membership. Each generation has a new store, so no old address is read."""
 
-    def __init__(self, spec: RankSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: RankSpec, ledger: Ledger) -> None:
+        self._spec, self._ledger = spec, ledger
         self._timeout = timedelta(seconds=spec.collective_timeout)
+        self._wires = Wires()
         self._server: dist.TCPStore | None = None
+        self._former: dict[Any, tuple[str, tuple[int, ...]]] = {}
+        self._wedged: list[Any] = []
+        self._aborted: set[str] = set()
         self.device = torch.device(spec.device)
+        self.on_device = self.device.type != "cpu" and spec.backend != "gloo"
 
     def use_device(self) -> None:
         """Make the rank's device current. Each thread must do this for itself."""
@@ -36,22 +50,84 @@ class Group:
         )
         return port
 
-    def join(self, port: int) -> None:
-        """Join the group, and check that it adds up."""
+    def join(self, port: int, subgroups: Sequence[Subgroup] = (), count: int = 1) -> None:
+        """Join the group, make its subgroups again, and check that it adds up."""
         spec = self._spec
         os.environ["MASTER_PORT"] = str(port)
+        self._wires.store_port = port
+        self._aborted = set()
         self.use_device()
+        client = dist.TCPStore(_HOST, port, timeout=timedelta(seconds=30))
+        client.set_timeout(self._timeout)
+        excepthook = sys.excepthook  # torch wraps it once more on each init
         dist.init_process_group(
             spec.backend,
-            store=dist.PrefixStore("notebook", dist.TCPStore(_HOST, port, timeout=self._timeout)),
+            store=dist.PrefixStore("notebook", client),
             rank=spec.rank,
             world_size=spec.world_size,
             timeout=self._timeout,
             # Makes NCCL connect now, so that its set-up errors come at the start.
-            device_id=self.device if self.device.type != "cpu" and spec.backend != "gloo" else None,
+            device_id=self.device if self.on_device else None,
         )
-        total = torch.tensor([spec.rank + 1.0], device=self.device)
+        sys.excepthook = excepthook
+        for subgroup in subgroups:
+            timeout = timedelta(seconds=subgroup.timeout) if subgroup.timeout else None
+            order = {} if list(subgroup.ranks) == sorted(subgroup.ranks) else {"sort_ranks": False}
+            with c10d.naming_next_group(subgroup.name):
+                dist.new_group(list(subgroup.ranks), timeout, subgroup.backend, **order)
+        c10d.set_group_count(count)
+
+        total = torch.tensor([spec.rank + 1.0], dtype=torch.float32, device=self.device)
         dist.all_reduce(total)
         expected = spec.world_size * (spec.world_size + 1) / 2
         if total.item() != expected:
             raise ClusterError(f"A test all-reduce gave {total.item():g}, not {expected:g}.")
+        self.remember()
+
+    def remember(self) -> None:
+        """Note the default group, so that its users can be found even if a cell destroys it."""
+        self._former.update(list(c10d.live_groups().items())[:1])
+
+    def cut(self) -> None:
+        """Free whatever waits on any group. Called on the side thread."""
+        making = any(op and op.kind == "new_group" for _, op in list(self._ledger.waiting.values()))
+        self._wires.cut(store=making)
+        on_device = {
+            group: name
+            for group, (name, _) in c10d.live_groups().items()
+            if c10d.backend_of(group) != "gloo" and name not in self._aborted
+        }
+        self._aborted.update(on_device.values())
+        c10d.abort(list(on_device), self.use_device)
+
+    def leave(self) -> tuple[list[Subgroup], int]:
+        """Drop all groups. Returns the subgroups, and the counter that names new ones."""
+        groups = c10d.live_groups()
+        subgroups = [
+            Subgroup(name, ranks, dist.get_backend(group), c10d.timeout_of(group))
+            for group, (name, ranks) in groups.items()
+            if group is not dist.group.WORLD
+        ]
+        count = c10d.group_count()
+        self._wires.cut(store=False)
+        if not self.on_device and not self._drained():
+            self._wedged += groups  # their destructors would wait for a thread that never wakes
+        self._former.update(groups)
+        c10d.discard_groups(on_device=self.on_device)
+        return subgroups, count
+
+    def successors(self) -> dict[Any, Any]:
+        """Each former group's successor, or None if it has none. Forgets the former groups."""
+        current = {identity: group for group, identity in c10d.live_groups().items()}
+        former, self._former = self._former, {}
+        self.remember()
+        return {old: new for old, key in former.items() if (new := current.get(key)) is not old}
+
+    def _drained(self) -> bool:
+        """Wait for Gloo's threads to fail what was queued."""
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while any(not op.done and not op.route for op in self._ledger.operations(places=False)):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.002)
+        return True

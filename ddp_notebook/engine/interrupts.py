@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import math
 import os
+import queue
 import signal
 import sys
 import threading
@@ -19,6 +20,7 @@ from typing import Any
 
 from ddp_notebook.engine.outlet import Outlet
 from ddp_notebook.engine.shell import RankShell
+from ddp_notebook.engine.tracebacks import PACKAGE, frames
 from ddp_notebook.training.internals import never_compile
 
 _POKE = signal.SIGURG  # ignored by default, and unlike SIGUSR1 no job scheduler wants it
@@ -26,7 +28,7 @@ _POKE_SECONDS = 0.005
 _BOUNDARY_SECONDS = 1.0  # how long a training loop gets to reach its next forward
 _DELICATE_SECONDS = 10.0
 
-_DELICATE_FUNCTIONS = {"__enter__", "__exit__", "__del__"}
+_DELICATE_FUNCTIONS = {"__enter__", "__exit__", "__del__", "_new_process_group_helper"}
 _DELICATE_FILES = ("<frozen importlib._bootstrap>", os.path.join("torch", "optim", "optimizer.py"))
 # These switch global state, but stay on the stack while the user's code runs under them.
 _DELICATE_ON_TOP = ("contextlib.py", os.path.join("torch", "_dynamo", "eval_frame.py"))
@@ -40,11 +42,8 @@ class _Order:
     careful_until: float
 
 
-def frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """A stack, innermost first."""
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+class Freed(BaseException):
+    """Ends a cell whose collectives were cut. `except Exception` must not swallow it."""
 
 
 class Interrupts:
@@ -55,10 +54,12 @@ class Interrupts:
         self._job: int | None = None
         self._task: asyncio.Task[Any] | None = None
         self._heard = (-1, 0)  # the job, and how many Interrupts it has had
+        self._released: int | None = None
         self._last_boundary = -math.inf
-        self._ordered = threading.Event()
+        self._pokes: queue.SimpleQueue[float] = queue.SimpleQueue()  # safe in a signal handler
         self._pid = os.getpid()
         threading.Thread(target=self._poke, name="ddp_notebook-poke", daemon=True).start()
+        self.listen()
         self._unraisable, sys.unraisablehook = sys.unraisablehook, self._on_unraisable
 
     @contextlib.contextmanager
@@ -67,7 +68,8 @@ class Interrupts:
         self.listen()
         self._last_boundary = -math.inf
         self._job, self._task = job, asyncio.current_task()
-        self._ordered.set()  # an order may have overtaken its job
+        if self._order:  # it has overtaken its job
+            self._pokes.put(0)
         try:
             yield
         finally:
@@ -92,11 +94,26 @@ class Interrupts:
                 not_before=now + (_BOUNDARY_SECONDS if training else 0),
                 careful_until=now + (_DELICATE_SECONDS if times == 1 else _BOUNDARY_SECONDS),
             )
-            self._ordered.set()
+            self._pokes.put(0)
 
-    def was_interrupted(self, job: int) -> bool:
+    def release(self, job: int, *, at_once: bool) -> None:
+        """End the job at its next wait, forward or step, or `at_once` as its call returns."""
+        if job == self._job and job != self._released:
+            self._released = job
+            if at_once:
+                self._order = _Order(job, Freed, 0, time.monotonic() + _DELICATE_SECONDS)
+                # From this thread, so that it is pending before the caller lets the wait return.
+                signal.pthread_kill(threading.main_thread().ident or 0, _POKE)
+
+    def guard(self) -> None:
+        """Raise if the running job was released, since its collectives may have given garbage."""
+        if self._released is not None and self._released == self._job:
+            self._order = None
+            raise Freed("a collective that this rank was in could never complete")
+
+    def was_stopped(self, job: int) -> bool:
         """Whether the job was ordered to stop."""
-        return self._heard[0] == job
+        return job in (self._heard[0], self._released)
 
     def at_boundary(self) -> None:
         """Called before each DDP forward. Ranks that stop here have all done the same steps."""
@@ -110,13 +127,13 @@ class Interrupts:
         if order and order.job == self._job and os.getpid() == self._pid:
             self._order = None
             raise order.error
+        self.guard()
 
     def _poke(self) -> None:
-        while self._ordered.wait():
-            self._ordered.clear()
-            while (order := self._order) and order.job == self._job:
-                signal.pthread_kill(threading.main_thread().ident or 0, _POKE)
-                time.sleep(_POKE_SECONDS)
+        """One signal for each request. A thread that is blocked must stay perfectly still."""
+        while True:
+            time.sleep(self._pokes.get())
+            signal.pthread_kill(threading.main_thread().ident or 0, _POKE)
 
     @never_compile
     def _on_sigint(self, number: int, frame: FrameType | None) -> None:
@@ -128,9 +145,20 @@ class Interrupts:
 
     @never_compile
     def _on_poke(self, number: int, frame: FrameType | None) -> None:
-        order, now = self._order, time.monotonic()
-        if not order or order.job != self._job or now < order.not_before:
+        order = self._order
+        if not order or order.job != self._job:
             return
+        if order.error is Freed and sys.exception() is not None:
+            self._order = None  # the wait has raised: let the cell's own clean-up run
+        elif self._may_raise(order, frame):
+            self.check()
+        elif self._order and self._pokes.empty():
+            self._pokes.put(_POKE_SECONDS)
+
+    def _may_raise(self, order: _Order, frame: FrameType | None) -> bool:
+        now = time.monotonic()
+        if now < order.not_before:
+            return False
         stack = []
         for code in (each.f_code for each in frames(frame)):
             if code is RankShell.run_statement.__code__:
@@ -140,20 +168,22 @@ class Interrupts:
             if self._task and stack and stack[0].co_name == "select":  # the cell awaits
                 self._order = None
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
-            return
-        if any(code is Outlet._exchange.__code__ or code.co_filename == __file__ for code in stack):
-            return
+            return False
+        # Our own records must stay whole: only the calls that we wrap may be interrupted.
+        if any(code is Outlet._exchange.__code__ for code in stack) or any(
+            code.co_filename.startswith(PACKAGE) for code in stack[:1]
+        ):
+            return False
         delicate = any(
             code.co_name in _DELICATE_FUNCTIONS or code.co_filename.endswith(_DELICATE_FILES)
             for code in stack
         ) or any(code.co_filename.endswith(_DELICATE_ON_TOP) for code in stack[:1])
-        if not delicate or now > order.careful_until:
-            self.check()
+        return not delicate or now > order.careful_until
 
     def _on_unraisable(self, unraisable: "sys.UnraisableHookArgs") -> None:
         """Python drops what is raised in a weak reference's callback, so order it again."""
         if unraisable.exc_type is KeyboardInterrupt and self._job is not None:
             self._order = _Order(self._job, KeyboardInterrupt, 0, 0)
-            self._ordered.set()
+            self._pokes.put(0)
         else:
             self._unraisable(unraisable)

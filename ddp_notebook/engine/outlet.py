@@ -1,14 +1,26 @@
 """Everything a rank shows leaves through its warden, in the order it was made."""
 
+import faulthandler
 import io
 import os
 import pickle
+import socket
 import sys
 import threading
+from collections.abc import Iterable
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
 from typing import Any
 
-from ddp_notebook.records.messages import STDERR_BEGIN, STDERR_END, WARDEN_FD, Display
+from ddp_notebook.records.messages import (
+    CRASH_FD,
+    DROP_SOCKETS,
+    HOLD_SOCKET,
+    STDERR_BEGIN,
+    STDERR_END,
+    WARDEN_FD,
+    Display,
+)
 
 _ATOMIC_BYTES = 4000  # a pipe keeps a write of this size in one piece
 
@@ -35,6 +47,10 @@ class Outlet:
         os.set_inheritable(descriptor, False)
         self._link = Connection(descriptor)
         os.register_at_fork(after_in_child=self._close)
+        crash = int(os.environ.pop(CRASH_FD))
+        os.set_inheritable(crash, False)
+        faulthandler.enable(crash, all_threads=False)
+        os.register_at_fork(after_in_child=faulthandler.disable)
         text: dict[str, Any] = {
             "encoding": "utf-8",
             "errors": "backslashreplace",
@@ -52,9 +68,20 @@ class Outlet:
             return
         self._exchange(self._link, pickle.dumps(message))
 
-    def _exchange(self, link: Connection, payload: bytes) -> None:
+    def entrust(self, connections: Iterable[socket.socket]) -> None:
+        """Have the warden keep these open if we die, instead of those it had."""
+        if self._link is not None:
+            self._exchange(self._link, DROP_SOCKETS)
+            for connection in connections:
+                self._exchange(self._link, HOLD_SOCKET, connection)
+
+    def _exchange(
+        self, link: Connection, payload: bytes, held: socket.socket | None = None
+    ) -> None:
         with self._lock:
             link.send_bytes(payload)
+            if held:
+                send_handle(link, held.fileno(), 0)
             link.recv_bytes()
 
     def _close(self) -> None:

@@ -1,10 +1,7 @@
 """One rank: its parts, and the handlers that the notebook may call."""
 
-import asyncio
-import contextlib
+import functools
 import inspect
-import os
-import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -12,16 +9,24 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_notebook.engine import side, tracebacks, variables
+from ddp_notebook.engine import rebinding, side, tracebacks
+from ddp_notebook.engine.exchange import Exchange
 from ddp_notebook.engine.group import Group
 from ddp_notebook.engine.interrupts import Interrupts
+from ddp_notebook.engine.jobs import Jobs
+from ddp_notebook.engine.ledger import Ledger
 from ddp_notebook.engine.outlet import outlet
+from ddp_notebook.engine.replicas import Replicas
 from ddp_notebook.engine.shell import RankShell
+from ddp_notebook.engine.syncing import Syncing
+from ddp_notebook.engine.variables import Variables, kind_of
 from ddp_notebook.records.errors import Refusal
-from ddp_notebook.records.jobs import Cell, Outcome, Preamble
+from ddp_notebook.records.jobs import Outcome, Preamble
 from ddp_notebook.records.launch import RankSpec
 from ddp_notebook.records.messages import Reply, Request
-from ddp_notebook.training import watching
+from ddp_notebook.training import internals, watching
+
+Handlers = dict[str, Callable[..., Any]]
 
 
 class Rank:
@@ -29,71 +34,89 @@ class Rank:
 
     def __init__(self, spec: RankSpec) -> None:
         self._spec = spec
-        self._group = Group(spec)
-        self._interrupts = Interrupts()
         self.enlistment: Future[tuple[dict[str, Any], str]] = Future()
-        watching.install()
-        watching.before_forward.append(lambda _: self._interrupts.at_boundary())
-        side.serve(
-            spec,
-            {
-                "enlist": lambda info, folder: self.enlistment.set_result((info, folder)),
-                "interrupt": self._interrupts.interrupt,
-            },
-        )
+        self._side: Handlers = {
+            "enlist": lambda info, folder: self.enlistment.set_result((info, folder))
+        }
+        side.serve(spec, self._side)
 
     def attach(self, shell: RankShell) -> None:
         """Take the engine's shell, and give it the names that every rank starts with."""
         spec = self._spec
-        self._shell = shell
-        shell.before_statement = self._interrupts.check
+        interrupts = Interrupts()
+        shell.before_statement = interrupts.check
+        watching.install()
+        watching.before_forward.append(lambda _: interrupts.at_boundary())
+        ledger = Ledger(spec.rank, spec.world_size, interrupts.guard)
+        group = self._group = Group(spec, ledger)
+        variables = self._variables = Variables(shell)
+        replicas = self._replicas = Replicas(variables, interrupts.guard)
+        jobs = self._jobs = Jobs(group, ledger, interrupts, variables, replicas)
+        jobs.observer.ignore_present_threads()
+        syncing = Syncing(spec.rank, group, variables, replicas)
+        exchange = Exchange(variables)
+
         shell.user_ns.update(
-            {
-                "rank": spec.rank,
-                "local_rank": spec.local_rank,
-                "world_size": spec.world_size,
-                "device": self._group.device,
-                "torch": torch,
-                "dist": dist,
-            }
+            rank=spec.rank,
+            local_rank=spec.local_rank,
+            world_size=spec.world_size,
+            device=group.device,
+            torch=torch,
+            dist=dist,
         )
-        self._interrupts.listen()
-        self._variables = variables.Variables(shell)
-        self._handlers: dict[str, Callable[..., Any]] = {
+        self._side.update(
+            interrupt=interrupts.interrupt,
+            snapshot=jobs.snapshot,
+            release=jobs.release,
+            cut=group.cut,
+        )
+        self._work: Handlers = {
+            "cell": shell.run_user_cell,
+            "sync": syncing.sync,
+            "mend": syncing.mend,
+        }
+        self._main: Handlers = {
             "ping": lambda: None,
-            "host_store": self._group.host_store,
-            "join": self._group.join,
-            "run": self._run,
-            "splits": self._variables.splits,
+            "job": self._job,
+            "host_store": group.host_store,
+            "join": group.join,
+            "leave": group.leave,
+            "rebind": self._rebind,
+            "abandon_step": self._abandon_step,
+            "prepare_sync": syncing.prepare,
+            "survey": replicas.survey,
+            "inventory": variables.inventory,
+            "splits": variables.splits,
+            "stage": exchange.stage,
+            "finish_push": exchange.finish,
+            "fetch": exchange.fetch,
         }
 
     async def handle(self, request: Request) -> None:
         """Answer a request on the main thread. The reply follows the output it made."""
         try:
-            value = self._handlers[request.handler](**request.arguments)
+            value = self._main[request.handler](**request.arguments)
             reply = Reply(request.id, await value if inspect.isawaitable(value) else value)
         except Refusal as refusal:
-            reply = Reply(request.id, error=str(refusal))
+            reply = Reply(request.id, error=str(refusal), refused=True)
         except BaseException as error:
             reply = Reply(request.id, error=tracebacks.describe(error).traceback)
         outlet.send(reply)
 
-    async def _run(self, job: int, preamble: Preamble, cell: Cell) -> Outcome:
-        self._catch_up(preamble)
-        with self._interrupts.during(job):
-            error = await self._shell.run_user_cell(cell)
-        stopped = self._interrupts.was_interrupted(job) and isinstance(
-            error, KeyboardInterrupt | asyncio.CancelledError
-        )
-        return Outcome(
-            failure=tracebacks.describe(error) if error else None,
-            stopped=stopped,
-            epochs=self._variables.epochs(),
-        )
+    async def _job(self, job: int, preamble: Preamble, work: str, **arguments: Any) -> Outcome:
+        return await self._jobs.run(job, preamble, functools.partial(self._work[work], **arguments))
 
-    def _catch_up(self, preamble: Preamble) -> None:
-        if preamble.cwd is not None:
-            with contextlib.suppress(OSError):
-                os.chdir(preamble.cwd)
-        sys.path[:0] = [entry for entry in preamble.path if entry not in sys.path]
-        self._variables.set_epochs(preamble.epochs)
+    def _rebind(self) -> list[str]:
+        # The old groups stay alive until their reducers are gone, and so die without the GIL.
+        stale = rebinding.rebind(self._group.successors(), self._variables)
+        self._jobs.unfinished_backward = False
+        return stale
+
+    def _abandon_step(self, models: list[str]) -> None:
+        """Clear what the unfinished step has left in these models."""
+        for name, watched in self._replicas.models().items():
+            if name in models:
+                watched.ddp.zero_grad()
+                for companion in self._replicas.companions(watched).values():
+                    if kind_of(companion) == "scaler":
+                        internals.reset_scaler(companion)

@@ -83,8 +83,8 @@ class RankShell(ZMQInteractiveShell):
         super().init_hooks()
         self.set_hook("show_in_pager", page.as_hook(page.display_page), 1)
 
-    async def run_user_cell(self, cell: Cell) -> BaseException | None:
-        """Run a cell, and return what it raised."""
+    async def run_user_cell(self, cell: Cell) -> None:
+        """Run a cell, and raise what it raised."""
         assert isinstance(self.compile, _Compiler)
         assert isinstance(self.displayhook, _ResultHook)
         self.compile.next_name = cell.filename
@@ -103,7 +103,8 @@ class RankShell(ZMQInteractiveShell):
         assert self.payload_manager is not None
         self.payload_manager.clear_payload()
         raised, self._error = self._error, None
-        return raised
+        if raised:
+            raise raised
 
     async def run_code(
         self, code_obj: CodeType, result: ExecutionResult | None = None, *, async_: bool = False

@@ -1,9 +1,12 @@
 """Errors as text, with the user's frames and without ours or IPython's."""
 
+import linecache
 import os
 import re
+import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType
 
 import ipykernel
 import IPython
@@ -13,39 +16,58 @@ from ddp_notebook.records.jobs import CELL_FILE, Failure
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _HIDDEN = (PACKAGE, *(f"{m.__path__[0]}{os.sep}" for m in (IPython, ipykernel)), "<decorator-gen-")
 _CELL_IN_TEXT = re.compile(rf'File "{CELL_FILE.pattern}"')
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _LONGEST = 30_000
 
 
-def is_hidden(filename: str) -> bool:
-    """Whether frames of this file are machinery."""
-    return filename.startswith(_HIDDEN)
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """A stack, innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_users(filename: str) -> bool:
+    """Whether a file is a cell or the user's own module, rather than a library."""
+    library = filename.startswith((*_LIBRARIES, *_HIDDEN, "<")) or "site-packages" in filename
+    return not library or bool(CELL_FILE.fullmatch(filename))
+
+
+def users_place(stack: Iterable[tuple[str, int | None]]) -> str:
+    """The innermost line of a cell, with its text. The stack is innermost first."""
+    for filename, line in stack:
+        if cell := CELL_FILE.fullmatch(filename):
+            text = linecache.getline(filename, line or 0).strip()
+            return f"Cell {cell[1]}, line {line}: {text if len(text) <= 72 else text[:71] + '…'}"
+    return ""
+
+
+def stack_text(stack: Sequence[FrameType]) -> str:
+    """A stack, innermost first, as a traceback would show it from the cell down."""
+    cells = [i for i, frame in enumerate(stack) if CELL_FILE.fullmatch(frame.f_code.co_filename)]
+    shown = [f for f in stack[: max(cells, default=-1) + 1] if not _is_hidden(f.f_code.co_filename)]
+    summary = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in reversed(shown))
+    return _shortened(_with_cell_names(summary.format()))
 
 
 def describe(error: BaseException) -> Failure:
     """An exception as plain data."""
     summary = traceback.TracebackException.from_exception(error, compact=True)
-    places = [
-        place(frame.filename, frame.lineno)
-        for frame in summary.stack
-        if CELL_FILE.fullmatch(frame.filename)
-    ]
     _hide_frames(summary)
     return Failure(
         type=type(error).__name__,
         message=_shortened(str(summary)),
         traceback=_shortened(_with_cell_names(summary.format())),
-        place=places[-1] if places else "",
+        place=users_place((frame.filename, frame.lineno) for frame in reversed(summary.stack)),
     )
 
 
-def place(filename: str, line: int | None) -> str:
-    """``Cell In[3], line 2``, or the same for a file."""
-    cell = CELL_FILE.fullmatch(filename)
-    return f"{f'Cell {cell[1]}' if cell else filename}, line {line}"
+def _is_hidden(filename: str) -> bool:
+    return filename.startswith(_HIDDEN)
 
 
 def _hide_frames(summary: traceback.TracebackException) -> None:
-    summary.stack[:] = [frame for frame in summary.stack if not is_hidden(frame.filename)]
+    summary.stack[:] = [frame for frame in summary.stack if not _is_hidden(frame.filename)]
     for other in (summary.__cause__, summary.__context__, *(summary.exceptions or ())):
         if other is not None:
             _hide_frames(other)

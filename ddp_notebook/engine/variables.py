@@ -1,16 +1,50 @@
 """Finding things among the user's variables."""
 
-import difflib
+import types
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from IPython.core.interactiveshell import InteractiveShell
+from torch.nn.parallel import DistributedDataParallel
 
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.jobs import Epoch
+from ddp_notebook.records.snapshots import Variable
 from ddp_notebook.records.splits import ModelSplits
-from ddp_notebook.training import loading, splits, watching
+from ddp_notebook.training import internals, loading, splits, watching
+from ddp_notebook.views.words import unknown_name
+
+_MEMBERS = 64  # anything longer is data
+
+
+def kind_of(value: Any) -> str:
+    """One of `Variable`'s kinds. It goes by type, so no property of the user's is run."""
+    kind = type(value)
+    if issubclass(kind, torch.nn.Module):
+        if isinstance(internals.uncompiled(value), DistributedDataParallel):
+            return "model"
+        return "sharded" if any(map(internals.is_shard, value.parameters())) else "module"
+    if issubclass(kind, torch.optim.Optimizer):
+        parameters = (p for group in value.param_groups for p in group["params"])
+        zero = any(base.__name__ == "ZeroRedundancyOptimizer" for base in kind.__mro__)
+        return "sharded" if zero or any(map(internals.is_shard, parameters)) else "optimizer"
+    if issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
+        return "scheduler"
+    return "scaler" if issubclass(kind, torch.amp.GradScaler) else "value"
+
+
+def _members(value: Any) -> list[tuple[str, Any]]:
+    if type(value) in (list, tuple, dict):
+        pairs = value.items() if type(value) is dict else enumerate(value)
+        return [(f"[{key!r}]", item) for key, item in pairs] if len(value) <= _MEMBERS else []
+    if kind_of(value) != "value" or issubclass(type(value), type | types.ModuleType):
+        return []
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return []
+    return [(f".{key}", item) for key, item in attributes.items()]
 
 
 class Variables:
@@ -32,19 +66,52 @@ class Variables:
     def get(self, name: str) -> Any:
         """A variable's value."""
         if name not in self.namespace:
-            close = difflib.get_close_matches(name, self.public(), n=1)
-            advice = f"Did you mean {close[0]!r}?" if close else "Define it in a %%ddp cell."
-            raise ArgumentError(f"there is no variable {name!r}. {advice}")
+            raise ArgumentError(unknown_name(name, self.public()))
         return self.namespace[name]
+
+    def trainers(self) -> dict[str, Any]:
+        """Modules, optimizers, schedulers and scalers: in variables, or one level inside them."""
+        public = self.public()
+        found = {name: value for name, value in public.items() if kind_of(value) != "value"}
+        for name, value in public.items():
+            for suffix, inner in _members(value):
+                if kind_of(inner) != "value" and not any(
+                    inner is known for known in found.values()
+                ):
+                    found[name + suffix] = inner
+        return found
 
     def name_of(self, watched: watching.Watched) -> str | None:
         """The variable that holds this DDP model, or failing that, the module inside it."""
         holders = {
-            name: value
-            for name, value in self.public().items()
-            if issubclass(type(value), torch.nn.Module) and watching.find(value) is watched
+            name: kind_of(value)
+            for name, value in self.trainers().items()
+            if watching.find(value) is watched
         }
-        return min(holders, key=lambda name: holders[name] is watched.ddp.module, default=None)
+        return min(
+            holders, key=lambda n: (holders[n] != "model", not n.isidentifier(), n), default=None
+        )
+
+    def inventory(self) -> dict[str, Variable]:
+        """Every variable, with what it is and what it points into."""
+        public = self.public()
+        kinds = {name: kind_of(value) for name, value in public.items()}
+        owners = {
+            id(parameter): name
+            for kind in ("module", "model")  # a wrapper comes last, and so wins
+            for name, value in public.items()
+            if kinds[name] == kind
+            for parameter in value.parameters()
+        }
+        owners |= {id(value): name for name, value in public.items() if kinds[name] == "optimizer"}
+
+        def needs(name: str, value: Any) -> str | None:
+            if kinds[name] == "optimizer":
+                ids = (id(p) for group in value.param_groups for p in group["params"])
+                return next((owners[each] for each in ids if each in owners), None)
+            return owners.get(id(value.optimizer)) if kinds[name] == "scheduler" else None
+
+        return {name: Variable(kinds[name], needs(name, value)) for name, value in public.items()}
 
     def splits(self, name: str | None) -> ModelSplits:
         """What was done to the named model, or to the one compiled last."""

@@ -20,7 +20,7 @@ class Parser(argparse.ArgumentParser):
 
     def parse(self, words: list[str]) -> dict[str, Any]:
         """The arguments by keyword."""
-        return vars(self.parse_args(words))
+        return vars(self.parse_intermixed_args(words))
 
 
 def split(line: str) -> list[str]:
@@ -57,10 +57,15 @@ def _with_start_flags(parser: Parser) -> Parser:
 
 
 def _commands() -> dict[str, Parser]:
-    names = ("start", "status", "stop", "restart", "splits", "logs")
+    names = ("start", "status", "stop", "restart", "push", "pull", "sync", "splits", "logs")
     parsers = {name: Parser(f"%ddp {name}") for name in names}
     _with_start_flags(parsers["start"])
-    _with_start_flags(parsers["restart"])
+    _with_start_flags(parsers["restart"]).add_argument("--ranks", metavar="R")
+    parsers["push"].add_argument("names", nargs="+", metavar="NAME")
+    parsers["pull"].add_argument("names", nargs="+", metavar="NAME")
+    parsers["pull"].add_argument("--rank", type=int, default=0, metavar="R")
+    parsers["sync"].add_argument("names", nargs="*", metavar="NAME")
+    parsers["sync"].add_argument("--from", dest="source", type=int, metavar="R")
     parsers["splits"].add_argument("name", nargs="?", metavar="NAME")
     parsers["logs"].add_argument("--rank", type=int, metavar="R")
     return parsers
@@ -79,9 +84,12 @@ def parse_line(line: str) -> tuple[str, dict[str, Any]]:
     arguments = parsers[command].parse(words)
     if "env" in arguments:
         arguments["env"] = dict(arguments["env"])
+    if "names" in arguments:  # commas are allowed between them
+        arguments["names"] = " ".join(arguments["names"]).replace(",", " ").split()
     return command, arguments
 
 
 CELL = Parser("%%ddp")
 CELL.add_argument("--ranks", metavar="0,2-3")
 CELL.add_argument("--local", action="store_true")
+CELL.add_argument("--timeout", type=float, metavar="S")

@@ -5,8 +5,10 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from ddp_notebook.cluster import api
-from ddp_notebook.cluster.settings import chosen_ranks, numbers
+from ddp_notebook.cluster.settings import chosen_ranks, numbers, seconds
+from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.views.live import prompt_number, show
+from ddp_notebook.views.words import unknown_name
 
 _NOT_RUNNING = "No ranks are running. Start them with %ddp start, or run a %%ddp cell."
 _LOG_BYTES_FOR_ALL = 1 << 20
@@ -32,11 +34,26 @@ def stop(shell: InteractiveShell) -> None:
     print("Stopped the ranks." if cluster else "No ranks are running.")
 
 
-def restart(shell: InteractiveShell, **settings: Any) -> None:
-    if cluster := api.running():
-        cluster.restart(**settings)
+def restart(shell: InteractiveShell, ranks: str | None, **settings: Any) -> None:
+    if api.running() or ranks is not None:
+        api.current().restart(ranks=ranks, **settings)
     else:
         api.start(**settings)
+
+
+def push(shell: InteractiveShell, names: list[str]) -> None:
+    for name in names:
+        if name not in shell.user_ns:
+            raise ArgumentError(f"In the notebook, {unknown_name(name, shell.user_ns)}")
+    (api.running() or api.start()).push({name: shell.user_ns[name] for name in names})
+
+
+def pull(shell: InteractiveShell, names: list[str], rank: int) -> None:
+    shell.user_ns.update({name: api.current().pull(name, rank=rank) for name in names})
+
+
+def sync(shell: InteractiveShell, names: list[str], source: int | None) -> None:
+    api.current().sync(*names, source=source)
 
 
 def splits(shell: InteractiveShell, name: str | None) -> None:
@@ -58,11 +75,14 @@ def logs(shell: InteractiveShell, rank: int | None) -> None:
     show(_Verbatim("\n".join(sections)))
 
 
-def cell(shell: InteractiveShell, code: str, ranks: str | None, local: bool) -> None:
+def cell(
+    shell: InteractiveShell, code: str, ranks: str | None, local: bool, timeout: float | None
+) -> None:
     __tracebackhide__ = True
     if ranks is not None:
         numbers(ranks, "--ranks")  # a typo should not cost a start
-    (api.running() or api.start())._run(code, 2, ranks, None)
+    seconds(timeout, "--timeout")
+    (api.running() or api.start())._run(code, 2, ranks, timeout)
     if local:
         _run_here(shell, code)
 

@@ -27,8 +27,19 @@ class DDPMagics(Magics):
         %ddp stop
             End the ranks.
 
-        %ddp restart [start's flags]
-            Start afresh. Flags that are left out keep their values.
+        %ddp restart [--ranks R] [start's flags]
+            Start afresh. Flags that are left out keep their values. With --ranks,
+            replace only those ranks, and leave the others their variables.
+
+        %ddp push NAME...
+            Copy the notebook's variables to the ranks.
+
+        %ddp pull NAME... [--rank R]
+            Copy a rank's variables to the notebook. The default is rank 0.
+
+        %ddp sync [NAME...] [--from R]
+            Make variables on all ranks what they are on one. With no names: every
+            DDP model, with its optimizers, schedulers and gradient scalers.
 
         %ddp splits [NAME]
             Show DDPOptimizer's graph splits beside DDP's buckets.
@@ -43,10 +54,11 @@ class DDPMagics(Magics):
     def run(self, line: str, cell: str) -> None:
         """Run this cell on the ranks, starting them if need be.
 
-        %%ddp [--ranks 0,2-3] [--local]
+        %%ddp [--ranks 0,2-3] [--local] [--timeout S]
 
         --ranks    Run on these ranks only.
         --local    Run in the notebook too, which suits imports and definitions.
+        --timeout  Stop the cell after S seconds, and show each rank's stack.
 
         Every rank has rank, local_rank, world_size, device, torch and dist defined.
         """

@@ -2,6 +2,9 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import Any
+
+from ddp_notebook.records.snapshots import Replica, Snapshot
 
 CELL_FILE = re.compile(r"<Cell (.+?)>")
 
@@ -45,12 +48,29 @@ class Failure:
     message: str
     traceback: str
     place: str  # the innermost line of a cell
+    refused: bool = False  # a mistake in what we were asked to do
+    transport: bool = False  # it came from the backend's connections
+    parameters: tuple[str, ...] = ()  # names for the indices in DDP's messages
+    hidden_attribute: str = ""  # what was looked for on a wrapper, and is on its module
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What `sync` sends to one rank."""
+
+    whole: tuple[str, ...]
+    in_place: tuple[str, ...]
+    held: tuple[tuple[str, str], ...]  # the name and kind of what it has its own of
 
 
 @dataclass(frozen=True)
 class Outcome:
     """The end of a job on one rank."""
 
+    snapshot: Snapshot
+    value: Any = None
     failure: Failure | None = None
     stopped: bool = False  # the failure is one that we caused
     epochs: dict[str, Epoch] = field(default_factory=dict)
+    replicas: dict[str, Replica] = field(default_factory=dict)  # those whose weights changed
+    trained: bool = False  # some model ran a forward with gradients, or was stepped

@@ -5,6 +5,11 @@ from typing import Any
 
 REQUEST_TYPE = "ddp_request"  # our message type on ipyparallel's shell channel
 WARDEN_FD = "DDP_NOTEBOOK_WARDEN_FD"
+CRASH_FD = "DDP_NOTEBOOK_CRASH_FD"  # a file for faulthandler
+
+# What a rank says to its warden itself. All else is a pickle, to be passed on.
+HOLD_SOCKET = b"hold"  # followed by one descriptor
+DROP_SOCKETS = b"drop"
 
 # A rank's stdout and stderr share one pipe, which keeps their order. These two control
 # characters bracket what Python writes to stderr.
@@ -34,6 +39,13 @@ class Signal:
 
 
 @dataclass(frozen=True)
+class Settle:
+    """Asks a warden to end its dead rank's transfers, and then to reply."""
+
+    id: int
+
+
+@dataclass(frozen=True)
 class Request:
     """Asks a rank to call one of its handlers."""
 
@@ -49,6 +61,7 @@ class Reply:
     id: int
     value: Any = None
     error: str | None = None
+    refused: bool = False  # the error is a mistake in the request
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Adapters round torch's private compiler and DDP calls. Each has a test of its own."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -81,6 +81,71 @@ def detach_reducer(ddp: Any) -> None:
     ddp.reducer._remove_autograd_hooks()
     for handle in getattr(ddp, "_accum_grad_hooks", ()):
         handle.remove()
+
+
+def reducer_is_idle(ddp: Any) -> bool:
+    """Whether the reducer has no backward half done."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def renew_reducer(ddp: Any, arguments: tuple[Any, ...]) -> None:
+    """Give a wrapper a reducer as new, on its present group, with the hooks that it had.
+
+    `_update_process_group` is not enough. It keeps the rebuilt buckets, which a replacement
+    rank does not have, and hooks that hold the old group.
+    """
+    hook_name = ddp._get_ddp_logging_data().get("comm_hook", "")
+    ddp.reducer._remove_autograd_hooks()
+    ddp._ddp_init_helper(*arguments[:-1], ddp.static_graph)
+    ddp._has_rebuilt_buckets = False
+    ddp.require_forward_param_sync = ddp.require_backward_grad_sync = True
+    if ddp.static_graph:
+        ddp.static_graph = False
+        ddp._set_static_graph()
+    if ddp.mixed_precision is not None:
+        ddp.reducer._set_mixed_precision_param_dtype(ddp.mixed_precision.param_dtype)
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+    for builtin in torch.distributed.BuiltinCommHookType.__members__.values():
+        if hook_name == str(builtin):
+            ddp._register_builtin_comm_hook(builtin)
+
+
+def swap_hook_states(ddp: Any, swaps: Mapping[int, Any]) -> None:
+    """Replace, by id, the groups that communication hooks were given as their state."""
+    ddp._comm_hooks = [(hook, swaps.get(id(state), state)) for hook, state in ddp._comm_hooks]
+
+
+def move_wrapper(ddp: Any, device: torch.device) -> None:
+    """Tell a wrapper that was made on another rank which device its module is on now."""
+    if ddp.device_ids:
+        ddp.device_ids, ddp.output_device = [device.index], device.index
+
+
+def is_ignored(parameter: torch.Tensor) -> bool:
+    """Whether some DDP model was told to ignore this parameter."""
+    return bool(getattr(parameter, "_ddp_ignored", False))
+
+
+def is_shard(parameter: torch.Tensor) -> bool:
+    """Whether a parameter holds only this rank's part."""
+    return type(parameter).__name__ in ("DTensor", "FlatParameter", "ShardedTensor")
+
+
+def reset_scaler(scaler: Any) -> None:
+    """Make a GradScaler forget a step that was unscaled but never updated."""
+    getattr(scaler, "_per_optimizer_states", {}).clear()
+
+
+def leave_forward() -> None:
+    """Undo what an exception in a compiled DDP forward can leave switched on."""
+    DistributedDataParallel._active_ddp_module = None
+    torch._C._dynamo.eval_frame.set_eval_frame(None)
 
 
 def missing_cpp_compiler() -> bool:

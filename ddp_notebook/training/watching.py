@@ -27,6 +27,7 @@ class Watched:
     made: int = field(default_factory=lambda: next(_clock))
     compiled: int = 0
     forwards: int = 0
+    last_forward: int = 0
     calls: list["GraphCall"] = field(default_factory=list)
     replaced: bool = False
 
@@ -50,6 +51,10 @@ class Watched:
     def note_compiled(self) -> None:
         """Make this the model that was compiled last."""
         self.compiled = next(_clock)
+
+    def renew_reducer(self) -> None:
+        """Start again with a new reducer. All ranks must do so together."""
+        internals.renew_reducer(self.ddp, self.reducer_arguments)
 
     def names(self) -> dict[int, str]:
         """The model's own name for each parameter, by `id`."""
@@ -109,6 +114,7 @@ def _watch_forwards() -> None:
             for listener in before_forward:
                 listener(watched)
             watched.forwards += 1
+            watched.last_forward = next(_clock)
             watched.calls = []
         return original(ddp)
 

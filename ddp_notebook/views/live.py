@@ -1,13 +1,15 @@
 """Showing the ranks' output while it grows, in a notebook or in a terminal."""
 
+import math
 import shutil
 import sys
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from ddp_notebook.records.verdicts import Verdict
 from ddp_notebook.views.merge import blocks, merge
 from ddp_notebook.views.screen import Item, Piece, Rich, Screen, left_out
 
@@ -17,6 +19,7 @@ _FINAL_CHARS = 800_000
 _BURST_BYTES = 500_000  # what a cell may send at the full frame rate
 _BYTES_PER_SECOND = 10_000  # and after that
 _LONGEST_PAUSE_SECONDS = 30
+_PIPED_STATUS_SECONDS = 30
 _HOLD_SECONDS = 1.0  # how long a terminal waits for the other ranks to print the same line
 
 
@@ -44,6 +47,19 @@ def show(report: object) -> None:
         display(report)
     else:
         print(report)
+
+
+def notebook_names() -> Collection[str]:
+    """The notebook's own variables."""
+    return set(_shell().user_ns) - set(_shell().user_ns_hidden) if _shell() else ()
+
+
+def show_verdict(verdict: Verdict) -> None:
+    """Display the grid of ranks, where there is a front end for it."""
+    if notebook_shell():
+        from ddp_notebook.views.error_widget import error_widget
+
+        show(error_widget(verdict))
 
 
 def presenter_for(screens: Mapping[int, Screen]) -> "Presenter":
@@ -141,7 +157,7 @@ class TerminalPresenter(Presenter):
     def __init__(self, screens: Mapping[int, Screen]) -> None:
         super().__init__(screens)
         self._passing_lines = 0
-        self._printed_status = ""
+        self._status_printed = -math.inf
         self._waiting_since: float | None = None
         self._printed = dict.fromkeys(screens, 0)
 
@@ -154,11 +170,15 @@ class TerminalPresenter(Presenter):
         elif sys.stdout.isatty():
             rest = {r: [i for i in items if not i.shown] for r, items in fresh.items()}
             text += self._passing(self._text({r: _pieces(items) for r, items in rest.items()}))
-        elif self._status.partition("\n")[2] != self._printed_status:
-            # The first line only counts seconds, which is no reason to print it all again.
-            self._printed_status = self._status.partition("\n")[2]
-            text += f"{self._status}\n" if self._status else ""
+        elif self._status_is_due():
+            text += f"{self._status}\n"
         print(text, end="", flush=True)
+
+    def _status_is_due(self) -> bool:
+        """A file or a pipe keeps every status, so it gets few."""
+        due = bool(self._status) and time.monotonic() - self._status_printed > _PIPED_STATUS_SECONDS
+        self._status_printed = time.monotonic() if due else self._status_printed
+        return due
 
     def _settled(self, ready: Mapping[int, list[Item]]) -> bool:
         """Whether the ranks agree, or have had the time to."""

@@ -237,6 +237,11 @@ def settled_text(text: str) -> str:
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
 
+def without_colour(text: str) -> str:
+    """Text with no escape sequences."""
+    return re.sub(_ESCAPE, "", text)
+
+
 def _weight(item: Item) -> int:
     return _DISPLAY_WEIGHT if isinstance(item, Rich) and set(item.data) != {"text/plain"} else 1
 

@@ -25,22 +25,24 @@ def as_text(parts: Sequence[Part]) -> str:
     )
 
 
-def as_html(parts: Sequence[Part]) -> str:
-    """Plain markup that takes the front end's own theme. Every cell is escaped."""
+def table_html(rows: Sequence[Sequence[object]]) -> str:
+    """A table whose first row is the heading. Every cell is escaped."""
 
     def row(cells: Sequence[object], tag: str) -> str:
         inner = "".join(f'<{tag} style="text-align:left">{escape(str(c))}</{tag}>' for c in cells)
         return f"<tr>{inner}</tr>"
 
-    html = []
-    for part in parts:
-        if isinstance(part, str):
-            html.append(f"<p>{escape(part)}</p>")
-        else:
-            body = "".join(row(cells, "td") for cells in part.rows[1:])
-            html.append(
-                f'<p><b>{escape(part.caption)}</b></p><table style="margin-left:0">'
-                f"<thead>{row(part.rows[0], 'th')}</thead><tbody>{body}</tbody></table>"
-            )
+    body = "".join(row(cells, "td") for cells in rows[1:])
+    return f"<table><thead>{row(rows[0], 'th')}</thead><tbody>{body}</tbody></table>"
+
+
+def as_html(parts: Sequence[Part]) -> str:
+    """Plain markup that takes the front end's own theme."""
+    html = "".join(
+        f"<p>{escape(part)}</p>"
+        if isinstance(part, str)
+        else f"<p><b>{escape(part.caption)}</b></p>{table_html(part.rows)}"
+        for part in parts
+    )
     # Keeps MathJax from reading dollar signs in names as formulas.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(html)}</div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'

@@ -1,5 +1,6 @@
 """Small phrases that many views share."""
 
+import difflib
 import itertools
 import signal
 from collections.abc import Iterable, Sequence
@@ -36,9 +37,16 @@ def size(n: float) -> str:
 def ending(code: int | None) -> str:
     """How a process ended, from its exit code."""
     if code is None or code >= 0:
-        return f"exited with code {code}"
+        return f"exit code {code}"
     names = {member.value: member.name for member in signal.Signals}
-    return f"was ended by {names.get(-code, f'signal {-code}')}"
+    return names.get(-code, f"signal {-code}")
+
+
+def unknown_name(name: str, known: Iterable[str]) -> str:
+    """That a variable does not exist, and what to do."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    advice = f"Did you mean {close[0]!r}?" if close else "Run the cell that defines it."
+    return f"there is no variable {name!r}. {advice}"
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -7,26 +7,43 @@ it or dies, it ends the child and all the child's descendants.
 
 import codecs
 import contextlib
+import itertools
 import os
 import pickle
+import re
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections import deque
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 
 import zmq
 
 from ddp_notebook import channel
 from ddp_notebook.records.launch import Charge
-from ddp_notebook.records.messages import WARDEN_FD, Exited, Hello, Signal, Text
+from ddp_notebook.records.messages import (
+    CRASH_FD,
+    DROP_SOCKETS,
+    HOLD_SOCKET,
+    WARDEN_FD,
+    Exited,
+    Hello,
+    Reply,
+    Settle,
+    Signal,
+    Text,
+)
 from ddp_notebook.warden import family
+from ddp_notebook.warden.estate import Estate
 
 _NOTEBOOK_CHECK_MS = 1000
 _GATHER_MS = 10  # text waits this long for more text
+_MACHINERY = re.compile(r" in run_statement$|^Extension modules")
 _READ_BYTES = 1 << 20
 
 
@@ -45,13 +62,15 @@ class Warden:
 
         self._output, child_output = family.roomy_pipe(_READ_BYTES)
         ours, theirs = socket.socketpair()
+        self._crash = tempfile.TemporaryFile()  # noqa: SIM115
+        descriptors = {WARDEN_FD: theirs.fileno(), CRASH_FD: self._crash.fileno()}
         self._child = subprocess.Popen(
             charge.argv,
             stdin=subprocess.PIPE,
             stdout=child_output,
             stderr=child_output,
-            pass_fds=[theirs.fileno()],
-            env={**os.environ, WARDEN_FD: str(theirs.fileno())},
+            pass_fds=list(descriptors.values()),
+            env={**os.environ, **{name: str(fd) for name, fd in descriptors.items()}},
             preexec_fn=family.die_with_parent,
         )
         theirs.close()
@@ -64,6 +83,7 @@ class Warden:
         self._output_open = True
         self._read_after = 0.0
         self._ended = False
+        self._estate = Estate()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._outbox = deque([pickle.dumps(Hello(self._child.pid))])
 
@@ -131,15 +151,24 @@ class Warden:
         # The child waits for our answer, so the text in the pipe is what it wrote before this.
         try:
             message = link.recv_bytes()
-            self._relay_text()
-            self._outbox.append(message)
+            if message == HOLD_SOCKET:
+                self._estate.add(recv_handle(link))
+            elif message == DROP_SOCKETS:
+                self._estate.clear()
+            else:
+                self._relay_text()
+                self._outbox.append(message)
             link.send_bytes(b"")
         except (EOFError, OSError):
             link.close()
             self._link = None
 
-    def _obey(self, order: Signal) -> None:
-        self._child.send_signal(order.number)
+    def _obey(self, order: Signal | Settle) -> None:
+        if isinstance(order, Signal):
+            self._child.send_signal(order.number)
+        else:
+            self._estate.settle()
+            self._outbox.append(pickle.dumps(Reply(order.id)))
 
     def _reap(self) -> None:
         family.reap_orphans(self._child)
@@ -147,7 +176,16 @@ class Warden:
             self._ended = True
             family.end(self._child)
             self._relay_text()
+            if stack := self._crash_stack():
+                self._outbox.append(pickle.dumps(Text(stack)))
             self._outbox.append(pickle.dumps(Exited(code)))
+
+    def _crash_stack(self) -> str:
+        """What faulthandler wrote, down to the cell's own frame."""
+        self._crash.seek(0)
+        lines = self._crash.read().decode(errors="replace").splitlines(keepends=True)
+        own = itertools.takewhile(lambda line: not _MACHINERY.search(line), lines)
+        return "".join(line for line in own if line.strip())
 
 
 def main() -> None:

@@ -1,0 +1,226 @@
+"""Running jobs, and leaving the ranks fit for the next one whatever happens."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ddp_notebook.cluster import inventory, launch
+from ddp_notebook.cluster.fleet import Fleet, RanksGone
+from ddp_notebook.cluster.keyboard import Presses, held_interrupts, interruption
+from ddp_notebook.cluster.mirror import Mirror
+from ddp_notebook.cluster.recovery import Regrouping
+from ddp_notebook.cluster.supervision import Supervision
+from ddp_notebook.diagnosis.replicas import divergence, mending
+from ddp_notebook.diagnosis.verdict import judge
+from ddp_notebook.records.errors import ArgumentError, ClusterError
+from ddp_notebook.records.jobs import Outcome
+from ddp_notebook.records.snapshots import Replica, Snapshot
+from ddp_notebook.records.verdicts import Verdict
+from ddp_notebook.reports.errors import RankError
+from ddp_notebook.reports.output import RankOutput
+from ddp_notebook.views.live import notebook_names, show_verdict
+from ddp_notebook.views.verdicts import verdict_text
+from ddp_notebook.views.words import ranks_text, spans
+
+_RESUME_SECONDS = 2.0
+_OUTPUT_LINES = 20
+
+
+class Runner:
+    """Holds what outlives a job: the ranks' last snapshots, and any job that would not stop."""
+
+    def __init__(self, plan: launch.Plan, fleet: Fleet, mirror: Mirror) -> None:
+        self._plan, self._fleet, self._mirror = plan, fleet, mirror
+        self._rest: dict[int, Snapshot] = {}
+        self._unfinished: Supervision | None = None
+        self._group_lost = False
+        self.fresh: set[int] = set()  # replacements that no sync has reached yet
+
+    def run(
+        self, work: str, ranks: Sequence[int], timeout: float | None = None, /, **arguments: Any
+    ) -> tuple[dict[int, Outcome], list[RankOutput]]:
+        """Run a job to its end and recover from it. Raises if it failed or was interrupted."""
+        self.prepare()
+        fleet = self._fleet
+        with held_interrupts(fleet.wake) as presses:
+            fleet.transcripts.begin(ranks)
+            fleet.logs.mark()
+            try:
+                supervision = self._begin(work, ranks, timeout, arguments)
+                verdict, notes = self._conclude(supervision, supervision.watch(presses))
+            finally:
+                outputs = fleet.transcripts.end()
+        for rank, failure in supervision.evidence.failures.items():
+            if failure.refused and work != "cell":
+                raise ArgumentError(f"On rank {rank}: {failure.message}")
+        self._announce(verdict, notes, interrupted=presses.count > 0)
+        return supervision.outcomes, outputs
+
+    def prepare(self) -> None:
+        """Deal with what has happened since the last job. A death is reported, by raising."""
+        if self._unfinished or self._fleet.dead or self._group_lost:
+            verdict, notes = self._catch_up()
+            if verdict and verdict.kind == "died":
+                skipped = "What you have just asked for was not run."
+                self._announce(replace(verdict, repairs=(*verdict.repairs, skipped)), [])
+            if self._unfinished or self._group_lost:
+                raise ClusterError("\n".join(notes))
+            self._announce(None, notes)
+
+    def replace(self, ranks: Sequence[int]) -> list[str]:
+        """Kill these ranks and start others in their place. Returns what to tell the user."""
+        self._fleet.kill(ranks)
+        return self._catch_up()[1]
+
+    def _catch_up(self) -> tuple[Verdict | None, list[str]]:
+        fleet = self._fleet
+        supervision = self._unfinished or Supervision(fleet, fleet.new_id(), {}, self._rest, None)
+        with held_interrupts(fleet.wake) as presses:
+            fleet.transcripts.begin([])
+            try:
+                return self._conclude(supervision, supervision.watch(presses, _RESUME_SECONDS))
+            finally:
+                fleet.transcripts.end()
+
+    def _begin(
+        self, work: str, ranks: Sequence[int], timeout: float | None, arguments: Mapping[str, Any]
+    ) -> Supervision:
+        fleet, job = self._fleet, self._fleet.new_id()
+        futures = {
+            rank: fleet.submit(
+                rank, "job", job=job, preamble=self._mirror.preamble(rank), work=work, **arguments
+            )
+            for rank in ranks
+        }
+        return Supervision(fleet, job, futures, self._rest, timeout)
+
+    def _conclude(self, supervision: Supervision, over: bool) -> tuple[Verdict | None, list[str]]:
+        """Judge a job and repair what it broke."""
+        fleet, evidence = self._fleet, supervision.evidence
+        self._unfinished = None if over else supervision
+        if over:
+            self._mirror.reconcile(
+                {r: outcome.epochs for r, outcome in supervision.outcomes.items()}
+            )
+        if judge(evidence):
+            evidence.output = {
+                r: fleet.logs.tail(r, _OUTPUT_LINES, since_mark=True) for r in evidence.ranks
+            }
+        verdict = judge(evidence, notebook_names())
+        notes: list[str] = []
+        if not over:
+            notes.append(_stuck_note(supervision.busy))
+        else:
+            try:
+                self._repair(supervision, verdict, notes)
+            except RanksGone as error:
+                notes.append(f"{error}\nThe next cell will replace it.")
+            except ClusterError as error:
+                notes.append(f"The repair failed. {error}\nTo start afresh: %ddp restart")
+        return verdict and replace(verdict, repairs=tuple(notes)), notes
+
+    def _repair(self, supervision: Supervision, verdict: Verdict | None, notes: list[str]) -> None:
+        fleet, outcomes = self._fleet, supervision.outcomes
+        regrouping = Regrouping(self._plan, fleet, fleet.transcripts.refresh)
+        dirty = supervision.dirty or self._group_lost
+        if dirty:
+            self._group_lost = True
+            try:
+                regrouping.run()
+            finally:
+                self._rest.clear()
+                self._mirror.started(regrouping.replaced)
+                self.fresh |= regrouping.replaced
+            self._group_lost = False
+            kept = "The other ranks have" if regrouping.replaced else "Every rank has"
+            if len(regrouping.replaced) < len(fleet.ranks):
+                notes.append(f"The group was formed again. {kept} kept all variables.")
+            if regrouping.stale:
+                names = ", ".join(sorted(regrouping.stale))
+                notes.append(f"These still hold an old group, so make them again: {names}.")
+
+        if any(outcome.trained for outcome in outcomes.values()):
+            notes += self._compare(supervision, failed=verdict is not None, regrouped=dirty)
+        if regrouping.replaced:
+            notes += inventory.replacement_notes(fleet, sorted(regrouping.replaced), self.fresh)
+
+    def _compare(self, supervision: Supervision, *, failed: bool, regrouped: bool) -> list[str]:
+        """Mend replicas that a fault has parted, and report those that differ otherwise."""
+        fleet, evidence, outcomes = self._fleet, supervision.evidence, supervision.outcomes
+        cut_short = supervision.released or evidence.interrupted or evidence.timeout is not None
+        torn = regrouped or cut_short
+        faulted = failed and (torn or len({str(evidence.failures.get(r)) for r in fleet.ranks}) > 1)
+        models = _by_model({rank: outcome.replicas for rank, outcome in outcomes.items()})
+        complete = all(set(members) <= set(own) for (_, members), own in models.items())
+        if failed or not complete:
+            surveys = fleet.call(fleet.ranks, "survey")
+            for rank in set(surveys) - set(outcomes):  # its diary is of an earlier job
+                surveys[rank] = {name: each.untouched() for name, each in surveys[rank].items()}
+            models = _by_model(surveys)
+            models = {
+                key: own for key, own in models.items() if any(r.touched for r in own.values())
+            }
+
+        notes = []
+        plans = {key: mending(key[0], own, cut_short=cut_short) for key, own in models.items()}
+        # An error that left everything consistent touches nothing, not even the gradients.
+        parted = [key for key, plan in plans.items() if plan.source is not None]
+        if faulted and (abandoned := list(models) if torn else parted):
+            fleet.call(fleet.ranks, "abandon_step", models=[name for name, _ in abandoned])
+            notes.append("The unfinished step's gradients were cleared.")
+        for key, own in models.items():
+            name, plan = key[0], plans[key]
+            if faulted and plan.source is not None and set(own) <= set(outcomes):
+                notes.append(self._mend(name, plan.source, plan.targets))
+            elif plan.warning and (faulted or plan.suspect):
+                notes.append(plan.warning)
+            elif any(r.steps or r.writes for r in own.values()) and (
+                found := divergence(name, own)
+            ):
+                notes.append(found)
+        return notes
+
+    def _mend(self, model: str, source: int, targets: Sequence[int]) -> str:
+        arguments = {"model": model, "source": source, "targets": targets}
+        supervision = self._begin("mend", self._fleet.ranks, None, arguments)
+        verdict, _ = self._conclude(supervision, supervision.watch(Presses()))
+        if verdict:
+            return (
+                f"{model} is behind on {ranks_text(targets)}, and copying it failed. Try again "
+                f"with %ddp sync --from {source}\n{verdict_text(verdict)}"
+            )
+        names = ", ".join(supervision.outcomes[targets[0]].value)
+        return f"Copied {names} from rank {source} to {ranks_text(targets)}, which lagged behind."
+
+    def _announce(
+        self, verdict: Verdict | None, notes: list[str], interrupted: bool = False
+    ) -> None:
+        if verdict is None and notes:
+            print("\n".join(notes), file=sys.stderr)
+        if verdict and verdict.culprits:
+            show_verdict(verdict)
+        if interrupted:
+            raise interruption(verdict_text(verdict) if verdict else "the cell had already ended")
+        if verdict:
+            raise RankError(verdict)
+
+
+def _by_model(
+    by_rank: Mapping[int, Mapping[str, Replica]],
+) -> dict[tuple[str, tuple[int, ...]], dict[int, Replica]]:
+    models: dict[tuple[str, tuple[int, ...]], dict[int, Replica]] = {}
+    for rank, replicas in by_rank.items():
+        for name, replica in replicas.items():
+            models.setdefault((name, replica.members), {})[rank] = replica
+    return models
+
+
+def _stuck_note(busy: Sequence[int]) -> str:
+    if not busy:
+        return "A background thread is still communicating. The repair waits for it: try again."
+    return (
+        f"Still busy: {ranks_text(busy)}. Nothing can run until that ends, and all variables are "
+        "kept. Try again later, or give up only the variables there with "
+        f"%ddp restart --ranks {spans(busy)}"
+    )

@@ -1,0 +1,228 @@
+"""Watching one job until every rank has ended it, freeing those that never could."""
+
+import math
+import signal
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+
+from ddp_notebook.cluster.fleet import Fleet
+from ddp_notebook.cluster.keyboard import Presses
+from ddp_notebook.cluster.rounds import Rounds
+from ddp_notebook.diagnosis import blocking
+from ddp_notebook.records.jobs import Failure, Outcome
+from ddp_notebook.records.messages import Reply, Signal
+from ddp_notebook.records.snapshots import Snapshot
+from ddp_notebook.records.verdicts import Evidence
+from ddp_notebook.views.verdicts import status_text
+
+_TICK_SECONDS = 0.05
+_LOOK_SECONDS = 0.25  # between snapshots, unless a verdict seems near
+_STATUS_SECONDS = 3.0  # of silence before we say where the ranks are
+_ANSWER_SECONDS = 1.0
+_STALL_SECONDS = 3.0  # after which a stopped job's transfers count as never finishing
+_PATIENCE_SECONDS = 15.0  # after which a job that will not stop gives control back
+
+
+def release(fleet: Fleet, job: int) -> None:
+    """Free every living rank from its collectives. The order matters."""
+
+    def everyone(handler: str, **arguments: int) -> None:
+        fleet.answers(
+            {r: fleet.ask(r, handler, **arguments) for r in fleet.living}, _PATIENCE_SECONDS
+        )
+
+    everyone("release", job=job)  # first, since the next two can make a collective return garbage
+    fleet.answers({rank: fleet.settle(rank) for rank in fleet.dead}, _PATIENCE_SECONDS)
+    everyone("cut")
+
+
+class Supervision:
+    """`rest` holds each rank's snapshot from the end of its last job, and is kept up to date."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        job: int,
+        futures: Mapping[int, Future[Reply]],
+        rest: dict[int, Snapshot],
+        timeout: float | None,
+    ) -> None:
+        self._fleet, self._job, self._futures, self._rest = fleet, job, futures, rest
+        self._timeout = timeout
+        self._began = time.monotonic()
+        self._rounds = Rounds(fleet, first_after=_LOOK_SECONDS)
+        self._stops = 0
+        self._unheard: dict[int, Future[Reply]] = {}
+        self._stopped_at = math.inf
+        self._withheld = self._wedged = False
+        self.evidence = Evidence(fleet.ranks, sorted(futures))
+        self.outcomes: dict[int, Outcome] = {}
+        self.released = False
+
+    @property
+    def busy(self) -> list[int]:
+        """The living ranks that are still in the job."""
+        return [r for r in self._futures if r not in self.outcomes and r in self._fleet.living]
+
+    @property
+    def dirty(self) -> bool:
+        """Whether the group must be made again. Meaningful once `watch` has returned True."""
+        rest = self._living(self._rest)
+        broken = any(snapshot.broken for snapshot in rest.values())
+        uneven = not self._withheld and not blocking.level(rest)
+        return bool(self.released or self.evidence.deaths or broken or uneven)
+
+    def watch(self, presses: Presses, patience: float = math.inf) -> bool:
+        """Returns True when the job is over, or False if some rank would not stop."""
+        fleet, heard = self._fleet, 0
+        give_up = time.monotonic() + patience
+
+        def news() -> bool:
+            ended = any(self._futures[rank].done() for rank in self.busy)
+            return ended or presses.count > heard or self._rounds.answered
+
+        while True:
+            if self._take_endings() and not self.busy:
+                if self.released or not self.dirty:
+                    return True
+                self._rounds.hurry()
+            elif self.released and not self.busy:
+                return True
+            now = time.monotonic()
+            late = self._timeout is not None and now - self._began > self._timeout
+            if presses.count > heard or (late and self.busy and not self._stops):
+                self.evidence.interrupted |= presses.count > heard
+                self._stop(timed_out=presses.count == heard)
+                heard = presses.count
+                give_up = min(give_up, now + _PATIENCE_SECONDS)
+            self._signal_the_deaf()
+            if self._look():
+                return True
+            if time.monotonic() > give_up or self._wedged:
+                self._wedged = False
+                return False
+            fleet.transcripts.refresh(self._status())
+            fleet.wait(news, _TICK_SECONDS)
+
+    def _take_endings(self) -> bool:
+        """Note new outcomes and deaths. Returns whether there were any."""
+        evidence, fleet = self.evidence, self._fleet
+        deaths = {rank: fleet.members[rank].exit_code for rank in fleet.dead}
+        news, evidence.deaths = deaths != evidence.deaths, deaths
+        for rank in self.busy:
+            if not self._futures[rank].done():
+                continue
+            news, reply = True, self._futures[rank].result()
+            lost = Failure("InternalError", reply.error or "", reply.error or "", "")
+            outcome = self.outcomes[rank] = reply.value or Outcome(
+                Snapshot(broken=True), failure=lost
+            )
+            self._rest[rank] = outcome.snapshot
+            evidence.snapshots.setdefault(rank, outcome.snapshot)
+            if outcome.failure is None:
+                if not self.released and not self._stops:
+                    evidence.finished.add(rank)
+            elif outcome.stopped or self.released:
+                evidence.consequences[rank] = outcome.failure
+            else:
+                evidence.failures[rank] = outcome.failure
+        if deaths:  # its peers may have noticed before we did
+            for rank in [rank for rank, f in evidence.failures.items() if f.transport]:
+                evidence.consequences[rank] = evidence.failures.pop(rank)
+        return news
+
+    def _stop(self, *, timed_out: bool) -> None:
+        if timed_out:
+            self.evidence.timeout = self._timeout
+            self._record_evidence()
+        self._stops += 1
+        self._stopped_at = time.monotonic()
+        self._unheard = {
+            rank: self._fleet.ask(rank, "interrupt", job=self._job, times=self._stops)
+            for rank in self.busy
+        }
+
+    def _signal_the_deaf(self) -> None:
+        """C code that holds the GIL silences the side thread, but may still check for signals."""
+        if time.monotonic() - self._stopped_at > _ANSWER_SECONDS:
+            while self._unheard:
+                rank, answer = self._unheard.popitem()
+                if not answer.done():
+                    self._fleet.order(rank, Signal(signal.SIGINT))
+
+    def _look(self) -> bool:
+        """Judge the latest round of snapshots. Returns whether the job is over."""
+        busy = self.busy
+        seen = self._rounds.advance(frozenset(busy), _LOOK_SECONDS)
+        if seen is None:
+            return False
+        snapshots = seen.snapshots
+        if not all(snapshots[rank].wait for rank in busy):
+            return False  # someone is still working
+        evidence = self.evidence
+        found = blocking.blockages(snapshots)
+        moving = blocking.in_flight(snapshots)
+        background = any(snapshot.background_busy for snapshot in snapshots.values())
+
+        if not busy:
+            self._rest.update(snapshots)
+            # Unless ranks failed unevenly, what other threads have pending is their business.
+            uneven_end = len({str(outcome.failure) for outcome in self.outcomes.values()}) > 1
+            found = [each for each in found if uneven_end or not each.operation.background]
+            self._withheld = background or any(s.background_waits for s in snapshots.values())
+            if not found and not self.dirty:
+                return True
+
+        if not seen.unchanged_for:
+            self._rounds.hurry()
+            return False
+        self._wedged = self.released and seen.unchanged_for > _PATIENCE_SECONDS
+        stalled = (self._stops or evidence.deaths) and seen.unchanged_for > _STALL_SECONDS
+        if (moving and not stalled) or (background and not (stalled and self._stops > 1)):
+            return False
+        if not self.released:
+            if not busy and not found:
+                return True
+            if evidence.timeout is None:
+                self._record_evidence()
+                evidence.blockages = evidence.blockages or found
+            # Freeing new_group makes torch print a page of C++ frames. The log keeps them.
+            self._fleet.transcripts.muted = any(b.operation.kind == "new_group" for b in found)
+            self.released = True
+        release(self._fleet, self._job)
+        return not busy
+
+    def _record_evidence(self) -> None:
+        fleet, evidence = self._fleet, self.evidence
+        asked = {rank: fleet.ask(rank, "snapshot", full=True) for rank in fleet.living}
+        snapshots = fleet.answers(asked, _ANSWER_SECONDS)
+        evidence.snapshots = {**self._rounds.latest, **snapshots}
+        if len(snapshots) == len(asked):
+            evidence.blockages = blocking.blockages(snapshots)
+
+    def _living(self, snapshots: Mapping[int, Snapshot]) -> dict[int, Snapshot]:
+        return {rank: snapshots.get(rank, Snapshot()) for rank in self._fleet.living}
+
+    def _status(self) -> str:
+        evidence, now = self.evidence, time.monotonic()
+        quiet = now - max(self._began, self._fleet.transcripts.last_output) > _STATUS_SECONDS
+        if not (quiet or evidence.failures or evidence.deaths):
+            return ""
+        where = {}
+        for rank in evidence.ranks:
+            snapshot = self._rounds.latest.get(rank)
+            if rank in evidence.deaths:
+                where[rank] = "died"
+            elif rank in self.busy:
+                where[rank] = (
+                    f"{snapshot.activity}\n{snapshot.place}".strip() if snapshot else "running"
+                )
+                if rank in self._rounds.silent:
+                    where[rank] = "running, and too busy to answer"
+            else:
+                state = "raised" if rank in evidence.failures else "finished"
+                where[rank] = state if rank in evidence.chosen else "left out by --ranks"
+                if snapshot and snapshot.background_busy:
+                    where[rank] += ", with a thread that may still communicate"
+        return status_text(now - self._began, evidence.failures, where)

@@ -1,0 +1,86 @@
+"""DDP's usual errors, each with its cause and its fix."""
+
+import re
+import signal
+from collections.abc import Collection, Iterator
+
+from ddp_notebook.records.jobs import Failure
+from ddp_notebook.records.verdicts import Evidence
+
+_BY_MESSAGE = {
+    r"DDP expects same model|appears not to match (sizes|strides)": (
+        "The ranks built different models. DDP needs the same parameters, in the same order and "
+        "shapes, on every rank: look for a size or a layer that depends on rank or on its data."
+    ),
+    r"Expected all tensors to be on the same device|not on the expected device"
+    r"|Input type .* and weight type .* should be the same|FakeTensor Device Propagation": (
+        "A tensor is on the wrong device. Each rank has its own, in the variable `device`: move "
+        "inputs with x.to(device), and make new tensors with device=device."
+    ),
+    r"device-side assert|illegal memory access": (
+        "This error ends the rank's CUDA context. Replace the rank with %ddp restart --ranks R."
+    ),
+}
+
+_BY_STAGE = {
+    "buffers": (
+        "DDP broadcasts a model's buffers, such as BatchNorm's, in forward, so every rank must "
+        "call it. To run it on one rank, call ddp_notebook.unwrap(model)(x)."
+    ),
+    "buckets": (
+        "DDP's second forward is a collective, so every rank must call it. To run the model on "
+        "one rank, call ddp_notebook.unwrap(model)(x)."
+    ),
+    "backward": (
+        "Every rank must run backward as many times. Give all as many batches, as "
+        "ddp_notebook.loader does, or train under `with model.join():`."
+    ),
+    "constructor": "Wrapping a model in DDP is a collective, so every rank must do it.",
+}
+
+
+def of(evidence: Evidence, kind: str, notebook_names: Collection[str]) -> tuple[str, ...]:
+    """The hints that apply, each once."""
+    found = [hint for f in evidence.failures.values() for hint in _for_failure(f, notebook_names)]
+    if kind == "deadlock":
+        stages = [blockage.wait.stage for blockage in evidence.blockages if blockage.wait]
+        found += [_BY_STAGE[stage] for stage in stages if stage in _BY_STAGE]
+    for rank, code in evidence.deaths.items():
+        if "op.preamble.length" in evidence.output.get(rank, ""):
+            found.append("Gloo ends a rank that is sent more than it expects. Compare the shapes.")
+        elif code == -signal.SIGKILL:
+            found.append("Unless you sent it, SIGKILL most often means that memory ran out.")
+    return tuple(dict.fromkeys(found))
+
+
+def _for_failure(failure: Failure, notebook_names: Collection[str]) -> Iterator[str]:
+    message = failure.message
+    yield from (hint for pattern, hint in _BY_MESSAGE.items() if re.search(pattern, message))
+
+    if "Expected to have finished reduction" in message:
+        names = _named(failure, r"indices which did not receive grad for rank \d+: ([\d ]+)")
+        yield (
+            f"{names or 'Some parameters'} got no gradient in the step before, so DDP could not "
+            "finish it. Use them in the loss, freeze them with requires_grad_(False), or wrap "
+            "with find_unused_parameters=True."
+        )
+    if "mark a variable ready only once" in message:
+        names = _named(failure, r"Parameter at index (\d+)")
+        yield (
+            f"{names or 'A parameter'} got a gradient twice in one step. The usual causes are "
+            "reentrant checkpointing (pass use_reentrant=False), a second backward, and using a "
+            "parameter outside forward. If every step is alike, static_graph=True also works."
+        )
+    if failure.hidden_attribute:
+        name = failure.hidden_attribute
+        yield f"The DDP wrapper hides your model's {name!r}. Use ddp_notebook.unwrap(model).{name}."
+    missing = re.match(r"name '(\w+)' is not defined", message)
+    if failure.type == "NameError" and missing and missing[1] in notebook_names:
+        yield f"{missing[1]!r} exists only in the notebook. Send it with %ddp push {missing[1]}"
+
+
+def _named(failure: Failure, pattern: str) -> str:
+    """The parameters whose reducer indices the message gives."""
+    match = re.search(pattern, failure.message)
+    indices = [int(index) for index in match[1].split()] if match else []
+    return ", ".join(failure.parameters[i] for i in indices if i < len(failure.parameters))

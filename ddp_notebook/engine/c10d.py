@@ -1,0 +1,95 @@
+"""Adapters round torch.distributed's private parts. Each has a test of its own."""
+
+import contextlib
+import pickle
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+module: Any = distributed_c10d
+_native: Any = torch._C._distributed_c10d
+
+
+def live_groups() -> dict[dist.ProcessGroup, tuple[str, tuple[int, ...]]]:
+    """The groups that this rank is in, oldest first, each with its name and its ranks."""
+    names, ranks = dict(module._world.pg_names), dict(module._world.pg_group_ranks)
+    return {group: (name, tuple(ranks[group])) for group, name in names.items() if group in ranks}
+
+
+def sequence_number(group: Any) -> int:
+    """How many operations were issued on a group. Gloo counts sends and receives too."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:  # a backend that does not count
+        return 0
+
+
+def backend_of(group: Any) -> str:
+    """The backend that a group's sequence number counts for."""
+    return str(group._get_backend_name())
+
+
+def timeout_of(group: Any) -> float | None:
+    """A group's timeout in seconds."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
+    return None
+
+
+def recorded(*, stacks: bool) -> list[dict[str, Any]]:
+    """The flight recorders' entries. Ask for `stacks` only while no cell is running."""
+    dumps = [getattr(_native, name, None) for name in ("_dump_fr_trace", "_dump_nccl_trace")]
+    # To name frames, torch looks into Inductor, and would spend seconds importing it first.
+    stand_in = stacks and "_inductor" not in vars(torch)
+    if stand_in:
+        vars(torch)["_inductor"] = None
+    try:
+        traces = [pickle.loads(dump(True, stacks, False)) for dump in dumps if dump]
+    finally:
+        if stand_in:
+            del vars(torch)["_inductor"]
+    return [entry for trace in traces for entry in trace.get("entries", ())]
+
+
+def abort(groups: list[Any], prepare_thread: Any) -> None:
+    """Begin to abort device communicators. All at once, since one abort may wait for another."""
+
+    def run(group: Any) -> None:
+        prepare_thread()
+        group.abort()
+
+    for group in groups:
+        threading.Thread(target=run, args=[group], name="ddp_notebook-abort", daemon=True).start()
+
+
+def discard_groups(*, on_device: bool) -> None:
+    """Drop every group without waiting for its peers."""
+    if dist.is_initialized():
+        # Destroying waits for pending kernels, and aborting does nothing on Gloo.
+        module._abort_process_group() if on_device else dist.destroy_process_group()
+    module._world.group_count = 0  # a failed init has counted too
+
+
+def group_count() -> int:
+    """The counter from which the next group gets its name."""
+    return int(module._world.group_count)
+
+
+def set_group_count(count: int) -> None:
+    """Set that counter, which must be equal on all ranks."""
+    module._world.group_count = count
+
+
+@contextlib.contextmanager
+def naming_next_group(name: str) -> Iterator[None]:
+    """Give a new group an old one's name, by which meshes and compiled graphs look it up."""
+    original = module._process_group_name
+    module._process_group_name = lambda *args, **kwargs: name
+    try:
+        yield
+    finally:
+        module._process_group_name = original

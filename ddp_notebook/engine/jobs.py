@@ -1,0 +1,136 @@
+"""Running one job on this rank, and saying how it ended."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddp_notebook.engine import tracebacks
+from ddp_notebook.engine.group import Group
+from ddp_notebook.engine.interrupts import Freed, Interrupts
+from ddp_notebook.engine.ledger import Ledger
+from ddp_notebook.engine.observer import Observer
+from ddp_notebook.engine.replicas import Replicas
+from ddp_notebook.engine.variables import Variables
+from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.records.jobs import Failure, Outcome, Preamble
+from ddp_notebook.records.snapshots import Snapshot
+from ddp_notebook.training import internals, watching
+
+_TRANSPORT_ERROR = re.compile(r"gloo[/\\]transport|NCCL (error|communicator)|by peer")
+
+
+class Jobs:
+    """A job is a cell, or a transfer between ranks. Both are supervised alike."""
+
+    def __init__(
+        self,
+        group: Group,
+        ledger: Ledger,
+        interrupts: Interrupts,
+        variables: Variables,
+        replicas: Replicas,
+    ) -> None:
+        self._group, self._ledger, self._interrupts = group, ledger, interrupts
+        self._variables, self._replicas = variables, replicas
+        self.observer = Observer(ledger, on_device=group.on_device)
+        self._running = False
+        self._error: BaseException | None = None
+        self.unfinished_backward = False
+
+    async def run(self, job: int, preamble: Preamble, work: Callable[[], Any]) -> Outcome:
+        """Run `work`, which may be a coroutine function."""
+        self._release_frames()
+        self._catch_up(preamble)
+        self._replicas.begin_job()
+        value = None
+        with self._interrupts.during(job):
+            self._running = True
+            try:
+                value = work()
+                value = await value if asyncio.iscoroutine(value) else value
+                if self._group.on_device:
+                    torch.accelerator.synchronize()  # or a stuck kernel would hang a later cell
+            except BaseException as error:
+                self._error, value = error, None
+            self._running = False
+        internals.leave_forward()
+        self._group.remember()
+
+        raised = self._error
+        failure = self._describe(raised) if raised else None
+        self._ledger.failed |= bool(failure and failure.transport)
+        self.unfinished_backward = not all(
+            internals.reducer_is_idle(w.ddp) for w in watching.live()
+        )
+        stopped = isinstance(raised, KeyboardInterrupt | asyncio.CancelledError | Freed)
+        return Outcome(
+            snapshot=self.observer.at_rest(broken=self._broken()),
+            value=value,
+            failure=failure,
+            stopped=stopped and self._interrupts.was_stopped(job),
+            epochs=self._variables.epochs(),
+            # After an error the device may be stuck, and reading checksums would block.
+            replicas={} if raised else self._replicas.changed(),
+            trained=bool(self._replicas.touched()),
+        )
+
+    def snapshot(self, full: bool) -> Snapshot:
+        """Where the rank is. Called on the side thread."""
+        self._group.use_device()
+        return self.observer.snapshot(running=self._running, broken=self._broken(), full=full)
+
+    def release(self, job: int) -> None:
+        """From now on, distrust every result of the job's collectives."""
+        if self._group.on_device:
+            # The CPU runs ahead: a step may already be queued behind the stuck collective.
+            pending = any(not op.done for op in self._ledger.operations(places=False))
+            self._replicas.aborted |= pending
+        self._interrupts.release(job, at_once=not self._group.on_device)
+
+    def _broken(self) -> bool:
+        return self._ledger.failed or self.unfinished_backward or not dist.is_initialized()
+
+    def _describe(self, error: BaseException) -> Failure:
+        failure = tracebacks.describe(error)
+        latest = max(watching.live(), key=lambda each: each.last_forward, default=None)
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        inside = [f.f_locals["self"] for f in frames if f.f_code.co_name == "_pre_forward"]
+        watched = watching.find(inside[-1]) if inside else latest
+        names = watched.names() if watched else {}
+        hidden = re.search(
+            r"'(DistributedDataParallel|CompiledDDP)' .* attribute '(\w+)'", failure.message
+        )
+        inner = [each.ddp.module for each in watching.live()]
+        return replace(
+            failure,
+            refused=isinstance(error, ArgumentError),
+            transport=isinstance(error, dist.DistError)
+            or (isinstance(error, RuntimeError) and bool(_TRANSPORT_ERROR.search(failure.message))),
+            parameters=tuple(names.get(id(p), "?") for p in watched.parameters) if watched else (),
+            hidden_attribute=hidden[2]
+            if hidden and any(hasattr(m, hidden[2]) for m in inner)
+            else "",
+        )
+
+    def _release_frames(self) -> None:
+        """A failed cell's frames hold its activations, which may be what filled the memory."""
+        if self._error is not None:
+            self._error = None
+            gc.collect()
+
+    def _catch_up(self, preamble: Preamble) -> None:
+        if preamble.cwd is not None:
+            with contextlib.suppress(OSError):
+                os.chdir(preamble.cwd)
+        sys.path[:0] = [entry for entry in preamble.path if entry not in sys.path]
+        self._variables.set_epochs(preamble.epochs)

@@ -1,0 +1,224 @@
+"""A record of what this rank has issued, and of which threads wait.
+
+Collectives come from torch's own counters and flight recorder, so they cost nothing here. The
+calls that those miss (sends, receives, making a group) are wrapped.
+"""
+
+import bisect
+import contextlib
+import itertools
+import math
+import re
+import sys
+import threading
+import time
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddp_notebook.engine import c10d, tracebacks
+from ddp_notebook.records.snapshots import Lane, Operation, Route
+from ddp_notebook.training.internals import around
+
+_LATEST = 16
+_UNWAITED = 256
+_SAME_SIZE = ("all_reduce", "broadcast", "reduce")
+_DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
+_DTYPES |= {"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
+
+
+class _Others:
+    """The sequence numbers of one group that went to something other than a collective."""
+
+    def __init__(self) -> None:
+        self._numbers: deque[int] = deque(maxlen=4096)
+        self.total = 0
+
+    def add(self, numbers: range) -> None:
+        self._numbers.extend(numbers)
+        self.total += len(numbers)
+
+    def up_to(self, number: int) -> int:
+        numbers = list(self._numbers)
+        return self.total - len(numbers) + bisect.bisect(numbers, number)
+
+
+class Ledger:
+    """`guard` is called round every wait, and raises once the job's group has been cut."""
+
+    def __init__(self, rank: int, world_size: int, guard: Callable[[], None]) -> None:
+        self._rank, self._world = rank, tuple(range(world_size))
+        self._guard = guard
+        self._serial = itertools.count()
+        self.waiting: dict[int, tuple[int, Operation | None]] = {}  # by thread
+        self._begin()
+        self._install()
+
+    def _begin(self) -> None:
+        self.failed = False
+        self._began_ns = time.time_ns()  # the recorder outlives a group, and names are reused
+        self._others: weakref.WeakKeyDictionary[Any, _Others] = weakref.WeakKeyDictionary()
+        self._transfers: weakref.WeakKeyDictionary[Any, Operation] = weakref.WeakKeyDictionary()
+        self._unwaited: dict[Operation, None] = {}
+        self._gates: Counter[Lane] = Counter()
+        self.sent: Counter[Route] = Counter()
+        self.received: Counter[Route] = Counter()
+
+    def issued(self) -> dict[Lane, int]:
+        """How many collectives were issued on each lane."""
+        counts = dict(self._gates)
+        for group, lane in c10d.live_groups().items():
+            others = self._others.get(group)
+            counts[Lane(*lane)] = c10d.sequence_number(group) - (others.total if others else 0)
+        return counts
+
+    def operations(self, *, places: bool) -> tuple[Operation, ...]:
+        """The pending operations and the latest others. This reads the recorder: use sparingly."""
+        groups = {
+            (name, c10d.backend_of(group)): (group, Lane(name, ranks))
+            for group, (name, ranks) in c10d.live_groups().items()
+        }
+        entries = [
+            (entry, *found)
+            for entry in c10d.recorded(stacks=places)
+            if entry["time_created_ns"] >= self._began_ns and not entry["is_p2p"]
+            if (
+                found := groups.get(
+                    (entry["process_group"][0], entry["profiling_name"].split(":")[0])
+                )
+            )
+        ]
+        pending = [i for i, (entry, *_) in enumerate(entries) if not _done(entry)]
+        kept = {*range(len(entries))[-_LATEST:], *pending[:_UNWAITED]}
+        return (*(self._read(*entries[i]) for i in sorted(kept)), *list(self._unwaited))
+
+    def _read(self, entry: dict[str, Any], group: Any, lane: Lane) -> Operation:
+        kind = entry["profiling_name"].partition(":")[2].strip("_").removesuffix("_base")
+        kind = "barrier" if kind.endswith("barrier") else kind
+        number = entry["collective_seq_id"]
+        others = self._others.get(group)
+        dtype = next((_DTYPES.get(name, name.lower()) for name in entry["input_dtypes"]), "")
+        sizes = entry["input_sizes"]
+        frames = [(frame["filename"], frame["line"]) for frame in entry.get("frames", ())]
+        return Operation(
+            kind,
+            lane,
+            number - (others.up_to(number) if others else 0),
+            payload=f"{dtype}{list(sizes[0])}" if sizes and kind != "barrier" else "",
+            elements=f"{dtype} {sum(map(math.prod, sizes))}" if kind in _SAME_SIZE else "",
+            done=_done(entry),
+            # DDP issues from autograd's threads, on the cell's behalf.
+            background=entry["thread_id"] != str(threading.main_thread().ident)
+            and not re.match("pt_autograd|pt_gloo", entry["thread_name"]),
+            place=tracebacks.users_place(frames),
+        )
+
+    def _install(self) -> None:
+        for owner in (dist.Work, torch._C.Future):
+            around(owner, "wait")(self._wait)
+        around(dist.ProcessGroup, "send")(self._transfer("send"))
+        around(dist.ProcessGroup, "recv")(self._transfer("recv"))
+        around(dist.ProcessGroup, "recv_anysource")(self._transfer("any"))
+        around(dist.ProcessGroup, "monitored_barrier")(self._monitored_barrier)
+        around(c10d.module, "_new_process_group_helper")(self._new_group)
+
+    def _wait(self, original: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
+        operation = self._transfers.pop(work, None) if self._transfers else None
+        thread = threading.get_ident()
+        self.waiting[thread] = next(self._serial), operation
+        try:
+            result = original(work, *args, **kwargs)
+        except RuntimeError:
+            self.failed |= isinstance(work, dist.Work)  # Gloo closes a connection that fails
+            raise
+        finally:
+            self.waiting.pop(thread, None)
+        if operation and operation.route:
+            self._unwaited.pop(operation, None)
+            if operation.route.source is None:
+                source = operation.lane.members[work._source_rank()]
+                self.received[operation.route] -= 1
+                self.received[operation.route._replace(source=source)] += 1
+        self._guard()
+        return result
+
+    def _transfer(self, kind: str) -> Callable[..., Any]:
+        def issue(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+            with self._not_a_collective(group):
+                work = original(group, *args, **kwargs)
+            if (known := c10d.live_groups().get(group)) is None:
+                return work
+            lane, numbers = Lane(*known), [*args[1:], *kwargs.values()]
+            peer = None if kind == "any" else lane.members[numbers[0]]
+            tag = numbers[-1] if c10d.backend_of(group) == "gloo" else 0  # NCCL ignores tags
+            if kind == "send" and peer is not None:
+                route, counts = Route(lane, self._rank, peer, tag), self.sent
+            else:
+                route, counts = Route(lane, peer, self._rank, tag), self.received
+            counts[route] += 1
+            operation = self._here("send" if kind == "send" else "recv", lane, counts[route])
+            operation = replace(operation, route=route)
+            self._unwaited[operation] = None
+            if len(self._unwaited) > _UNWAITED:
+                del self._unwaited[next(iter(self._unwaited))]
+            if work is not None:
+                self._transfers[work] = operation
+            return work
+
+        return issue
+
+    def _monitored_barrier(self, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        name, ranks = c10d.live_groups().get(group, ("", ()))
+        with self._not_a_collective(group), self._gate("monitored_barrier", name, ranks):
+            return original(group, *args, **kwargs)
+
+    def _new_group(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        ranks, name = tuple(args[2]), args[5] if len(args) > 5 else kwargs["group_name"]
+        if not ranks:
+            self._begin()  # a new default group
+        elif self._rank not in ranks:
+            return original(*args, **kwargs)
+        with self._gate("new_group", name, ranks or self._world):
+            return original(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _gate(self, kind: str, name: str, ranks: tuple[int, ...]) -> Iterator[None]:
+        """A blocking call that all of `ranks` must make, on a lane of its own."""
+        lane, thread = Lane(f"{kind} {name}", ranks), threading.get_ident()
+        self._gates[lane] += 1
+        self.waiting[thread] = next(self._serial), self._here(kind, lane, self._gates[lane])
+        try:
+            yield
+        except RuntimeError:
+            self.failed = True
+            raise
+        finally:
+            self.waiting.pop(thread, None)
+
+    @contextlib.contextmanager
+    def _not_a_collective(self, group: Any) -> Iterator[None]:
+        before = c10d.sequence_number(group)
+        try:
+            yield
+        finally:
+            used = range(before + 1, c10d.sequence_number(group) + 1)
+            self._others.setdefault(group, _Others()).add(used)
+
+    def _here(self, kind: str, lane: Lane, number: int) -> Operation:
+        frames = ((f.f_code.co_filename, f.f_lineno) for f in tracebacks.frames(sys._getframe()))
+        return Operation(
+            kind,
+            lane,
+            number,
+            background=threading.current_thread() is not threading.main_thread(),
+            place=tracebacks.users_place(frames),
+        )
+
+
+def _done(entry: dict[str, Any]) -> bool:
+    return bool(entry["retired"] or entry["state"] == "completed")  # Gloo sets only the first

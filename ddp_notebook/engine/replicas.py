@@ -1,0 +1,199 @@
+"""Following what a job does to each DDP model, and checksumming the result."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ddp_notebook.engine import c10d
+from ddp_notebook.engine.variables import Variables, kind_of
+from ddp_notebook.records.snapshots import Replica
+from ddp_notebook.training import watching
+from ddp_notebook.training.internals import never_compile
+from ddp_notebook.training.watching import Watched
+
+_CHUNK = 1 << 20
+
+
+@functools.cache
+def _weights(device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        generator = torch.Generator().manual_seed(0)
+        drawn = torch.randint(
+            2**31 - 1, (_CHUNK,), generator=generator, dtype=torch.int32, device="cpu"
+        )
+        return (drawn | 1).to(device)
+
+
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """A hash of the bits and their positions. It stays on the device, so nothing synchronises."""
+    flat = tensor.detach().reshape(-1)
+    words = flat.view(torch.int8 if flat.element_size() == 1 else torch.int16)
+    weights, total = _weights(tensor.device), words.new_zeros((), dtype=torch.int32)
+    for chunk in words.split(_CHUNK):
+        total = total * 31 + (chunk * weights[: len(chunk)]).sum(dtype=torch.int32)
+    return total
+
+
+def managed(watched: Watched) -> dict[str, torch.Tensor]:
+    """The parameters that must be equal on all ranks, by name."""
+    names = watched.names()
+    plain = (p for p in watched.parameters if type(p) is torch.nn.Parameter and id(p) in names)
+    return {names[id(p)]: p for p in plain}
+
+
+def optimized(optimizer: Optimizer) -> list[torch.Tensor]:
+    """An optimizer's parameters, in order."""
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+@dataclass
+class _Diary:
+    before: dict[str, torch.Tensor]
+    versions: int
+    forwards: int = 0
+    steps: int = 0
+    stepping: set[int] = field(default_factory=set)
+    synced: bool = True
+    unsynced_step: bool = False
+
+
+def _versions(watched: Watched) -> int:
+    return sum(p._version for p in watched.parameters)
+
+
+class Replicas:
+    """`guard` is called before each optimizer step, and raises once the group has been cut."""
+
+    def __init__(self, variables: Variables, guard: Callable[[], None]) -> None:
+        self._variables, self._guard = variables, guard
+        self._stepped: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self.begin_job()
+        watching.before_forward.append(self._before_forward)
+        register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_post_hook(self._after_step)
+
+    def begin_job(self) -> None:
+        """Forget the last job."""
+        self.aborted = False
+        self._diaries: weakref.WeakKeyDictionary[Watched, _Diary] = weakref.WeakKeyDictionary()
+        self._served: weakref.WeakKeyDictionary[Optimizer, list[_Diary]] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def models(self) -> dict[str, Watched]:
+        """The live models, under names that mean the same on every rank."""
+        found: dict[str, Watched] = {}
+        for watched in watching.live():
+            name = (
+                self._variables.name_of(watched) or f"a {type(watched.ddp.module).__name__} model"
+            )
+            found[name] = watched  # of unnamed twins, the newest
+        return found
+
+    def touched(self) -> list[Watched]:
+        """The models that this job has trained."""
+        return [watched for watched in watching.live() if watched in self._diaries]
+
+    def changed(self) -> dict[str, Replica]:
+        """A report on each model whose weights this job has updated."""
+        changed = [
+            watched
+            for watched in self.touched()
+            if self._diaries[watched].steps or self._diaries[watched].versions != _versions(watched)
+        ]
+        return self.survey(changed) if changed else {}
+
+    def survey(self, among: Iterable[Watched] | None = None) -> dict[str, Replica]:
+        """A report on each model."""
+        models = self.models()
+        wanted = list(models.values() if among is None else among)
+        return {
+            name: self._report(watched) for name, watched in models.items() if watched in wanted
+        }
+
+    def companions(self, watched: Watched) -> dict[str, Any]:
+        """A model's plain optimizers, their schedulers, and the gradient scalers, by name."""
+        own = set(map(id, watched.parameters))
+        named = self._variables.trainers()
+        everything = [*named.values(), *self._stepped]
+        # A sharded optimizer keeps a plain one inside, for its own shard.
+        known = [*named.values(), *(vars(value).get("optim") for value in everything)]
+        unnamed = [o for o in self._stepped if not any(o is value for value in known)]
+        named |= {f"its {type(o).__name__}": o for o in unnamed}
+        optimizers = [
+            value
+            for value in named.values()
+            if kind_of(value) == "optimizer" and not own.isdisjoint(map(id, optimized(value)))
+        ]
+        return {
+            name: value
+            for name, value in named.items()
+            if kind_of(value) == "scaler"
+            or any(o is value for o in optimizers)
+            or (kind_of(value) == "scheduler" and any(o is value.optimizer for o in optimizers))
+        }
+
+    def _report(self, watched: Watched) -> Replica:
+        now = {name: int(checksum(p)) for name, p in managed(watched).items()}
+        diary = self._diaries.get(watched) or _Diary({}, _versions(watched))
+        companions = self.companions(watched).values()
+        return Replica(
+            members=c10d.live_groups().get(watched.ddp.process_group, ("", ()))[1],
+            prints=now,
+            prints_before={name: int(total) for name, total in diary.before.items()} or now,
+            steps=diary.steps,
+            writes=_versions(watched) - diary.versions,
+            schedule=sum(getattr(value, "last_epoch", 0) for value in companions),
+            mid_step=bool(diary.stepping),
+            aborted=self.aborted and bool(diary.steps or diary.versions != _versions(watched)),
+            forwards=diary.forwards,
+            unsynced_step=diary.unsynced_step,
+            rates=tuple(
+                float(group.get("lr") or 0)
+                for value in companions
+                for group in getattr(value, "param_groups", ())
+            ),
+        )
+
+    def _diary(self, watched: Watched) -> _Diary:
+        if watched not in self._diaries:
+            before = {name: checksum(p) for name, p in managed(watched).items()}
+            self._diaries[watched] = _Diary(before, _versions(watched))
+        return self._diaries[watched]
+
+    def _before_forward(self, watched: Watched) -> None:
+        if torch.is_grad_enabled():
+            diary = self._diary(watched)
+            diary.forwards += 1
+            diary.synced = watched.ddp.require_backward_grad_sync
+
+    @never_compile
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self._guard()
+        if optimizer not in self._served:
+            self._stepped[optimizer] = None
+            own = set(map(id, optimized(optimizer)))
+            models = [w for w in watching.live() if not own.isdisjoint(map(id, w.parameters))]
+            self._served[optimizer] = [self._diary(watched) for watched in models]
+        for diary in self._served[optimizer]:
+            diary.stepping.add(id(optimizer))
+
+    @never_compile
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        for diary in self._served.get(optimizer, ()):
+            diary.stepping.discard(id(optimizer))
+            diary.unsynced_step |= not diary.synced
+            diary.steps += not diary.stepping  # an optimizer inside another is the same step

@@ -1,0 +1,59 @@
+"""What went wrong in a job, and what was done about it."""
+
+from dataclasses import dataclass, field
+
+from ddp_notebook.records.jobs import Failure
+from ddp_notebook.records.snapshots import Operation, Snapshot, Wait
+
+
+@dataclass(frozen=True)
+class Blockage:
+    """An operation that cannot complete."""
+
+    rank: int
+    operation: Operation
+    absent: tuple[int, ...]  # never issued it
+    clashing: tuple[int, ...] = ()  # issued something else in its place
+    wait: Wait | None = None  # None if the rank did not wait for it
+
+
+@dataclass
+class Evidence:
+    """What supervision saw."""
+
+    ranks: list[int]
+    chosen: list[int]
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)
+    finished: set[int] = field(default_factory=set)  # of their own accord
+    failures: dict[int, Failure] = field(default_factory=dict)  # of their own accord
+    consequences: dict[int, Failure] = field(default_factory=dict)
+    deaths: dict[int, int | None] = field(default_factory=dict)  # exit codes
+    blockages: list[Blockage] = field(default_factory=list)
+    interrupted: bool = False
+    timeout: float | None = None  # the limit, if it passed
+    output: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RankVerdict:
+    """One rank's part in a failure."""
+
+    rank: int
+    state: str  # raised, died, waiting, absent, running, stopped, finished or left out
+    summary: str
+    detail: str  # its traceback or its stack
+    consequence: str  # the error with which it was freed
+    output: str
+    operations: tuple[Operation, ...]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The whole of a failure."""
+
+    kind: str  # RankError's kinds, or "interrupted"
+    culprits: tuple[int, ...]
+    headline: str
+    ranks: tuple[RankVerdict, ...]
+    hints: tuple[str, ...] = ()
+    repairs: tuple[str, ...] = ()

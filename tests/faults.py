@@ -1,0 +1,104 @@
+"""What the fault tests share. They are one suite over backends."""
+
+import functools
+import subprocess
+import sys
+
+import pytest
+from harness import Kernel
+
+SETUP = """
+import os, signal, sys, threading, time
+import ddp_notebook as dn
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+last = world_size - 1
+x = torch.ones(3, device=device)
+
+class Net(nn.Module):
+    def __init__(self, width=512):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(3))
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x).tanh()
+        return x
+
+def batch(width=512):
+    return torch.randn(4, width, device=device) + rank
+
+def train(model, opt, steps=1, width=512):
+    for _ in range(steps):
+        opt.zero_grad()
+        model(batch(width)).square().mean().backward()
+        opt.step()
+
+def digest(model, opt=None):
+    import hashlib
+    states = [t for state in (opt.state.values() if opt else ()) for t in state.values()]
+    tensors = [t.detach().cpu().numpy().tobytes() for t in (*model.parameters(), *states)]
+    return hashlib.md5(b''.join(tensors)).hexdigest()
+
+def compiles():
+    return torch._dynamo.utils.counters['stats']['unique_graphs']
+
+def hold(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+"""
+
+MODEL = """
+model = dn.wrap(Net(), compile={'backend': 'aot_eager'}, bucket_cap_mb=1)
+opt = torch.optim.Adam(model.parameters())
+train(model, opt, 2)
+"""
+
+
+@functools.cache
+def gpus():
+    code = "import torch; print(torch.cuda.device_count())"
+    return int(subprocess.check_output([sys.executable, "-c", code]))
+
+
+class Ranks(Kernel):
+    """Three ranks on Gloo, or as many on NCCL as there are GPUs for."""
+
+    def __init__(self, cwd, backend):
+        if backend == "nccl" and gpus() < 2:
+            pytest.skip(f"NCCL needs a GPU for each of 2 ranks, and there are {gpus()}")
+        super().__init__(cwd)
+        self.backend = backend
+        self.n = 3 if backend == "gloo" else min(3, gpus())
+        self.last, self.all = self.n - 1, list(range(self.n))
+        self.run(f"%ddp start -n {self.n} --device {'cpu' if backend == 'gloo' else 'cuda'}")
+        self.ddp(SETUP + MODEL)
+
+    def fault(self, code, kind, culprits, flags=""):
+        """Run a cell that must get this verdict, and return the verdict's text."""
+        return self.judged(self.begin(f"%%ddp {flags}\n{code}"), kind, culprits)
+
+    def judged(self, cell, kind, culprits):
+        assert cell.finish().error, cell.text
+        assert cell.error["ename"] == "RankError", cell.traceback
+        found = self.value("(sys.last_value.kind, sys.last_value.culprits)")
+        assert found == (kind, culprits), cell.traceback
+        self.assert_sums()
+        return cell.traceback
+
+    def assert_sums(self):
+        self.ddp("_t = torch.tensor([rank + 1.0], device=device); dist.all_reduce(_t)")
+        assert self.values("_t.item()") == [sum(self.all) + self.n] * self.n
+
+    def assert_equal(self, expression="digest(model, opt)"):
+        values = self.values(expression)
+        assert values == [values[0]] * self.n
+        return values[0]
+
+    def assert_trains_on(self, model="model", opt="opt"):
+        before, compiles = self.assert_equal(f"digest({model}, {opt})"), self.values("compiles()")
+        assert self.ddp(f"train({model}, {opt}, 3)").lines == []
+        assert self.assert_equal(f"digest({model}, {opt})") != before
+        assert self.values("compiles()") == compiles
+
+    def open(self, name):
+        (self.cwd / name).touch()

@@ -1,0 +1,110 @@
+"""Ranks that die, and ranks that will not stop."""
+
+import os
+import re
+import signal
+
+import pytest
+from faults import MODEL, SETUP
+from harness import until
+
+
+@pytest.fixture(autouse=True)
+def _definitions_everywhere(ranks):
+    yield
+    ranks.ddp(SETUP + MODEL)
+
+
+def follow_the_report(ranks, text):
+    ranks.run(re.search(r"^ +(%ddp sync .*)$", text, re.MULTILINE)[1])
+
+
+@pytest.mark.parametrize(
+    ("victim", "death", "named"),
+    [
+        (0, "os.kill(os.getpid(), 9)", "SIGKILL"),
+        (1, "import ctypes; ctypes.string_at(0)", "SIGSEGV"),
+    ],
+)
+def test_training_goes_on_from_the_survivors_step(ranks, victim, death, named):
+    ranks.ddp("sched = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9); mine = rank")
+    survivor = 1 - victim
+    code = f"""
+train(model, opt); sched.step(); then = digest(model, opt)
+if rank == {victim}: print('last words'); {death}
+train(model, opt)"""
+    text = ranks.fault(code, "died", [victim])
+    assert f"rank {victim} died: {named}" in text
+    assert "last words" in text
+    assert "ddp_notebook/engine" not in text
+    assert f"%ddp sync model opt sched --from {survivor}" in text
+    assert " mine " in text.partition("Still missing")[2]
+    assert f"--from {survivor}" in ranks.refuse("%ddp sync")
+    assert ranks.value(f"_dn.current().pull('mine', rank={survivor})") == survivor
+
+    follow_the_report(ranks, text)
+    ranks.run(f"%ddp sync train digest compiles then --from {survivor}")
+    assert ranks.assert_equal() == ranks.assert_equal("then")
+    assert ranks.values("rank") == ranks.all
+    ranks.ddp("train(model, opt); sched.step()")
+    assert ranks.values("compiles()")[victim] == 1
+    assert ranks.assert_equal("(sched.optimizer is opt, sched.last_epoch)") == (True, 2)
+    ranks.assert_trains_on()
+    assert ranks.value("len(_dn.current().splits('model').to_dict()['graphs'])") == 1
+
+
+def test_death_between_cells(ranks):
+    ranks.ddp(
+        "sub = dist.new_group([0, 1]); hand = torch.compile(DDP(Net().to(device)), backend='aot_eager')"
+    )
+    os.kill(ranks.pids()[1], signal.SIGKILL)
+    until(lambda: "SIGKILL" in ranks.run("%ddp status").text, "the death to be noticed")
+    assert "was not run" in ranks.fault("ran = True", "died", [1])
+    assert ranks.values("'ran' in dir()") == [False] * ranks.n
+    ranks.run("%ddp sync sub hand batch --from 0")
+    ranks.ddp("if rank < 2: dist.barrier(sub)\nfor _ in range(3): hand(batch()).sum().backward()")
+    ranks.assert_equal("hand._orig_mod.module.layers[0].bias.grad.tolist()")
+
+
+@pytest.mark.parametrize("call", ["dist.all_reduce(big)", "dist.broadcast(big, last)"])
+def test_death_in_the_middle_of_a_transfer(ranks, call):
+    pid = ranks.pids()[-1]
+    cell = ranks.begin(
+        f"%%ddp\nbig = x.new_zeros(1 << 25)\n{call}\nprint('ready')\nwhile True: {call}"
+    )
+    cell.wait_for("ready")
+    os.kill(pid, signal.SIGKILL)
+    assert "formed again" in ranks.judged(cell, "died", [ranks.last])
+
+
+def test_interrupts_during_a_recovery_do_no_harm(ranks):
+    cell = ranks.begin("%%ddp\nif rank == 1: os._exit(7)\ndist.barrier()").wait_for("Replacing")
+    ranks.interrupt()
+    ranks.interrupt()
+    assert cell.finish().error["ename"] == "KeyboardInterrupt"
+    assert "exit code 7" in cell.traceback
+    ranks.assert_sums()
+
+
+def test_a_second_death_during_a_recovery(ranks):
+    pids = ranks.pids()
+    cell = ranks.begin("%%ddp\nif rank == 1: os._exit(1)\ndist.barrier()").wait_for("Replacing")
+    os.kill(pids[0], signal.SIGKILL)
+    assert "Started a new process for ranks 0-1" in ranks.judged(cell, "died", [1])
+
+
+def test_a_rank_that_will_not_stop_is_not_killed(ranks):
+    pids = ranks.pids()
+    cell = ranks.begin("""%%ddp
+kept = rank
+while rank == 1:
+    try: print('ready'); time.sleep(600)
+    except KeyboardInterrupt: pass
+dist.barrier()""").wait_for("ready")
+    ranks.interrupt()
+    assert "%ddp restart --ranks 1" in cell.finish().traceback
+    assert "Still busy: rank 1" in ranks.fail("%%ddp\npass", "ClusterError").traceback
+    assert ranks.pids() == pids
+    assert "%ddp sync model opt" in ranks.run("%ddp restart --ranks 1").text
+    ranks.assert_sums()
+    assert ranks.values("globals().get('kept')")[:2] == [0, None]
