@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 
 import pytest
@@ -31,7 +33,21 @@ def pair(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=["gloo", "nccl"])
-def ranks(request, tmp_path_factory):
+def _shared_ranks(request, tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def get():
+            stack.close()
+            return stack.enter_context(Ranks(tmp_path_factory.mktemp("ranks"), request.param))
+
+        yield get
+
+
+@pytest.fixture
+def ranks(_shared_ranks, request):
     """Ranks with a compiled model in training, shared by a module's tests."""
-    with Ranks(tmp_path_factory.mktemp("ranks"), request.param) as started:
-        yield started
+    started, failures = _shared_ranks(), request.session.testsfailed
+    yield started
+    if started.busy or request.session.testsfailed > failures:  # do not fail the others too
+        _shared_ranks.cache_clear()

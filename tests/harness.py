@@ -103,6 +103,10 @@ class Kernel:
         self.manager.shutdown_kernel(now=True)
         until(lambda: not alive(family), "the kernel's processes to end", 15)
 
+    @property
+    def busy(self):
+        return bool(self._cells)
+
     def family(self):
         """Every process under the kernel."""
         with contextlib.suppress(psutil.NoSuchProcess):

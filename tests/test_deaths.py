@@ -12,7 +12,8 @@ from harness import until
 @pytest.fixture(autouse=True)
 def _definitions_everywhere(ranks):
     yield
-    ranks.ddp(SETUP + MODEL)
+    if not ranks.busy:
+        ranks.ddp(SETUP + MODEL)
 
 
 def follow_the_report(ranks, text):
@@ -55,7 +56,8 @@ train(model, opt)"""
 
 def test_death_between_cells(ranks):
     ranks.ddp(
-        "sub = dist.new_group([0, 1]); hand = torch.compile(DDP(Net().to(device)), backend='aot_eager')"
+        "sub = dist.new_group([0, 1])\n"
+        "hand = torch.compile(DDP(Net().to(device)), backend='aot_eager')"
     )
     os.kill(ranks.pids()[1], signal.SIGKILL)
     until(lambda: "SIGKILL" in ranks.run("%ddp status").text, "the death to be noticed")

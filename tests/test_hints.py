@@ -18,9 +18,10 @@ class Twice(Net):
         for _ in range(2):
             x = checkpoint(self.layers[2], x, use_reentrant=True)
         return x
-dn.wrap(Twice(), compile=False)(batch().requires_grad_()).sum().backward()"""
+twice = dn.wrap(Twice(), compile=False)
+twice(batch().requires_grad_()).sum().backward()"""
     text = ranks.fault(code, "raised", ranks.all)
-    assert "Hint: layers.2." in text
+    assert "Hint: layers.2." in text, text
     assert "use_reentrant=False" in text
 
 

@@ -59,7 +59,8 @@ hook = eager.module.layers[0].weight.register_hook(lambda _: 1 / 0)""")
 )
 def test_hand_written_ddp_trains_on(ranks, wrapped):
     ranks.ddp(
-        f"hand = {wrapped}\nhand_opt = torch.optim.Adam(hand.parameters())\ntrain(hand, hand_opt, 3)"
+        f"hand = {wrapped}\nhand_opt = torch.optim.Adam(hand.parameters())\n"
+        "train(hand, hand_opt, 3)"
     )
     ranks.fault("train(hand, hand_opt, 1 + bool(rank))", "deadlock", [0])
     ranks.assert_trains_on("hand", "hand_opt")
@@ -73,7 +74,7 @@ DDP._set_params_and_buffers_to_ignore_for_model(net, ['layers.0.bias', 'seen'])
 own = dn.wrap(net, compile=False); own_opt = torch.optim.Adam(own.parameters())
 def private():
     bias = net.layers[0].bias
-    return bias.tolist(), own_opt.state[bias]['exp_avg'].tolist(), net.seen.item()
+    return bias[:9].tolist(), own_opt.state[bias]['exp_avg'][:9].tolist(), net.seen.item()
 """)
     assert ranks.ddp("train(own, own_opt, 2)").lines == []
     before = ranks.values("private()")
@@ -118,6 +119,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 sub = dist.new_group([0, 1])
+def by_default(group=sub): dist.barrier(group)
 holder, frozen = {'group': sub}, (dist.group.WORLD,)
 mesh = init_device_mesh(device.type, (1, world_size), mesh_dim_names=('a', 'b'))
 spread = distribute_tensor(torch.arange(6.0), mesh['b'], [Shard(0)])
@@ -135,7 +137,8 @@ builtin._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
         in ranks.fault("if rank: dist.barrier()", "deadlock", [0]) + "\n"
     )
     ranks.ddp(
-        "t = x.new_ones(1)\nif rank < 2: dist.all_reduce(t, group=sub); dist.all_reduce(t, group=holder['group'])"
+        "t = x.new_ones(1)\nif rank < 2: dist.all_reduce(t, group=sub); "
+        "dist.all_reduce(t, group=holder['group']); by_default()"
     )
     assert ranks.values("t.item()")[:2] == [4, 4]
     assert ranks.assert_equal("spread.full_tensor().tolist()") == [0, 1, 2, 3, 4, 5]

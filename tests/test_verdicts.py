@@ -23,7 +23,9 @@ def test_the_error_shows_at_once_and_a_working_peer_finishes(ranks):
         "%%ddp\nif rank == 1: raise ValueError('bad batch')\n"
         "if rank == 0: hold('saved'); checkpoint = 'whole'\ndist.barrier()"
     )
-    cell.wait_for("ValueError: bad batch").wait_for("while not os.path.exists")
+    cell.wait_for("ValueError: bad batch").wait_for(
+        "waiting in barrier" if ranks.n > 2 else "running"
+    )
     ranks.open("saved")
     ranks.judged(cell, "raised", [1])
     assert "bad batch" not in cell.text

@@ -9,6 +9,7 @@ from ddp_notebook.records.messages import Reply
 from ddp_notebook.records.snapshots import Snapshot
 
 _HURRIED_SECONDS = 0.04
+_ALERT_SECONDS = 0.5
 _SILENT_SECONDS = 1.0
 
 
@@ -27,7 +28,7 @@ class Rounds:
         self._fleet = fleet
         self._due = time.monotonic() + first_after
         self._asked: dict[int, Future[Reply]] = {}
-        self._asked_at = 0.0
+        self._asked_at = self._alert_until = 0.0
         self._busy: frozenset[int] = frozenset()
         self._last: tuple[frozenset[int], dict[int, Snapshot]] | None = None
         self._same_since = 0.0
@@ -42,6 +43,11 @@ class Rounds:
     def hurry(self) -> None:
         """Start the next round soon."""
         self._due = min(self._due, self._asked_at + _HURRIED_SECONDS)
+
+    def expect_news(self) -> None:
+        """A rank has ended, and others may be about to block: look often for a while."""
+        now = time.monotonic()
+        self._due, self._alert_until = min(self._due, now + _HURRIED_SECONDS), now + _ALERT_SECONDS
 
     def advance(self, busy: frozenset[int], interval: float) -> Round | None:
         """Return a round that has just ended, if `busy` is what it was when the round began."""
@@ -65,6 +71,7 @@ class Rounds:
                 self._asked_at, self._last = now, None
             return None
 
+        interval = _HURRIED_SECONDS if now < self._alert_until else interval
         self._asked, self.silent, self._due = {}, set(), now + interval
         if busy != self._busy or len(snapshots) < len(living):
             self._last = None

@@ -110,7 +110,7 @@ class Runner:
         verdict = judge(evidence, notebook_names())
         notes: list[str] = []
         if not over:
-            notes.append(_stuck_note(supervision.busy))
+            notes.append(_stuck_note(supervision.stubborn))
         else:
             try:
                 self._repair(supervision, verdict, notes)

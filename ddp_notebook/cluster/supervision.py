@@ -16,7 +16,7 @@ from ddp_notebook.records.snapshots import Snapshot
 from ddp_notebook.records.verdicts import Evidence
 from ddp_notebook.views.verdicts import status_text
 
-_TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.04
 _LOOK_SECONDS = 0.25  # between snapshots, unless a verdict seems near
 _STATUS_SECONDS = 3.0  # of silence before we say where the ranks are
 _ANSWER_SECONDS = 1.0
@@ -66,6 +66,12 @@ class Supervision:
         return [r for r in self._futures if r not in self.outcomes and r in self._fleet.living]
 
     @property
+    def stubborn(self) -> list[int]:
+        """The busy ranks that are not merely waiting for the other busy ones."""
+        waiting = {rank for rank, snapshot in self._rounds.latest.items() if snapshot.wait}
+        return [rank for rank in self.busy if rank not in waiting] or self.busy
+
+    @property
     def dirty(self) -> bool:
         """Whether the group must be made again. Meaningful once `watch` has returned True."""
         rest = self._living(self._rest)
@@ -76,6 +82,7 @@ class Supervision:
     def watch(self, presses: Presses, patience: float = math.inf) -> bool:
         """Returns True when the job is over, or False if some rank would not stop."""
         fleet, heard = self._fleet, 0
+        self.evidence.unstopped = []
         give_up = time.monotonic() + patience
 
         def news() -> bool:
@@ -83,12 +90,10 @@ class Supervision:
             return ended or presses.count > heard or self._rounds.answered
 
         while True:
-            if self._take_endings() and not self.busy:
-                if self.released or not self.dirty:
+            if self._take_endings():
+                if not self.busy and (self.released or not self.dirty):
                     return True
-                self._rounds.hurry()
-            elif self.released and not self.busy:
-                return True
+                self._rounds.expect_news()
             now = time.monotonic()
             late = self._timeout is not None and now - self._began > self._timeout
             if presses.count > heard or (late and self.busy and not self._stops):
@@ -101,6 +106,10 @@ class Supervision:
                 return True
             if time.monotonic() > give_up or self._wedged:
                 self._wedged = False
+                self.evidence.unstopped = self.busy
+                self.evidence.snapshots.update(
+                    {r: s for r, s in self._rounds.latest.items() if r in self.busy}
+                )
                 return False
             fleet.transcripts.refresh(self._status())
             fleet.wait(news, _TICK_SECONDS)
@@ -137,6 +146,7 @@ class Supervision:
             self.evidence.timeout = self._timeout
             self._record_evidence()
         self._stops += 1
+        self._rounds.expect_news()
         self._stopped_at = time.monotonic()
         self._unheard = {
             rank: self._fleet.ask(rank, "interrupt", job=self._job, times=self._stops)

@@ -66,8 +66,8 @@ def _part_of(rank: int, evidence: Evidence, kind: str, culprits: list[int]) -> R
         state, summary = "left out", "left out by --ranks"
     elif rank in evidence.finished:
         state, summary = "absent" if rank in culprits else "finished", "finished the cell"
-    elif kind == "timeout":
-        state = "running" if rank in culprits else "waiting"
+    elif kind == "timeout" or rank in evidence.unstopped:
+        state = "waiting" if snapshot.wait and rank not in culprits else "running"
         summary = f"{snapshot.activity or 'not answering'}{at}"
     else:
         place = f"\n{consequence.place}" if consequence and consequence.place else at

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+# Its functions take the default group as a default argument. Imported later, they would hold it.
+import torch.distributed.nn.functional
+
 from ddp_notebook.engine import c10d
 from ddp_notebook.engine.ledger import Ledger
 from ddp_notebook.engine.wires import Wires
@@ -72,7 +75,9 @@ class Group:
         sys.excepthook = excepthook
         for subgroup in subgroups:
             timeout = timedelta(seconds=subgroup.timeout) if subgroup.timeout else None
-            order = {} if list(subgroup.ranks) == sorted(subgroup.ranks) else {"sort_ranks": False}
+            order: dict[str, Any] = (
+                {} if list(subgroup.ranks) == sorted(subgroup.ranks) else {"sort_ranks": False}
+            )
             with c10d.naming_next_group(subgroup.name):
                 dist.new_group(list(subgroup.ranks), timeout, subgroup.backend, **order)
         c10d.set_group_count(count)

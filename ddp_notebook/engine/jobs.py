@@ -72,6 +72,8 @@ class Jobs:
         self.unfinished_backward = not all(
             internals.reducer_is_idle(w.ddp) for w in watching.live()
         )
+        # These frames hold the group, and a recovery is quicker when nothing does.
+        _clear_frames(raised, under=os.path.dirname(dist.__file__))
         stopped = isinstance(raised, KeyboardInterrupt | asyncio.CancelledError | Freed)
         return Outcome(
             snapshot=self.observer.at_rest(broken=self._broken()),
@@ -124,9 +126,14 @@ class Jobs:
 
     def _release_frames(self) -> None:
         """A failed cell's frames hold its activations, which may be what filled the memory."""
-        if self._error is not None:
-            self._error = None
-            gc.collect()
+        error, self._error = self._error, None
+        if error is not None:
+            exhausted = isinstance(error, MemoryError) or "memory" in repr(type(error)).lower()
+            exhausted |= any("memory" in each for each in error.args if isinstance(each, str))
+            _clear_frames(error)
+            del error
+            if exhausted:
+                gc.collect()  # slow, but those frames may have held cycles
 
     def _catch_up(self, preamble: Preamble) -> None:
         if preamble.cwd is not None:
@@ -134,3 +141,18 @@ class Jobs:
                 os.chdir(preamble.cwd)
         sys.path[:0] = [entry for entry in preamble.path if entry not in sys.path]
         self._variables.set_epochs(preamble.epochs)
+
+
+def _clear_frames(error: BaseException | None, under: str = "") -> None:
+    """Drop the variables of an error's frames, and its causes', in files under a folder."""
+    errors = [error] if error else []
+    for each in errors:
+        linked = (each.__cause__, each.__context__, *getattr(each, "exceptions", ()))
+        errors += [
+            e for e in linked if isinstance(e, BaseException) and id(e) not in map(id, errors)
+        ]
+        for frame, _ in traceback.walk_tb(each.__traceback__):
+            if frame.f_code.co_filename.startswith(under) and frame.f_code.co_name != "<module>":
+                with contextlib.suppress(RuntimeError):  # it is still running
+                    frame.clear()
+                    frame.f_locals  # noqa: B018  (before 3.13, reading this drops its stale copy)

@@ -4,8 +4,8 @@ Collectives come from torch's own counters and flight recorder, so they cost not
 calls that those miss (sends, receives, making a group) are wrapped.
 """
 
-import bisect
 import contextlib
+import functools
 import itertools
 import math
 import re
@@ -13,8 +13,10 @@ import sys
 import threading
 import time
 import weakref
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent import futures
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
@@ -32,22 +34,6 @@ _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "
 _DTYPES |= {"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
 
 
-class _Others:
-    """The sequence numbers of one group that went to something other than a collective."""
-
-    def __init__(self) -> None:
-        self._numbers: deque[int] = deque(maxlen=4096)
-        self.total = 0
-
-    def add(self, numbers: range) -> None:
-        self._numbers.extend(numbers)
-        self.total += len(numbers)
-
-    def up_to(self, number: int) -> int:
-        numbers = list(self._numbers)
-        return self.total - len(numbers) + bisect.bisect(numbers, number)
-
-
 class Ledger:
     """`guard` is called round every wait, and raises once the job's group has been cut."""
 
@@ -56,13 +42,15 @@ class Ledger:
         self._guard = guard
         self._serial = itertools.count()
         self.waiting: dict[int, tuple[int, Operation | None]] = {}  # by thread
+        self._from_anyone: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._begin()
         self._install()
 
     def _begin(self) -> None:
         self.failed = False
         self._began_ns = time.time_ns()  # the recorder outlives a group, and names are reused
-        self._others: weakref.WeakKeyDictionary[Any, _Others] = weakref.WeakKeyDictionary()
+        # How far each group's sequence number has run ahead of the recorder's numbering.
+        self._lead: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._transfers: weakref.WeakKeyDictionary[Any, Operation] = weakref.WeakKeyDictionary()
         self._unwaited: dict[Operation, None] = {}
         self._gates: Counter[Lane] = Counter()
@@ -73,18 +61,17 @@ class Ledger:
         """How many collectives were issued on each lane."""
         counts = dict(self._gates)
         for group, lane in c10d.live_groups().items():
-            others = self._others.get(group)
-            counts[Lane(*lane)] = c10d.sequence_number(group) - (others.total if others else 0)
+            counts[Lane(*lane)] = c10d.sequence_number(group) - self._lead.get(group, 0)
         return counts
 
     def operations(self, *, places: bool) -> tuple[Operation, ...]:
         """The pending operations and the latest others. This reads the recorder: use sparingly."""
         groups = {
-            (name, c10d.backend_of(group)): (group, Lane(name, ranks))
+            (name, c10d.backend_of(group)): Lane(name, ranks)
             for group, (name, ranks) in c10d.live_groups().items()
         }
         entries = [
-            (entry, *found)
+            (entry, found)
             for entry in c10d.recorded(stacks=places)
             if entry["time_created_ns"] >= self._began_ns and not entry["is_p2p"]
             if (
@@ -93,22 +80,20 @@ class Ledger:
                 )
             )
         ]
-        pending = [i for i, (entry, *_) in enumerate(entries) if not _done(entry)]
+        pending = [i for i, (entry, _) in enumerate(entries) if not _done(entry)]
         kept = {*range(len(entries))[-_LATEST:], *pending[:_UNWAITED]}
         return (*(self._read(*entries[i]) for i in sorted(kept)), *list(self._unwaited))
 
-    def _read(self, entry: dict[str, Any], group: Any, lane: Lane) -> Operation:
+    def _read(self, entry: dict[str, Any], lane: Lane) -> Operation:
         kind = entry["profiling_name"].partition(":")[2].strip("_").removesuffix("_base")
         kind = "barrier" if kind.endswith("barrier") else kind
-        number = entry["collective_seq_id"]
-        others = self._others.get(group)
         dtype = next((_DTYPES.get(name, name.lower()) for name in entry["input_dtypes"]), "")
         sizes = entry["input_sizes"]
         frames = [(frame["filename"], frame["line"]) for frame in entry.get("frames", ())]
         return Operation(
             kind,
             lane,
-            number - (others.up_to(number) if others else 0),
+            entry["collective_seq_id"],
             payload=f"{dtype}{list(sizes[0])}" if sizes and kind != "barrier" else "",
             elements=f"{dtype} {sum(map(math.prod, sizes))}" if kind in _SAME_SIZE else "",
             done=_done(entry),
@@ -132,7 +117,10 @@ class Ledger:
         thread = threading.get_ident()
         self.waiting[thread] = next(self._serial), operation
         try:
-            result = original(work, *args, **kwargs)
+            if self._from_anyone and work in self._from_anyone:
+                result = self._wait_aside(functools.partial(original, work, *args, **kwargs), work)
+            else:
+                result = original(work, *args, **kwargs)
         except RuntimeError:
             self.failed |= isinstance(work, dist.Work)  # Gloo closes a connection that fails
             raise
@@ -146,6 +134,26 @@ class Ledger:
                 self.received[operation.route._replace(source=source)] += 1
         self._guard()
         return result
+
+    def _wait_aside(self, wait: Callable[[], Any], work: Any) -> Any:
+        """A receive from anyone belongs to no connection, so no cut wakes it.
+
+        Another thread waits, and is left behind if the message never comes.
+        """
+        if self._from_anyone[work] != self._began_ns:
+            raise RuntimeError("This receive was posted on a group that has since been replaced.")
+        result: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(wait())
+            except Exception as error:
+                result.set_exception(error)
+
+        threading.Thread(target=run, name="ddp_notebook-recv", daemon=True).start()
+        while not futures.wait([result], timeout=0.1).done:
+            self._guard()
+        return result.result()
 
     def _transfer(self, kind: str) -> Callable[..., Any]:
         def issue(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -168,13 +176,16 @@ class Ledger:
                 del self._unwaited[next(iter(self._unwaited))]
             if work is not None:
                 self._transfers[work] = operation
+            if kind == "any":
+                self._from_anyone[work] = self._began_ns
             return work
 
         return issue
 
     def _monitored_barrier(self, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
         name, ranks = c10d.live_groups().get(group, ("", ()))
-        with self._not_a_collective(group), self._gate("monitored_barrier", name, ranks):
+        # The recorder has no entry for it, but skips two numbers.
+        with self._not_a_collective(group, skips=2), self._gate("monitored_barrier", name, ranks):
             return original(group, *args, **kwargs)
 
     def _new_group(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -201,13 +212,13 @@ class Ledger:
             self.waiting.pop(thread, None)
 
     @contextlib.contextmanager
-    def _not_a_collective(self, group: Any) -> Iterator[None]:
+    def _not_a_collective(self, group: Any, skips: int = 0) -> Iterator[None]:
         before = c10d.sequence_number(group)
         try:
             yield
         finally:
-            used = range(before + 1, c10d.sequence_number(group) + 1)
-            self._others.setdefault(group, _Others()).add(used)
+            lead = c10d.sequence_number(group) - before - skips
+            self._lead[group] = self._lead.get(group, 0) + lead
 
     def _here(self, kind: str, lane: Lane, number: int) -> Operation:
         frames = ((f.f_code.co_filename, f.f_lineno) for f in tracebacks.frames(sys._getframe()))

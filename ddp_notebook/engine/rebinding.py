@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import itertools
+import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -22,20 +24,48 @@ def rebind(successors: Mapping[Any, Any], variables: Variables) -> list[str]:
     are gone.
     """
     swaps = {id(old): new for old, new in successors.items() if new is not None}
-    for holder in gc.get_referrers(*successors) if swaps else ():
-        if holder is not successors:
-            _swap_in(holder, swaps)
     stale = set(map(id, successors))
     for watched in watching.live():
+        ddp = watched.ddp
+        ddp.process_group = swaps.get(id(ddp.process_group), ddp.process_group)
+        internals.swap_hook_states(ddp, swaps)
+    if _held_elsewhere(successors):  # searching the heap takes a good part of a second
+        for holder in _holders(successors):
+            if holder is not successors:
+                _swap_in(holder, swaps)
+    for watched in watching.live():
         if id(watched.ddp.process_group) not in stale:
-            internals.swap_hook_states(watched.ddp, swaps)
             watched.renew_reducer()
+    if not _held_elsewhere(successors):
+        return []
     return [name for name, value in variables.public().items() if _holds(value, stale)]
+
+
+def _held_elsewhere(groups: Mapping[Any, Any]) -> bool:
+    """Whether any of these keys has more references than a key that only its dict holds."""
+    alone, *counts = (sys.getrefcount(key) for keys in ({object(): None}, groups) for key in keys)
+    return any(count > alone for count in counts)
+
+
+def _holders(groups: Collection[Any]) -> list[Any]:
+    # The collector does not track a dict that holds only such things as groups and strings.
+    tracked = gc.get_objects()
+    untracked = itertools.filterfalse(gc.is_tracked, gc.get_referents(*tracked))
+    ids = set(map(id, groups))
+    dicts = [d for d in untracked if type(d) is dict and not ids.isdisjoint(map(id, d.values()))]
+    functions = [
+        f
+        for f in tracked
+        if type(f) is types.FunctionType and not ids.isdisjoint(map(id, f.__defaults__ or ()))
+    ]
+    return [*gc.get_referrers(*groups), *dicts, *functions]
 
 
 def _swap_in(holder: Any, swaps: Mapping[int, Any]) -> None:
     if isinstance(holder, types.CellType):
         holder.cell_contents = swaps.get(id(holder.cell_contents), holder.cell_contents)
+    elif isinstance(holder, types.FunctionType):
+        holder.__defaults__ = tuple(swaps.get(id(item), item) for item in holder.__defaults__ or ())
     elif isinstance(holder, list):
         holder[:] = [swaps.get(id(item), item) for item in holder]
     elif isinstance(holder, dict):

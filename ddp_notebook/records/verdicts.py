@@ -29,6 +29,7 @@ class Evidence:
     consequences: dict[int, Failure] = field(default_factory=dict)
     deaths: dict[int, int | None] = field(default_factory=dict)  # exit codes
     blockages: list[Blockage] = field(default_factory=list)
+    unstopped: list[int] = field(default_factory=list)  # still in the job when we gave up
     interrupted: bool = False
     timeout: float | None = None  # the limit, if it passed
     output: dict[int, str] = field(default_factory=dict)
