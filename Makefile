@@ -21,7 +21,12 @@ lab: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest
 
-lint: $(READY)
+node_modules: package.json
+	npm install --silent
+	touch $@
+
+lint: $(READY) node_modules
+	npx biome ci --error-on-warnings
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

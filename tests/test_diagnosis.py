@@ -70,7 +70,7 @@ def test_bystanders_are_not_culprits(awaits, culprits):
 
 
 def replica(**fields):
-    return Replica((0, 1), {"w": 1}, {"w": 0}, forwards=1, **fields)
+    return Replica((0, 1), {"w": hash(str(fields))}, {"w": 0}, **{"forwards": 1, **fields})
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,7 @@ def replica(**fields):
         ({"steps": 3}, {"steps": 3, "schedule": 1}, 1),
         ({"steps": 4, "mid_step": True}, {"steps": 3}, 1),
         ({"steps": 4, "aborted": True}, {"steps": 3}, 1),  # NCCL: its last step used garbage
+        ({"forwards": 2}, {"forwards": 3}, 1),
         ({"writes": 6}, {"writes": 4}, 0),
     ],
 )

@@ -20,4 +20,4 @@ def test_quickstart():
     assert len(losses) == 5
     assert losses[-1] < losses[0] / 10
     assert "[[8, 5, 3, 5, 6, 2, 9, 5, 1, 4, 1, 3]]" in text
-    assert "blocks.2.linear2" in text
+    assert "3 splits, 3 buckets\n" in text

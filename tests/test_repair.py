@@ -205,3 +205,46 @@ def test_push_pull_and_sync_of_plain_values(ranks):
     assert ranks.values("mine[0]") == ranks.all
     ranks.run("%ddp sync mine --from 1")
     assert ranks.assert_equal("(mine[0], mine[1].tolist())") == (1, [1, 1])
+
+
+def test_updates_made_by_hand_are_mended(ranks):
+    code = """
+for step in range(3):
+    model.zero_grad(); model(batch()).sum().backward()
+    if rank == 1 and step == 1: raise ValueError
+    for p in model.parameters(): p.data -= 0.01 * p.grad"""
+    assert "from rank 0 to rank 1" in ranks.fault(code, "raised", [1])
+    ranks.assert_equal()
+
+
+def test_an_error_in_a_closure_is_not_half_a_step(ranks):
+    code = "opt.step(lambda: model(batch()).sum().backward() or 1 / 0)"
+    assert "suspect" not in ranks.fault(code, "raised", ranks.all)
+
+
+def test_a_backward_whose_forward_was_in_another_cell(ranks):
+    ranks.ddp("loss = model(batch()).sum()")
+    ranks.fault("if rank == 1: raise ValueError\nloss.backward()", "raised", [1])
+    assert ranks.assert_equal("all(p.grad is None for p in model.parameters())")
+
+
+def test_a_model_inside_an_object_is_synced_in_place(ranks):
+    ranks.ddp("""
+import types
+class Half(nn.Module):
+    def __init__(self): pass
+half = Half()
+trainer = types.SimpleNamespace(net=dn.wrap(Net(), compile=False), mine=rank)
+trainer.opt = torch.optim.Adam(trainer.net.parameters())""")
+    assert "trainer.net have diverged" in ranks.ddp("train(trainer.net.module, trainer.opt)").text
+    assert "trainer" in ranks.run("%ddp sync").text
+    assert ranks.values("trainer.mine") == ranks.all
+    ranks.assert_trains_on("trainer.net", "trainer.opt")
+
+
+def test_push_sees_the_notebooks_path(ranks):
+    (ranks.cwd / "src").mkdir()
+    (ranks.cwd / "src" / "mine.py").write_text("import torch\nclass Box: pass")
+    ranks.run("import sys; sys.path.append('src')\nimport mine\nbox = mine.Box()")
+    ranks.run("box.t = mine.torch.ones(2)\n%ddp push box")
+    assert ranks.assert_equal("box.t.tolist()") == [1, 1]

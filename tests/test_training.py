@@ -155,6 +155,11 @@ def test_loader_shards_like_distributed_sampler_and_advances(pair):
     assert passes(pair) == [[0, 2, 4], [1, 3]]
 
 
+def test_a_loader_made_in_each_epoch_still_advances(pair):
+    pair.ddp("data = range(40)\norders = [list(dn.loader(data, shuffle=True)) for _ in range(3)]")
+    assert pair.values("len(set(map(str, orders)))") == [3, 3]
+
+
 def test_a_peek_on_one_rank_cannot_make_shards_overlap(pair):
     pair.ddp("dl = dn.loader(range(40), batch_size=4, shuffle=True)")
     for code, flags in [("next(iter(dl))", "--ranks 1"), ("if rank == 0: next(iter(dl))", "")]:

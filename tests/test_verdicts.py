@@ -245,3 +245,14 @@ def test_a_cell_that_destroys_the_group_leaves_a_new_one(ranks):
     ranks.ddp("dist.destroy_process_group()")
     ranks.assert_sums()
     ranks.assert_trains_on()
+
+
+def test_an_unrelated_thread_and_an_odd_tag_change_nothing(ranks):
+    ranks.ddp("""
+import enum
+Tag = enum.IntEnum('Tag', 'A')
+def monitor():
+    while dist.is_available() and not os.path.exists('enough'): time.sleep(0.05)
+threading.Thread(target=monitor, daemon=True).start()""")
+    ranks.fault("if rank == 1: dist.send(x, 0, tag=Tag.A)", "deadlock", [0])
+    ranks.open("enough")

@@ -1,6 +1,7 @@
 """`Cluster`, `start` and `current`."""
 
 import atexit
+import contextlib
 import math
 import os
 import socket
@@ -88,7 +89,9 @@ class Cluster:
     def push(self, values: Mapping[str, Any], /, *, ranks: Numbers | None = None) -> None:
         """Assign copies of these values, by name, on the ranks."""
         chosen = chosen_ranks(ranks, len(self._live.ranks))
-        transfer.push(self._ready(), values, chosen)
+        fleet = self._ready()
+        self._runner.update(chosen)
+        transfer.push(fleet, values, chosen)
 
     def pull(self, name: str, *, rank: int = 0) -> Any:
         """A copy of one rank's variable, on the CPU and without DDP or compile wrappers."""
@@ -114,6 +117,10 @@ class Cluster:
             raise ArgumentError(f"Rank {source} has no DDP model. Name the variables to sync.")
         deliveries = inventory.deliveries(wanted, source, held)
         fleet.call([source], "prepare_sync", deliveries=deliveries)
+        if any(delivery.whole for delivery in deliveries.values()):
+            fleet.call(
+                fleet.ranks, "renew_reducers"
+            )  # first, so that a failed sync changes nothing
         self._runner.run("sync", fleet.ranks, source=source, deliveries=deliveries)
         sent = dict.fromkeys([*wanted, *(n for each in deliveries.values() for n in each.whole)])
         notes = [f"Synced {', '.join(sent)} from rank {source}."]
@@ -238,7 +245,13 @@ class Cluster:
         if not isinstance(code, str):
             raise ArgumentError(f"run takes code as text, not {code!r:.60}.")
         cell = Cell(code, self._label(), first_line)
-        return self._runner.run("cell", chosen, seconds(timeout, "--timeout"), cell=cell)[1]
+        outcomes, outputs = self._runner.run(
+            "cell", chosen, seconds(timeout, "--timeout"), cell=cell
+        )
+        if any(outcome.compiled for outcome in outcomes.values()):
+            with contextlib.suppress(ArgumentError, ClusterError):  # the cell itself has succeeded
+                self.splits()._show(opened=False)
+        return outputs
 
     def _ready(self) -> Fleet:
         fleet = self._live

@@ -220,6 +220,9 @@ class Fleet:
                 return False
             with contextlib.suppress(queue.Empty):
                 self._news.get(timeout=min(left, _TICK_SECONDS))
+            if error := self.switchboard.error:
+                self.switchboard.error = None
+                raise ClusterError(f"A message from the ranks was lost: {error!r}") from error
             if self.members[CONTROLLER].dead:
                 raise ClusterError(f"{self.obituary(CONTROLLER)}\nStart again with %ddp restart.")
         return True

@@ -11,7 +11,7 @@ from ddp_notebook.views.words import ranks_text, spans, unknown_name
 Inventory = Mapping[str, Variable]
 
 _OWN = ("rank", "local_rank", "device")
-_TRAINING = ("model", "optimizer", "scheduler", "scaler")
+_TRAINING = ("model", "holder", "optimizer", "scheduler", "scaler")
 
 
 def training_names(inventory: Inventory) -> list[str]:
@@ -25,7 +25,7 @@ def training_names(inventory: Inventory) -> list[str]:
         name
         for kind in _TRAINING
         for name, variable in inventory.items()
-        if variable.kind == kind and (kind == "scaler" or serves_a_model(name))
+        if variable.kind == kind and (kind in ("holder", "scaler") or serves_a_model(name))
     ]
 
 
@@ -53,7 +53,7 @@ def deliveries(
         for name in whole:  # grows as we go
             if (needed := offered[name].needs) and needed not in held and needed not in whole:
                 whole.append(needed)
-        in_place = tuple(name for name in names if name in held)
+        in_place = tuple(part for n in names if n in held for part in offered[n].parts or [n])
         return Delivery(tuple(whole), in_place, tuple(held.items()))
 
     return {rank: delivery(own) for rank, own in inventories.items() if rank != source}

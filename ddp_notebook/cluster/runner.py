@@ -23,7 +23,7 @@ from ddp_notebook.views.live import notebook_names, show_verdict
 from ddp_notebook.views.verdicts import verdict_text
 from ddp_notebook.views.words import ranks_text, spans
 
-_RESUME_SECONDS = 2.0
+_RESUME_SECONDS = 5.0
 _OUTPUT_LINES = 20
 
 
@@ -67,6 +67,11 @@ class Runner:
             if self._unfinished or self._group_lost:
                 raise ClusterError("\n".join(notes))
             self._announce(None, notes)
+
+    def update(self, ranks: Sequence[int]) -> None:
+        """Bring these ranks' folder and `sys.path` up to date, without a job."""
+        fleet, mirror = self._fleet, self._mirror
+        fleet.collect({r: fleet.submit(r, "catch_up", preamble=mirror.preamble(r)) for r in ranks})
 
     def replace(self, ranks: Sequence[int]) -> list[str]:
         """Kill these ranks and start others in their place. Returns what to tell the user."""
@@ -175,7 +180,7 @@ class Runner:
                 notes.append(self._mend(name, plan.source, plan.targets))
             elif plan.warning and (faulted or plan.suspect):
                 notes.append(plan.warning)
-            elif any(r.steps or r.writes for r in own.values()) and (
+            elif any(r.steps or r.prints != r.prints_before for r in own.values()) and (
                 found := divergence(name, own)
             ):
                 notes.append(found)

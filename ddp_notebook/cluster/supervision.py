@@ -189,7 +189,10 @@ class Supervision:
             return False
         self._wedged = self.released and seen.unchanged_for > _PATIENCE_SECONDS
         stalled = (self._stops or evidence.deaths) and seen.unchanged_for > _STALL_SECONDS
-        if (moving and not stalled) or (background and not (stalled and self._stops > 1)):
+        # A checkpoint that is being written outlasts one Interrupt, though not a death.
+        saving = any(snapshot.background_inside for snapshot in snapshots.values())
+        spared = saving and self._stops < 2 and not evidence.deaths
+        if ((moving or background) and not stalled) or spared:
             return False
         if not self.released:
             if not busy and not found:

@@ -36,6 +36,7 @@ class Switchboard:
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._woken, self._wake = os.pipe()
         self._thread = threading.Thread(target=self._run, name="ddp_notebook", daemon=True)
+        self.error: Exception | None = None
         self._thread.start()
 
     def attach(self, info: dict[str, Any]) -> None:
@@ -83,8 +84,11 @@ class Switchboard:
         while True:
             ready = dict(poller.poll())
             if self._side in ready:
-                identity, payload = self._side.recv_multipart()
-                self._receive(identity.decode(), pickle.loads(payload))
+                try:
+                    identity, payload = self._side.recv_multipart()
+                    self._receive(identity.decode(), pickle.loads(payload))
+                except Exception as error:  # whoever waits for that message must not wait for good
+                    self.error = error
             if self._woken in ready:
                 os.read(self._woken, 4096)
                 with contextlib.suppress(queue.Empty):

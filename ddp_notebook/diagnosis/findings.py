@@ -1,19 +1,129 @@
-"""Splits and buckets to findings."""
+"""Splits and buckets to findings, each with its fix."""
 
-from collections.abc import Mapping
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from ddp_notebook.records.splits import Finding, ModelSplits
+from ddp_notebook.views import flows
+from ddp_notebook.views.words import count, ranks_text, size
+
+_USE_WRAP = "Use ddp_notebook.wrap(model)"
+_LISTED = 3
 
 
-def findings(by_rank: Mapping[int, ModelSplits]) -> list[Finding]:
-    """What stands out, judged on the lowest rank."""
-    model = by_rank[min(by_rank)]
-    found = []
-    if not model.graphs:
-        why = "" if model.forwards else " The model has not run yet: run a training step first."
-        found.append(Finding("not-compiled", f"No graph went through DDPOptimizer.{why}"))
+def findings(
+    model: ModelSplits, variants: Sequence[tuple[list[int], ModelSplits]]
+) -> list[Finding]:
+    """What stands out about `model`, which is one of the ranks' variants."""
+    found = [*_compilation(model), *_cuts(model), *_tracing(model)]
+    if len(variants) > 1:
+        each = "; ".join(
+            f"{ranks_text(ranks)}: {count(sum(s.ops for s in flows.all_splits(m)), 'operation')} "
+            f"in {count(len(flows.all_splits(m)), 'split')}"
+            for ranks, m in variants
+        )
+        advice = "They may finish gradients in different orders, and wait on each other."
+        fix = "Look for a branch on the rank or on its data."
+        found.append(
+            Finding("ranks-differ", f"The ranks compiled different graphs ({each}). {advice} {fix}")
+        )
     if not model.final:
         found.append(
-            Finding("provisional", "The reducer settles its buckets in the second step. Run two.")
+            Finding(
+                "provisional",
+                "The buckets are provisional: the reducer settles them in the second training "
+                "step. Run two steps, then look again.",
+            )
         )
     return found
+
+
+def _compilation(model: ModelSplits) -> Iterator[Finding]:
+    fix = "Set torch._dynamo.config.optimize_ddp = True and wrap the model again."
+    if model.optimize_ddp.startswith("python_reducer"):
+        text = "The Python reducer is on, so DDPOptimizer and these buckets are not used."
+        yield Finding("optimizer-off", f"{text} {fix}")
+        return
+    if model.optimize_ddp != "ddp_optimizer" or any(not graph.caps for graph in model.graphs):
+        text = "DDPOptimizer is off, so no all-reduce starts until a whole graph's backward ends."
+        yield Finding("optimizer-off", f"{text} {fix}")
+    if not model.graphs:
+        yield Finding("not-compiled", f"Nothing was compiled under DDP. {_why_not(model)}")
+    elif any(graph.reused for graph in model.graphs):
+        yield Finding(
+            "reused",
+            "These splits come from an earlier compile with other settings, since Dynamo's cache "
+            f"ignores DDP's. {_USE_WRAP}, or call torch._dynamo.reset() before compiling.",
+        )
+
+
+def _why_not(model: ModelSplits) -> str:
+    if not model.forwards:
+        return "The model has not run yet, and its first forward compiles it. Run a training step."
+    if model.wrapping == "eager":
+        return f"This is plain DDP. {_USE_WRAP} to compile it."
+    if model.breaks:
+        return "Dynamo gave up on forward, as it does at a graph break inside a loop. Remove it."
+    if model.root and model.wrapping != "wrap":
+        return f"torch.compile silently skips a bare nn.{model.root} here. {_USE_WRAP} instead."
+    if model.cached_elsewhere:
+        return (
+            "Dynamo reused code from when this class was compiled without DDP, which is not split. "
+            f"{_USE_WRAP}, or call torch._dynamo.reset() before compiling."
+        )
+    return (
+        "Dynamo is disabled, skipped forward, or has reached its recompile limit. "
+        "Run torch._logging.set_logs(graph_breaks=True, recompiles=True) and wrap again."
+    )
+
+
+def _cuts(model: ModelSplits) -> Iterator[Finding]:
+    splits = flows.all_splits(model)
+    if not model.graphs or not all(graph.caps for graph in model.graphs):
+        return
+    if len(splits) == len(model.graphs):
+        largest = max(split.bytes for split in splits)
+        yield Finding(
+            "single-split",
+            f"Too small to split: no graph holds more than one cap's worth ({size(largest)} of "
+            f"parameters; the first cap is {size(model.graphs[0].caps[0])}). Communication this "
+            "small rarely matters. To overlap it anyway, wrap with a smaller bucket_cap_mb.",
+        )
+    distances = flows.boundary_distances(model) if model.final else []
+    if far := [distance for distance in distances if distance > max(model.caps) / 10]:
+        if not model.rebuilds:
+            fix = "With find_unused_parameters, buckets follow the order in which parameters were "
+            fix += "defined. Add static_graph=True if every step uses the same ones."
+        elif model.wrapping != "wrap":
+            fix = f"{_USE_WRAP}, which lines them up."
+        else:
+            fix = "This graph allows no better at this cap. Try another bucket_cap_mb."
+        yield Finding(
+            "misaligned",
+            f"{len(far)} of {count(len(model.buckets), 'bucket')} end inside a split, up to "
+            f"{size(max(far))} from a cut. Gradients that are ready then wait for more of "
+            f"backward. {fix}",
+        )
+
+
+def _tracing(model: ModelSplits) -> Iterator[Finding]:
+    for each in model.breaks[:_LISTED]:
+        yield Finding(
+            "graph-break",
+            f"Your code breaks the graph at {each.source} ({each.reason}). Each graph is split by "
+            "itself. Move that line out of forward; compile={'fullgraph': True} says more.",
+        )
+    if len(model.breaks) > _LISTED:
+        yield Finding("graph-break", f"There are {len(model.breaks) - _LISTED} more graph breaks.")
+
+    graphs = {(g.frame, g.compile): g for g in (*model.other_graphs, *model.graphs)}
+    versions = Counter(frame for frame, _ in graphs)
+    if again := sum(versions.values()) - len(versions):
+        latest = max((g for g in graphs.values() if versions[g.frame] > 1), key=lambda g: g.compile)
+        reason = re.sub(r"^\S+: |\s+#.*", "", latest.recompile_reason) or "no reason was recorded"
+        if "size mismatch" in reason:
+            fix = "Keep shapes fixed (drop_last=True), or pass compile={'dynamic': True}."
+        else:
+            fix = "One recompile for evaluation is normal. Otherwise keep that value fixed."
+        yield Finding("recompiled", f"Recompiled {count(again, 'time')}, last for: {reason}. {fix}")

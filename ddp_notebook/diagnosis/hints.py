@@ -17,6 +17,23 @@ _BY_MESSAGE = {
         "A tensor is on the wrong device. Each rank has its own, in the variable `device`: move "
         "inputs with x.to(device), and make new tensors with device=device."
     ),
+    r"First bucket should be smaller": (
+        "Stock DDPOptimizer cannot take a bucket_cap_mb under 1. Use 1 or more, or "
+        "ddp_notebook.wrap(model, bucket_cap_mb=...), which takes any."
+    ),
+    r"'(float|int|bool)' object has no attribute 'meta'": (
+        "A Python number that changes between steps crosses one of DDPOptimizer's cuts, which "
+        "Inductor cannot compile. Keep it in a tensor (a buffer, updated with fill_), or set "
+        "torch._dynamo.config.optimize_ddp = False and wrap again."
+    ),
+    r"set_runtime_stats_and_log": (
+        "fullgraph=True cannot trace DDP's own forward. Use "
+        "ddp_notebook.wrap(model, compile={'fullgraph': True}), which compiles inside DDP."
+    ),
+    r"expect_autograd_hooks_": (
+        "With static_graph=True, the first step must not be under no_sync(). Wrap again, and run "
+        "one ordinary step first."
+    ),
     r"device-side assert|illegal memory access": (
         "This error ends the rank's CUDA context. Replace the rank with %ddp restart --ranks R."
     ),

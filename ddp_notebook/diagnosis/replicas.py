@@ -22,10 +22,12 @@ class Mending:
 def mending(name: str, replicas: Replicas, *, cut_short: bool) -> Mending:
     """Undo only what the fault did. `cut_short` means that we stopped the ranks ourselves."""
     by_hand = cut_short and not any(r.steps or r.mid_step for r in replicas.values())
+    by_hand &= bool(_first_difference({rank: r.prints for rank, r in replicas.items()}))
 
     def progress(rank: int) -> tuple[int, int]:
         replica = replicas[rank]
-        return replica.writes if by_hand and replica.forwards else replica.steps, replica.schedule
+        # Writes through `.data` are not counted, but a rank that has made them goes on to forward.
+        return (replica.writes, replica.forwards) if by_hand else (replica.steps, replica.schedule)
 
     sound = [rank for rank, r in sorted(replicas.items()) if not (r.mid_step or r.aborted)]
     if not sound:

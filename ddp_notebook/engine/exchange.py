@@ -16,13 +16,13 @@ from ddp_notebook.training.wrapping import unwrap
 class Exchange:
     """A push has two phases, so that it is assigned on every rank or on none."""
 
-    def __init__(self, variables: Variables) -> None:
-        self._variables = variables
+    def __init__(self, variables: Variables, device: torch.device) -> None:
+        self._variables, self._device = variables, device
         self._staged: Mapping[str, Any] = {}
 
     def stage(self, names: list[str], pickled: bytes) -> None:
         """Load pushed values, one after another from one stream."""
-        unpickler, staged = pickle.Unpickler(io.BytesIO(pickled)), {}
+        unpickler, staged = _Loader(pickled, self._device), {}
         self._staged = {}
         for name in names:
             try:
@@ -50,6 +50,23 @@ class Exchange:
                 f"{name} cannot be pickled ({error}). Pull the part of it that you need."
             ) from None
         return buffer.getvalue()
+
+
+class _Loader(pickle.Unpickler):
+    """Puts what was on the notebook's GPU on this rank's device, and not all on the same one."""
+
+    def __init__(self, pickled: bytes, device: torch.device) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._device = device
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return lambda data: torch.load(io.BytesIO(data), self._place, weights_only=False)
+        return super().find_class(module, name)
+
+    def _place(self, storage: Any, location: str) -> Any:
+        on_cpu = "cpu" in (location, self._device.type)
+        return storage if on_cpu else storage.to(device=self._device)
 
 
 class _PlainPickler(cloudpickle.Pickler):  # type: ignore[misc]

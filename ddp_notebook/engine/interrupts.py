@@ -96,14 +96,13 @@ class Interrupts:
             )
             self._pokes.put(0)
 
-    def release(self, job: int, *, at_once: bool) -> None:
-        """End the job at its next wait, forward or step, or `at_once` as its call returns."""
+    def release(self, job: int) -> None:
+        """End the job as soon as its present call returns, perhaps with garbage."""
         if job == self._job and job != self._released:
             self._released = job
-            if at_once:
-                self._order = _Order(job, Freed, 0, time.monotonic() + _DELICATE_SECONDS)
-                # From this thread, so that it is pending before the caller lets the wait return.
-                signal.pthread_kill(threading.main_thread().ident or 0, _POKE)
+            self._order = _Order(job, Freed, 0, time.monotonic() + _DELICATE_SECONDS)
+            # From this thread, so that it is pending before the caller lets the wait return.
+            signal.pthread_kill(threading.main_thread().ident or 0, _POKE)
 
     def guard(self) -> None:
         """Raise if the running job was released, since its collectives may have given garbage."""

@@ -50,9 +50,9 @@ class Jobs:
     async def run(self, job: int, preamble: Preamble, work: Callable[[], Any]) -> Outcome:
         """Run `work`, which may be a coroutine function."""
         self._release_frames()
-        self._catch_up(preamble)
+        self.catch_up(preamble)
         self._replicas.begin_job()
-        value = None
+        value, compiled = None, _last_compile()
         with self._interrupts.during(job):
             self._running = True
             try:
@@ -64,14 +64,19 @@ class Jobs:
                 self._error, value = error, None
             self._running = False
         internals.leave_forward()
-        self._group.remember()
+        try:
+            return self._outcome(job, value, compiled=_last_compile() > compiled)
+        except Exception as error:  # a lost CUDA context fails here too: keep the first error
+            return Outcome(Snapshot(broken=True), failure=tracebacks.describe(self._error or error))
 
+    def _outcome(self, job: int, value: Any, *, compiled: bool) -> Outcome:
+        self._group.remember()
         raised = self._error
         failure = self._describe(raised) if raised else None
         self._ledger.failed |= bool(failure and failure.transport)
-        self.unfinished_backward = not all(
-            internals.reducer_is_idle(w.ddp) for w in watching.live()
-        )
+        halfway = [each for each in watching.live() if not internals.reducer_is_idle(each.ddp)]
+        self.unfinished_backward = bool(halfway)
+        self._replicas.note_unfinished(halfway)
         # These frames hold the group, and a recovery is quicker when nothing does.
         _clear_frames(raised, under=os.path.dirname(dist.__file__))
         stopped = isinstance(raised, KeyboardInterrupt | asyncio.CancelledError | Freed)
@@ -82,7 +87,8 @@ class Jobs:
             stopped=stopped and self._interrupts.was_stopped(job),
             epochs=self._variables.epochs(),
             # After an error the device may be stuck, and reading checksums would block.
-            replicas={} if raised else self._replicas.changed(),
+            replicas={} if raised else self._replicas.survey(self._replicas.touched()),
+            compiled=compiled,
             trained=bool(self._replicas.touched()),
         )
 
@@ -97,7 +103,7 @@ class Jobs:
             # The CPU runs ahead: a step may already be queued behind the stuck collective.
             pending = any(not op.done for op in self._ledger.operations(places=False))
             self._replicas.aborted |= pending
-        self._interrupts.release(job, at_once=not self._group.on_device)
+        self._interrupts.release(job)
 
     def _broken(self) -> bool:
         return self._ledger.failed or self.unfinished_backward or not dist.is_initialized()
@@ -106,7 +112,7 @@ class Jobs:
         failure = tracebacks.describe(error)
         latest = max(watching.live(), key=lambda each: each.last_forward, default=None)
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        inside = [f.f_locals["self"] for f in frames if f.f_code.co_name == "_pre_forward"]
+        inside = [f.f_locals.get("self") for f in frames if f.f_code.co_name == "_pre_forward"]
         watched = watching.find(inside[-1]) if inside else latest
         names = watched.names() if watched else {}
         hidden = re.search(
@@ -135,12 +141,17 @@ class Jobs:
             if exhausted:
                 gc.collect()  # slow, but those frames may have held cycles
 
-    def _catch_up(self, preamble: Preamble) -> None:
+    def catch_up(self, preamble: Preamble) -> None:
+        """Follow what has changed in the notebook."""
         if preamble.cwd is not None:
             with contextlib.suppress(OSError):
                 os.chdir(preamble.cwd)
         sys.path[:0] = [entry for entry in preamble.path if entry not in sys.path]
         self._variables.set_epochs(preamble.epochs)
+
+
+def _last_compile() -> int:
+    return max((watched.compiled for watched in watching.live()), default=0)
 
 
 def _clear_frames(error: BaseException | None, under: str = "") -> None:

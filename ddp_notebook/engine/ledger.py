@@ -52,7 +52,7 @@ class Ledger:
         # How far each group's sequence number has run ahead of the recorder's numbering.
         self._lead: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._transfers: weakref.WeakKeyDictionary[Any, Operation] = weakref.WeakKeyDictionary()
-        self._unwaited: dict[Operation, None] = {}
+        self._unwaited: dict[Operation, Any] = {}  # with its Work, if only that can tell its end
         self._gates: Counter[Lane] = Counter()
         self.sent: Counter[Route] = Counter()
         self.received: Counter[Route] = Counter()
@@ -80,6 +80,9 @@ class Ledger:
                 )
             )
         ]
+        for operation, work in list(self._unwaited.items()):
+            if work is not None and work.is_completed():
+                self._unwaited.pop(operation, None)
         pending = [i for i, (entry, _) in enumerate(entries) if not _done(entry)]
         kept = {*range(len(entries))[-_LATEST:], *pending[:_UNWAITED]}
         return (*(self._read(*entries[i]) for i in sorted(kept)), *list(self._unwaited))
@@ -157,24 +160,35 @@ class Ledger:
 
     def _transfer(self, kind: str) -> Callable[..., Any]:
         def issue(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-            with self._not_a_collective(group):
-                work = original(group, *args, **kwargs)
             if (known := c10d.live_groups().get(group)) is None:
-                return work
-            lane, numbers = Lane(*known), [*args[1:], *kwargs.values()]
+                return original(group, *args, **kwargs)
+            lane, numbers = Lane(*known), [int(each) for each in (*args[1:], *kwargs.values())]
             peer = None if kind == "any" else lane.members[numbers[0]]
-            tag = numbers[-1] if c10d.backend_of(group) == "gloo" else 0  # NCCL ignores tags
+            queued = c10d.backend_of(group) != "gloo"  # on a stream, and with no tags
+            tag = 0 if queued else numbers[-1]
             if kind == "send" and peer is not None:
                 route, counts = Route(lane, self._rank, peer, tag), self.sent
             else:
                 route, counts = Route(lane, peer, self._rank, tag), self.received
             counts[route] += 1
             operation = self._here("send" if kind == "send" else "recv", lane, counts[route])
-            operation = replace(operation, route=route)
-            self._unwaited[operation] = None
+            operation, thread = replace(operation, route=route), threading.get_ident()
+            if queued:  # NCCL connects on first use, and blocks until the peer does too
+                self.waiting[thread] = next(self._serial), operation
+            try:
+                with self._not_a_collective(group):
+                    work = original(group, *args, **kwargs)
+            except BaseException:
+                counts[route] -= 1
+                raise
+            finally:
+                self.waiting.pop(thread, None)
+            if queued and work is None:  # part of a batch, which we cannot follow
+                return work
+            self._unwaited[operation] = work if queued else None
             if len(self._unwaited) > _UNWAITED:
                 del self._unwaited[next(iter(self._unwaited))]
-            if work is not None:
+            if not queued:
                 self._transfers[work] = operation
             if kind == "any":
                 self._from_anyone[work] = self._began_ns

@@ -2,9 +2,11 @@
 
 import inspect
 import os
+import re
 import sys
 import threading
 import time
+from dataclasses import replace
 from types import CodeType, FrameType
 
 import torch
@@ -25,10 +27,11 @@ _ACTIVITIES = {
     "loading data": os.path.join(_TORCH, "utils", "data", "dataloader.py"),
     "importing": "<frozen importlib._bootstrap>",
 }
-_COMMUNICATING_NAMES = {
-    *("dist", "distributed", "backward", "barrier", "all_reduce", "broadcast", "all_gather"),
-    *("isend", "irecv", "all_gather_object", "broadcast_object_list", "dcp"),
-}
+_COMMUNICATING_NAME = re.compile(
+    r"(all_(reduce|gather|to_all)|reduce_scatter|broadcast_object|(send|recv|gather|scatter)_object"
+    r").*|(monitored_)?barrier|backward|broadcast|isend|irecv|dcp"
+)
+_PLAIN_NAMES = {"send", "recv", "reduce", "gather", "scatter"}  # count only beside `dist`
 
 
 class Observer:
@@ -80,6 +83,8 @@ class Observer:
         pending = [operation for operation in operations if not operation.done]
         if not detailed or (main not in waiting and not pending):
             wait = None
+        elif wait and self._on_device and main not in waiting and all(op.route for op in pending):
+            wait = replace(wait, operation=pending[0])  # the stream is held up by a transfer
 
         kinds = (wait.call or (wait.operation or pending[0]).kind,) if wait and pending else ()
         return Snapshot(
@@ -94,6 +99,11 @@ class Observer:
                 if thread != main
             ),
             background_busy=bool(helpers),
+            background_inside=any(
+                _is_distributed(frame.f_code)
+                for thread in helpers
+                for frame in tracebacks.frames(tops.get(thread.ident or 0))
+            ),
             broken=broken,
             activity=" in ".join(["waiting", *kinds]) if wait else _activity(stack),
             place=tracebacks.users_place((f.f_code.co_filename, f.f_lineno) for f in stack),
@@ -167,21 +177,26 @@ def _activity(stack: list[FrameType]) -> str:
 
 
 def _may_communicate(thread: threading.Thread, top: FrameType | None) -> bool:
-    """Whether a thread is in torch.distributed, or in code that mentions it."""
+    """Whether a thread is in torch.distributed, or in code that names a collective."""
     frames = list(tracebacks.frames(top))
     timer = getattr(thread, "function", None) if isinstance(thread, threading.Timer) else None
     scopes = [(frame.f_code, frame.f_globals) for frame in frames]
     if inspect.isfunction(timer):
         scopes.append((timer.__code__, timer.__globals__))
     return any(
-        code.co_filename.startswith(_DISTRIBUTED)
+        _is_distributed(code)
         or (tracebacks.is_users(code.co_filename) and _mentions_communication(code, names, 2))
         for code, names in scopes
     )
 
 
+def _is_distributed(code: CodeType) -> bool:
+    return code.co_filename.startswith(_DISTRIBUTED)
+
+
 def _mentions_communication(code: CodeType, names: dict[str, object], depth: int) -> bool:
-    if not _COMMUNICATING_NAMES.isdisjoint(code.co_names):
+    used = set(code.co_names)
+    if any(map(_COMMUNICATING_NAME.fullmatch, used)) or ("dist" in used and used & _PLAIN_NAMES):
         return True
     callees = (names.get(name) for name in code.co_names if depth)
     return any(

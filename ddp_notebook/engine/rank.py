@@ -54,7 +54,7 @@ class Rank:
         jobs = self._jobs = Jobs(group, ledger, interrupts, variables, replicas)
         jobs.observer.ignore_present_threads()
         syncing = Syncing(spec.rank, group, variables, replicas)
-        exchange = Exchange(variables)
+        exchange = Exchange(variables, group.device)
 
         shell.user_ns.update(
             rank=spec.rank,
@@ -84,6 +84,8 @@ class Rank:
             "rebind": self._rebind,
             "abandon_step": self._abandon_step,
             "prepare_sync": syncing.prepare,
+            "renew_reducers": syncing.renew_reducers,
+            "catch_up": jobs.catch_up,
             "survey": replicas.survey,
             "inventory": variables.inventory,
             "splits": variables.splits,

@@ -36,6 +36,7 @@ def rebind(successors: Mapping[Any, Any], variables: Variables) -> list[str]:
     for watched in watching.live():
         if id(watched.ddp.process_group) not in stale:
             watched.renew_reducer()
+            watched.ddp.require_forward_param_sync = watched.ddp.require_backward_grad_sync = True
     if not _held_elsewhere(successors):
         return []
     return [name for name, value in variables.public().items() if _holds(value, stale)]

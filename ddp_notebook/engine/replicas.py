@@ -103,19 +103,15 @@ class Replicas:
         """The models that this job has trained."""
         return [watched for watched in watching.live() if watched in self._diaries]
 
-    def changed(self) -> dict[str, Replica]:
-        """A report on each model whose weights this job has updated."""
-        changed = [
-            watched
-            for watched in self.touched()
-            if self._diaries[watched].steps or self._diaries[watched].versions != _versions(watched)
-        ]
-        return self.survey(changed) if changed else {}
+    def note_unfinished(self, models: Iterable[Watched]) -> None:
+        """These are halfway through a backward, whose forward may have been in an earlier job."""
+        for watched in models:
+            self._diaries.setdefault(watched, _Diary({}, _versions(watched), forwards=1))
 
-    def survey(self, among: Iterable[Watched] | None = None) -> dict[str, Replica]:
+    def survey(self, among: list[Watched] | None = None) -> dict[str, Replica]:
         """A report on each model."""
-        models = self.models()
-        wanted = list(models.values() if among is None else among)
+        wanted = watching.live() if among is None else among
+        models = self.models() if wanted else {}
         return {
             name: self._report(watched) for name, watched in models.items() if watched in wanted
         }
@@ -145,16 +141,17 @@ class Replicas:
     def _report(self, watched: Watched) -> Replica:
         now = {name: int(checksum(p)) for name, p in managed(watched).items()}
         diary = self._diaries.get(watched) or _Diary({}, _versions(watched))
+        before = {name: int(total) for name, total in diary.before.items()} or now
         companions = self.companions(watched).values()
         return Replica(
             members=c10d.live_groups().get(watched.ddp.process_group, ("", ()))[1],
             prints=now,
-            prints_before={name: int(total) for name, total in diary.before.items()} or now,
+            prints_before=before,
             steps=diary.steps,
             writes=_versions(watched) - diary.versions,
             schedule=sum(getattr(value, "last_epoch", 0) for value in companions),
             mid_step=bool(diary.stepping),
-            aborted=self.aborted and bool(diary.steps or diary.versions != _versions(watched)),
+            aborted=self.aborted and (diary.steps > 0 or before != now),
             forwards=diary.forwards,
             unsynced_step=diary.unsynced_step,
             rates=tuple(
@@ -177,9 +174,9 @@ class Replicas:
             diary.synced = watched.ddp.require_backward_grad_sync
 
     @never_compile
-    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return
+            return None
         self._guard()
         if optimizer not in self._served:
             self._stepped[optimizer] = None
@@ -188,6 +185,28 @@ class Replicas:
             self._served[optimizer] = [self._diary(watched) for watched in models]
         for diary in self._served[optimizer]:
             diary.stepping.add(id(optimizer))
+        if callable(kwargs.get("closure")):
+            return args, {
+                **kwargs,
+                "closure": self._before_any_update(optimizer, kwargs["closure"]),
+            }
+        if len(args) == 2 and callable(args[1]):
+            return (args[0], self._before_any_update(optimizer, args[1])), kwargs
+        return None
+
+    def _before_any_update(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        """A step that fails in the first call of its closure has not changed anything yet."""
+        diaries = list(self._served[optimizer])
+
+        def call() -> Any:
+            for diary in diaries:
+                diary.stepping.discard(id(optimizer))
+            loss = closure()
+            while diaries:
+                diaries.pop().stepping.add(id(optimizer))
+            return loss
+
+        return call
 
     @never_compile
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:

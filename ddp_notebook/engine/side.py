@@ -24,9 +24,10 @@ def serve(spec: RankSpec, handlers: Mapping[str, Callable[..., Any]]) -> None:
         while True:
             request: Request = pickle.loads(socket.recv())
             try:
-                reply = Reply(request.id, handlers[request.handler](**request.arguments))
+                value = handlers[request.handler](**request.arguments)
+                reply = pickle.dumps(Reply(request.id, value))
             except Exception:
-                reply = Reply(request.id, error=traceback.format_exc())
-            socket.send(pickle.dumps(reply))
+                reply = pickle.dumps(Reply(request.id, error=traceback.format_exc()))
+            socket.send(reply)
 
     threading.Thread(target=run, name="ddp_notebook-side", daemon=True).start()

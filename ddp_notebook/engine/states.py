@@ -14,9 +14,17 @@ from ddp_notebook.training import internals, watching
 Shared = Callable[[torch.Tensor], bool]
 
 
-def not_private(parameter: torch.Tensor) -> bool:
-    """Whether a parameter is neither a shard nor one that a DDP model ignores."""
-    return type(parameter) is torch.nn.Parameter and not internals.is_ignored(parameter)
+def not_private() -> Shared:
+    """Tells the parameters that are neither shards nor ignored by a DDP model."""
+    ignored = {
+        id(parameter)
+        for watched in watching.live()
+        for name, parameter in watched.ddp.module.named_parameters()
+        if name in watched.ddp.parameters_to_ignore
+    }
+    return lambda tensor: (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter) and id(tensor) not in ignored
+    )
 
 
 def read(value: Any, shared: Shared) -> Any:
@@ -71,12 +79,8 @@ def write(value: Any, state: Any) -> None:
 def _tensors(module: torch.nn.Module) -> Mapping[str, torch.Tensor]:
     if watched := watching.find(module):
         return managed(watched)
-    state = module.state_dict(keep_vars=True)
-    return {
-        internals.plain_name(name): tensor
-        for name, tensor in state.items()
-        if type(tensor) is torch.Tensor or (torch.is_tensor(tensor) and not_private(tensor))
-    }
+    state, shared = module.state_dict(keep_vars=True), not_private()
+    return {internals.plain_name(name): tensor for name, tensor in state.items() if shared(tensor)}
 
 
 def _update(target: dict[str, Any], source: Mapping[str, Any]) -> None:

@@ -60,15 +60,17 @@ class Syncing:
             for watched in watching.live():
                 if watched not in known:
                     internals.move_wrapper(watched.ddp, self._device)
-        if any(delivery.whole for delivery in deliveries.values()):
-            # A new reducer starts with one bucket, so its peers must start again too.
-            for watched in watching.live():
-                watched.renew_reducer()
+
+    def renew_reducers(self) -> None:
+        """A model that has just arrived starts with one bucket, so its peers must start again."""
+        for watched in watching.live():
+            watched.renew_reducer()
+            watched.ddp.require_forward_param_sync = True
 
     def _pack(self, delivery: Delivery) -> parcels.Parcel:
         get, namespace = self._variables.get, self._variables.namespace
         whole = {name: get(name) for name in delivery.whole}
-        state = {name: states.read(get(name), states.not_private) for name in delivery.in_place}
+        state = {name: states.read(get(name), states.not_private()) for name in delivery.in_place}
         references = self._references(delivery, whole)
         try:
             return parcels.pack((whole, state), namespace, references)

@@ -12,7 +12,7 @@ from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.jobs import Epoch
 from ddp_notebook.records.snapshots import Variable
 from ddp_notebook.records.splits import ModelSplits
-from ddp_notebook.training import internals, loading, splits, watching
+from ddp_notebook.training import internals, loading, watching
 from ddp_notebook.views.words import unknown_name
 
 _MEMBERS = 64  # anything longer is data
@@ -21,7 +21,7 @@ _MEMBERS = 64  # anything longer is data
 def kind_of(value: Any) -> str:
     """One of `Variable`'s kinds. It goes by type, so no property of the user's is run."""
     kind = type(value)
-    if issubclass(kind, torch.nn.Module):
+    if issubclass(kind, torch.nn.Module) and "_modules" in vars(value):  # else it is half made
         if isinstance(internals.uncompiled(value), DistributedDataParallel):
             return "model"
         return "sharded" if any(map(internals.is_shard, value.parameters())) else "module"
@@ -65,9 +65,10 @@ class Variables:
 
     def get(self, name: str) -> Any:
         """A variable's value."""
-        if name not in self.namespace:
+        known = self.namespace if name in self.namespace else self.trainers()
+        if name not in known:
             raise ArgumentError(unknown_name(name, self.public()))
-        return self.namespace[name]
+        return known[name]
 
     def trainers(self) -> dict[str, Any]:
         """Modules, optimizers, schedulers and scalers: in variables, or one level inside them."""
@@ -111,7 +112,13 @@ class Variables:
                 return next((owners[each] for each in ids if each in owners), None)
             return owners.get(id(value.optimizer)) if kinds[name] == "scheduler" else None
 
-        return {name: Variable(kinds[name], needs(name, value)) for name, value in public.items()}
+        found = {name: Variable(kinds[name], needs(name, value)) for name, value in public.items()}
+        inner = {n: kind_of(v) for n, v in self.trainers().items() if n not in public}
+        for name in public:
+            own = {n: kind for n, kind in inner.items() if n.startswith((f"{name}.", f"{name}["))}
+            if "model" in own.values():
+                found[name] = Variable("holder", parts=tuple(n for n in own if own[n] != "sharded"))
+        return found
 
     def splits(self, name: str | None) -> ModelSplits:
         """What was done to the named model, or to the one compiled last."""
@@ -129,7 +136,14 @@ class Variables:
                     f"{name!r} is a {type(value).__name__}, not a DDP model. "
                     "Wrap a module with ddp_notebook.wrap first."
                 )
-        return splits.record(watched, name or self.name_of(watched))
+        from ddp_notebook.training import splits  # not sooner: it imports Dynamo
+
+        # A compiled module that is not itself the wrapper's module has the wrapper inside it.
+        outside = any(
+            value is not watched.ddp and internals.uncompiled(value) is watched.ddp
+            for value in self.trainers().values()
+        )
+        return splits.record(watched, name or self.name_of(watched), compiled_outside=outside)
 
     def epochs(self) -> dict[str, Epoch]:
         """Each live loader's next epoch."""
@@ -137,6 +151,7 @@ class Variables:
 
     def set_epochs(self, epochs: Mapping[str, Epoch]) -> None:
         """Take the epochs that the ranks have agreed on."""
+        loading.passes.clear()
         for key, sampler in self._samplers().items() if epochs else ():
             sampler.next_epoch = epochs.get(key, sampler.next_epoch)
 

@@ -57,7 +57,7 @@ def sync(shell: InteractiveShell, names: list[str], source: int | None) -> None:
 
 
 def splits(shell: InteractiveShell, name: str | None) -> None:
-    show(api.current().splits(name))
+    api.current().splits(name)._show(opened=True)
 
 
 def logs(shell: InteractiveShell, rank: int | None) -> None:

@@ -72,5 +72,6 @@ class Outcome:
     failure: Failure | None = None
     stopped: bool = False  # the failure is one that we caused
     epochs: dict[str, Epoch] = field(default_factory=dict)
-    replicas: dict[str, Replica] = field(default_factory=dict)  # those whose weights changed
+    replicas: dict[str, Replica] = field(default_factory=dict)  # those that it trained
+    compiled: bool = False  # it compiled some DDP model
     trained: bool = False  # some model ran a forward with gradients, or was stepped

@@ -57,6 +57,7 @@ class Snapshot:
     wait: Wait | None = None  # the main thread's
     background_waits: tuple[Wait, ...] = ()
     background_busy: bool = False  # another thread is running, and may communicate
+    background_inside: bool = False  # and it is in torch.distributed, as async_save is
     broken: bool = False  # its group has failed or is gone, or a reducer stopped halfway
     activity: str = field(default="", compare=False)
     place: str = field(default="", compare=False)
@@ -103,5 +104,6 @@ class Replica:
 class Variable:
     """What `sync` needs to know about a name."""
 
-    kind: str  # model, module, optimizer, sharded, scheduler, scaler or value
+    kind: str  # model, module, optimizer, sharded, scheduler, scaler, holder or value
     needs: str | None = None  # the variable that it points into
+    parts: tuple[str, ...] = ()  # a holder's models, optimizers and the like, as `trainer.model`

@@ -1,6 +1,31 @@
-"""What DDPOptimizer and the reducer did to one model on one rank."""
+"""What Dynamo, DDPOptimizer and the reducer did to one model on one rank."""
 
 from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Node:
+    """One operation of a graph."""
+
+    name: str
+    op: str
+    module: str  # within the module that the graph starts in
+    value: str  # dtype and shape
+    source: str  # the user's line
+    args: tuple[int, ...]  # positions of the nodes that it reads
+    reads: tuple[int, ...]  # positions of the graph's inputs that it reads
+    counted: tuple[int, ...]  # those that DDPOptimizer looks at: plain positional arguments
+    split: int
+    output: bool
+
+
+@dataclass(frozen=True)
+class Input:
+    """A parameter, a buffer or data."""
+
+    name: str
+    value: str
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -10,6 +35,16 @@ class Split:
     params: tuple[str, ...]
     bytes: int  # as DDPOptimizer counted them: a parameter once for each use
     ops: int
+    extended: int = 0  # operations added beyond the cap, so that it has an output
+    code: str = ""
+
+
+@dataclass(frozen=True)
+class Break:
+    """A place in the user's code that Dynamo could not trace."""
+
+    reason: str
+    source: str
 
 
 @dataclass(frozen=True)
@@ -17,6 +52,26 @@ class Graph:
     """One of Dynamo's graphs, with its splits in forward order."""
 
     splits: tuple[Split, ...]
+    nodes: tuple[Node, ...] = ()
+    inputs: tuple[Input, ...] = ()
+    module: str = ""  # where in the model it starts
+    frame: int = 0  # the same for recompiles of one function
+    compile: int = 0  # 0 for the first
+    recompile_reason: str = ""
+    ends_at: Break | None = None
+    caps: tuple[int, ...] = ()  # DDPOptimizer's, in bytes, or none if it did not run
+    reused: bool = False  # compiled for a wrapper whose settings were different
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A parameter or a buffer of the model."""
+
+    name: str
+    value: str
+    bytes: int
+    role: str  # reduced, ignored, frozen or buffer
+    aliases: tuple[str, ...] = ()  # its other names, if it is tied
 
 
 @dataclass(frozen=True)
@@ -34,10 +89,18 @@ class ModelSplits:
     name: str
     graphs: tuple[Graph, ...]
     buckets: tuple[Bucket, ...]
-    ignored: tuple[str, ...]
-    cap_bytes: int
-    final: bool  # the reducer will not rebuild its buckets
-    forwards: int
+    parameters: tuple[Parameter, ...]
+    caps: tuple[int, ...]  # the reducer's, in bytes. The last one repeats.
+    other_graphs: tuple[Graph, ...] = ()  # compiled too, but not run by the latest forward
+    breaks: tuple[Break, ...] = ()
+    final: bool = True  # the reducer will not rebuild its buckets
+    forwards: int = 0
+    wrapping: str = "wrap"  # wrap, compile outside, compile inside, or eager
+    root: str = ""  # the module's class, if it is one of torch's own
+    cached_elsewhere: bool = False  # its forward has compiled code that we did not see made
+    optimize_ddp: str = "ddp_optimizer"
+    rebuilds: bool = True
+    wrap_arguments: str = ""  # wrap's keywords that keep its other settings
 
 
 @dataclass(frozen=True)
@@ -46,3 +109,14 @@ class Finding:
 
     code: str
     message: str
+
+
+@dataclass(frozen=True)
+class Flow:
+    """Parameters whose gradients one split finishes and one bucket carries."""
+
+    split: int | None  # counted across the graphs; None if they are in no graph
+    bucket: int
+    params: tuple[str, ...]
+    bytes: int
+    waits_for: int | None = None  # a split whose backward comes later, and holds the bucket up

@@ -1,51 +1,145 @@
 """What `%ddp splits` shows."""
 
-import json
+import os
+import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ddp_notebook.diagnosis.findings import findings
+from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.splits import ModelSplits
 from ddp_notebook.reports.base import Report
-from ddp_notebook.views.tables import Part, Table
+from ddp_notebook.views import explorer, flows
+from ddp_notebook.views.live import notebook_shell
+from ddp_notebook.views.overview import overview
+from ddp_notebook.views.tables import Part, Table, as_html
 from ddp_notebook.views.words import size
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Splits(Report):
-    """DDPOptimizer's graph splits beside the reducer's buckets."""
+    """DDPOptimizer's graph splits beside the reducer's buckets.
+
+    Where ranks differ, every form but the explorer shows the lowest rank.
+    """
 
     def __init__(self, by_rank: Mapping[int, ModelSplits]) -> None:
-        self._model = by_rank[min(by_rank)]
-        self._findings = findings(by_rank)
+        variants = flows.variants(dict(by_rank))
+        self._variants = [
+            explorer.Variant(r, model, findings(model, variants)) for r, model in variants
+        ]
+        self._first = self._variants[0]
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain JSON data."""
-        model = asdict(self._model)
-        data = {key: model[key] for key in ("name", "graphs", "buckets", "ignored")}
-        return dict(json.loads(json.dumps({**data, "findings": list(map(asdict, self._findings))})))
+        model = self._first.model
+        return {
+            "name": model.name,
+            "graphs": [
+                {
+                    "splits": [
+                        {"params": list(s.params), "bytes": s.bytes, "ops": s.ops} for s in g.splits
+                    ]
+                }
+                for g in model.graphs
+            ],
+            "buckets": [{"params": list(b.params), "bytes": b.bytes} for b in model.buckets],
+            "ignored": [p.name for p in model.parameters if p.role == "ignored"],
+            "findings": [dict(vars(finding)) for finding in self._first.findings],
+        }
+
+    def plot(self) -> "Figure":
+        """The overview as a matplotlib figure."""
+        from ddp_notebook.views.overview_plot import figure
+
+        if shell := notebook_shell():  # without pyplot, IPython has not learnt to show figures
+            from IPython.core.pylabtools import select_figure_formats
+            from matplotlib.figure import Figure
+
+            if not any(Figure in each for each in shell.display_formatter.formatters.values()):
+                select_figure_formats(shell, {"png"})
+        return figure(overview(self._first.model), self._first.summary)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a stand-alone interactive page, which needs no network."""
+        if Path(path).suffix.lower() not in (".html", ".htm"):
+            raise ArgumentError(
+                f"save writes a page, so {os.fspath(path)!r} must end in .html. "
+                "For an image, use .plot().savefig(path)."
+            )
+        Path(path).write_text(
+            explorer.page(self._variants, as_html(self._tables())), encoding="utf-8"
+        )
+
+    def _repr_html_(self) -> str:
+        return self._html(f"ddpx-{uuid.uuid4().hex}", opened=True)
+
+    def _ipython_display_(self) -> None:
+        self._show(opened=True)
+
+    def _show(self, *, opened: bool) -> None:
+        """The static form, then the widget that takes its place where it can run."""
+        text = repr(self) if opened else f"{self._first.summary}. See %ddp splits."
+        if not notebook_shell():
+            print(text)
+            return
+        from IPython.display import display
+
+        identity = f"ddpx-{uuid.uuid4().hex}"
+        display({"text/plain": text, "text/html": self._html(identity, opened=opened)}, raw=True)
+        try:
+            from ddp_notebook.views.explorer_widget import ExplorerWidget
+        except ImportError:  # a hosted kernel without anywidget keeps the static form
+            return
+        display(ExplorerWidget(self._variants, identity, opened))
+
+    def _html(self, identity: str, *, opened: bool) -> str:
+        return explorer.static_html(
+            self._variants, as_html(self._tables()), identity, opened=opened
+        )
 
     def _parts(self) -> list[Part]:
-        model = self._model
-        parts: list[Part] = [
-            Table(
-                f"Splits of {model.name}, graph {number}, in forward order",
+        notes = (f"{finding.code}: {finding.message}" for finding in self._first.findings)
+        return [self._first.summary, *self._tables(), *notes]
+
+    def _tables(self) -> list[Part]:
+        model = self._first.model
+        parts: list[Part] = []
+        numbers = iter(range(len(flows.all_splits(model))))
+        for graph in model.graphs:
+            rows = [
                 [
-                    ["split", "size", "ops", "parameters"],
-                    *(
-                        [i, size(s.bytes), s.ops, _few(s.params)]
-                        for i, s in enumerate(graph.splits)
-                    ),
-                ],
+                    next(numbers),
+                    size(s.bytes),
+                    f"{s.ops}{' (extended)' * bool(s.extended)}",
+                    _few(s.params),
+                ]
+                for s in graph.splits
+            ]
+            after = ", after a graph break" if parts else ""
+            parts.append(
+                Table(
+                    f"Splits, in forward order{after}",
+                    [["split", "size", "ops", "parameters"], *rows],
+                )
             )
-            for number, graph in enumerate(model.graphs)
+        waits = {
+            f.bucket: f"split {f.waits_for}" for f in flows.flows(model) if f.waits_for is not None
+        }
+        rows = [
+            [i, size(b.bytes), waits.get(i, "-"), _few(b.params)]
+            for i, b in enumerate(model.buckets)
         ]
-        rows = [[i, size(b.bytes), _few(b.params)] for i, b in enumerate(model.buckets)]
-        caption = f"Buckets of {model.name}, in the order they are reduced"
-        parts.append(Table(caption, [["bucket", "size", "parameters"], *rows]))
-        if model.ignored:
-            parts.append(f"Ignored by DDP: {', '.join(model.ignored)}")
-        return [*parts, *(finding.message for finding in self._findings)]
+        heading = ["bucket", "size", "waits for", "parameters"]
+        parts.append(Table("Buckets, in the order they are reduced", [heading, *rows]))
+        marked: dict[str, list[str]] = {}
+        for name, marks in flows.marks(model).items():
+            for mark in marks:
+                marked.setdefault(mark, []).append(name)
+        return [*parts, *(f"{mark.capitalize()}: {_few(names)}" for mark, names in marked.items())]
 
 
 def _few(names: Sequence[str]) -> str:

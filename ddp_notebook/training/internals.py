@@ -1,7 +1,9 @@
 """Adapters round torch's private compiler and DDP calls. Each has a test of its own."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -39,7 +41,7 @@ def around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
 
 def uncompiled(module: Any) -> Any:
     """The module inside what `torch.compile` returned."""
-    while isinstance(module, torch.nn.Module) and "_orig_mod" in module._modules:
+    while isinstance(module, torch.nn.Module) and "_orig_mod" in vars(module).get("_modules", ()):
         module = module._modules["_orig_mod"]
     return module
 
@@ -55,12 +57,31 @@ def active_ddp() -> DistributedDataParallel | None:
     return ddp
 
 
-def first_bucket_bytes(ddp: DistributedDataParallel) -> int:
-    """The cap of the bucket that the reducer sends first."""
+def bucket_caps(ddp: Any) -> tuple[int, ...]:
+    """The caps that the user asked for, in bytes, from the bucket sent first. The last repeats."""
     if caps := getattr(ddp, "bucket_bytes_cap_list", None):
-        return int(caps[0])
-    default: int = torch.distributed._DEFAULT_FIRST_BUCKET_BYTES
-    return default if ddp.bucket_bytes_cap_default else int(ddp.bucket_bytes_cap)
+        return tuple(caps)
+    first = (torch.distributed._DEFAULT_FIRST_BUCKET_BYTES,) if ddp.bucket_bytes_cap_default else ()
+    return (*first, ddp.bucket_bytes_cap)
+
+
+@contextlib.contextmanager
+def capped(ddp: Any, caps: Sequence[int] | None) -> Iterator[None]:
+    """Have a reducer made in the block use these caps, where this torch can."""
+    config = getattr(ddp, "_bucket_config", None)
+    if caps and config:
+        # The first step keeps DDP's usual layout, which must be the same on every rank.
+        def limits(**how: bool) -> tuple[list[int], list[int]]:
+            return config.compute_bucket_size_limits(**how)[0], list(caps)
+
+        ddp._bucket_config = types.SimpleNamespace(
+            **vars(config), compute_bucket_size_limits=limits
+        )
+    try:
+        yield
+    finally:
+        if config:
+            ddp._bucket_config = config
 
 
 def reducer_buckets(ddp: Any, parameters: list[torch.Tensor]) -> list[list[torch.Tensor]]:
@@ -102,7 +123,6 @@ def renew_reducer(ddp: Any, arguments: tuple[Any, ...]) -> None:
     ddp.reducer._remove_autograd_hooks()
     ddp._ddp_init_helper(*arguments[:-1], ddp.static_graph)
     ddp._has_rebuilt_buckets = False
-    ddp.require_forward_param_sync = ddp.require_backward_grad_sync = True
     if ddp.static_graph:
         ddp.static_graph = False
         ddp._set_static_graph()
@@ -125,11 +145,6 @@ def move_wrapper(ddp: Any, device: torch.device) -> None:
     """Tell a wrapper that was made on another rank which device its module is on now."""
     if ddp.device_ids:
         ddp.device_ids, ddp.output_device = [device.index], device.index
-
-
-def is_ignored(parameter: torch.Tensor) -> bool:
-    """Whether some DDP model was told to ignore this parameter."""
-    return bool(getattr(parameter, "_ddp_ignored", False))
 
 
 def is_shard(parameter: torch.Tensor) -> bool:

@@ -15,6 +15,10 @@ from ddp_notebook.training import process
 
 samplers: "weakref.WeakSet[ShardSampler]" = weakref.WeakSet()
 
+# So that a loader made anew in each turn of an epoch loop still gets a new order. A rank clears
+# this before each cell, since its peers may have made other calls.
+passes: dict[tuple[str, int], int] = {}
+
 
 class ShardSampler(Sampler[int]):
     """The indices that DistributedSampler gives, with padding optional.
@@ -24,8 +28,9 @@ class ShardSampler(Sampler[int]):
 
     def __init__(self, dataset: Sized, *, shuffle: bool, pad: bool, origin: str) -> None:
         self._dataset, self._shuffle, self._pad = dataset, shuffle, pad
-        self.epoch = 0
-        self.next_epoch = Epoch(explicit=False, number=0)
+        self._site = (origin, id(dataset))
+        self.epoch = passes.get(self._site, 0)
+        self.next_epoch = Epoch(explicit=False, number=self.epoch)
         taken = {sampler.origin for sampler in samplers}
         while origin in taken:
             origin += "+"
@@ -45,6 +50,8 @@ class ShardSampler(Sampler[int]):
         """Begin a pass."""
         self.epoch = self.next_epoch.number
         self.next_epoch = Epoch(explicit=False, number=self.epoch + 1)
+        if self._shuffle:
+            passes[self._site] = self.epoch + 1
 
     def __iter__(self) -> Iterator[int]:
         n = len(self._dataset)

@@ -1,97 +1,117 @@
-"""Capturing what DDPOptimizer and the reducer did."""
+"""Putting what was captured under the model's own names."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ddp_notebook.records.splits import Bucket, Graph, ModelSplits, Split
-from ddp_notebook.training import internals, watching
+from ddp_notebook.records.splits import Bucket, Graph, ModelSplits, Parameter
+from ddp_notebook.training import capture, dynamo, internals, watching
+from ddp_notebook.training.graphs import value_text
+
+_DDP_SWITCHES = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
 
 
-@dataclass(frozen=True)
-class _Cut:
-    inputs: tuple[int, ...]  # positions of its parameters among the graph's arguments
-    bytes: int
-    ops: int
-
-
-@dataclass(frozen=True)
-class GraphCall:
-    """One run of a compiled graph.
-
-    Names come from the arguments of the run, not of the compile: Dynamo reuses a graph for
-    every block, and every model, of the same class.
-    """
-
-    cuts: tuple[_Cut, ...]
-    parameters: dict[int, torch.Tensor]
-
-
-def _watch_optimizer() -> None:
-    from torch._dynamo.backends.distributed import DDPOptimizer
-
-    @internals.around(DDPOptimizer, "compile_fn")
-    def compile_fn(
-        original: Any, optimizer: Any, gm: torch.fx.GraphModule, *args: Any, **kwargs: Any
-    ) -> Any:
-        inputs = {str(n.target): i for i, n in enumerate(gm.graph.find_nodes(op="placeholder"))}
-        compiled = original(optimizer, gm, *args, **kwargs)
-        cuts = tuple(
-            _Cut(
-                # DDPOptimizer walks backward, and lists a parameter once for each use.
-                tuple(dict.fromkeys(inputs[p] for p in reversed(bucket.params) if p in inputs)),
-                bucket.size,
-                len(bucket.nodes),
-            )
-            for bucket in optimizer.buckets
-        )
-        if watched := watching.of(internals.active_ddp()):
-            watched.note_compiled()
-        return _recording(compiled, cuts) if any(cut.inputs for cut in cuts) else compiled
-
-
-watching.on_first_model.append(_watch_optimizer)
-
-
-def _recording(compiled: Callable[..., Any], cuts: tuple[_Cut, ...]) -> Callable[..., Any]:
-    positions = sorted({position for cut in cuts for position in cut.inputs})
-
-    def run(*args: Any) -> Any:
-        if watched := watching.of(internals.active_ddp()):
-            watched.calls.append(GraphCall(cuts, {i: args[i] for i in positions}))
-        return compiled(*args)
-
-    return run
-
-
-def record(watched: watching.Watched, name: str | None) -> ModelSplits:
+def record(watched: watching.Watched, name: str | None, *, compiled_outside: bool) -> ModelSplits:
     """The latest forward's graphs beside the reducer's buckets."""
     ddp = watched.ddp
-    names = watched.names()
+    inner = internals.uncompiled(ddp.module)
+    parameters = _parameters(watched)
+    names = {key: parameter.name for key, parameter in parameters.items()}
+    settings = capture.settings_of(ddp)
+    # A graph that runs in a loop over the same parameters is shown once.
+    calls = {(call.compiled, *map(id, call.state)): call for call in watched.calls}.values()
+    current = {call.compiled for call in calls}
+    graphs = tuple(_named(call, names, settings) for call in calls)
+    breaks = {**{g.ends_at.source: g.ends_at for g in graphs if g.ends_at}, **watched.breaks}
 
-    def named(parameters: Sequence[torch.Tensor]) -> tuple[str, ...]:
-        return tuple(names.get(id(p), "<outside the model>") for p in parameters)
-
-    ignored = {internals.plain_name(each) for each in ddp.parameters_to_ignore}
+    if hasattr(ddp, "_compile_options"):
+        wrapping = "wrap"
+    elif any(map(dynamo.is_compiled, ddp.module.modules())):
+        wrapping = "compile inside"
+    else:
+        wrapping = "compile outside" if compiled_outside or dynamo.is_compiled(ddp) else "eager"
     return ModelSplits(
-        name=name or type(internals.uncompiled(ddp.module)).__name__,
-        graphs=tuple(
-            Graph(
-                tuple(
-                    Split(named([call.parameters[i] for i in cut.inputs]), cut.bytes, cut.ops)
-                    for cut in call.cuts
-                )
-            )
-            for call in watched.calls
-        ),
+        name=name or type(inner).__name__,
+        graphs=graphs,
         buckets=tuple(
-            Bucket(named(bucket), sum(p.numel() * p.element_size() for p in bucket))
+            Bucket(tuple(names.get(id(p), "?") for p in bucket), sum(map(_bytes, bucket)))
             for bucket in internals.reducer_buckets(ddp, watched.parameters)
         ),
-        ignored=tuple(each for each in names.values() if each in ignored),
-        cap_bytes=ddp.bucket_bytes_cap,
+        parameters=tuple(parameters.values()),
+        caps=internals.bucket_caps(ddp),
+        other_graphs=tuple(
+            _named(call, names, settings)
+            for compiled, call in watched.history.items()
+            if compiled not in current
+        ),
+        breaks=tuple(breaks.values()),
         final=internals.buckets_are_final(ddp),
         forwards=watched.forwards,
+        wrapping=wrapping,
+        root=type(inner).__name__ if type(inner).__module__.startswith("torch.nn") else "",
+        cached_elsewhere=not watched.compiled and dynamo.has_compiled_code(type(inner).forward),
+        optimize_ddp="python_reducer" if ddp._use_python_reducer else dynamo.optimize_ddp_mode(),
+        rebuilds=ddp.static_graph or not ddp.find_unused_parameters,
+        wrap_arguments=_wrap_arguments(ddp),
     )
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _parameters(watched: watching.Watched) -> dict[int, Parameter]:
+    module, reduced = watched.ddp.module, set(map(id, watched.parameters))
+    ignored = set(map(internals.plain_name, watched.ddp.parameters_to_ignore))
+    found: dict[int, Parameter] = {}
+    for listing in (module.named_parameters, module.named_buffers):
+        for full_name, tensor in listing(remove_duplicate=False):
+            name = internals.plain_name(full_name)
+            if known := found.get(id(tensor)):
+                found[id(tensor)] = replace(known, aliases=(*known.aliases, name))
+                continue
+            role = (
+                "reduced" if id(tensor) in reduced else "ignored" if name in ignored else "frozen"
+            )
+            role = role if listing == module.named_parameters else "buffer"
+            found[id(tensor)] = Parameter(name, value_text(tensor), _bytes(tensor), role)
+    return found
+
+
+def _named(call: capture.GraphCall, names: Mapping[int, str], settings: object) -> Graph:
+    compiled, graph = call.compiled, call.compiled.graph
+    inputs = list(graph.inputs)
+    for position, tensor in zip(compiled.state, call.state, strict=True):
+        inputs[position] = replace(
+            inputs[position], name=names.get(id(tensor), inputs[position].name)
+        )
+
+    # After a graph break, paths start at whichever module Dynamo resumed in.
+    owners = (
+        (inputs[position].name.rpartition(".")[0], node.module)
+        for node in graph.nodes
+        for position in node.reads
+        if position in compiled.state
+    )
+    start = min(
+        (o.removesuffix(path) for o, path in owners if o.endswith(path)), key=len, default=""
+    )
+    return replace(
+        graph,
+        inputs=tuple(inputs),
+        splits=tuple(
+            replace(split, params=tuple(inputs[position].name for position in positions))
+            for split, positions in zip(graph.splits, compiled.counted, strict=True)
+        ),
+        module=start.rstrip("."),
+        reused=compiled.settings != settings,
+    )
+
+
+def _wrap_arguments(ddp: Any) -> str:
+    options = getattr(ddp, "_compile_options", {})
+    shown = ", ".join(f"{key!r}: {getattr(v, '__name__', repr(v))}" for key, v in options.items())
+    switches = "".join(f", {name}=True" for name in _DDP_SWITCHES if getattr(ddp, name))
+    return (f", compile={{{shown}}}" if shown else "") + switches

@@ -5,15 +5,17 @@ import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ddp_notebook.records.splits import Break
 from ddp_notebook.training import internals
 
 if TYPE_CHECKING:
-    from ddp_notebook.training.splits import GraphCall
+    from ddp_notebook.training.capture import Compiled, GraphCall
 
 _clock = itertools.count(1)
 
@@ -29,6 +31,9 @@ class Watched:
     forwards: int = 0
     last_forward: int = 0
     calls: list["GraphCall"] = field(default_factory=list)
+    history: dict["Compiled", "GraphCall"] = field(default_factory=dict)
+    breaks: dict[str, Break] = field(default_factory=dict)  # by source line
+    snapped_caps: list[int] | None = None
     replaced: bool = False
 
     @property
@@ -54,7 +59,8 @@ class Watched:
 
     def renew_reducer(self) -> None:
         """Start again with a new reducer. All ranks must do so together."""
-        internals.renew_reducer(self.ddp, self.reducer_arguments)
+        with internals.capped(self.ddp, self.snapped_caps):
+            internals.renew_reducer(self.ddp, self.reducer_arguments)
 
     def names(self) -> dict[int, str]:
         """The model's own name for each parameter, by `id`."""
@@ -65,7 +71,6 @@ _watched: "weakref.WeakKeyDictionary[DistributedDataParallel, Watched]" = (
     weakref.WeakKeyDictionary()
 )
 before_forward: list[Callable[[Watched], None]] = []
-on_first_model: list[Callable[[], None]] = []
 
 
 def live() -> list[Watched]:
@@ -119,5 +124,4 @@ def _watch_forwards() -> None:
         return original(ddp)
 
     DistributedDataParallel._inside_ddp_forward = inside_forward  # type: ignore[method-assign]
-    for hook in on_first_model:
-        hook()
+    import_module(f"{__package__}.capture").install()

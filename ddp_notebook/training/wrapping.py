@@ -1,5 +1,6 @@
 """`wrap` and `unwrap`."""
 
+import functools
 import inspect
 import itertools
 import os
@@ -27,20 +28,39 @@ class CompiledDDP(DistributedDataParallel):
     _compiled: Callable[..., Any]
 
     def _prepare(self) -> None:
+        from ddp_notebook.training import alignment  # not sooner: it imports Dynamo
+
         # Dynamo caches by code object and does not guard on DDP's settings. A code object for
         # each wrapper keeps it from reusing another's splits, or counting its recompiles.
         name = f"wrapped_forward_{next(_serial)}"
         code = _forward.__code__.replace(co_name=name, co_qualname=name)
-        options = dict(self._compile_options)
-        if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
-            options.setdefault("isolate_recompiles", True)  # the same, for frames after a break
+        options = _apart_from_others(self._compile_options, internals.bucket_caps(self))
         self._compiled = torch.compile(types.FunctionType(code, globals()), **options)
+        self._may_snap = self.static_graph or not self.find_unused_parameters
+        alignment.install()
 
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if self._use_python_reducer:
             return self._compiled(self.module, *inputs, **kwargs)
         with self._inside_ddp_forward():
-            return self._compiled(self.module, *inputs, **kwargs)
+            output = self._compiled(self.module, *inputs, **kwargs)
+        if self._may_snap and torch.is_grad_enabled():
+            self._snap_buckets()
+        return output
+
+    def _snap_buckets(self) -> None:
+        """Now that the cuts are known, and before any backward, make the buckets end at them.
+
+        This takes no collective. The reducer's one rebuild later spreads rank 0's layout.
+        """
+        from ddp_notebook.training import alignment
+
+        self._may_snap = False
+        if watched := watching.of(self):
+            caps = internals.bucket_caps(self)
+            watched.snapped_caps = alignment.snapped_caps(watched.calls, watched.parameters, caps)
+            if watched.snapped_caps:
+                watched.renew_reducer()
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
@@ -50,6 +70,20 @@ class CompiledDDP(DistributedDataParallel):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._prepare()
+
+
+def _apart_from_others(options: Mapping[str, Any], caps: tuple[int, ...]) -> dict[str, Any]:
+    """Options that keep the frames after a graph break, too, from reusing another's splits."""
+    from ddp_notebook.training import dynamo
+
+    accepted = inspect.signature(torch.compile).parameters
+    own: dict[str, Any] = {"isolate_recompiles": True, "name": f"ddp_notebook {caps}"}
+    own = {**{key: value for key, value in own.items() if key in accepted}, **options}
+    # Even an isolated compile takes what a plain one has cached, unless the backends differ.
+    # Inductor's differ by name.
+    if own.get("backend", "inductor") != "inductor":
+        own["backend"] = functools.partial(dynamo.lookup_backend(own["backend"]))
+    return own
 
 
 def wrap(

@@ -1,0 +1,280 @@
+import { Canvas } from "./canvas.js";
+import { button, element, menu, refill, soft } from "./dom.js";
+import { bucketFacts, parameterFacts, parameterTable, rowFacts, splitFacts } from "./panels.js";
+import { preview } from "./preview.js";
+
+const MOST_RESULTS = 12;
+
+/** One model: the overview, and under it whatever is selected. All views share one selection. */
+class Explorer {
+  constructor(model) {
+    this.model = model;
+    this.parameters = new Map(model.parameters.map((each) => [each.name, each]));
+    this.splits = model.graphs.flatMap((graph) => graph.splits.map((_, part) => ({ graph, part })));
+    Object.assign(this, { split: 0, bucket: null, older: null, lit: new Set() });
+    this.tab = this.splits.length ? "Graph" : "Parameters";
+
+    this.picture = element("div");
+    this.picture.innerHTML = model.picture; // our own markup, escaped where it was made
+    for (const box of this.picture.querySelectorAll(".ddpx-box")) this.activate(box);
+    this.menus = element("span", { class: "ddpx-bar ddpx-grow" });
+    this.tabs = element("div", { class: "ddpx-bar" });
+    this.results = element("div", { class: "ddpx-results" });
+    this.facts = element("div", { class: "ddpx-facts", "aria-live": "polite" });
+    this.pane = element("div");
+    const search = element("input", {
+      type: "search",
+      placeholder: "Find a parameter or module",
+      "aria-label": "Find a parameter or module",
+      size: 26,
+      oninput: () => this.search(search.value.trim().toLowerCase()),
+      onkeydown: (event) => event.key === "Enter" && this.results.querySelector("button")?.click(),
+    });
+    const findings = model.findings.map((each) =>
+      element("li", {}, element("b", {}, each.code), ` ${each.message}`),
+    );
+    const columns = element("div", { class: "ddpx-columns" }, this.pane, this.facts);
+    const heading = element("div", { class: "ddpx-bar" }, this.menus, search);
+    this.root = element(
+      "div",
+      {},
+      this.picture,
+      element("ul", { class: "ddpx-findings" }, findings),
+      this.splits.length > 0 && preview(model),
+      element("div", { class: "ddpx-section" }, heading, this.results, this.tabs, columns),
+    );
+    this.showSplit(0);
+  }
+
+  activate(box) {
+    const number = Number(box.dataset.number);
+    const show = () => {
+      if (box.dataset.kind === "split")
+        this.showSplit(number, this.tab === "Code" ? "Code" : "Graph");
+      else this.showBucket(box.dataset.kind === "bucket" ? number : null);
+    };
+    box.setAttribute("role", "button");
+    box.setAttribute("tabindex", 0);
+    box.addEventListener("click", show);
+    box.addEventListener("keydown", (event) => {
+      if (event.key !== "Enter" && event.key !== " ") return;
+      event.preventDefault();
+      show();
+    });
+  }
+
+  /** The graph and the part of it that is shown: the latest forward's, or another compile's. */
+  get shown() {
+    return this.older ?? this.splits[this.split];
+  }
+
+  showSplit(split, tab = this.tab, older = null) {
+    Object.assign(this, { split, tab, older, bucket: null });
+    this.light([], older ? [] : [split]);
+    this.draw();
+    const title = older
+      ? `Compile ${older.graph.compile + 1}, part ${older.part}`
+      : `Split ${split}`;
+    refill(this.facts, this.shown && splitFacts(this.shown.graph, this.shown.part, title));
+  }
+
+  showBucket(bucket) {
+    const members = this.model.parameters.filter(
+      (each) => bucket !== null && each.bucket === bucket,
+    );
+    const split = members.find((each) => each.split !== null)?.split ?? this.split;
+    Object.assign(this, { split, bucket, tab: "Parameters", older: null });
+    this.light(members, [], bucket);
+    this.draw();
+    refill(this.facts, bucket !== null && bucketFacts(bucket, members));
+  }
+
+  showParameter(parameter) {
+    const reads = (graph, node) =>
+      node.reads.some((input) => graph.inputs[input].name === parameter.name);
+    if (!this.showFirst(reads)) this.showBucket(null);
+    this.light([parameter]);
+    refill(this.facts, parameterFacts(parameter));
+  }
+
+  /** Go to the first operation that matches. Returns whether there is one. */
+  showFirst(matches) {
+    for (const graph of this.model.graphs) {
+      const position = graph.nodes.findIndex((node) => matches(graph, node));
+      if (position < 0) continue;
+      const first = this.splits.findIndex((each) => each.graph === graph);
+      this.showSplit(first + graph.nodes[position].split, "Graph");
+      this.canvas.reveal(position);
+      return true;
+    }
+    return false;
+  }
+
+  showRow(row) {
+    const { graph } = this.shown;
+    const read = row.crossing
+      ? []
+      : row.positions.flatMap((position) => graph.nodes[position].reads);
+    const parameters = read.map((input) => this.parameters.get(graph.inputs[input].name));
+    if (!this.older) this.light(parameters.filter(Boolean), [this.split]);
+    refill(this.facts, rowFacts(graph, row));
+  }
+
+  /** Mark these parameters in every view, with the splits and buckets that they are in. */
+  light(parameters, alsoSplits = [], alsoBucket = null) {
+    const splits = new Set([...alsoSplits, ...parameters.map((each) => each.split)]);
+    const buckets = new Set([alsoBucket, ...parameters.map((each) => each.bucket)]);
+    this.lit = new Set(parameters.map((each) => each.name));
+    for (const box of this.picture.querySelectorAll(".ddpx-box")) {
+      const chosen = (box.dataset.kind === "bucket" ? buckets : splits).has(
+        Number(box.dataset.number),
+      );
+      box.classList.toggle("ddpx-chosen", chosen);
+      box.setAttribute("aria-pressed", chosen);
+    }
+    for (const ribbon of this.picture.querySelectorAll(".ddpx-ribbon")) {
+      const carried = !parameters.length || buckets.has(Number(ribbon.dataset.bucket));
+      ribbon.classList.toggle("ddpx-chosen", carried && splits.has(Number(ribbon.dataset.split)));
+    }
+    for (const chip of this.pane.querySelectorAll(".ddpx-chip")) {
+      chip.classList.toggle("ddpx-chosen", this.lit.has(chip.title));
+    }
+  }
+
+  chip(name) {
+    const { marks, bucket } = this.parameters.get(name);
+    const styles = [
+      "ddpx-chip",
+      bucket === null && "ddpx-odd",
+      this.lit.has(name) && "ddpx-chosen",
+    ];
+    const notes = [bucket !== null && `bucket ${bucket}`, ...marks].filter(Boolean).join(", ");
+    const attributes = { class: styles.filter(Boolean).join(" "), title: name };
+    return element("span", attributes, `${name.split(".").at(-1)}: ${notes}`);
+  }
+
+  draw() {
+    const tabs = (this.shown ? ["Graph", "Parameters", "Code"] : ["Parameters"]).map((tab) => {
+      const choose = () => {
+        this.tab = tab;
+        this.draw();
+      };
+      return button(tab, choose, { "aria-pressed": tab === this.tab, "data-key": tab });
+    });
+    let pane;
+    let controls = [];
+    if (this.tab === "Graph") {
+      const { graph, part } = this.shown;
+      this.canvas = new Canvas(
+        graph,
+        part,
+        this.parameters,
+        (name) => this.chip(name),
+        (row) => this.showRow(row),
+      );
+      [pane, controls] = [this.canvas.pane, this.canvas.controls()];
+    } else if (this.tab === "Code") {
+      const { code } = this.shown.graph.splits[this.shown.part];
+      pane = element("div", { class: "ddpx-pane", tabindex: 0 }, element("pre", {}, code));
+    } else {
+      const listed = this.model.parameters.filter(
+        (each) => this.bucket === null || each.bucket === this.bucket,
+      );
+      pane = parameterTable(listed, (parameter) => this.showParameter(parameter));
+      if (this.bucket !== null)
+        controls = [
+          soft(`in bucket ${this.bucket}`),
+          button("Show all", () => this.showBucket(null)),
+        ];
+    }
+    this.pane.replaceWith(pane);
+    this.pane = pane;
+    refill(this.tabs, tabs, element("span", { class: "ddpx-grow" }), controls);
+    refill(this.menus, this.shown ? this.drawMenus() : []);
+  }
+
+  drawMenus() {
+    const { graphs, otherGraphs } = this.model;
+    const latest = this.splits[this.split].graph;
+    const firstOf = (graph) => this.splits.findIndex((each) => each.graph === graph);
+    const versions = [latest, ...otherGraphs.filter((graph) => graph.frame === latest.frame)];
+    versions.sort((a, b) => a.compile - b.compile);
+    const show = (graph, part) =>
+      graph === latest
+        ? this.showSplit(firstOf(latest) + part)
+        : this.showSplit(this.split, this.tab, { graph, part });
+    const { graph, part } = this.shown;
+    const offset = graph === latest ? firstOf(latest) : 0;
+    const graphNames = graphs.map((_, number) => `${number + 1} of ${graphs.length}`);
+    const versionNames = versions.map(
+      (each, n) => `${n + 1}${each === latest ? " (latest forward)" : ""}`,
+    );
+    return [
+      element("b", {}, "Look inside"),
+      menu("Graph", graphNames, graphs.indexOf(latest), (n) => this.showSplit(firstOf(graphs[n]))),
+      menu("Compile", versionNames, versions.indexOf(graph), (n) => show(versions[n], 0)),
+      menu(
+        "Split",
+        graph.splits.map((_, n) => offset + n),
+        part,
+        (n) => show(graph, n),
+      ),
+    ];
+  }
+
+  search(text) {
+    const matching = (name) => text && name.toLowerCase().includes(text);
+    const modules = new Set(
+      this.model.graphs.flatMap((graph) => graph.nodes.map((node) => node.module)),
+    );
+    const found = [
+      ...this.model.parameters
+        .filter((each) => [each.name, ...each.aliases].some(matching))
+        .map((each) => [each.name, () => this.showParameter(each)]),
+      ...[...modules]
+        .filter(matching)
+        .map((name) => [name, () => this.showFirst((_, node) => node.module === name)]),
+    ].sort(([a], [b]) => a.length - b.length);
+    const links = found
+      .slice(0, MOST_RESULTS)
+      .map(([name, show]) => button(name, show, { class: "ddpx-link" }));
+    const rest = found.length > MOST_RESULTS && soft(`and ${found.length - MOST_RESULTS} more`);
+    refill(this.results, links, rest, text && !found.length && soft("Nothing has that name."));
+  }
+}
+
+/** Draw the explorer in `host`, and hide the static form whose element id is `replaces`. */
+export async function mount(host, packed, replaces, opened) {
+  const bytes = Uint8Array.from(atob(packed), (character) => character.charCodeAt(0));
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const variants = await new Response(stream).json();
+
+  const body = element("div");
+  const show = (chosen) => {
+    const ranks = menu(
+      "Rank",
+      variants.map((each) => each.ranks),
+      chosen,
+      show,
+    );
+    refill(
+      body,
+      ranks && element("div", { class: "ddpx-bar" }, ranks),
+      new Explorer(variants[chosen]).root,
+    );
+  };
+  const summary = element("summary", {}, variants[0].summary);
+  const ontoggle = () => body.hasChildNodes() || show(0);
+  const details = element("details", { open: opened ? "" : undefined, ontoggle }, summary, body);
+  // The attribute keeps JupyterLab's own shortcuts off our keys.
+  host.replaceChildren(
+    element("div", { class: "ddpx", "data-lm-suppress-shortcuts": "" }, details),
+  );
+  if (opened) show(0);
+  document.head.append(element("style", {}, `#${replaces} { display: none; }`));
+}
+
+export default {
+  render: ({ model, el }) =>
+    mount(el, model.get("packed"), model.get("replaces"), model.get("opened")),
+};

@@ -1,0 +1,112 @@
+import { button, count, element, size, soft } from "./dom.js";
+import { crossings } from "./outline.js";
+
+const MOST_LISTED = 12;
+const MEANINGS = {
+  ignored: "DDP was told to ignore it, so it is in no bucket",
+  frozen: "it needs no gradient, so it is in no bucket",
+  buffer: "it has no gradient, so it is in no bucket",
+  unused: "the latest forward did not read it",
+  "in no graph": "it ran eagerly, or not at all",
+};
+
+function facts(title, entries) {
+  const rows = entries
+    .filter(([, value]) => value && value.length !== 0)
+    .flatMap(([term, value]) => [element("dt", {}, term), element("dd", {}, value)]);
+  return [element("b", {}, title), element("dl", {}, rows)];
+}
+
+function lines(texts) {
+  const shown = texts
+    .slice(0, MOST_LISTED)
+    .map((text) => element("div", {}, element("code", {}, text)));
+  return texts.length > MOST_LISTED
+    ? [...shown, soft(`and ${texts.length - MOST_LISTED} more`)]
+    : shown;
+}
+
+export function splitFacts(graph, split, title) {
+  const { arriving, leaving } = crossings(graph.nodes, split);
+  const values = (positions) =>
+    lines(positions.map((p) => `${graph.nodes[p].name}: ${graph.nodes[p].value}`));
+  const { bytes, extended } = graph.splits[split];
+  const ops = graph.nodes.filter((node) => node.split === split).length;
+  let end = "DDPOptimizer's cut";
+  if (split === graph.splits.length - 1) {
+    const { reason, source } = graph.endsAt ?? {};
+    end = graph.endsAt ? `Your graph break: ${reason}. ${source}` : "the end of the graph";
+  }
+  return facts(title, [
+    ["Holds", `${count(ops, "operation")}, ${size(bytes)} of parameters`],
+    ["Extended", extended && `by ${count(extended, "operation")} past the cap, to get an output`],
+    ["Takes across the cut", values(arriving)],
+    ["Hands on", values(leaving)],
+    ["Ends at", end],
+    ["Recompiled because", graph.recompileReason],
+  ]);
+}
+
+export function bucketFacts(number, members) {
+  const splits = [...new Set(members.map((each) => each.split))].filter((split) => split !== null);
+  const last = Math.min(...splits);
+  const others = splits.filter((split) => split !== last).join(", ");
+  const bytes = members.reduce((sum, each) => sum + each.bytes, 0);
+  return facts(`Bucket ${number}`, [
+    ["Holds", `${count(members.length, "gradient")}, ${size(bytes)}`],
+    ["Can be sent", splits.length && `when the backward of split ${last} has ended`],
+    ["Waiting until then", others && `gradients from split ${others}`],
+  ]);
+}
+
+export function parameterFacts(parameter) {
+  const meaning = (mark) => MEANINGS[mark] ?? `the same tensor as ${parameter.aliases.join(", ")}`;
+  return facts(parameter.name, [
+    ["Value", `${parameter.value}, ${size(parameter.bytes)}`],
+    ["First read in", parameter.split !== null && `split ${parameter.split}`],
+    ["Reduced in", parameter.bucket !== null && `bucket ${parameter.bucket}`],
+    ...parameter.marks.map((mark) => [mark, meaning(mark)]),
+  ]);
+}
+
+export function rowFacts(graph, row) {
+  const { nodes, inputs } = graph;
+  if (row.input !== undefined)
+    return facts(inputs[row.input].name, [["Value", inputs[row.input].value]]);
+  const node = nodes[row.from ?? row.positions.at(-1)];
+  if (row.children) {
+    return facts(row.path, [
+      ["Holds", count(row.positions.length, "operation")],
+      ["Last value", node.value],
+    ]);
+  }
+  const read = [...node.args.map((arg) => nodes[arg]), ...node.reads.map((input) => inputs[input])];
+  return facts(node.name, [
+    ["Operation", node.op],
+    ["Module", node.module],
+    ["Value", node.value],
+    ["Source", node.source && element("code", {}, node.source)],
+    ["Reads", lines(read.map((each) => `${each.name}: ${each.value}`))],
+  ]);
+}
+
+export function parameterTable(parameters, choose) {
+  const row = (tag, cells) =>
+    element(
+      "tr",
+      {},
+      cells.map((cell) => element(tag, {}, cell)),
+    );
+  const rows = parameters.map((each) =>
+    row("td", [
+      button(each.name, () => choose(each), { class: "ddpx-link" }),
+      element("code", {}, each.value),
+      size(each.bytes),
+      each.split ?? "-",
+      each.bucket ?? "-",
+      each.marks.join(", "),
+    ]),
+  );
+  const heading = row("th", ["name", "value", "size", "split", "bucket", "marks"]);
+  return element("div", { class: "ddpx-pane" }, element("table", {}, heading, rows));
+}

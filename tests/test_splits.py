@@ -1,0 +1,367 @@
+"""Splits and buckets of real models on real ranks, held to what torch itself says."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+STATIC = Path(__file__).parents[1] / "ddp_notebook" / "views" / "static"
+MIB = 2**20
+
+DEFINITIONS = """
+import copy, logging, re
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
+from transformers import BertConfig, BertForMaskedLM, GPT2Config, GPT2LMHeadModel
+QUICK = {'backend': 'aot_eager'}
+
+class MLP(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(512, 512) for _ in range(6))
+    def run(self, x, layers):
+        for layer in layers:
+            x = layer(x).tanh()
+        return x
+    def forward(self, x):
+        return self.run(x, self.layers)
+
+class Checkpointed(MLP):
+    def forward(self, x):
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False).tanh()
+        return x
+
+class Broken(MLP):
+    def forward(self, x):
+        x = self.run(x, self.layers[:3])
+        print(end='')
+        return self.run(x, self.layers[3:])
+
+class Ignoring(MLP):
+    def __init__(self):
+        super().__init__()
+        self.layers[1].requires_grad_(False)
+        DDP._set_params_and_buffers_to_ignore_for_model(self, ['layers.4.weight'])
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.conv2 = (nn.Conv2d(64, 64, 3, padding=1, bias=False) for _ in range(2))
+        self.bn1, self.bn2 = nn.BatchNorm2d(64), nn.BatchNorm2d(64)
+    def forward(self, x):
+        return (x + self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))).relu()
+
+def ResNet():
+    return nn.Sequential(nn.Conv2d(3, 64, 3), *(Block() for _ in range(4)))
+
+def Bert():
+    return BertForMaskedLM(BertConfig(
+        vocab_size=1000, hidden_size=128, num_hidden_layers=3, num_attention_heads=2,
+        intermediate_size=512, hidden_dropout_prob=0, attention_probs_dropout_prob=0))
+
+def GPT2():
+    return GPT2LMHeadModel(GPT2Config(
+        vocab_size=2000, n_embd=128, n_layer=3, n_head=2, n_positions=16, use_cache=False,
+        bos_token_id=0, eos_token_id=0, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
+
+def steps(model, n=3, rows=4):
+    torch.manual_seed(rank)
+    inner = dn.unwrap(model)
+    for _ in range(n):
+        model.zero_grad()
+        if hasattr(inner, 'config'):
+            out = model(torch.randint(1000, (rows, 8))).logits
+        else:
+            conv = isinstance(inner, nn.Sequential) and isinstance(inner[0], nn.Conv2d)
+            out = model(torch.randn(rows, 3, 8, 8) if conv else torch.randn(rows, 512))
+        out.square().mean().backward()
+
+class Tables(logging.Handler):
+    '''The sizes and parameter names in DDPOptimizer's debug log, for each graph.'''
+    def emit(self, record):
+        if 'bucket assignments' in record.getMessage():
+            rows = [line.split('│')[2:4] for line in record.getMessage().splitlines() if '│' in line]
+            splits = []
+            for size, name in rows[1:]:
+                splits += [[int(size), set()]] if size.strip() else []
+                splits[-1][1].add(re.sub(r'^L_[a-z]+_|modules_|parameters_', '', name.strip()).strip('_'))
+            logged.append([[size, sorted(names)] for size, names in reversed(splits)])
+
+logged = []
+log = logging.getLogger('torch._dynamo.backends.distributed')
+log.setLevel(logging.DEBUG); log.handlers = [Tables()]; log.propagate = False
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _definitions(pair):
+    pair.ddp(DEFINITIONS)
+
+
+def report(kernel, name="model"):
+    return kernel.value(f"_dn.current().splits({name!r}).to_dict()")
+
+
+def findings(kernel, name="model"):
+    return {finding["code"]: finding["message"] for finding in report(kernel, name)["findings"]}
+
+
+def sizes(parts):
+    return [round(part["bytes"] / MIB) for part in parts]
+
+
+def explorer_data(kernel):
+    code = "_dn.views.explorer.data(_dn.current().splits('model')._first)"
+    return json.loads(kernel.value(f"__import__('json').dumps({code})"))
+
+
+def predicted(data, cap):
+    if not shutil.which("node"):
+        pytest.skip("node is needed to run the prediction")
+    script = f"""
+    import {{ predict }} from {json.dumps((STATIC / "predict.js").as_uri())};
+    import {{ readFileSync }} from "node:fs";
+    const model = JSON.parse(readFileSync(0));
+    const reduced = new Set(model.parameters.filter(p => p.role === "reduced").map(p => p.name));
+    console.log(JSON.stringify(model.graphs.map(graph => predict(graph, reduced, {int(cap * MIB)}))));
+    """
+    command = ["node", "--input-type=module", "-e", script]
+    return json.loads(subprocess.check_output(command, input=json.dumps(data), text=True))
+
+
+@pytest.mark.parametrize(
+    ("kind", "cap", "others"),
+    [
+        ("MLP", 2, [0.25, 3, 50]),
+        ("ResNet", 0.25, [0.1, 0.6]),
+        ("Bert", 0.5, [1.2]),
+        ("GPT2", 0.5, [0.2]),
+        ("Ignoring", 2, [1]),
+        ("Checkpointed", 2, [1]),
+        ("Broken", 2, [1]),
+    ],
+)
+def test_models(pair, kind, cap, others):
+    cell = pair.ddp(f"""
+logged.clear()
+torch.manual_seed(0)
+net = {kind}()
+eager = DDP(copy.deepcopy(net))
+model = dn.wrap(net, compile=QUICK, bucket_cap_mb={cap})
+steps(eager); steps(model)
+gradients = lambda m: {{name: p.grad for name, p in m.named_parameters()}}
+torch.testing.assert_close(gradients(model), gradients(eager))
+""")
+    found = report(pair)
+    assert f"model: {sum(len(g['splits']) for g in found['graphs'])} splits" in cell.text
+    assert all(len(graph["splits"]) > 1 for graph in found["graphs"])
+    assert [f["code"] for f in found["findings"]] == ["graph-break"] * (kind == "Broken")
+
+    logged = pair.values("logged")[0]
+    assert [[s["bytes"] for s in g["splits"]] for g in found["graphs"]] == [
+        [size for size, _ in graph] for graph in logged
+    ]
+    for graph, theirs in zip(found["graphs"], logged, strict=True):
+        for split, (_, names) in zip(graph["splits"], theirs, strict=True):
+            assert sorted(name.replace(".", "_") for name in split["params"]) == names
+
+    data = explorer_data(pair)
+    for other in others:
+        pair.ddp(f"model = dn.wrap(model, compile={{'backend': 'eager'}}, bucket_cap_mb={other})")
+        pair.ddp("steps(model, 2)")
+        found = report(pair)
+        assert predicted(data, other) == [
+            [{"bytes": s["bytes"], "ops": s["ops"]} for s in g["splits"]] for g in found["graphs"]
+        ]
+        assert "misaligned" not in [finding["code"] for finding in found["findings"]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("", [1, 5]),
+        ("bucket_cap_mb=2", [2, 2, 2]),
+        ("bucket_cap_mb=0.5", [1] * 6),
+        ("bucket_cap_mb_list=[3, 1, 2]", [3, 1, 2]),
+        ("bucket_cap_mb=2, static_graph=True", [2, 2, 2]),
+    ],
+)
+def test_wrap_lines_splits_up_with_buckets(pair, arguments, expected):
+    pair.ddp(f"model = dn.wrap(MLP(), compile=QUICK, {arguments}); steps(model, 4)")
+    found = report(pair)
+    splits = found["graphs"][0]["splits"][::-1]
+    assert sizes(splits) == expected
+    assert [set(s["params"]) for s in splits] == [set(b["params"]) for b in found["buckets"]]
+
+
+def test_wrapping_again_and_again(pair):
+    pair.ddp("""
+other = torch.compile(DDP(Broken()), **QUICK); steps(other)
+model = Broken()
+for cap in [1, 2] * 5:
+    model = dn.wrap(model, compile=QUICK, bucket_cap_mb=cap); steps(model, 2)
+graphs = torch._dynamo.utils.counters['stats']['unique_graphs']
+steps(other)
+assert torch._dynamo.utils.counters['stats']['unique_graphs'] == graphs
+before = dist.group.WORLD._get_sequence_number_for_group()
+steps(model, 1)
+issued = dist.group.WORLD._get_sequence_number_for_group() - before
+""")
+    found = report(pair)
+    assert [sizes(graph["splits"]) for graph in found["graphs"]] == [[1, 2], [1, 2]]
+    assert pair.values("issued")[0] == len(found["buckets"])
+
+
+def test_fullgraph_and_marks(pair):
+    pair.ddp("""
+net = Ignoring()
+net.spare = nn.Linear(2, 2); net.layers[3].weight = net.layers[2].weight
+net.register_buffer('seen', torch.ones(1))
+model = dn.wrap(net, compile={**QUICK, 'fullgraph': True}, find_unused_parameters=True)
+steps(model)""")
+    marks = {p["name"]: p["marks"] for p in explorer_data(pair)["parameters"] if p["marks"]}
+    assert marks == {
+        **{f"layers.1.{name}": ["frozen"] for name in ("weight", "bias")},
+        **{f"spare.{name}": ["unused"] for name in ("weight", "bias")},
+        "layers.2.weight": ["tied"],
+        "layers.4.weight": ["ignored"],
+        "seen": ["buffer"],
+    }
+    assert report(pair)["ignored"] == ["layers.4.weight"]
+
+
+def test_a_split_that_was_extended(pair):
+    pair.ddp("""
+class Mutating(MLP):
+    def forward(self, x):
+        x = self.run(x, self.layers)
+        x.clone().add_(self.layers[0].weight[:4].detach())
+        torch.mul(self.layers[1].weight, 2)
+        return x
+model = dn.wrap(Mutating(), compile=QUICK, bucket_cap_mb=1); steps(model)""")
+    assert "(extended)" in pair.run("%ddp splits").text
+    ops = [split["ops"] for split in report(pair)["graphs"][0]["splits"]]
+    assert [split["ops"] for split in predicted(explorer_data(pair), 1)[0]] == ops
+
+
+def test_a_change_of_batch_shape(pair):
+    pair.ddp("model = dn.wrap(MLP(), compile=QUICK); steps(model); steps(model, rows=7)")
+    assert "size mismatch" in findings(pair)["recompiled"]
+    assert len(report(pair)["graphs"]) == 1
+    data = explorer_data(pair)
+    assert data["otherGraphs"][0]["nodes"][0]["value"] == "float32[4, 512]"
+    first = data["graphs"][0]["nodes"][0]
+    assert (first["op"], first["module"]) == ("linear", "layers.0")
+    assert first["source"].endswith("x = layer(x).tanh()")
+
+
+@pytest.mark.parametrize(
+    ("code", "finding", "words"),
+    [
+        ("model = dn.wrap(MLP(), compile=QUICK)", "not-compiled", "not run yet"),
+        ("model = DDP(MLP()); steps(model)", "not-compiled", "plain DDP"),
+        (
+            "model = torch.compile(DDP(nn.Sequential(nn.Linear(512, 2))), **QUICK); steps(model)",
+            "not-compiled",
+            "nn.Sequential",
+        ),
+        (
+            "steps(torch.compile(MLP(), **QUICK))\n"
+            "model = DDP(torch.compile(MLP(), **QUICK)); steps(model)",
+            "not-compiled",
+            "without DDP",
+        ),
+        (
+            "class Loop(MLP):\n    def forward(self, x):\n"
+            "        for layer in self.layers: x = layer(x); print(end='')\n        return x\n"
+            "model = dn.wrap(Loop(), compile=QUICK); steps(model)",
+            "graph-break",
+            "print(end='')",
+        ),
+        (
+            "model = dn.wrap(nn.Linear(512, 2), compile=QUICK); steps(model)",
+            "single-split",
+            "small",
+        ),
+        (
+            "model = torch.compile(DDP(MLP(), bucket_cap_mb=2), **QUICK); steps(model)",
+            "misaligned",
+            "ddp_notebook.wrap",
+        ),
+        (
+            "for cap in (2, 3): model = torch.compile(DDP(MLP(), bucket_cap_mb=cap), **QUICK); "
+            "steps(model)",
+            "reused",
+            "other settings",
+        ),
+        (
+            "class Odd(MLP):\n    def forward(self, x): return self.run(x.sin() if rank else x, "
+            "self.layers)\nmodel = dn.wrap(Odd(), compile=QUICK); steps(model)",
+            "ranks-differ",
+            "rank 1: 13 operations",
+        ),
+        (
+            "with torch._dynamo.config.patch(optimize_ddp=False):\n"
+            "    model = dn.wrap(MLP(), compile=QUICK); steps(model)",
+            "optimizer-off",
+            "DDPOptimizer is off",
+        ),
+        (
+            "with torch._dynamo.config.patch(optimize_ddp='python_reducer'):\n"
+            "    model = dn.wrap(MLP(), compile=QUICK); steps(model)",
+            "optimizer-off",
+            "Python reducer",
+        ),
+    ],
+)
+def test_findings(pair, code, finding, words):
+    pair.ddp(f"torch._dynamo.reset()\n{code}")
+    assert words in findings(pair)[finding]
+    if "python_reducer" in code:  # torch leaves this switched on for the whole process
+        pair.ddp(
+            "rules = torch._dynamo.trace_rules\n"
+            "rules.LEGACY_MOD_INLINELIST.discard('torch.nn.parallel.distributed')\n"
+            "rules.get_legacy_mod_inlinelist.cache_clear()\n"
+            "torch._inductor.config._fuse_ddp_communication = False"
+        )
+
+
+SCALAR = """
+class Scaled(MLP):
+    def forward(self, x):
+        for layer in self.layers[:2]:
+            x = layer(x) * self.scale
+        return x
+net = Scaled(); del net.layers[2:]
+model = dn.wrap(net)
+for net.scale in (1.0, 0.5, 0.25): steps(model, 1)"""
+
+
+@pytest.mark.parametrize(
+    ("code", "hint"),
+    [
+        ("steps(DDP(torch.compile(nn.Sequential(MLP()), **QUICK), bucket_cap_mb=0.5))", "under 1"),
+        ("steps(torch.compile(DDP(MLP()), fullgraph=True, **QUICK))", "cannot trace DDP's own"),
+        (SCALAR, "crosses one of DDPOptimizer's cuts"),
+    ],
+)
+def test_known_failures_get_a_hint_and_break_nothing(pair, code, hint):
+    pair.ddp("torch._dynamo.reset()")
+    assert hint in pair.fail(f"%%ddp\n{code}").traceback.partition("Hint:")[2]
+    pair.ddp("model = torch.compile(DDP(MLP()), **QUICK); steps(model)")
+    assert sizes(report(pair)["graphs"][0]["splits"]) == [5, 1]
+
+
+def test_other_forms(pair):
+    pair.ddp("model = dn.wrap(MLP(), compile=QUICK, bucket_cap_mb=2); steps(model)")
+    pair.run("import ddp_notebook\nreport = ddp_notebook.current().splits()")
+    assert len(pair.run("report.plot()").bundles("image/png")) == 1
+    assert "x.png" in pair.fail("report.save('x.png')", "ArgumentError").traceback
+    cell = pair.run("import sys; sys.modules['ddp_notebook.views.explorer_widget'] = None\nreport")
+    pair.run("del sys.modules['ddp_notebook.views.explorer_widget']")
+    assert len(cell.outputs) == 1
+    assert "<svg" in cell.bundles("text/html")[0]
+    assert "layers.5.weight" in cell.text
