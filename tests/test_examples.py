@@ -21,3 +21,18 @@ def test_quickstart():
     assert losses[-1] < losses[0] / 10
     assert "[[8, 5, 3, 5, 6, 2, 9, 5, 1, 4, 1, 3]]" in text
     assert "3 splits, 3 buckets\n" in text
+
+
+def test_debugging():
+    text = run("debugging.ipynb")
+    assert text.count("RankError") == 4
+    assert "%ddp sync model opt --from 1" in text
+    assert "\nsteps so far: 15\n" in text
+    assert "have diverged" in text
+
+
+def test_splits():
+    text = run("splits.ipynb")
+    assert re.search(r"^stock: .*\(misaligned\)$", text, re.MULTILINE)
+    assert "\nmodel: 4 splits, 4 buckets\n" in text
+    assert "(graph-break)" in text

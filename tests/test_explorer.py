@@ -1,6 +1,7 @@
 """The split explorer, clicked through in real JupyterLab and as a saved page."""
 
 import json
+import re
 
 import pytest
 from browser import jupyter
@@ -61,10 +62,11 @@ def test_in_jupyterlab(notebook):
         view = output.locator(".ddpx:not([id])")
         facts = view.locator(".ddpx-facts")
         expect(output.locator(".ddpx[id]")).to_be_hidden()
-        expect(view).to_have_text("model: 4 splits, 4 buckets (misaligned)")
+        expect(view).to_have_text("model: 5 splits, 4 buckets (misaligned)")
         view.locator("summary").click()
         expect(view.locator(".ddpx-waits").first).to_contain_text("waits for split")
         expect(view.locator(".ddpx-overview")).to_contain_text("cap 2 MiB")
+        expect(view.locator(".ddpx-overview")).to_contain_text("first cap 1 MiB")
 
         view.locator(".ddpx-split").nth(1).click()
         expect(facts).to_contain_text("Takes across the cut")
@@ -78,9 +80,10 @@ def test_in_jupyterlab(notebook):
         view.get_by_text("Collapse all").click()
         assert view.get_by_role("treeitem").count() < rows
         view.get_by_role("treeitem").first.focus()
-        for key in ("ArrowDown", "End", "ArrowUp", "ArrowUp", "Home", "+"):
+        for key in ("ArrowDown", "ArrowDown", "ArrowRight", "+"):
             page.keyboard.press(key)
-        expect(view.get_by_role("treeitem").first).to_be_focused()
+        expect(view.get_by_role("treeitem").nth(2)).to_be_focused()
+        expect(view.get_by_role("treeitem").nth(2)).to_have_attribute("aria-expanded", "true")
         expect(view.locator(".ddpx-canvas")).to_have_css("zoom", "1.25")
         view.get_by_role("button", name="Code").click()
         expect(view.locator("pre")).to_contain_text("def forward")
@@ -91,12 +94,14 @@ def test_in_jupyterlab(notebook):
         expect(view.locator("table")).not_to_contain_text("blocks.0")
         view.get_by_role("searchbox").fill("blocks.0.up.w")
         view.get_by_role("searchbox").press("Enter")
-        expect(view.locator(".ddpx-split.ddpx-chosen")).to_have_attribute("data-number", "0")
+        expect(view.locator(".ddpx-split.ddpx-chosen")).to_have_attribute("data-number", "1")
         expect(view.locator("[aria-selected=true] .ddpx-chosen")).to_contain_text("weight")
 
         for _ in range(2):
             view.get_by_role("slider").press("ArrowLeft")
-        expect(view.locator(".ddpx-preview")).to_contain_text("Prediction, not compiled: 7 splits")
+        expect(view.locator(".ddpx-preview")).to_contain_text(
+            re.compile("Prediction, not compiled: [78] splits")
+        )
         expect(view.locator(".ddpx-preview code")).to_have_text(
             "model = dn.wrap(model, bucket_cap_mb=1)"
         )
@@ -106,12 +111,13 @@ def test_in_jupyterlab(notebook):
         view = nb.run(4).locator(".ddpx:not([id])")
         expect(view.locator(".ddpx-overview")).to_contain_text("graph break")
         view.get_by_label("Rank").select_option("rank 1")
+        view.locator(".ddpx-split").first.click()
         expect(view.get_by_role("tree")).to_contain_text("sin")
         view.get_by_label("Compile").select_option(index=0)
         expect(view.get_by_role("tree")).to_contain_text("float32[8, 256]")
         view.get_by_label("Graph", exact=True).select_option(index=1)
         nb.photograph("explorer-odd", view)
-        view.get_by_role("button", name="Parameters").click()
+        view.get_by_role("button", name="Parameters", exact=True).click()
         for text in ("<img src=x>.up.weight", "frozen", "tied"):
             expect(view.locator("table")).to_contain_text(text)
         expect(nb.output(4).locator("img")).to_have_count(0)

@@ -83,11 +83,13 @@ class Tables(logging.Handler):
     '''The sizes and parameter names in DDPOptimizer's debug log, for each graph.'''
     def emit(self, record):
         if 'bucket assignments' in record.getMessage():
-            rows = [line.split('│')[2:4] for line in record.getMessage().splitlines() if '│' in line]
+            lines = record.getMessage().splitlines()
+            rows = [line.split('│')[2:4] for line in lines if '│' in line]
             splits = []
             for size, name in rows[1:]:
                 splits += [[int(size), set()]] if size.strip() else []
-                splits[-1][1].add(re.sub(r'^L_[a-z]+_|modules_|parameters_', '', name.strip()).strip('_'))
+                name = re.sub(r'^L_[a-z]+_|modules_|parameters_', '', name.strip())
+                splits[-1][1].add(name.strip('_'))
             logged.append([[size, sorted(names)] for size, names in reversed(splits)])
 
 logged = []
@@ -126,7 +128,8 @@ def predicted(data, cap):
     import {{ readFileSync }} from "node:fs";
     const model = JSON.parse(readFileSync(0));
     const reduced = new Set(model.parameters.filter(p => p.role === "reduced").map(p => p.name));
-    console.log(JSON.stringify(model.graphs.map(graph => predict(graph, reduced, {int(cap * MIB)}))));
+    const cap = {int(cap * MIB)};
+    console.log(JSON.stringify(model.graphs.map(graph => predict(graph, reduced, cap))));
     """
     command = ["node", "--input-type=module", "-e", script]
     return json.loads(subprocess.check_output(command, input=json.dumps(data), text=True))

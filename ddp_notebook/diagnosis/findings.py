@@ -1,6 +1,5 @@
 """Splits and buckets to findings, each with its fix."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -121,7 +120,7 @@ def _tracing(model: ModelSplits) -> Iterator[Finding]:
     versions = Counter(frame for frame, _ in graphs)
     if again := sum(versions.values()) - len(versions):
         latest = max((g for g in graphs.values() if versions[g.frame] > 1), key=lambda g: g.compile)
-        reason = re.sub(r"^\S+: |\s+#.*", "", latest.recompile_reason) or "no reason was recorded"
+        reason = latest.recompile_reason or "no reason was recorded"
         if "size mismatch" in reason:
             fix = "Keep shapes fixed (drop_last=True), or pass compile={'dynamic': True}."
         else:

@@ -1,6 +1,7 @@
 """Watching Dynamo and DDPOptimizer compile a DDP model. This changes nothing that they do."""
 
 import functools
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -62,12 +63,14 @@ def install() -> None:
     internals.around(dynamo.Unsupported, "add_to_stats")(_note_break)
 
 
-def _note_break(original: Any, error: Any, *args: Any, **kwargs: Any) -> None:
+def _note_break(original: Any, error: Any, *category: str) -> None:
     """A break with no operation before it, or one in a loop, leaves no graph to tell of it."""
-    original(error, *args, **kwargs)
+    original(error, *category)
     watched = watching.of(internals.active_ddp())
     if watched and (found := graphs.break_at(error.msg, error.real_stack)):
-        watched.breaks.setdefault(found.source, found)
+        watched.last_unsupported = found  # Dynamo gets round many of these with no break
+        if category == ("graph_break",):
+            watched.breaks.setdefault(found.source, found)
 
 
 def _split(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -127,7 +130,7 @@ def _compile(original: Any, output: Any, gm: fx.GraphModule, example_inputs: lis
         inputs=inputs,
         frame=frame,
         compile=number,
-        recompile_reason=why_again.partition("\n")[0],
+        recompile_reason=re.sub(r"^\S+: |\s+#.*", "", why_again.partition("\n")[0]),
         ends_at=graphs.break_at(reason.reason, reason.user_stack) if reason.graph_break else None,
         caps=caps if optimizer else (),
     )

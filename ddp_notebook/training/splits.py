@@ -25,6 +25,8 @@ def record(watched: watching.Watched, name: str | None, *, compiled_outside: boo
     current = {call.compiled for call in calls}
     graphs = tuple(_named(call, names, settings) for call in calls)
     breaks = {**{g.ends_at.source: g.ends_at for g in graphs if g.ends_at}, **watched.breaks}
+    if not graphs and not breaks and watched.last_unsupported:
+        breaks = {"": watched.last_unsupported}
 
     if hasattr(ddp, "_compile_options"):
         wrapping = "wrap"

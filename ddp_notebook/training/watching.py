@@ -33,6 +33,7 @@ class Watched:
     calls: list["GraphCall"] = field(default_factory=list)
     history: dict["Compiled", "GraphCall"] = field(default_factory=dict)
     breaks: dict[str, Break] = field(default_factory=dict)  # by source line
+    last_unsupported: Break | None = None
     snapped_caps: list[int] | None = None
     replaced: bool = False
 

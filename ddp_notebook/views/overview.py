@@ -11,7 +11,7 @@ from ddp_notebook.views import flows
 from ddp_notebook.views.words import count, size
 
 WIDTH = 940.0
-HEIGHT = 262.0
+HEIGHT = 256.0
 SPLITS_Y, BUCKETS_Y, BOX_HEIGHT = 40.0, 152.0, 48.0
 _NARROWEST_BOX = 26.0
 _NARROWEST_FLOW = 4.0
@@ -52,6 +52,7 @@ class Ruler:
     label: str
     right: float
     length: float
+    y: float
 
 
 @dataclass
@@ -103,8 +104,13 @@ def overview(model: ModelSplits) -> Overview:
 
     for number, cap in enumerate(model.caps[: max(2, len(rights))]):
         name = "cap" if len(model.caps) == 1 or number else "first-bucket cap"
+        y = BUCKETS_Y + BOX_HEIGHT + 12 + 15 * (number % 2)
         if number in rights:
-            picture.rulers.append(Ruler(f"{name} {size(cap)}", rights[number], cap * scale))
+            picture.rulers.append(Ruler(f"{name} {size(cap)}", rights[number], cap * scale, y))
+    # The usual cause of misalignment: stock DDPOptimizer has a first cap of its own.
+    for cap in model.graphs[-1].caps[:1] if model.graphs else ():
+        if cap != model.caps[0]:
+            picture.rulers.append(Ruler(f"first cap {size(cap)}", x, cap * scale, SPLITS_Y - 9))
     return picture
 
 

@@ -44,11 +44,8 @@ def figure(picture: Overview, title: str) -> Figure:
         colour = "#c62828" if is_break else "#555555"
         axes.plot([x, x], [SPLITS_Y - 6, upper], color=colour, linestyle="-" if is_break else ":")
         text(x, SPLITS_Y - 13, "graph break" if is_break else "cut", color=colour)
-    for number, ruler in enumerate(picture.rulers):
-        y, left = (
-            BUCKETS_Y + BOX_HEIGHT + 8 + 18 * (number % 2),
-            max(0.0, ruler.right - ruler.length),
-        )
-        axes.plot([left, ruler.right], [y, y], color="#555555", marker="|", linewidth=0.8)
-        text(ruler.right, y + 9, ruler.label, "right")
+    for ruler in picture.rulers:
+        left = max(0.0, ruler.right - ruler.length)
+        axes.plot([left, ruler.right], [ruler.y] * 2, color="#555555", marker="|", linewidth=0.8)
+        text(ruler.right - 8, ruler.y, ruler.label, "right", backgroundcolor="white")
     return made

@@ -11,7 +11,7 @@ _GAP = 1.5
 
 def svg(picture: Overview, pattern_id: str) -> str:
     """`pattern_id` must be unique in the page."""
-    width, base = picture.width, BUCKETS_Y + BOX_HEIGHT
+    width = picture.width
     parts = [
         f'<defs><pattern id="{pattern_id}" width="7" height="7" patternUnits="userSpaceOnUse" '
         'patternTransform="rotate(45)"><rect class="ddpx-hatch" width="2.5" height="7"/>'
@@ -35,8 +35,8 @@ def svg(picture: Overview, pattern_id: str) -> str:
                 f'<path class="ddpx-cut" d="M{x:.1f} {SPLITS_Y - 7} v{BOX_HEIGHT + 7}"/>',
                 _text(x, SPLITS_Y - 10, "cut", "middle"),
             ]
-    for number, ruler in enumerate(picture.rulers):
-        y, left = base + 9 + 15 * (number % 2), max(0.0, ruler.right - ruler.length)
+    for ruler in picture.rulers:
+        y, left = ruler.y, max(0.0, ruler.right - ruler.length)
         end = "m0 -4 v8" if ruler.length <= ruler.right + 1 else "m6 -4 l-6 4 l6 4"
         parts.append(
             f'<path class="ddpx-ruler" d="M{ruler.right - 1:.1f} {y - 4} v8 m0 -4 '

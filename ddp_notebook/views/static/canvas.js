@@ -3,6 +3,7 @@ import { crossings, grouped, groupsIn, openedAtFirst, visible } from "./outline.
 
 const ROW = 26;
 const GUTTER = 76;
+const CHUNK = 100;
 const INDENT = 16;
 
 /**
@@ -81,7 +82,13 @@ export class Canvas {
       this.lit,
       element("path", { class: "ddpx-dots", d: dots.join("") }),
     );
-    this.sheet.replaceChildren(lines, element("div", {}, this.elements));
+    // The browser lays out only the chunks that are in view.
+    const chunks = Array.from({ length: Math.ceil(this.rows.length / CHUNK) }, (_, number) => {
+      const rows = this.elements.slice(number * CHUNK, (number + 1) * CHUNK);
+      const lazy = number ? "content-visibility:auto;" : "";
+      return element("div", { style: `${lazy}height:${rows.length * ROW}px` }, rows);
+    });
+    this.sheet.replaceChildren(lines, ...chunks);
     const kept = this.rows.findIndex((row) => row.key === this.current);
     this.elements[Math.max(0, kept)]?.setAttribute("tabindex", 0);
     if (kept >= 0) this.mark(kept);

@@ -43,7 +43,8 @@ class Explorer {
       this.splits.length > 0 && preview(model),
       element("div", { class: "ddpx-section" }, heading, this.results, this.tabs, columns),
     );
-    this.showSplit(0);
+    const sizes = this.splits.map(({ graph, part }) => graph.splits[part].bytes);
+    this.showSplit(Math.max(0, sizes.indexOf(Math.max(...sizes))));
   }
 
   activate(box) {
@@ -266,10 +267,9 @@ export async function mount(host, packed, replaces, opened) {
   const summary = element("summary", {}, variants[0].summary);
   const ontoggle = () => body.hasChildNodes() || show(0);
   const details = element("details", { open: opened ? "" : undefined, ontoggle }, summary, body);
-  // The attribute keeps JupyterLab's own shortcuts off our keys.
-  host.replaceChildren(
-    element("div", { class: "ddpx", "data-lm-suppress-shortcuts": "" }, details),
-  );
+  // JupyterLab takes the arrow keys for itself, unless the focused element has this attribute.
+  const onfocusin = (event) => event.target.setAttribute("data-lm-suppress-shortcuts", "true");
+  host.replaceChildren(element("div", { class: "ddpx", onfocusin }, details));
   if (opened) show(0);
   document.head.append(element("style", {}, `#${replaces} { display: none; }`));
 }
