@@ -1,4 +1,4 @@
-"""Adapters round torch.distributed's private parts. Each has a test of its own."""
+"""Adapters round torch.distributed's private parts."""
 
 import contextlib
 import pickle

@@ -7,13 +7,14 @@ import sys
 import threading
 import time
 from dataclasses import replace
-from types import CodeType, FrameType
+from types import CodeType
 
 import torch
 import torch.distributed as dist
 
 from ddp_notebook.engine import tracebacks
 from ddp_notebook.engine.ledger import Ledger
+from ddp_notebook.engine.stacks import Step, stack_of, variables_of
 from ddp_notebook.records.snapshots import Lane, Operation, Snapshot, Wait
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -31,6 +32,7 @@ _COMMUNICATING_NAME = re.compile(
     r"(all_(reduce|gather|to_all)|reduce_scatter|broadcast_object|(send|recv|gather|scatter)_object"
     r").*|(monitored_)?barrier|backward|broadcast|isend|irecv|dcp"
 )
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _PLAIN_NAMES = {"send", "recv", "reduce", "gather", "scatter"}  # count only beside `dist`
 
 
@@ -67,14 +69,14 @@ class Observer:
         """`full` adds the stack, or once the job has ended, each operation's line."""
         ledger, main = self._ledger, threading.main_thread().ident or 0
         # The waits first and the counters last: a count that is too high proves less, not more.
-        waiting, tops = dict(ledger.waiting), sys._current_frames()
-        stack = list(tracebacks.frames(tops.get(main))) if running else []
+        waiting = dict(ledger.waiting)
+        stack = stack_of(main) if running else []
         wait = self._wait(stack, waiting.get(main))
         helpers = [
-            thread
+            own
             for thread in threading.enumerate()
             if thread.ident not in self._infrastructure and thread.ident not in waiting
-            if _may_communicate(thread, tops.get(thread.ident or 0))
+            if _may_communicate(thread, own := stack_of(thread.ident or 0))
         ]
         stalled = ledger.issued() == self._issued
         detailed = full or not running or (wait is not None and stalled)
@@ -99,34 +101,28 @@ class Observer:
                 if thread != main
             ),
             background_busy=bool(helpers),
-            background_inside=any(
-                _is_distributed(frame.f_code)
-                for thread in helpers
-                for frame in tracebacks.frames(tops.get(thread.ident or 0))
-            ),
+            background_inside=any(_is_distributed(step.code) for own in helpers for step in own),
             broken=broken,
             activity=" in ".join(["waiting", *kinds]) if wait else _activity(stack),
-            place=tracebacks.users_place((f.f_code.co_filename, f.f_lineno) for f in stack),
+            place=tracebacks.users_place((step.code.co_filename, step.line) for step in stack),
             stack=tracebacks.stack_text(stack) if full else "",
         )
 
     def _wait(
-        self, stack: list[FrameType], registered: tuple[int, Operation | None] | None
+        self, stack: list[Step], registered: tuple[int, Operation | None] | None
     ) -> Wait | None:
         """The main thread's wait, if it is at a place where it may be in one."""
         if not stack:
             return None
-        calls = [
-            f for f in stack if f.f_code.co_filename == _C10D and f.f_code.co_name in vars(dist)
-        ]
-        call = calls[-1].f_code.co_name if calls else ""
+        calls = [f for f in stack if f.code.co_filename == _C10D and f.code.co_name in vars(dist)]
+        call = calls[-1].code.co_name if calls else ""
         stage = _stage(stack)
         if registered:
-            return Wait(registered[:1], registered[1], call, _root(calls), stage)
+            return Wait(registered[:1], registered[1], call, _root(stack, calls), stage)
 
         top, cpu_ns = stack[0], _main_thread_cpu_ns()
         spinning, self._cpu_ns = cpu_ns != self._cpu_ns, cpu_ns
-        position = (id(top), top.f_lasti)
+        position = (len(stack), id(top.code), top.instruction)
         # On a GPU the wait comes at the next synchronisation, wherever that is, and it spins.
         if self._on_device and spinning:
             return Wait(position, None, call, None, stage)
@@ -134,13 +130,10 @@ class Observer:
         return Wait((*position, cpu_ns), None, call, None, stage) if _waits_natively(top) else None
 
 
-def _waits_natively(frame: FrameType) -> bool:
-    filename = frame.f_code.co_filename
-    if filename == f"{_TORCH}_ops.py":
-        return "wait_tensor" in str(frame.f_locals.get("self"))
-    return frame.f_code.co_name == "_engine_run_backward" or filename.startswith(
-        (_DDP, _DISTRIBUTED)
-    )
+def _waits_natively(top: Step) -> bool:
+    # A functional collective's wait is an operator, and so shows as _ops.py.
+    places = (_DDP, _DISTRIBUTED, f"{_TORCH}_ops.py")
+    return top.code.co_name == "_engine_run_backward" or top.code.co_filename.startswith(places)
 
 
 def _main_thread_cpu_ns() -> int:
@@ -149,8 +142,8 @@ def _main_thread_cpu_ns() -> int:
     return time.clock_gettime_ns(time.pthread_getcpuclockid(threading.main_thread().ident or 0))
 
 
-def _stage(stack: list[FrameType]) -> str:
-    for code in (frame.f_code for frame in stack):
+def _stage(stack: list[Step]) -> str:
+    for code in (step.code for step in stack):
         if code.co_name == "_engine_run_backward":
             return "backward"
         if code.co_filename == _DDP and code.co_name in _DDP_STAGES:
@@ -158,29 +151,24 @@ def _stage(stack: list[FrameType]) -> str:
     return ""
 
 
-def _root(calls: list[FrameType]) -> int | None:
-    if len(calls) != 1 or calls[0].f_code.co_name not in (
-        "broadcast",
-        "reduce",
-        "gather",
-        "scatter",
-    ):
+def _root(stack: list[Step], calls: list[Step]) -> int | None:
+    if len(calls) != 1 or calls[0].code.co_name not in _ROOTED:
         return None
-    arguments = inspect.getargvalues(calls[0]).locals
+    depth = next(depth for depth, step in enumerate(stack) if step is calls[0])
+    arguments = variables_of(threading.main_thread().ident or 0, depth, calls[0].code)
     root = arguments.get("src", arguments.get("dst"))
     return root if isinstance(root, int) else None
 
 
-def _activity(stack: list[FrameType]) -> str:
-    files = {frame.f_code.co_filename for frame in stack}
+def _activity(stack: list[Step]) -> str:
+    files = {step.code.co_filename for step in stack}
     return next((name for name, file in _ACTIVITIES.items() if file in files), "running")
 
 
-def _may_communicate(thread: threading.Thread, top: FrameType | None) -> bool:
+def _may_communicate(thread: threading.Thread, stack: list[Step]) -> bool:
     """Whether a thread is in torch.distributed, or in code that names a collective."""
-    frames = list(tracebacks.frames(top))
     timer = getattr(thread, "function", None) if isinstance(thread, threading.Timer) else None
-    scopes = [(frame.f_code, frame.f_globals) for frame in frames]
+    scopes = [(step.code, step.names) for step in stack]
     if inspect.isfunction(timer):
         scopes.append((timer.__code__, timer.__globals__))
     return any(

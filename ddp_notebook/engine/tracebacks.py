@@ -11,6 +11,7 @@ from types import FrameType
 import ipykernel
 import IPython
 
+from ddp_notebook.engine.stacks import Step
 from ddp_notebook.records.jobs import CELL_FILE, Failure
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -21,7 +22,7 @@ _LONGEST = 30_000
 
 
 def frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """A stack, innermost first."""
+    """The calling thread's own stack, innermost first."""
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -42,11 +43,14 @@ def users_place(stack: Iterable[tuple[str, int | None]]) -> str:
     return ""
 
 
-def stack_text(stack: Sequence[FrameType]) -> str:
+def stack_text(stack: Sequence[Step]) -> str:
     """A stack, innermost first, as a traceback would show it from the cell down."""
-    cells = [i for i, frame in enumerate(stack) if CELL_FILE.fullmatch(frame.f_code.co_filename)]
-    shown = [f for f in stack[: max(cells, default=-1) + 1] if not _is_hidden(f.f_code.co_filename)]
-    summary = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in reversed(shown))
+    cells = [i for i, step in enumerate(stack) if CELL_FILE.fullmatch(step.code.co_filename)]
+    summary = traceback.StackSummary.from_list(
+        traceback.FrameSummary(step.code.co_filename, step.line, step.code.co_name)
+        for step in reversed(stack[: max(cells, default=-1) + 1])
+        if not _is_hidden(step.code.co_filename)
+    )
     return _shortened(_with_cell_names(summary.format()))
 
 

@@ -20,7 +20,7 @@ class Parser(argparse.ArgumentParser):
 
     def parse(self, words: list[str]) -> dict[str, Any]:
         """The arguments by keyword."""
-        return vars(self.parse_intermixed_args(words))
+        return vars(self.parse_args(words))
 
 
 def split(line: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Adapters round torch's private compiler and DDP calls. Each has a test of its own."""
+"""Adapters round torch's private compiler and DDP calls."""
 
 import contextlib
 import functools
