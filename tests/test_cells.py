@@ -144,8 +144,11 @@ def test_an_error_is_shown_once_with_the_cells_own_lines(pair):
 
 def test_distinct_errors_are_each_shown(pair):
     text = pair.fail("%%ddp\n[][0] if rank else {}['key']").traceback
-    assert text.index("rank 0") < text.index("KeyError")
-    assert text.rindex("rank 1") < text.rindex("IndexError")
+    first, second = text.split("On rank ")[1:]
+    assert first.startswith("0:")
+    assert "KeyError: 'key'" in first
+    assert second.startswith("1:")
+    assert "IndexError" in second
 
 
 @pytest.mark.parametrize(

@@ -93,9 +93,7 @@ def static_html(variants: Sequence[Variant], tables: str, identity: str, *, open
     notes = "".join(f"<li><b>{f.code}</b> {escape(f.message)}</li>" for f in first.findings)
     # JupyterLab has no fallback for a widget whose kernel is gone: hide its complaint instead.
     complaint = f".jp-OutputArea-child:has(#{identity}) + .jp-OutputArea-child"
-    hiding = (
-        f"{complaint}:has(.jupyter-widgets.jp-OutputArea-output:not(.lm-Panel)){{display:none}}"
-    )
+    hiding = f"{complaint}:has(.jupyter-widgets.jp-OutputArea-output){{display:none}}"
     return (
         f'<div id="{identity}" class="ddpx tex2jax_ignore mathjax_ignore">'
         f"<style>{_static('overview.css')}{hiding}</style>"

@@ -11,8 +11,8 @@ from ddp_notebook.views import flows
 from ddp_notebook.views.words import count, size
 
 WIDTH = 940.0
-HEIGHT = 256.0
-SPLITS_Y, BUCKETS_Y, BOX_HEIGHT = 40.0, 152.0, 48.0
+HEIGHT = 268.0
+SPLITS_Y, BUCKETS_Y, BOX_HEIGHT = 52.0, 164.0, 48.0
 _NARROWEST_BOX = 26.0
 _NARROWEST_FLOW = 4.0
 
@@ -110,7 +110,7 @@ def overview(model: ModelSplits) -> Overview:
     # The usual cause of misalignment: stock DDPOptimizer has a first cap of its own.
     for cap in model.graphs[-1].caps[:1] if model.graphs else ():
         if cap != model.caps[0]:
-            picture.rulers.append(Ruler(f"first cap {size(cap)}", x, cap * scale, SPLITS_Y - 9))
+            picture.rulers.append(Ruler(f"first cap {size(cap)}", x, cap * scale, SPLITS_Y - 26))
     return picture
 
 
