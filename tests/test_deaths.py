@@ -57,7 +57,8 @@ train(model, opt)"""
 def test_death_between_cells(ranks):
     ranks.ddp(
         "sub = dist.new_group([0, 1])\n"
-        "hand = torch.compile(DDP(Net().to(device)), backend='aot_eager')"
+        "hand = torch.compile(DDP(Net().to(device)), backend='aot_eager')\n"
+        "hand._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)"
     )
     os.kill(ranks.pids()[1], signal.SIGKILL)
     until(lambda: "SIGKILL" in ranks.run("%ddp status").text, "the death to be noticed")

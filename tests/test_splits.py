@@ -167,11 +167,17 @@ torch.testing.assert_close(gradients(model), gradients(eager))
     assert [[s["bytes"] for s in g["splits"]] for g in found["graphs"]] == [
         [size for size, _ in graph] for graph in logged
     ]
+    data = explorer_data(pair)
+    # The log may know a tied weight by another of its names.
+    real = {
+        n.replace(".", "_"): p["name"]
+        for p in data["parameters"]
+        for n in (p["name"], *p["aliases"])
+    }
     for graph, theirs in zip(found["graphs"], logged, strict=True):
         for split, (_, names) in zip(graph["splits"], theirs, strict=True):
-            assert sorted(name.replace(".", "_") for name in split["params"]) == names
+            assert sorted(split["params"]) == sorted(real[name] for name in names)
 
-    data = explorer_data(pair)
     for other in others:
         pair.ddp(f"model = dn.wrap(model, compile={{'backend': 'eager'}}, bucket_cap_mb={other})")
         pair.ddp("steps(model, 2)")

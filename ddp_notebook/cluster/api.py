@@ -116,11 +116,11 @@ class Cluster:
         if not wanted:
             raise ArgumentError(f"Rank {source} has no DDP model. Name the variables to sync.")
         deliveries = inventory.deliveries(wanted, source, held)
-        fleet.call([source], "prepare_sync", deliveries=deliveries)
         if any(delivery.whole for delivery in deliveries.values()):
             fleet.call(
                 fleet.ranks, "renew_reducers"
             )  # first, so that a failed sync changes nothing
+        fleet.call([source], "prepare_sync", deliveries=deliveries)
         self._runner.run("sync", fleet.ranks, source=source, deliveries=deliveries)
         sent = dict.fromkeys([*wanted, *(n for each in deliveries.values() for n in each.whole)])
         notes = [f"Synced {', '.join(sent)} from rank {source}."]

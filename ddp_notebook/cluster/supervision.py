@@ -63,7 +63,8 @@ class Supervision:
     @property
     def busy(self) -> list[int]:
         """The living ranks that are still in the job."""
-        return [r for r in self._futures if r not in self.outcomes and r in self._fleet.living]
+        ended = {*self.outcomes, *self.evidence.deaths}
+        return [rank for rank in self._futures if rank not in ended]
 
     @property
     def stubborn(self) -> list[int]:
@@ -165,8 +166,10 @@ class Supervision:
         """Judge the latest round of snapshots. Returns whether the job is over."""
         busy = self.busy
         seen = self._rounds.advance(frozenset(busy), _LOOK_SECONDS)
-        if seen is None:
-            return False
+        if seen is None or len(seen.snapshots) + len(self.evidence.deaths) != len(
+            self._fleet.ranks
+        ):
+            return False  # or a rank has died since we last took note
         snapshots = seen.snapshots
         if not all(snapshots[rank].wait for rank in busy):
             return False  # someone is still working

@@ -76,6 +76,10 @@ class Jobs:
         self._ledger.failed |= bool(failure and failure.transport)
         halfway = [each for each in watching.live() if not internals.reducer_is_idle(each.ddp)]
         self.unfinished_backward = bool(halfway)
+        # A reducer that was waiting for its all-reduces already counts itself idle.
+        frames = traceback.walk_tb(raised.__traceback__ if raised else None)
+        if any(frame.f_code.co_name == "_engine_run_backward" for frame, _ in frames):
+            halfway += filter(None, [_last_used()])
         self._replicas.note_unfinished(halfway)
         # These frames hold the group, and a recovery is quicker when nothing does.
         _clear_frames(raised, under=os.path.dirname(dist.__file__))
@@ -110,10 +114,9 @@ class Jobs:
 
     def _describe(self, error: BaseException) -> Failure:
         failure = tracebacks.describe(error)
-        latest = max(watching.live(), key=lambda each: each.last_forward, default=None)
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         inside = [f.f_locals.get("self") for f in frames if f.f_code.co_name == "_pre_forward"]
-        watched = watching.find(inside[-1]) if inside else latest
+        watched = watching.find(inside[-1]) if inside else _last_used()
         names = watched.names() if watched else {}
         hidden = re.search(
             r"'(DistributedDataParallel|CompiledDDP)' .* attribute '(\w+)'", failure.message
@@ -148,6 +151,10 @@ class Jobs:
                 os.chdir(preamble.cwd)
         sys.path[:0] = [entry for entry in preamble.path if entry not in sys.path]
         self._variables.set_epochs(preamble.epochs)
+
+
+def _last_used() -> watching.Watched | None:
+    return max(watching.live(), key=lambda each: each.last_forward, default=None)
 
 
 def _last_compile() -> int:

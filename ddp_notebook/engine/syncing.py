@@ -60,6 +60,7 @@ class Syncing:
             for watched in watching.live():
                 if watched not in known:
                     internals.move_wrapper(watched.ddp, self._device)
+                    watched.renew_reducer()  # unpickling leaves its communication hooks off
 
     def renew_reducers(self) -> None:
         """A model that has just arrived starts with one bucket, so its peers must start again."""

@@ -119,7 +119,9 @@ def renew_reducer(ddp: Any, arguments: tuple[Any, ...]) -> None:
     `_update_process_group` is not enough. It keeps the rebuilt buckets, which a replacement
     rank does not have, and hooks that hold the old group.
     """
-    hook_name = ddp._get_ddp_logging_data().get("comm_hook", "")
+    # Only the logger knows of a built-in hook. As an attribute, its name also survives pickling.
+    hook_name = ddp._get_ddp_logging_data().get("comm_hook") or vars(ddp).get("_comm_hook_name")
+    ddp._comm_hook_name = hook_name
     ddp.reducer._remove_autograd_hooks()
     ddp._ddp_init_helper(*arguments[:-1], ddp.static_graph)
     ddp._has_rebuilt_buckets = False

@@ -61,6 +61,8 @@ class CompiledDDP(DistributedDataParallel):
             watched.snapped_caps = alignment.snapped_caps(watched.calls, watched.parameters, caps)
             if watched.snapped_caps:
                 watched.renew_reducer()
+                if self.require_backward_grad_sync:
+                    self.reducer.prepare_for_forward()  # as this forward did for the old one
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
