@@ -15,7 +15,6 @@ from torch.utils.data import DistributedSampler
 from ddp_notebook.engine import c10d
 
 Reference = tuple[Any, ...]  # names something that the receiver has its own of
-_NAMESPACE = ("namespace",)
 
 
 @dataclass
@@ -26,39 +25,45 @@ class Parcel:
     tensors: list[torch.Tensor]
 
 
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(
+        self, file: io.BytesIO, namespace: dict[str, Any], references: Mapping[int, Reference]
+    ) -> None:
+        super().__init__(file)
+        # Functions from cells then see the receiver's variables, as if their cell had run there.
+        home = self.globals_ref[id(namespace)] = {"__name__": "__main__"}
+        groups = {id(group): ("group", name) for group, (name, _) in c10d.live_groups().items()}
+        self._references = {**references, **groups, id(home): ("namespace",)}
+        self.tensors: list[torch.Tensor] = []
+
+    def persistent_id(self, item: Any) -> Reference | None:
+        plain = type(item) is torch.Tensor and item.layout == torch.strided and not item.is_meta
+        if plain and id(item) not in self._references:
+            self._references[id(item)] = ("tensor", len(self.tensors))
+            self.tensors.append(item)
+        if type(item) is torch.device and item.type != "cpu":
+            return ("device",)
+        return self._references.get(id(item))
+
+    def reducer_override(self, item: Any) -> Any:
+        if type(item) is DistributedSampler and item.num_replicas == dist.get_world_size():
+            return _own_sampler, (vars(item),)
+        return super().reducer_override(item)
+
+
+class _Unpacker(pickle.Unpickler):
+    resolve: Callable[[Reference], Any]
+
+    def persistent_load(self, reference: Reference) -> Any:
+        return self.resolve(reference)
+
+
 def pack(value: Any, namespace: dict[str, Any], references: Mapping[int, Reference]) -> Parcel:
     """Pickle `value`. Objects whose id is in `references` travel as that reference."""
-    tensors: dict[int, torch.Tensor] = {}
-    positions: dict[int, int] = {}
-    groups = c10d.live_groups()
-    home: dict[str, Any] = {"__name__": "__main__"}
-
-    class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, item: Any) -> Reference | None:
-            if item is home:
-                return _NAMESPACE
-            if id(item) in references:
-                return references[id(item)]
-            if type(item) is torch.Tensor and item.layout == torch.strided and not item.is_meta:
-                tensors[id(item)] = item
-                return "tensor", positions.setdefault(id(item), len(positions))
-            if type(item) is torch.device and item.type != "cpu":
-                return ("device",)
-            if type(item) is dist.ProcessGroup and item in groups:
-                return "group", groups[item][0]
-            return None
-
-        def reducer_override(self, item: Any) -> Any:
-            if type(item) is DistributedSampler and item.num_replicas == dist.get_world_size():
-                return _own_sampler, (vars(item),)
-            return super().reducer_override(item)
-
     buffer = io.BytesIO()
-    packer = Packer(buffer)
-    # Functions from cells then see the receiver's variables, as if their cell had run there.
-    packer.globals_ref[id(namespace)] = home
+    packer = _Packer(buffer, namespace, references)
     packer.dump(value)
-    return Parcel(buffer.getvalue(), list(tensors.values()))
+    return Parcel(buffer.getvalue(), packer.tensors)
 
 
 def unpack(
@@ -68,23 +73,24 @@ def unpack(
     resolve: Callable[[Reference], Any],
 ) -> Any:
     """The value. Variables that its functions use are defined too, if they are missing."""
-    groups = {name: group for group, (name, _) in c10d.live_groups().items()}
 
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, reference: Reference) -> Any:
-            match reference:
-                case ("namespace",):
-                    return namespace
-                case ("tensor", position):
-                    return parcel.tensors[position]
-                case ("device",):
-                    return device
-                case ("group", name):
-                    return groups.get(name, dist.GroupMember.NON_GROUP_MEMBER)
-            return resolve(reference)
+    def load(reference: Reference) -> Any:
+        match reference:
+            case ("namespace",):
+                return namespace
+            case ("tensor", position):
+                return parcel.tensors[position]
+            case ("device",):
+                return device
+            case ("group", name):
+                found = (group for group, (own, _) in c10d.live_groups().items() if own == name)
+                return next(found, dist.GroupMember.NON_GROUP_MEMBER)
+        return resolve(reference)
 
+    unpacker = _Unpacker(io.BytesIO(parcel.pickled))
+    unpacker.resolve = load
     with _keeping_values(namespace):
-        return Unpacker(io.BytesIO(parcel.pickled)).load()
+        return unpacker.load()
 
 
 def send(parcel: Parcel, target: int, carrier: torch.device) -> None:
