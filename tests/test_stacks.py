@@ -1,3 +1,4 @@
+import subprocess
 import sys
 import threading
 
@@ -36,3 +37,35 @@ def test_looking_at_a_thread_does_not_delay_its_destructors():
         done.set()
         looker.join()
         sys.setswitchinterval(interval)
+
+
+COLLECTING = """
+import gc, random, threading, time
+from ddp_notebook.engine.stacks import stack_of
+
+def deep(n):
+    return deep(n - 1) if n else time.sleep(0)
+
+def churn():
+    while True:
+        deep(random.choice([1, 900]))
+
+random.seed(0)
+thread = threading.Thread(target=churn, daemon=True)
+thread.start()
+# A collection that lets go of the GIL, as one that frees a tensor does.
+gc.callbacks.append(lambda *_: threading.current_thread() is thread or time.sleep(1e-5))
+for threshold in range(1, 60):
+    gc.set_threshold(threshold)
+    for _ in range(5):
+        stack_of(thread.ident)
+        time.sleep(1e-4)
+assert gc.isenabled()
+gc.disable()
+stack_of(thread.ident)
+assert not gc.isenabled()
+"""
+
+
+def test_a_collection_during_a_walk_crashes_nothing():
+    assert subprocess.run([sys.executable, "-c", COLLECTING], check=False).returncode == 0

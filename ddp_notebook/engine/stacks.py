@@ -3,12 +3,16 @@
 A frame that we hold keeps its variables alive after its function has returned. That is enough to
 break code that counts on a destructor running on time, as DDPOptimizer's does. So each walk is
 one chain of C iterators, during which no other thread can run.
+
+The collector is off meanwhile. In Python 3.11 making a frame object can start it, a finalizer then
+lets the other thread move on, and the walk reads freed memory.
 """
 
+import gc
 import operator
 import sys
 from collections.abc import Iterator
-from itertools import accumulate, chain, islice, repeat, takewhile
+from itertools import accumulate, chain, compress, islice, repeat, takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -28,14 +32,22 @@ def _frames(thread: int) -> Iterator[Any]:
     return takewhile(bool, accumulate(chain[Any](top, repeat("f_back")), getattr))
 
 
+def _in_one_go(walk: Iterator[Any]) -> list[Any]:
+    was_on: list[bool] = []
+    off = map(operator.call, [gc.disable])
+    note = map(was_on.append, map(operator.call, [gc.isenabled]))
+    restore = map(operator.call, compress([gc.enable], was_on))
+    return list(filter(None, chain(note, off, walk, restore)))
+
+
 def stack_of(thread: int) -> list[Step]:
     """A thread's stack, innermost first."""
     read = operator.attrgetter("f_code", "f_lineno", "f_lasti", "f_globals")
-    return [Step(*fields) for fields in list(map(read, _frames(thread)))]
+    return [Step(*fields) for fields in _in_one_go(map(read, _frames(thread)))]
 
 
 def variables_of(thread: int, depth: int, code: CodeType) -> dict[str, Any]:
     """The variables of a frame of a waiting thread, or none if the thread has moved on."""
     read = operator.attrgetter("f_code", "f_locals")
-    found = list(map(read, islice(_frames(thread), depth, depth + 1)))
+    found = _in_one_go(map(read, islice(_frames(thread), depth, depth + 1)))
     return dict(found[0][1]) if found and found[0][0] is code else {}
