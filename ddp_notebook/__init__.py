@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from ddp_notebook.cluster.api import Cluster, current, start
     from ddp_notebook.reports.errors import RankError
     from ddp_notebook.training.loading import loader
+    from ddp_notebook.training.scalars import log
     from ddp_notebook.training.wrapping import unwrap, wrap
 
-__all__ = ["Cluster", "RankError", "current", "loader", "start", "unwrap", "wrap"]
+__all__ = ["Cluster", "RankError", "current", "loader", "log", "start", "unwrap", "wrap"]
 
 # Loaded on first use, so that the notebook never pays for torch, nor a script for IPython.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "RankError": "reports.errors",
     "current": "cluster.api",
     "loader": "training.loading",
+    "log": "training.scalars",
     "start": "cluster.api",
     "unwrap": "training.wrapping",
     "wrap": "training.wrapping",
@@ -36,5 +38,5 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:
-    """Register ``%ddp`` and ``%%ddp``."""
-    shell.register_magics(import_module(f"{__name__}.magics.ddp").DDPMagics)
+    """Register ``%ddp``, ``%%ddp`` and ``%%local``."""
+    import_module(f"{__name__}.magics.ddp").load(shell)

@@ -113,8 +113,11 @@ class Kernel:
             return alive(self.process.children(recursive=True))
         return []
 
-    def begin(self, code):
-        cell = Cell(self, self.client.execute(code, stop_on_error=False))
+    def begin(self, code, metadata=None, **options):
+        content = {"code": code, "silent": False, "allow_stdin": True, "stop_on_error": False}
+        request = self.client.session.msg("execute_request", content | options, metadata=metadata)
+        self.client.shell_channel.send(request)
+        cell = Cell(self, request["header"]["msg_id"])
         self._cells[cell.id] = cell
         return cell
 
@@ -154,6 +157,24 @@ class Kernel:
 
     def pids(self):
         return self.value("[r['pid'] for r in _dn.current().status().to_dict()['ranks']]")
+
+    def prompt(self):
+        """Wait for an input box, and return its request."""
+        return self.client.get_stdin_msg(timeout=DEADLINE)["content"]
+
+    def answer(self, *lines):
+        """Type each line into the next input box, and return the prompts."""
+        prompts = []
+        for line in lines:
+            prompts.append(self.prompt()["prompt"])
+            self.client.input(line)
+        return prompts
+
+    def completions(self, code):
+        """What Tab would make of the last line, with the cursor at the end."""
+        reply = self.client.complete(code, reply=True, timeout=DEADLINE)["content"]
+        line = code[: reply["cursor_start"]].rpartition("\n")[2]
+        return [line + match for match in reply["matches"]]
 
     def interrupt(self):
         self.manager.interrupt_kernel()

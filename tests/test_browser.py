@@ -1,5 +1,7 @@
 """What a user sees in JupyterLab and Notebook 7."""
 
+import re
+
 import pytest
 from browser import jupyter
 from playwright.sync_api import expect
@@ -94,3 +96,76 @@ def test_error_widget(notebook):
         nb.wait_until_idle()
         expect(nb.output(1)).to_contain_text("waited for ranks 1-2 in all_reduce")
         nb.photograph("errors-reopened", nb.output(1))
+
+
+WIDGETS = """%%ddp
+import ipywidgets as w
+box, echo = w.IntText(rank), w.Label('nothing yet')
+box.observe(lambda change: setattr(echo, 'value', f'rank {rank} got {change.new}'), 'value')
+display(w.HBox([box, echo]))
+if rank == 0:
+    @w.interact(word='abc')
+    def shout(word):
+        print(word.upper() + '!')"""
+
+CHART = """%%ddp
+import os, time, ddp_notebook as dn
+for step in range(300):
+    dn.log(loss=2 * 0.99**step + 0.3 * torch.rand(()) + 0.1 * rank, lr=min(step, 30) * 1e-4)
+    while step == 200 and not os.path.exists('gate-chart'): time.sleep(0.01)"""
+
+
+def test_comforts(notebook):
+    cells = [
+        "%load_ext ddp_notebook\n%ddp start -n 2 --device cpu",
+        *(WIDGETS, "%%ddp\nbox.value += 100", CHART, "%ddp status"),
+        *("%%ddp\ndef work(n):\n    return 1 / n\nwork(1 - rank)", "%ddp debug", "%%ddp\nworld_s"),
+    ]
+    with notebook("comforts", cells) as nb:
+        nb.run(0)
+        widgets = nb.run(1)
+        boxes = widgets.locator("input[type=number]")
+        boxes.nth(1).fill("7")
+        boxes.nth(1).press("Enter")
+        expect(widgets).to_contain_text("rank 1 got 7")
+        expect(widgets).to_contain_text("ABC!")
+        widgets.locator("input[type=text]").fill("new")
+        expect(widgets).to_contain_text("NEW!")
+        expect(widgets).not_to_contain_text("ABC!")
+        nb.run(2)
+        expect(boxes.nth(0)).to_have_value("100")
+        expect(boxes.nth(1)).to_have_value("107")
+
+        chart = nb.run(3, wait=False)
+        expect(chart.locator(".ddpn-chart svg")).to_have_count(2)
+        expect(chart).to_contain_text("200")
+        nb.photograph("chart-live", chart)
+        (nb.path.parent / "gate-chart").touch()
+        nb.run(4)
+        expect(chart.locator("img")).to_have_count(1)
+
+        nb.run(5)
+        debugger = nb.run(6, wait=False)
+        for command, shown in (("p n + 41", "[rank 1] (Pdb)"), ("q", "\n41")):
+            expect(debugger).to_contain_text(re.compile(re.escape(shown)))
+            debugger.locator("input").fill(command)
+            debugger.locator("input").press("Enter")
+        nb.wait_until_idle()
+
+        editor = nb.page.locator(".jp-CodeCell .cm-content").nth(7)
+        editor.click()
+        editor.press("Control+End")
+        editor.press("Tab")
+        expect(nb.page.locator(".jp-Completer-item, .jp-mod-active .cm-line").last).to_contain_text(
+            "world_size"
+        )
+
+        assert "image/png" in nb.save().cells[3].outputs[-1].data
+        nb.page.reload()
+        nb.wait_until_idle()
+        expect(boxes.nth(1)).to_have_value("107")
+        boxes.nth(0).fill("5")
+        boxes.nth(0).press("Enter")
+        expect(widgets).to_contain_text("rank 0 got 5")
+        for index in (1, 3, 4, 6):
+            nb.photograph(f"comforts-{index}", nb.output(index))

@@ -1,5 +1,7 @@
 """`%%ddp` on two real ranks, through a real kernel."""
 
+from pathlib import Path
+
 import psutil
 import pytest
 from harness import until
@@ -231,9 +233,11 @@ def test_sockets_are_on_loopback_and_keys_stay_secret(pair):
     assert len(listening) > 10
     assert set(listening) == {"127.0.0.1"}
     keys = pair.value(
-        "[(f := _dn.current()._fleet).switchboard.address.key.decode(), "
-        "_dn.cluster.controller.connection_info(f.folder, 'engine')['curve_serverkey']]"
+        "[_dn.cluster.controller.connection_info(_dn.current()._fleet.folder, 'engine')"
+        "['curve_serverkey']]"
     )
+    side = pair.value("_dn.current()._fleet.switchboard.address.url")
+    assert Path(side.removeprefix("ipc://")).parent.stat().st_mode & 0o077 == 0
     exposed = repr(pair.values("dict(os.environ)")) + repr([p.cmdline() for p in family])
     assert not [key for key in keys if key in exposed]
 
@@ -248,7 +252,10 @@ def test_the_side_channel_ignores_a_peer_without_the_key(tmp_path):
     from ddp_notebook.records.launch import Address
 
     heard = []
-    board = Switchboard(lambda identity, message: heard.append(identity))
+    board = Switchboard(
+        tmp_path / ("too long for a Unix socket" * 5),
+        lambda identity, message: heard.append(identity),
+    )
     context = zmq.Context()
     stranger = channel.connect(context, Address(board.address.url, zmq.curve_keypair()[0]), "other")
     dropped = stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED)

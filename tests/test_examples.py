@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,8 +9,8 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def run(name):
-    command = [sys.executable, EXAMPLES / "run.py", EXAMPLES / name]
+def run(name, folder=EXAMPLES):
+    command = [sys.executable, EXAMPLES / "run.py", folder / name]
     return subprocess.check_output(command, text=True)
 
 
@@ -36,3 +37,19 @@ def test_splits():
     assert re.search(r"^stock: .*\(misaligned\)$", text, re.MULTILINE)
     assert "\nmodel: 4 splits, 4 buckets\n" in text
     assert "(graph-break)" in text
+
+
+def test_to_script(tmp_path):
+    shutil.copy(EXAMPLES / "to_script.ipynb", tmp_path)
+    text = run("to_script.ipynb", tmp_path)
+    alone, pulled, on_rank, under_torchrun = re.findall(r"accuracy (\S+), loss (\S+)", text)
+    assert min(float(alone[0]), float(pulled[0])) > 0.9
+    assert pulled == on_rank == under_torchrun
+
+
+def test_finetune(monkeypatch):
+    monkeypatch.setenv("STEPS", "6")
+    text = run("finetune.ipynb")
+    [(first, last)] = re.findall(r"^loss +to 5 +(\S+) +(\S+)", text, re.MULTILINE)
+    assert float(last) < float(first) * 0.75
+    assert re.search(r"^2031-03-07 is \w+", text, re.MULTILINE)

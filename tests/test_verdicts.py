@@ -242,7 +242,7 @@ def test_timeout(ranks):
 
 
 def test_a_cell_that_destroys_the_group_leaves_a_new_one(ranks):
-    ranks.ddp("dist.destroy_process_group()")
+    assert "formed again" in ranks.ddp("dist.destroy_process_group.__wrapped__()").text
     ranks.assert_sums()
     ranks.assert_trains_on()
 

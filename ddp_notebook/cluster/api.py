@@ -17,13 +17,17 @@ from ddp_notebook.cluster.mirror import Mirror
 from ddp_notebook.cluster.runner import Runner
 from ddp_notebook.cluster.settings import Numbers, checked, chosen_ranks, seconds
 from ddp_notebook.records.errors import ArgumentError, ClusterError
-from ddp_notebook.records.jobs import Cell
+from ddp_notebook.records.jobs import Cell, Completions
 from ddp_notebook.records.launch import RankStatus, Settings
+from ddp_notebook.reports.metrics import Metrics
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.reports.splits import Splits
-from ddp_notebook.reports.status import Status
+from ddp_notebook.reports.status import Status, headline
 from ddp_notebook.views.live import presenter_for, prompt_number
 from ddp_notebook.views.words import ending, ranks_text
+
+NOT_RUNNING = "No ranks are running. Start them with %ddp start, or run a %%ddp cell."
+_ANSWER_SECONDS = 2.0
 
 _current: "Cluster | None" = None
 
@@ -58,7 +62,7 @@ def running() -> "Cluster | None":
 def current() -> "Cluster":
     """The running cluster."""
     if _current is None:
-        raise ClusterError("No ranks are running. Start them with %ddp start, or run a %%ddp cell.")
+        raise ClusterError(NOT_RUNNING)
     return _current
 
 
@@ -78,7 +82,7 @@ class Cluster:
         self.stop()
 
     def __repr__(self) -> str:
-        return f"<Cluster: {self.status()._headline() if self._fleet else 'stopped'}>"
+        return f"<Cluster: {self._headline if self._fleet else 'stopped'}>"
 
     def run(
         self, code: str, *, ranks: Numbers | None = None, timeout: float | None = None
@@ -95,8 +99,11 @@ class Cluster:
 
     def pull(self, name: str, *, rank: int = 0) -> Any:
         """A copy of one rank's variable, on the CPU and without DDP or compile wrappers."""
-        [chosen] = chosen_ranks([rank], len(self._live.ranks), "--rank")
-        return transfer.pull(self._ready(), name, chosen)
+        return self._pull([name], rank)[name]
+
+    def gather(self, name: str) -> list[Any]:
+        """What `pull` gives, from every rank in turn."""
+        return [self.pull(name, rank=rank) for rank in self._live.ranks]
 
     def sync(self, *names: str, source: int | None = None) -> None:
         """Make these variables on all ranks what they are on `source`, by default rank 0.
@@ -140,16 +147,26 @@ class Cluster:
         # A replacement rank, or one outside the model's group, does not have it.
         return Splits(fleet.answers(asked, math.inf) or fleet.collect(asked))
 
+    def metrics(self) -> Metrics:
+        """What `log` was given in the last cell that called it. It outlasts the ranks."""
+        return Metrics(self._transcripts.curves.read())
+
     def status(self) -> Status:
-        """The ranks, their devices and their backend."""
+        """The ranks, their devices, their memory and their backend."""
         fleet, placement = self._live, self._plan.placement
+        memory = fleet.answers({r: fleet.ask(r, "memory") for r in fleet.living}, _ANSWER_SECONDS)
 
         def row(rank: int) -> RankStatus:
             member = fleet.members[rank]
             state = "busy" if member.busy else "idle"
             state = f"died: {ending(member.exit_code)}" if member.dead else state
             return RankStatus(
-                rank, socket.gethostname(), member.pid, placement.devices[rank], state
+                rank,
+                socket.gethostname(),
+                member.pid,
+                placement.devices[rank],
+                state,
+                memory.get(rank),
             )
 
         rows = list(map(row, fleet.ranks))
@@ -185,6 +202,11 @@ class Cluster:
             raise ClusterError("These ranks were stopped. Start new ones with %ddp start.")
         return self._fleet
 
+    @property
+    def _headline(self) -> str:
+        placement = self._plan.placement
+        return headline(placement.devices, placement.backend, placement.reason)
+
     def _start(self, settings: Settings) -> None:
         global _current
         if _current not in (None, self):
@@ -199,9 +221,7 @@ class Cluster:
         else:
             _current = self
             atexit.register(self.stop)
-            presenter.finish(
-                "\n".join([f"Started {self.status()._headline()}.", *self._plan.notes])
-            )
+            presenter.finish("\n".join([f"Started {self._headline}.", *self._plan.notes]))
         finally:
             presenter.finish()
 
@@ -214,6 +234,7 @@ class Cluster:
         mirror.started(range(len(plan.placement.devices)))
         try:
             self._fleet = Fleet()
+            self._transcripts = self._fleet.transcripts
             self._runner = Runner(plan, self._fleet, mirror)
             launch.launch(plan, self._fleet, progress)
         except BaseException:
@@ -239,19 +260,55 @@ class Cluster:
                 )
 
     def _run(
-        self, code: str, first_line: int, ranks: Numbers | None, timeout: float | None
+        self,
+        code: str,
+        first_line: int,
+        ranks: Numbers | None,
+        timeout: float | None,
+        rank0_first: bool = False,
     ) -> list[RankOutput]:
         chosen = chosen_ranks(ranks, len(self._live.ranks))
         if not isinstance(code, str):
             raise ArgumentError(f"run takes code as text, not {code!r:.60}.")
         cell = Cell(code, self._label(), first_line)
         outcomes, outputs = self._runner.run(
-            "cell", chosen, seconds(timeout, "--timeout"), cell=cell
+            "cell", chosen, seconds(timeout, "--timeout"), rank0_first=rank0_first, cell=cell
         )
         if any(outcome.compiled for outcome in outcomes.values()):
             with contextlib.suppress(ArgumentError, ClusterError):  # the cell itself has succeeded
                 self.splits()._show(opened=False)
         return outputs
+
+    def _debug(self, rank: int | None) -> None:
+        if rank is None and not self._runner.failed:
+            raise ArgumentError(
+                "The last %%ddp cell raised no error on any rank. An error's frames are kept until "
+                "the next one runs, so run the failing cell again, and then %ddp debug."
+            )
+        chosen = [self._runner.failed[0] if rank is None else rank]
+        self._runner.run("debug", chosen_ranks(chosen, len(self._live.ranks), "--rank"))
+
+    def _complete(self, code: str, cursor: int, rank: int) -> Completions | None:
+        found: Completions | None = self._if_free(rank, "complete", code=code, cursor=cursor)
+        return found
+
+    def _names(self) -> list[str]:
+        return self._if_free(0, "names") or []
+
+    def _if_free(self, rank: int, handler: str, **arguments: Any) -> Any:
+        """A rank's answer, or None if it cannot give one soon."""
+        fleet = self._live
+        if rank not in fleet.living or fleet.members[rank].busy:
+            return None
+        asked = {rank: fleet.submit(rank, handler, **arguments)}
+        return fleet.answers(asked, _ANSWER_SECONDS).get(rank)
+
+    def _pull(self, names: list[str], rank: int) -> dict[str, Any]:
+        [chosen] = chosen_ranks([rank], len(self._live.ranks), "--rank")
+        for name in names:
+            if not isinstance(name, str):
+                raise ArgumentError(f"Give a variable's name, such as 'model', not {name!r:.60}.")
+        return transfer.pull(self._ready(), names, chosen)
 
     def _ready(self) -> Fleet:
         fleet = self._live

@@ -1,6 +1,7 @@
 """The running processes, and requests to them."""
 
 import contextlib
+import functools
 import itertools
 import os
 import pickle
@@ -20,11 +21,22 @@ from typing import Any
 from ddp_notebook import channel
 from ddp_notebook.cluster import processes
 from ddp_notebook.cluster.logs import Logs
+from ddp_notebook.cluster.relay import Relay
 from ddp_notebook.cluster.switchboard import Switchboard
 from ddp_notebook.cluster.transcript import Transcripts
 from ddp_notebook.records.errors import ArgumentError, ClusterError
 from ddp_notebook.records.launch import Charge
-from ddp_notebook.records.messages import Exited, Hello, Output, Reply, Request, Settle, Signal
+from ddp_notebook.records.messages import (
+    Exited,
+    Hello,
+    Prompt,
+    Reply,
+    Request,
+    Settle,
+    Signal,
+    WidgetMessage,
+)
+from ddp_notebook.records.metrics import Scalars
 from ddp_notebook.views.words import ending, ranks_text
 
 CONTROLLER = -1  # stands where a rank would
@@ -71,12 +83,14 @@ class Fleet:
         self.logs = Logs(self.folder)
         self.transcripts = Transcripts()
         self.members: dict[int, Member] = {}
+        self.prompts: dict[int, Prompt] = {}  # questions that await an answer
         self.closed = False
+        self._relay = Relay()
         self._named: dict[str, Member] = {}
         self._naming = threading.Lock()
         self._ids = itertools.count()
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.switchboard = Switchboard(self._receive)
+        self.switchboard = Switchboard(self.folder, self._receive)
 
     @property
     def ranks(self) -> list[int]:
@@ -246,7 +260,11 @@ class Fleet:
         future = self.members[rank].pending[request.id] = Future()
         return request, future
 
-    def _receive(self, identity: str, message: Output | Reply | Hello | Exited) -> None:
+    def _tell_widget(self, member: Member, message: WidgetMessage) -> None:
+        if not self.closed and not member.dead:
+            self.submit(member.rank, "widget", message=message)
+
+    def _receive(self, identity: str, message: Any) -> None:
         with self._naming:
             member = self._named.get(identity)
         if member is None:
@@ -259,6 +277,12 @@ class Fleet:
             member.listening |= identity == member.name
         elif isinstance(message, Exited):
             member.exit_code = message.code
+        elif isinstance(message, Prompt):
+            self.prompts[member.rank] = message
+        elif isinstance(message, Scalars):
+            self.transcripts.plot(member.rank, message)
+        elif isinstance(message, WidgetMessage):
+            self._relay.take(message, functools.partial(self._tell_widget, member))
         else:
             self.logs.write(member.rank, message)
             self.transcripts.write(member.rank, message)

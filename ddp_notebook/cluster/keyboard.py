@@ -18,17 +18,28 @@ class Presses:
 def held_interrupts(wake: Callable[[], None] = lambda: None) -> Iterator[Presses]:
     """Within the block, an Interrupt tears nothing: it is counted, and `wake` is called."""
     presses = Presses()
-    if threading.current_thread() is not threading.main_thread():
-        yield presses
-        return
 
     def press(*_: object) -> None:
         presses.count += 1
         wake()
 
-    previous = signal.signal(signal.SIGINT, press)
-    try:
+    with _handled_by(press):
         yield presses
+
+
+def raised_interrupts() -> contextlib.AbstractContextManager[None]:
+    """Within the block, an Interrupt is a KeyboardInterrupt again."""
+    return _handled_by(signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def _handled_by(handler: Callable[..., object]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        yield
     finally:
         signal.signal(signal.SIGINT, previous)
 

@@ -8,14 +8,14 @@ from typing import Any
 from ddp_notebook.cluster import inventory, launch
 from ddp_notebook.cluster.fleet import Fleet, RanksGone
 from ddp_notebook.cluster.keyboard import Presses, held_interrupts, interruption
+from ddp_notebook.cluster.mending import compare
 from ddp_notebook.cluster.mirror import Mirror
 from ddp_notebook.cluster.recovery import Regrouping
 from ddp_notebook.cluster.supervision import Supervision
-from ddp_notebook.diagnosis.replicas import divergence, mending
 from ddp_notebook.diagnosis.verdict import judge
 from ddp_notebook.records.errors import ArgumentError, ClusterError
 from ddp_notebook.records.jobs import Outcome
-from ddp_notebook.records.snapshots import Replica, Snapshot
+from ddp_notebook.records.snapshots import Snapshot
 from ddp_notebook.records.verdicts import Verdict
 from ddp_notebook.reports.errors import RankError
 from ddp_notebook.reports.output import RankOutput
@@ -35,27 +35,46 @@ class Runner:
         self._rest: dict[int, Snapshot] = {}
         self._unfinished: Supervision | None = None
         self._group_lost = False
+        self.failed: list[int] = []  # where the last cell raised, by itself before being freed
         self.fresh: set[int] = set()  # replacements that no sync has reached yet
 
     def run(
-        self, work: str, ranks: Sequence[int], timeout: float | None = None, /, **arguments: Any
+        self,
+        work: str,
+        ranks: Sequence[int],
+        timeout: float | None = None,
+        /,
+        *,
+        rank0_first: bool = False,
+        **arguments: Any,
     ) -> tuple[dict[int, Outcome], list[RankOutput]]:
         """Run a job to its end and recover from it. Raises if it failed or was interrupted."""
         self.prepare()
         fleet = self._fleet
+        outcomes: dict[int, Outcome] = {}
+        notes: list[str] = []
+        turns = [ranks[:1], ranks[1:]] if rank0_first and len(ranks) > 1 else [ranks]
         with held_interrupts(fleet.wake) as presses:
             fleet.transcripts.begin(ranks)
             fleet.logs.mark()
             try:
-                supervision = self._begin(work, ranks, timeout, arguments)
-                verdict, notes = self._conclude(supervision, supervision.watch(presses))
+                for turn in turns:
+                    supervision = self._begin(work, turn, timeout, arguments)
+                    supervision.evidence.out_of_turn = set(ranks) - set(turn)
+                    verdict, more = self._conclude(supervision, supervision.watch(presses))
+                    outcomes, notes = outcomes | supervision.outcomes, notes + more
+                    if verdict or presses.count:
+                        break
             finally:
                 outputs = fleet.transcripts.end()
         for rank, failure in supervision.evidence.failures.items():
             if failure.refused and work != "cell":
                 raise ArgumentError(f"On rank {rank}: {failure.message}")
+        if work in ("cell", "wrap"):
+            evidence = supervision.evidence
+            self.failed = sorted(evidence.failures) + sorted(evidence.consequences)
         self._announce(verdict, notes, interrupted=presses.count > 0)
-        return supervision.outcomes, outputs
+        return outcomes, outputs
 
     def prepare(self) -> None:
         """Deal with what has happened since the last job. A death is reported, by raising."""
@@ -92,6 +111,7 @@ class Runner:
         self, work: str, ranks: Sequence[int], timeout: float | None, arguments: Mapping[str, Any]
     ) -> Supervision:
         fleet, job = self._fleet, self._fleet.new_id()
+        fleet.prompts.clear()
         futures = {
             rank: fleet.submit(
                 rank, "job", job=job, preamble=self._mirror.preamble(rank), work=work, **arguments
@@ -108,11 +128,12 @@ class Runner:
             self._mirror.reconcile(
                 {r: outcome.epochs for r, outcome in supervision.outcomes.items()}
             )
-        if judge(evidence):
+        verdict = None
+        if evidence.troubled:
             evidence.output = {
                 r: fleet.logs.tail(r, _OUTPUT_LINES, since_mark=True) for r in evidence.ranks
             }
-        verdict = judge(evidence, notebook_names())
+            verdict = judge(evidence, notebook_names())
         notes: list[str] = []
         if not over:
             notes.append(_stuck_note(supervision.stubborn))
@@ -146,45 +167,9 @@ class Runner:
                 notes.append(f"These still hold an old group, so make them again: {names}.")
 
         if any(outcome.trained for outcome in outcomes.values()):
-            notes += self._compare(supervision, failed=verdict is not None, regrouped=dirty)
+            notes += compare(fleet, supervision, self._mend, failed=bool(verdict), regrouped=dirty)
         if regrouping.replaced:
             notes += inventory.replacement_notes(fleet, sorted(regrouping.replaced), self.fresh)
-
-    def _compare(self, supervision: Supervision, *, failed: bool, regrouped: bool) -> list[str]:
-        """Mend replicas that a fault has parted, and report those that differ otherwise."""
-        fleet, evidence, outcomes = self._fleet, supervision.evidence, supervision.outcomes
-        cut_short = supervision.released or evidence.interrupted or evidence.timeout is not None
-        torn = regrouped or cut_short
-        faulted = failed and (torn or len({str(evidence.failures.get(r)) for r in fleet.ranks}) > 1)
-        models = _by_model({rank: outcome.replicas for rank, outcome in outcomes.items()})
-        complete = all(set(members) <= set(own) for (_, members), own in models.items())
-        if failed or not complete:
-            surveys = fleet.call(fleet.ranks, "survey")
-            for rank in set(surveys) - set(outcomes):  # its diary is of an earlier job
-                surveys[rank] = {name: each.untouched() for name, each in surveys[rank].items()}
-            models = _by_model(surveys)
-            models = {
-                key: own for key, own in models.items() if any(r.touched for r in own.values())
-            }
-
-        notes = []
-        plans = {key: mending(key[0], own, cut_short=cut_short) for key, own in models.items()}
-        # An error that left everything consistent touches nothing, not even the gradients.
-        parted = [key for key, plan in plans.items() if plan.source is not None]
-        if faulted and (abandoned := list(models) if torn else parted):
-            fleet.call(fleet.ranks, "abandon_step", models=[name for name, _ in abandoned])
-            notes.append("The unfinished step's gradients were cleared.")
-        for key, own in models.items():
-            name, plan = key[0], plans[key]
-            if faulted and plan.source is not None and set(own) <= set(outcomes):
-                notes.append(self._mend(name, plan.source, plan.targets))
-            elif plan.warning and (faulted or plan.suspect):
-                notes.append(plan.warning)
-            elif any(r.steps or r.prints != r.prints_before for r in own.values()) and (
-                found := divergence(name, own)
-            ):
-                notes.append(found)
-        return notes
 
     def _mend(self, model: str, source: int, targets: Sequence[int]) -> str:
         arguments = {"model": model, "source": source, "targets": targets}
@@ -209,16 +194,6 @@ class Runner:
             raise interruption(verdict_text(verdict) if verdict else "the cell had already ended")
         if verdict:
             raise RankError(verdict)
-
-
-def _by_model(
-    by_rank: Mapping[int, Mapping[str, Replica]],
-) -> dict[tuple[str, tuple[int, ...]], dict[int, Replica]]:
-    models: dict[tuple[str, tuple[int, ...]], dict[int, Replica]] = {}
-    for rank, replicas in by_rank.items():
-        for name, replica in replicas.items():
-            models.setdefault((name, replica.members), {})[rank] = replica
-    return models
 
 
 def _stuck_note(busy: Sequence[int]) -> str:

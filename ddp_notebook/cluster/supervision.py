@@ -8,6 +8,7 @@ from concurrent.futures import Future
 
 from ddp_notebook.cluster.fleet import Fleet
 from ddp_notebook.cluster.keyboard import Presses
+from ddp_notebook.cluster.prompts import Prompter
 from ddp_notebook.cluster.rounds import Rounds
 from ddp_notebook.diagnosis import blocking
 from ddp_notebook.records.jobs import Failure, Outcome
@@ -52,6 +53,7 @@ class Supervision:
         self._timeout = timeout
         self._began = time.monotonic()
         self._rounds = Rounds(fleet, first_after=_LOOK_SECONDS)
+        self._prompter = Prompter(fleet)
         self._stops = 0
         self._unheard: dict[int, Future[Reply]] = {}
         self._stopped_at = math.inf
@@ -112,6 +114,9 @@ class Supervision:
                     {r: s for r, s in self._rounds.latest.items() if r in self.busy}
                 )
                 return False
+            stopped = bool(self._stops or self.released)
+            # The time that the user takes to answer is not the cell's.
+            self._began += self._prompter.serve(self.busy, presses, stopped=stopped)
             fleet.transcripts.refresh(self._status())
             fleet.wait(news, _TICK_SECONDS)
 
@@ -238,7 +243,7 @@ class Supervision:
                     where[rank] = "running, and too busy to answer"
             else:
                 state = "raised" if rank in evidence.failures else "finished"
-                where[rank] = state if rank in evidence.chosen else "left out by --ranks"
+                where[rank] = state if rank in evidence.chosen else evidence.absence(rank)
                 if snapshot and snapshot.background_busy:
                     where[rank] += ", with a thread that may still communicate"
         return status_text(now - self._began, evidence.failures, where)

@@ -10,6 +10,7 @@ import pickle
 import queue
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import zmq
@@ -27,10 +28,10 @@ class Switchboard:
     `%px` magics, keep every message id, and block in calls that an Interrupt can tear.
     """
 
-    def __init__(self, receive: Callable[[str, Any], None]) -> None:
+    def __init__(self, folder: Path, receive: Callable[[str, Any], None]) -> None:
         self._receive = receive
         self._context: channel.Context = zmq.Context()
-        self._side, self.address = channel.listen(self._context)
+        self._side, self.address = channel.listen(self._context, folder)
         self._engines: channel.Socket | None = None
         self._session = Session()  # for framing only: CurveZMQ takes the place of signatures
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -53,7 +54,7 @@ class Switchboard:
 
     def tell(self, identity: str, message: object) -> None:
         """Send to a warden or a rank's side thread."""
-        frames = [identity.encode(), pickle.dumps(message)]
+        frames = [identity.encode(), *channel.encode(message)]
         self._later(lambda: self._side.send_multipart(frames))
 
     def submit(self, name: str, request: Request) -> None:
@@ -77,6 +78,9 @@ class Switchboard:
         self._tasks.put(task)
         os.write(self._wake, b".")
 
+    def _take(self, identity: zmq.Frame, *frames: zmq.Frame) -> None:
+        self._receive(identity.bytes.decode(), channel.decode(frames))
+
     def _run(self) -> None:
         poller = zmq.Poller()
         poller.register(self._side, zmq.POLLIN)
@@ -85,14 +89,19 @@ class Switchboard:
             ready = dict(poller.poll())
             if self._side in ready:
                 try:
-                    identity, payload = self._side.recv_multipart()
-                    self._receive(identity.decode(), pickle.loads(payload))
+                    self._take(*self._side.recv_multipart(copy=False))
                 except Exception as error:  # whoever waits for that message must not wait for good
                     self.error = error
             if self._woken in ready:
                 os.read(self._woken, 4096)
-                with contextlib.suppress(queue.Empty):
-                    while task := self._tasks.get_nowait():
-                        task()
+                if not self._work_off():
                     self._context.destroy(linger=0)
                     return
+
+    def _work_off(self) -> bool:
+        """Run the queued tasks, and keep none: one may hold a tensor. False means close."""
+        with contextlib.suppress(queue.Empty):
+            while task := self._tasks.get_nowait():
+                task()
+            return False
+        return True

@@ -3,31 +3,37 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from ddp_notebook.cluster.curves import Curves
 from ddp_notebook.records.messages import Display, Output
+from ddp_notebook.records.metrics import Scalars
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.views.live import Presenter, presenter_for
+from ddp_notebook.views.live_chart import LiveChart
 from ddp_notebook.views.screen import Screen
 
 _UPDATABLE_CELLS = 32  # how many finished cells keep displays that a later cell may update
 
 
 class Transcripts:
-    """The running cell's screens, and those of earlier cells whose displays have ids."""
+    """The running cell's screens and chart, and earlier screens whose displays have ids."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self.last_output = 0.0
         self.muted = False
+        self.curves = Curves()  # of the last cell that logged
+        self._chart: LiveChart | None = None
         self._current: Presenter | None = None
+        self._parts: list[Mapping[int, Screen]] = []  # each input box begins a new one
         self._earlier: deque[Presenter] = deque(maxlen=_UPDATABLE_CELLS)
 
     def begin(self, ranks: Iterable[int]) -> None:
         """Start collecting for a new cell."""
         with self._lock:
-            self.muted = False
-            self._current = presenter_for({rank: Screen() for rank in ranks})
+            self.muted, self._parts = False, []
+            self._open(ranks)
 
     def write(self, rank: int, output: Output) -> None:
         """Take output on the switchboard's thread. Between cells, text goes only to the log."""
@@ -42,6 +48,16 @@ class Transcripts:
                 self._current.screens[rank].write(output)
                 self._current.stale = True
 
+    def plot(self, rank: int, scalars: Scalars) -> None:
+        """Take logged values on the switchboard's thread. Between cells they are dropped."""
+        with self._lock:
+            if self._current and rank in self._current.screens:
+                if self._chart is None:
+                    self.curves = Curves()
+                    self._chart = LiveChart(self.curves.read)
+                self.curves.add(rank, scalars)
+                self._chart.stale, self.last_output = True, time.monotonic()
+
     def refresh(self, status: str = "") -> None:
         """Show what is new, with `status` below it."""
         with self._lock:
@@ -49,16 +65,36 @@ class Transcripts:
                 cell.refresh()
             if self._current:
                 self._current.refresh(status)
+            if self._chart:
+                self._chart.refresh()
+
+    def break_off(self) -> None:
+        """Show all output so far, and put what follows below whatever the notebook shows next."""
+        with self._lock:
+            if self._current:
+                self._open(self._close())
 
     def end(self) -> list[RankOutput]:
         """Show the cell's output in its final form, and return it."""
         with self._lock:
-            cell, self._current = self._current, None
-            for earlier in self._earlier:
-                earlier.finish()
-            if cell is None:
-                return []
-            cell.finish()
-            if any(rich.display_id for s in cell.screens.values() for rich in s.displays()):
-                self._earlier.append(cell)
-            return [RankOutput.of(rank, screen) for rank, screen in cell.screens.items()]
+            ranks = self._close()
+            chart, self._chart = self._chart, None
+            parts, self._parts = self._parts, []
+        if chart:
+            chart.finish()
+        return [RankOutput.of(rank, [part[rank] for part in parts]) for rank in ranks]
+
+    def _open(self, ranks: Iterable[int]) -> None:
+        self._current = presenter_for({rank: Screen() for rank in ranks})
+        self._parts.append(self._current.screens)
+
+    def _close(self) -> list[int]:
+        cell, self._current = self._current, None
+        for earlier in self._earlier:
+            earlier.finish()
+        if cell is None:
+            return []
+        cell.finish()
+        if any(rich.display_id for s in cell.screens.values() for rich in s.displays()):
+            self._earlier.append(cell)
+        return list(cell.screens)

@@ -62,6 +62,10 @@ def of(evidence: Evidence, kind: str, notebook_names: Collection[str]) -> tuple[
     if kind == "deadlock":
         stages = [blockage.wait.stage for blockage in evidence.blockages if blockage.wait]
         found += [_BY_STAGE[stage] for stage in stages if stage in _BY_STAGE]
+        if evidence.out_of_turn:
+            found.append(
+                "Under --rank0-first the ranks take turns, so put collectives in another cell."
+            )
     for rank, code in evidence.deaths.items():
         if "op.preamble.length" in evidence.output.get(rank, ""):
             found.append("Gloo ends a rank that is sent more than it expects. Compare the shapes.")

@@ -63,7 +63,7 @@ def _part_of(rank: int, evidence: Evidence, kind: str, culprits: list[int]) -> R
     elif blockage and not (kind == "timeout" and rank in culprits):
         state, summary = "waiting", _waiting(blockage, at)
     elif rank not in evidence.chosen:
-        state, summary = "left out", "left out by --ranks"
+        state, summary = "left out", evidence.absence(rank)
     elif rank in evidence.finished:
         state, summary = "absent" if rank in culprits else "finished", "finished the cell"
     elif kind == "timeout" or rank in evidence.unstopped:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 module: Any = distributed_c10d
+_destroy = dist.destroy_process_group  # the one that cells see spares the default group
 _native: Any = torch._C._distributed_c10d
 
 
@@ -70,7 +71,7 @@ def discard_groups(*, on_device: bool) -> None:
     """Drop every group without waiting for its peers."""
     if dist.is_initialized():
         # Destroying waits for pending kernels, and aborting does nothing on Gloo.
-        module._abort_process_group() if on_device else dist.destroy_process_group()
+        module._abort_process_group() if on_device else _destroy()
     module._world.group_count = 0  # a failed init has counted too
 
 

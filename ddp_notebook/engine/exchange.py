@@ -1,79 +1,92 @@
 """Values to and from the notebook."""
 
-import io
 import pickle
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import cloudpickle
 import torch
 
-from ddp_notebook.engine.variables import Variables
+from ddp_notebook.cargo.packing import CargoError, pack
+from ddp_notebook.cargo.tape import Tape
+from ddp_notebook.cargo.unpacking import Arrival
+from ddp_notebook.engine.variables import Variables, kind_of
+from ddp_notebook.records.cargo import Manifest
 from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.training import internals
 from ddp_notebook.training.wrapping import unwrap
+
+_SHARDED = (
+    "holds only this rank's shard. Gather it in a %%ddp cell first, with full_tensor(), "
+    "get_model_state_dict or consolidate_state_dict, and pull that"
+)
 
 
 class Exchange:
-    """A push has two phases, so that it is assigned on every rank or on none."""
+    """A push has two phases, so that it is assigned on every rank or on none.
 
-    def __init__(self, variables: Variables, device: torch.device) -> None:
-        self._variables, self._device = variables, device
+    The bytes themselves pass through `write` and `read`, on the side thread.
+    """
+
+    def __init__(self, variables: Variables, given: Mapping[str, Any]) -> None:
+        self._variables, self._given = variables, given
+        self._arrival: Arrival | None = None
+        self._tape = Tape([])
         self._staged: Mapping[str, Any] = {}
 
-    def stage(self, names: list[str], pickled: bytes) -> None:
-        """Load pushed values, one after another from one stream."""
-        unpickler, staged = _Loader(pickled, self._device), {}
-        self._staged = {}
-        for name in names:
-            try:
-                staged[name] = unpickler.load()
-            except Exception as error:
-                raise ArgumentError(
-                    f"{name} could not be loaded ({type(error).__name__}: {error}). Nothing was "
-                    "pushed. Make it in a %%ddp cell instead."
-                ) from None
-        self._staged = staged
+    def expect(self, manifest: Manifest) -> None:
+        """Make room for a push."""
+        self._arrival = Arrival(manifest)
+        self._tape = self._arrival.tape
+
+    def write(self, start: int, data: Any) -> None:
+        """Take a part of a push."""
+        self._tape.write(start, data)
+
+    def stage(self) -> None:
+        """Load what was pushed."""
+        assert self._arrival is not None
+        try:
+            self._staged = self._arrival.load(str(self._given["device"]), self._given)
+        except CargoError as error:
+            raise ArgumentError(
+                f"{error.name} could not be loaded ({error}). Nothing was pushed. "
+                "Make it in a %%ddp cell instead."
+            ) from None
+
+    def offer(self, names: list[str], their_classes: Collection[str]) -> Manifest:
+        """Get these variables ready to be read, without their DDP and compile wrappers."""
+        values = {name: self._variables.get(name) for name in names}
+        for name, value in values.items():
+            if kind_of(value) == "sharded":
+                raise ArgumentError(f"{name} {_SHARDED}.")
+        try:
+            manifest, self._tape = pack(values, their_classes, _plain)
+        except CargoError as error:
+            raise ArgumentError(
+                f"{error.name} cannot be pickled ({error}). Nothing was pulled. "
+                "Pull the part of it that you need."
+            ) from None
+        return manifest
+
+    def read(self, start: int, stop: int) -> pickle.PickleBuffer:
+        """A part of what was offered."""
+        return pickle.PickleBuffer(self._tape.read(start, stop))
 
     def finish(self, keep: bool) -> None:
-        """Assign what was staged, or drop it."""
-        staged, self._staged = self._staged, {}
+        """End a transfer. Assign what was staged, or drop it."""
         if keep:
-            self._variables.namespace.update(staged)
-
-    def fetch(self, name: str) -> bytes:
-        """A variable, pickled as a plain copy on the CPU."""
-        value, buffer = self._variables.get(name), io.BytesIO()
-        try:
-            _PlainPickler(buffer).dump(value)
-        except Exception as error:
-            raise ArgumentError(
-                f"{name} cannot be pickled ({error}). Pull the part of it that you need."
-            ) from None
-        return buffer.getvalue()
+            self._variables.namespace.update(self._staged)
+        self._arrival, self._tape, self._staged = None, Tape([]), {}
 
 
-class _Loader(pickle.Unpickler):
-    """Puts what was on the notebook's GPU on this rank's device, and not all on the same one."""
-
-    def __init__(self, pickled: bytes, device: torch.device) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._device = device
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("torch.storage", "_load_from_bytes"):
-            return lambda data: torch.load(io.BytesIO(data), self._place, weights_only=False)
-        return super().find_class(module, name)
-
-    def _place(self, storage: Any, location: str) -> Any:
-        on_cpu = "cpu" in (location, self._device.type)
-        return storage if on_cpu else storage.to(device=self._device)
-
-
-class _PlainPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, item: Any) -> Any:
-        # Through a tuple, so that the notebook needs no function of ours to load it.
-        if isinstance(item, torch.nn.Module) and unwrap(item) is not item:
-            return tuple.__getitem__, ((unwrap(item),), 0)
-        if type(item) is torch.Tensor and not (item.is_cpu and item.is_leaf):
-            return tuple.__getitem__, ((item.detach().cpu(),), 0)
-        return super().reducer_override(item)
+def _plain(item: Any) -> Any:
+    kind = type(item)
+    if issubclass(kind, torch.nn.Module):
+        return unwrap(item)
+    if issubclass(kind, torch.Tensor):
+        if internals.is_shard(item):
+            raise TypeError(f"a tensor in it {_SHARDED}")
+        return item if item.is_leaf else item.detach()
+    if kind is torch.Generator and item.device.type != "cpu":
+        raise TypeError(f"it holds a generator on {item.device}")
+    return internals.uncompiled_function(item)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -18,7 +19,7 @@ from ddp_notebook.engine import c10d
 from ddp_notebook.engine.ledger import Ledger
 from ddp_notebook.engine.wires import Wires
 from ddp_notebook.records.errors import ClusterError
-from ddp_notebook.records.launch import RankSpec
+from ddp_notebook.records.launch import Memory, RankSpec
 from ddp_notebook.records.snapshots import Subgroup
 
 _HOST = "127.0.0.1"
@@ -43,6 +44,14 @@ class Group:
         """Make the rank's device current. Each thread must do this for itself."""
         if self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device.index)
+
+    def memory(self) -> Memory:
+        """What this rank uses."""
+        resident = psutil.Process().memory_info().rss
+        if self.device.type == "cpu":
+            return Memory(resident)
+        total = torch.get_device_module(self.device).get_device_properties(self.device).total_memory
+        return Memory(resident, torch.accelerator.memory_reserved(self.device.index), total)
 
     def host_store(self) -> int:
         """Host a store and return its port. Left to itself, torch listens on all interfaces."""

@@ -1,6 +1,7 @@
 """Running one job on this rank, and saying how it ended."""
 
 import asyncio
+import bdb
 import contextlib
 import gc
 import os
@@ -14,7 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_notebook.engine import tracebacks
+from ddp_notebook.engine import debugging, tracebacks
+from ddp_notebook.engine.console import Console
 from ddp_notebook.engine.group import Group
 from ddp_notebook.engine.interrupts import Freed, Interrupts
 from ddp_notebook.engine.ledger import Ledger
@@ -24,8 +26,10 @@ from ddp_notebook.engine.variables import Variables
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.jobs import Failure, Outcome, Preamble
 from ddp_notebook.records.snapshots import Snapshot
-from ddp_notebook.training import internals, watching
+from ddp_notebook.training import internals, scalars, watching
 
+# What a job that we stop may end with. The last two come of refusing it its input.
+_STOPS = (KeyboardInterrupt, asyncio.CancelledError, Freed, EOFError, bdb.BdbQuit)
 _TRANSPORT_ERROR = re.compile(r"gloo[/\\]transport|NCCL (error|communicator)|by peer")
 
 
@@ -39,17 +43,33 @@ class Jobs:
         interrupts: Interrupts,
         variables: Variables,
         replicas: Replicas,
+        console: Console,
     ) -> None:
         self._group, self._ledger, self._interrupts = group, ledger, interrupts
-        self._variables, self._replicas = variables, replicas
+        self._variables, self._replicas, self._console = variables, replicas, console
         self.observer = Observer(ledger, on_device=group.on_device)
         self._running = False
         self._error: BaseException | None = None
+        self.last_error: BaseException | None = None
         self.unfinished_backward = False
 
-    async def run(self, job: int, preamble: Preamble, work: Callable[[], Any]) -> Outcome:
-        """Run `work`, which may be a coroutine function."""
-        self._release_frames()
+    async def run(
+        self, job: int, preamble: Preamble, work: Callable[[], Any], *, aside: bool
+    ) -> Outcome:
+        """Run `work`, which may be a coroutine function.
+
+        A job run `aside` leaves the last cell's error as it is, for the debugger.
+        """
+        if not aside:
+            self._release_frames()
+        try:
+            with self._console.watched():
+                return await self._run(job, preamble, work)
+        finally:
+            self.last_error, self._error = self.last_error if aside else self._error, None
+
+    async def _run(self, job: int, preamble: Preamble, work: Callable[[], Any]) -> Outcome:
+        scalars.recorder.reset()
         self.catch_up(preamble)
         self._replicas.begin_job()
         value, compiled = None, _last_compile()
@@ -63,8 +83,11 @@ class Jobs:
             except BaseException as error:
                 self._error, value = error, None
             self._running = False
+        debugging.stop_tracing()
         internals.leave_forward()
         try:
+            if not (self._error and self._group.on_device):  # or the device may be stuck
+                scalars.recorder.flush()
             return self._outcome(job, value, compiled=_last_compile() > compiled)
         except Exception as error:  # a lost CUDA context fails here too: keep the first error
             return Outcome(Snapshot(broken=True), failure=tracebacks.describe(self._error or error))
@@ -83,7 +106,9 @@ class Jobs:
         self._replicas.note_unfinished(halfway)
         # These frames hold the group, and a recovery is quicker when nothing does.
         _clear_frames(raised, under=os.path.dirname(dist.__file__))
-        stopped = isinstance(raised, KeyboardInterrupt | asyncio.CancelledError | Freed)
+        # Lightning turns an Interrupt into an exit.
+        cause = raised.__context__ if isinstance(raised, SystemExit) else raised
+        stopped = isinstance(cause, _STOPS)
         return Outcome(
             snapshot=self.observer.at_rest(broken=self._broken()),
             value=value,
@@ -135,7 +160,7 @@ class Jobs:
 
     def _release_frames(self) -> None:
         """A failed cell's frames hold its activations, which may be what filled the memory."""
-        error, self._error = self._error, None
+        error, self.last_error = self.last_error, None
         if error is not None:
             exhausted = isinstance(error, MemoryError) or "memory" in repr(type(error)).lower()
             exhausted |= any("memory" in each for each in error.args if isinstance(each, str))

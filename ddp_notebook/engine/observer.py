@@ -12,7 +12,7 @@ from types import CodeType
 import torch
 import torch.distributed as dist
 
-from ddp_notebook.engine import tracebacks
+from ddp_notebook.engine import console, tracebacks
 from ddp_notebook.engine.ledger import Ledger
 from ddp_notebook.engine.stacks import Step, stack_of, variables_of
 from ddp_notebook.records.snapshots import Lane, Operation, Snapshot, Wait
@@ -23,6 +23,7 @@ _C10D = f"{_DISTRIBUTED}distributed_c10d.py"
 _DDP = os.path.join(_TORCH, "nn", "parallel", "distributed.py")
 _DDP_STAGES = {"__init__": "constructor", "_sync_buffers": "buffers", "_pre_forward": "buckets"}
 _ACTIVITIES = {
+    "waiting for input": console.__file__,
     "compiling": os.path.join(_TORCH, "_dynamo", "convert_frame.py"),
     "compiling backward": os.path.join(_TORCH, "_inductor", "compile_fx.py"),
     "loading data": os.path.join(_TORCH, "utils", "data", "dataloader.py"),

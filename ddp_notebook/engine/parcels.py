@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
+from ddp_notebook.cargo.definitions import CellPickler
 from ddp_notebook.engine import c10d
 
 Reference = tuple[Any, ...]  # names something that the receiver has its own of
@@ -25,7 +25,7 @@ class Parcel:
     tensors: list[torch.Tensor]
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class _Packer(CellPickler):
     def __init__(
         self, file: io.BytesIO, namespace: dict[str, Any], references: Mapping[int, Reference]
     ) -> None:

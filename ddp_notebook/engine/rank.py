@@ -9,7 +9,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_notebook.engine import rebinding, side, tracebacks
+from ddp_notebook.cargo import definitions
+from ddp_notebook.engine import (
+    completion,
+    debugging,
+    rebinding,
+    scripts,
+    side,
+    tracebacks,
+    widgets,
+    workers,
+)
+from ddp_notebook.engine.console import Console
 from ddp_notebook.engine.exchange import Exchange
 from ddp_notebook.engine.group import Group
 from ddp_notebook.engine.interrupts import Interrupts
@@ -24,7 +35,7 @@ from ddp_notebook.records.errors import Refusal
 from ddp_notebook.records.jobs import Outcome, Preamble
 from ddp_notebook.records.launch import RankSpec
 from ddp_notebook.records.messages import Reply, Request
-from ddp_notebook.training import internals, watching
+from ddp_notebook.training import internals, scalars, watching
 
 Handlers = dict[str, Callable[..., Any]]
 
@@ -45,33 +56,43 @@ class Rank:
         spec = self._spec
         interrupts = Interrupts()
         shell.before_statement = interrupts.check
-        watching.install()
+        for feature in (watching, scripts, workers, widgets, debugging):
+            feature.install()
+        scalars.recorder.sink = outlet.send
         watching.before_forward.append(lambda _: interrupts.at_boundary())
         ledger = Ledger(spec.rank, spec.world_size, interrupts.guard)
         group = self._group = Group(spec, ledger)
         variables = self._variables = Variables(shell)
         replicas = self._replicas = Replicas(variables, interrupts.guard)
-        jobs = self._jobs = Jobs(group, ledger, interrupts, variables, replicas)
+        console = Console()
+        jobs = self._jobs = Jobs(group, ledger, interrupts, variables, replicas, console)
         jobs.observer.ignore_present_threads()
         syncing = Syncing(spec.rank, group, variables, replicas)
-        exchange = Exchange(variables, group.device)
 
-        shell.user_ns.update(
-            rank=spec.rank,
-            local_rank=spec.local_rank,
-            world_size=spec.world_size,
-            device=group.device,
-            torch=torch,
-            dist=dist,
-        )
+        given = {
+            "rank": spec.rank,
+            "local_rank": spec.local_rank,
+            "world_size": spec.world_size,
+            "device": group.device,
+            "torch": torch,
+            "dist": dist,
+        }
+        shell.user_ns.update(given)
+        exchange = Exchange(variables, given)
         self._side.update(
             interrupt=interrupts.interrupt,
             snapshot=jobs.snapshot,
             release=jobs.release,
             cut=group.cut,
+            answer=console.answer,
+            memory=group.memory,
+            write=exchange.write,
+            read=exchange.read,
         )
         self._work: Handlers = {
             "cell": shell.run_user_cell,
+            "wrap": variables.wrap,
+            "debug": lambda: debugging.post_mortem(jobs.last_error),
             "sync": syncing.sync,
             "mend": syncing.mend,
         }
@@ -89,9 +110,14 @@ class Rank:
             "survey": replicas.survey,
             "inventory": variables.inventory,
             "splits": variables.splits,
+            "complete": functools.partial(completion.complete, shell),
+            "names": lambda: list(variables.public()),
+            "widget": widgets.receive,
+            "classes": lambda: set(definitions.own_classes()),
+            "expect": exchange.expect,
             "stage": exchange.stage,
-            "finish_push": exchange.finish,
-            "fetch": exchange.fetch,
+            "offer": exchange.offer,
+            "finish_transfer": exchange.finish,
         }
 
     async def handle(self, request: Request) -> None:
@@ -106,7 +132,8 @@ class Rank:
         outlet.send(reply)
 
     async def _job(self, job: int, preamble: Preamble, work: str, **arguments: Any) -> Outcome:
-        return await self._jobs.run(job, preamble, functools.partial(self._work[work], **arguments))
+        call = functools.partial(self._work[work], **arguments)
+        return await self._jobs.run(job, preamble, call, aside=work in ("mend", "debug"))
 
     def _rebind(self) -> list[str]:
         # The old groups stay alive until their reducers are gone, and so die without the GIL.

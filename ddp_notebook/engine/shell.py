@@ -1,6 +1,6 @@
 """The IPython shell that runs cells on a rank."""
 
-import json
+import os
 import sys
 from collections.abc import Callable
 from types import CodeType
@@ -10,22 +10,15 @@ from ipykernel.zmqshell import ZMQDisplayPublisher, ZMQInteractiveShell, ZMQShel
 from IPython.core import page
 from IPython.core.compilerop import CachingCompiler
 from IPython.core.interactiveshell import ExecutionResult
-from jupyter_client.jsonutil import json_default
 from traitlets import Type
 
-from ddp_notebook.engine.outlet import outlet
+from ddp_notebook.engine import scripts, tracebacks, widgets
 from ddp_notebook.records.jobs import Cell
 from ddp_notebook.records.messages import Clear, Display
 
-# A widget's model stays on its rank, so the front end must fall back to the other forms.
-_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
-
 
 def _send(data: Any, metadata: Any, display_id: str | None = None, update: bool = False) -> None:
-    data = {mime: value for mime, value in data.items() if mime != _WIDGET_VIEW}
-    # Through JSON, so that the notebook unpickles none of the user's types.
-    data, metadata = json.loads(json.dumps([data, metadata or {}], default=json_default))
-    outlet.send(Display(data, metadata, display_id, update))
+    widgets.show(Display(widgets.plain(data), widgets.plain(metadata or {}), display_id, update))
 
 
 class _Publisher(ZMQDisplayPublisher):
@@ -41,7 +34,7 @@ class _Publisher(ZMQDisplayPublisher):
         _send(data, metadata, (transient or {}).get("display_id"), update)
 
     def clear_output(self, wait: bool = False) -> None:
-        outlet.send(Clear(bool(wait)))
+        widgets.show(Clear(bool(wait)))
 
 
 class _ResultHook(ZMQShellDisplayHook):
@@ -74,10 +67,14 @@ class RankShell(ZMQInteractiveShell):
 
     before_statement: Callable[[], None]
     _error: BaseException | None = None
+    _in_cell = False
 
     def init_instance_attrs(self) -> None:
         self.compiler_class = _Compiler
         super().init_instance_attrs()
+
+    def init_prompts(self) -> None:
+        """Set no `sys.ps1`, from which Lightning would conclude that it must fork to train."""
 
     def init_hooks(self) -> None:
         super().init_hooks()
@@ -89,7 +86,7 @@ class RankShell(ZMQInteractiveShell):
         assert isinstance(self.displayhook, _ResultHook)
         self.compile.next_name = cell.filename
         self.displayhook.source = cell.code
-        self._error = None
+        self._error, self._in_cell = None, True
         try:
             # IPython drops leading blank lines. Put back enough to match the editor's numbers.
             blank = cell.code[: len(cell.code) - len(cell.code.lstrip())].count("\n")
@@ -100,10 +97,12 @@ class RankShell(ZMQInteractiveShell):
             self.events.trigger("post_run_cell", result)
         except Exception as error:
             self._error = self._error or error
+        finally:
+            self._in_cell = False
         assert self.payload_manager is not None
         self.payload_manager.clear_payload()
         raised, self._error = self._error, None
-        if raised:
+        if raised and not scripts.ended_well(cell.code, raised):
             raise raised
 
     async def run_code(
@@ -113,8 +112,7 @@ class RankShell(ZMQInteractiveShell):
             await self.run_statement(code_obj, async_)
         except BaseException as error:
             self._error = error
-            return True
-        return False
+        return self._error is not None
 
     async def run_statement(self, code: CodeType, is_async: bool) -> None:
         """The user's code runs under this frame, and only here may it be interrupted."""
@@ -126,7 +124,16 @@ class RankShell(ZMQInteractiveShell):
 
     def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:
         """Magics and formatters report errors here, and then carry on."""
-        self._error = self._error or (exc_tuple or sys.exc_info())[1]
+        error = (exc_tuple or sys.exc_info())[1]
+        if self._in_cell and not widgets.capturing():
+            self._error = self._error or error
+        elif error:  # a widget's callback
+            print(tracebacks.describe(error).traceback, file=sys.stderr)
+
+    def safe_execfile(self, fname: Any, *args: Any, **kwargs: Any) -> None:
+        """What `%run` calls."""
+        tracebacks.scripts.add(os.path.realpath(os.path.expanduser(fname)))
+        super().safe_execfile(fname, *args, **kwargs)
 
     def showsyntaxerror(self, *_: Any, **__: Any) -> None:
         self.showtraceback()

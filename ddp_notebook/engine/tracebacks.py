@@ -20,6 +20,8 @@ _CELL_IN_TEXT = re.compile(rf'File "{CELL_FILE.pattern}"')
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _LONGEST = 30_000
 
+scripts: set[str] = set()  # the files that %run has run
+
 
 def frames(frame: FrameType | None) -> Iterator[FrameType]:
     """The calling thread's own stack, innermost first."""
@@ -35,11 +37,12 @@ def is_users(filename: str) -> bool:
 
 
 def users_place(stack: Iterable[tuple[str, int | None]]) -> str:
-    """The innermost line of a cell, with its text. The stack is innermost first."""
+    """The innermost line of a cell or a script, with its text. The stack is innermost first."""
     for filename, line in stack:
-        if cell := CELL_FILE.fullmatch(filename):
+        if (cell := CELL_FILE.fullmatch(filename)) or filename in scripts:
+            name = f"Cell {cell[1]}" if cell else os.path.basename(filename)
             text = linecache.getline(filename, line or 0).strip()
-            return f"Cell {cell[1]}, line {line}: {text if len(text) <= 72 else text[:71] + '…'}"
+            return f"{name}, line {line}: {text if len(text) <= 72 else text[:71] + '…'}"
     return ""
 
 
@@ -49,7 +52,7 @@ def stack_text(stack: Sequence[Step]) -> str:
     summary = traceback.StackSummary.from_list(
         traceback.FrameSummary(step.code.co_filename, step.line, step.code.co_name)
         for step in reversed(stack[: max(cells, default=-1) + 1])
-        if not _is_hidden(step.code.co_filename)
+        if not is_hidden(step.code.co_filename)
     )
     return _shortened(_with_cell_names(summary.format()))
 
@@ -66,12 +69,13 @@ def describe(error: BaseException) -> Failure:
     )
 
 
-def _is_hidden(filename: str) -> bool:
+def is_hidden(filename: str) -> bool:
+    """Whether a file is ours or IPython's."""
     return filename.startswith(_HIDDEN)
 
 
 def _hide_frames(summary: traceback.TracebackException) -> None:
-    summary.stack[:] = [frame for frame in summary.stack if not _is_hidden(frame.filename)]
+    summary.stack[:] = [frame for frame in summary.stack if not is_hidden(frame.filename)]
     for other in (summary.__cause__, summary.__context__, *(summary.exceptions or ())):
         if other is not None:
             _hide_frames(other)

@@ -1,7 +1,7 @@
 """Finding things among the user's variables."""
 
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.jobs import Epoch
 from ddp_notebook.records.snapshots import Variable
 from ddp_notebook.records.splits import ModelSplits
-from ddp_notebook.training import internals, loading, watching
+from ddp_notebook.training import internals, loading, watching, wrapping
 from ddp_notebook.views.words import unknown_name
 
 _MEMBERS = 64  # anything longer is data
@@ -69,6 +69,21 @@ class Variables:
         if name not in known:
             raise ArgumentError(unknown_name(name, self.public()))
         return known[name]
+
+    def wrap(self, names: Sequence[str]) -> None:
+        """Replace these modules with what `wrap` makes of them."""
+        for name in names:
+            if name not in self.namespace:
+                raise ArgumentError(
+                    f"--wrap {name}: {unknown_name(name, self.public())} If it is the "
+                    f"notebook's, add --push {name}."
+                )
+            if not isinstance(value := self.namespace[name], torch.nn.Module):
+                raise ArgumentError(
+                    f"--wrap {name}: it is a {type(value).__name__}. Name a torch.nn.Module."
+                )
+        for name in names:
+            self.namespace[name] = wrapping.wrap(self.namespace[name])
 
     def trainers(self) -> dict[str, Any]:
         """Modules, optimizers, schedulers and scalers: in variables, or one level inside them."""

@@ -22,6 +22,10 @@ class Parser(argparse.ArgumentParser):
         """The arguments by keyword."""
         return vars(self.parse_args(words))
 
+    def flags(self) -> dict[str, bool]:
+        """Each flag, and whether it takes a value."""
+        return {flag: a.nargs != 0 for a in self._actions for flag in a.option_strings}
+
 
 def split(line: str) -> list[str]:
     """Shell-like words. A word that begins with ``#`` starts a comment."""
@@ -45,6 +49,10 @@ def _assignment(text: str) -> tuple[str, str]:
     return name, value
 
 
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
 def _with_start_flags(parser: Parser) -> Parser:
     parser.add_argument("-n", type=int, metavar="N")
     parser.add_argument("--gpus", metavar="0,2")
@@ -57,8 +65,8 @@ def _with_start_flags(parser: Parser) -> Parser:
 
 
 def _commands() -> dict[str, Parser]:
-    names = ("start", "status", "stop", "restart", "push", "pull", "sync", "splits", "logs")
-    parsers = {name: Parser(f"%ddp {name}") for name in names}
+    names = "start status stop restart push pull sync splits logs debug auto export"
+    parsers = {name: Parser(f"%ddp {name}") for name in names.split()}
     _with_start_flags(parsers["start"])
     _with_start_flags(parsers["restart"]).add_argument("--ranks", metavar="R")
     parsers["push"].add_argument("names", nargs="+", metavar="NAME")
@@ -68,28 +76,37 @@ def _commands() -> dict[str, Parser]:
     parsers["sync"].add_argument("--from", dest="source", type=int, metavar="R")
     parsers["splits"].add_argument("name", nargs="?", metavar="NAME")
     parsers["logs"].add_argument("--rank", type=int, metavar="R")
+    parsers["debug"].add_argument("--rank", type=int, metavar="R")
+    parsers["auto"].add_argument("state", choices=["on", "off"], metavar="on|off")
+    parsers["export"].add_argument("file", metavar="FILE.py")
+    parsers["export"].add_argument("--force", action="store_true")
     return parsers
+
+
+COMMANDS = _commands()
 
 
 def parse_line(line: str) -> tuple[str, dict[str, Any]]:
     """`%ddp`'s subcommand and its arguments."""
     command, *words = split(line) or ["status"]
-    parsers = _commands()
-    if command not in parsers:
-        close = difflib.get_close_matches(command, parsers, n=1)
+    if command not in COMMANDS:
+        close = difflib.get_close_matches(command, COMMANDS, n=1)
         guess = f" Did you mean {close[0]!r}?" if close else ""
         raise UsageError(
-            f"%ddp has no subcommand {command!r}.{guess} Choose from {', '.join(parsers)}."
+            f"%ddp has no subcommand {command!r}.{guess} Choose from {', '.join(COMMANDS)}."
         )
-    arguments = parsers[command].parse(words)
+    arguments = COMMANDS[command].parse(words)
     if "env" in arguments:
         arguments["env"] = dict(arguments["env"])
     if "names" in arguments:  # commas are allowed between them
-        arguments["names"] = " ".join(arguments["names"]).replace(",", " ").split()
+        arguments["names"] = _names(" ".join(arguments["names"]))
     return command, arguments
 
 
 CELL = Parser("%%ddp")
 CELL.add_argument("--ranks", metavar="0,2-3")
+CELL.add_argument("--rank0-first", action="store_true")
 CELL.add_argument("--local", action="store_true")
+for _flag, _example in (("--push", "a,b"), ("--wrap", "NAME"), ("--pull", "a,b")):
+    CELL.add_argument(_flag, type=_names, action="extend", default=[], metavar=_example)
 CELL.add_argument("--timeout", type=float, metavar="S")

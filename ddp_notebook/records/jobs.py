@@ -24,6 +24,14 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class Completions:
+    """What may take the place of the text that was `typed` before the cursor."""
+
+    typed: str
+    kinds: dict[str, str]  # by completion
+
+
+@dataclass(frozen=True)
 class Epoch:
     """The epoch that a loader will use next."""
 

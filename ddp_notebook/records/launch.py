@@ -41,7 +41,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Address:
-    """The notebook's side channel. Its public key is the secret that admits a process."""
+    """The notebook's side channel. Over TCP, its public key is the secret that admits a process."""
 
     url: str
     key: bytes = field(repr=False)
@@ -74,6 +74,15 @@ class Charge:
 
 
 @dataclass(frozen=True)
+class Memory:
+    """A rank's memory, in bytes."""
+
+    resident: int
+    device_reserved: int | None = None  # by torch's allocator
+    device_total: int | None = None
+
+
+@dataclass(frozen=True)
 class RankStatus:
     """One row of `%ddp status`."""
 
@@ -82,3 +91,4 @@ class RankStatus:
     pid: int | None
     device: str
     state: str
+    memory: Memory | None  # None if it did not answer

@@ -88,4 +88,32 @@ class Clear:
     wait: bool
 
 
+@dataclass(frozen=True)
+class Prompt:
+    """A rank waits in `input()`."""
+
+    id: int
+    text: str
+    secret: bool
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What the user typed, or why there is no answer. With no id, it is for any prompt."""
+
+    id: int | None
+    text: str = field(default="", repr=False)
+    refusal: str = ""
+
+
+@dataclass(frozen=True)
+class WidgetMessage:
+    """A message of Jupyter's widget protocol, to or from a widget on a rank."""
+
+    kind: str  # comm_open, comm_msg or comm_close
+    id: str
+    data: dict[str, Any]
+    buffers: tuple[bytes, ...]
+
+
 Output = Text | Display | Clear

@@ -33,6 +33,19 @@ class Evidence:
     interrupted: bool = False
     timeout: float | None = None  # the limit, if it passed
     output: dict[int, str] = field(default_factory=dict)
+    out_of_turn: set[int] = field(default_factory=set)  # under --rank0-first
+
+    @property
+    def troubled(self) -> bool:
+        """Whether anything went wrong."""
+        stopped = self.interrupted or self.timeout is not None
+        return bool(stopped or self.deaths or self.failures or self.blockages)
+
+    def absence(self, rank: int) -> str:
+        """Why a rank was not chosen."""
+        if rank not in self.out_of_turn:
+            return "left out by --ranks"
+        return "held back by --rank0-first" if rank else "has had its turn under --rank0-first"
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """What every report can do."""
 
+import os
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Any
 
+from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.views.tables import Part, as_html, as_text
 
 
@@ -21,3 +24,13 @@ class Report(ABC):
 
     def _repr_html_(self) -> str:
         return as_html(self._parts())
+
+
+def page_path(path: str | os.PathLike[str]) -> Path:
+    """Where `save` may write a page."""
+    if Path(path).suffix.lower() not in (".html", ".htm"):
+        raise ArgumentError(
+            f"save writes a page, so {os.fspath(path)!r} must end in .html. "
+            "For an image, use .plot().savefig(path)."
+        )
+    return Path(path)

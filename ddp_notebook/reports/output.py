@@ -1,5 +1,6 @@
 """What `Cluster.run` returns."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +18,9 @@ class RankOutput:
     displays: list[dict[str, Any]]  # the MIME bundles of everything richer
 
     @classmethod
-    def of(cls, rank: int, screen: Screen) -> "RankOutput":
-        """Read a finished screen."""
-        pieces = screen.excerpt(_CHARS, _CHARS)
+    def of(cls, rank: int, screens: Iterable[Screen]) -> "RankOutput":
+        """Read a cell's finished screens."""
+        pieces = [piece for screen in screens for piece in screen.excerpt(_CHARS, _CHARS)]
         text = "".join(f"{piece}\n" for piece in pieces if isinstance(piece, str))
         return cls(rank, text, [piece.data for piece in pieces if isinstance(piece, Rich)])
 

@@ -3,14 +3,12 @@
 import os
 import uuid
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ddp_notebook.diagnosis.findings import findings
-from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.splits import ModelSplits
-from ddp_notebook.reports.base import Report
-from ddp_notebook.views import explorer, flows
+from ddp_notebook.reports.base import Report, page_path
+from ddp_notebook.views import explorer, figures, flows
 from ddp_notebook.views.live import notebook_shell
 from ddp_notebook.views.overview import overview
 from ddp_notebook.views.tables import Part, Table, as_html
@@ -55,22 +53,11 @@ class Splits(Report):
         """The overview as a matplotlib figure."""
         from ddp_notebook.views.overview_plot import figure
 
-        if shell := notebook_shell():  # without pyplot, IPython has not learnt to show figures
-            from IPython.core.pylabtools import select_figure_formats
-            from matplotlib.figure import Figure
-
-            if not any(Figure in each for each in shell.display_formatter.formatters.values()):
-                select_figure_formats(shell, {"png"})
-        return figure(overview(self._first.model), self._first.summary)
+        return figures.displayable(figure(overview(self._first.model), self._first.summary))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a stand-alone interactive page, which needs no network."""
-        if Path(path).suffix.lower() not in (".html", ".htm"):
-            raise ArgumentError(
-                f"save writes a page, so {os.fspath(path)!r} must end in .html. "
-                "For an image, use .plot().savefig(path)."
-            )
-        Path(path).write_text(
+        page_path(path).write_text(
             explorer.page(self._variants, as_html(self._tables())), encoding="utf-8"
         )
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ddp_notebook.records.launch import RankStatus
+from ddp_notebook.records.launch import Memory, RankStatus
 from ddp_notebook.reports.base import Report
 from ddp_notebook.views.tables import Part, Table
-from ddp_notebook.views.words import count
+from ddp_notebook.views.words import count, size
 
 
 class Status(Report):
@@ -27,13 +27,23 @@ class Status(Report):
             "ranks": [asdict(rank) for rank in self._ranks],
         }
 
-    def _headline(self) -> str:
-        devices = ", ".join(dict.fromkeys(rank.device for rank in self._ranks))
-        return (
-            f"{count(len(self._ranks), 'rank')} on {devices}, over {self._backend} ({self._reason})"
-        )
-
     def _parts(self) -> list[Part]:
-        rows = [[r.rank, r.host, r.pid, r.device, r.state] for r in self._ranks]
-        heading = ["rank", "host", "pid", "device", "state"]
-        return [Table(self._headline(), [heading, *rows]), *self._notes]
+        rows = [[r.rank, r.host, r.pid, r.device, _memory(r.memory), r.state] for r in self._ranks]
+        heading = ["rank", "host", "pid", "device", "memory", "state"]
+        title = headline([rank.device for rank in self._ranks], self._backend, self._reason)
+        return [Table(title, [heading, *rows]), *self._notes]
+
+
+def headline(devices: Sequence[str], backend: str, reason: str) -> str:
+    """A cluster in one line."""
+    where = ", ".join(dict.fromkeys(devices))
+    return f"{count(len(devices), 'rank')} on {where}, over {backend} ({reason})"
+
+
+def _memory(memory: Memory | None) -> str:
+    if memory is None:
+        return "-"
+    host = f"{size(round(memory.resident / 2**20) * 2**20)} RAM"
+    if memory.device_total is None:
+        return host
+    return f"{size(memory.device_reserved or 0)} of {size(memory.device_total)}, and {host}"

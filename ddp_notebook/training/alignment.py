@@ -26,7 +26,7 @@ def install() -> None:
 def _configure(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
     ddp = internals.active_ddp()
     watched = watching.of(ddp)
-    if watched is None or not hasattr(ddp, "_compile_options"):
+    if watched is None or not watching.is_ours(ddp):
         original(optimizer, *args, **kwargs)
         return
     caps = [max(1, cap) for cap in internals.bucket_caps(watched.ddp)]

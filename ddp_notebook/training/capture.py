@@ -51,7 +51,7 @@ _compiling = threading.local()
 
 def settings_of(ddp: Any) -> tuple[object, ...]:
     """Everything about a wrapper that decides where its graphs are cut."""
-    aligned = internals.bucket_caps(ddp) if hasattr(ddp, "_compile_options") else None
+    aligned = internals.bucket_caps(ddp) if watching.is_ours(ddp) else None
     return ddp.bucket_bytes_cap, aligned, dynamo.optimize_ddp_mode()
 
 

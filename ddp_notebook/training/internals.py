@@ -24,6 +24,12 @@ def never_compile(function: F) -> F:
     return function
 
 
+def graph_break(function: F) -> F:
+    """As `never_compile`, and a compiled caller breaks its graph to call it."""
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
+    return never_compile(function)
+
+
 def around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
     """Replace `owner.name` with the decorated function, which gets the original first."""
 
@@ -44,6 +50,13 @@ def uncompiled(module: Any) -> Any:
     while isinstance(module, torch.nn.Module) and "_orig_mod" in vars(module).get("_modules", ()):
         module = module._modules["_orig_mod"]
     return module
+
+
+def uncompiled_function(function: Any) -> Any:
+    """The function or method inside what `torch.compile` returned for one."""
+    while type(function) is types.FunctionType and "get_compiler_config" in vars(function):
+        function = vars(function)["_torchdynamo_orig_callable"]
+    return function
 
 
 def plain_name(name: str) -> str:
@@ -152,6 +165,11 @@ def move_wrapper(ddp: Any, device: torch.device) -> None:
 def is_shard(parameter: torch.Tensor) -> bool:
     """Whether a parameter holds only this rank's part."""
     return type(parameter).__name__ in ("DTensor", "FlatParameter", "ShardedTensor")
+
+
+def local_part(tensor: Any) -> Any:
+    """This rank's part of a DTensor, which can be read with no collective; else the tensor."""
+    return tensor.to_local() if type(tensor).__name__ == "DTensor" else tensor
 
 
 def reset_scaler(scaler: Any) -> None:

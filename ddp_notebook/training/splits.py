@@ -28,7 +28,7 @@ def record(watched: watching.Watched, name: str | None, *, compiled_outside: boo
     if not graphs and not breaks and watched.last_unsupported:
         breaks = {"": watched.last_unsupported}
 
-    if hasattr(ddp, "_compile_options"):
+    if watching.is_ours(ddp):
         wrapping = "wrap"
     elif any(map(dynamo.is_compiled, ddp.module.modules())):
         wrapping = "compile inside"

@@ -84,6 +84,11 @@ def of(ddp: DistributedDataParallel | None) -> Watched | None:
     return None if ddp is None else _watched.get(ddp)
 
 
+def is_ours(ddp: object) -> bool:
+    """Whether `wrap` made this wrapper, and compiles it."""
+    return hasattr(ddp, "_compile_options")
+
+
 def find(model: object) -> Watched | None:
     """The record for a wrapper, for the module inside one, or for either compiled."""
     model = internals.uncompiled(model)

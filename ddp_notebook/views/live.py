@@ -34,6 +34,11 @@ def notebook_shell() -> Any:
     return _shell() if hasattr(getattr(_shell(), "display_pub", None), "session") else None
 
 
+def has_kernel() -> bool:
+    """Whether there is a Jupyter front end, which widgets need."""
+    return hasattr(_shell(), "kernel")
+
+
 def prompt_number() -> int | None:
     """The number of the running cell, under IPython."""
     return len(_shell().history_manager.input_hist_raw) - 1 if _shell() else None

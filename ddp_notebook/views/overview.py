@@ -6,7 +6,7 @@ Forward runs left to right, so backward, and the order of the buckets, runs righ
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ddp_notebook.records.splits import Flow, ModelSplits
+from ddp_notebook.records.splits import Flow, ModelSplits, Split
 from ddp_notebook.views import flows
 from ddp_notebook.views.words import count, size
 
@@ -68,7 +68,7 @@ class Overview:
 
 def overview(model: ModelSplits) -> Overview:
     """Lay a model out. Widths go by bytes, except that nothing is too narrow to select."""
-    found, splits = flows.flows(model), flows.all_splits(model)
+    found, splits, homes = flows.flows(model), flows.all_splits(model), flows.homes(model)
     columns: list[int | None] = [None] if any(flow.split is None for flow in found) else []
     columns += range(len(splits))
     by_split = {
@@ -88,7 +88,7 @@ def overview(model: ModelSplits) -> Overview:
             x += widths[flow]
         if not own:  # all its parameters are tied to an earlier split's
             x, gap = x + 2 * _NARROWEST_BOX, gap + 2 * _NARROWEST_BOX
-        picture.boxes.append(_split_box(model, column, own, left, x - left))
+        picture.boxes.append(_split_box(splits, homes, column, own, left, x - left))
     picture.width = max(x, 1.0)
 
     x, gap, rights = 0.0, 0.0, {}
@@ -133,20 +133,24 @@ def _widths(
 
 
 def _split_box(
-    model: ModelSplits, number: int | None, own: list[Flow], x: float, width: float
+    splits: list[Split],
+    homes: dict[str, int],
+    number: int | None,
+    own: list[Flow],
+    x: float,
+    width: float,
 ) -> Box:
     finished = sum(flow.bytes for flow in own)
     if number is None:
-        what = "in no graph" if model.graphs else "not compiled"
+        what = "in no graph" if splits else "not compiled"
         return Box("outside", -1, x, width, (what, size(finished)), f"{size(finished)} {what}")
-    split = flows.all_splits(model)[number]
+    split = splits[number]
     notes = ["extended"] if split.extended else []
     description = (
         f"split {number}: {size(split.bytes)} of parameters, {count(split.ops, 'operation')}"
     )
     if split.extended:
         description += f", extended by {count(split.extended, 'operation')} to get an output"
-    homes = flows.homes(model)
     if any(homes.get(name, number) != number for name in split.params):
         notes.append("tied")
         description += ", with a weight that an earlier split also uses"

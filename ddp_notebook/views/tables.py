@@ -46,3 +46,12 @@ def as_html(parts: Sequence[Part]) -> str:
     )
     # Keeps MathJax from reading dollar signs in names as formulas.
     return f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
+
+
+def as_page(title: str, body: str) -> str:
+    """A stand-alone page round some markup, in the reader's light or dark scheme."""
+    style = ":root{color-scheme:light dark;font:14px system-ui,sans-serif}td,th{padding:2px 8px}"
+    return (
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title>'
+        f"<style>{style}</style>{body}</html>"
+    )

@@ -34,6 +34,11 @@ def size(n: float) -> str:
     return f"{n:.0f} B"
 
 
+def bar(fraction: float) -> str:
+    """A progress bar."""
+    return f"|{'█' * round(20 * fraction):20}|"
+
+
 def ending(code: int | None) -> str:
     """How a process ended, from its exit code."""
     if code is None or code >= 0:

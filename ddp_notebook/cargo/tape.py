@@ -1,0 +1,43 @@
+"""Many pieces of memory, read and written in place as one long run of bytes."""
+
+import bisect
+import ctypes
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+
+class Tape:
+    """Each piece is a memoryview or a tensor's storage. Only those on the CPU can be written."""
+
+    def __init__(self, pieces: Sequence[Any]) -> None:
+        self._pieces = pieces
+        self._starts = list(itertools.accumulate(map(len, pieces), initial=0))
+
+    def read(self, start: int, stop: int) -> bytes | memoryview:
+        """These bytes, or as many of them as there are."""
+        views = list(self._views(start, min(stop, self._starts[-1])))
+        return views[0] if len(views) == 1 else b"".join(views)
+
+    def write(self, start: int, data: Any) -> None:
+        """Overwrite the bytes from `start` on."""
+        rest = memoryview(data).cast("B")
+        for view in self._views(start, start + len(rest)):
+            view[:], rest = rest[: len(view)], rest[len(view) :]
+
+    def _views(self, start: int, stop: int) -> Iterator[memoryview]:
+        while start < stop:
+            index = bisect.bisect_right(self._starts, start) - 1
+            first, end = self._starts[index], min(stop, self._starts[index + 1])
+            yield _view(self._pieces[index], start - first, end - first)
+            start = end
+
+
+def _view(piece: Any, start: int, stop: int) -> memoryview:
+    if isinstance(piece, memoryview):
+        return piece[start:stop]
+    if piece.device.type != "cpu":
+        piece, start, stop = piece[start:stop].cpu(), 0, stop - start
+    memory: Any = (ctypes.c_ubyte * (stop - start)).from_address(piece.data_ptr() + start)
+    memory.owner = piece
+    return memoryview(memory).cast("B")

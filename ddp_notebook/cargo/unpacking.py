@@ -1,0 +1,107 @@
+"""Making room for values, and loading them once their bytes have come."""
+
+import io
+import linecache
+import os
+import pickle
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from typing import Any
+
+from ddp_notebook.cargo import definitions, packing
+from ddp_notebook.cargo.tape import Tape
+from ddp_notebook.records.cargo import Manifest
+
+
+class Arrival:
+    """The bytes are written straight into the memory that the loaded tensors will use."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self.file = io.BytesIO(bytes(manifest.pickled))
+        self.buffers = [bytearray(size) for size in manifest.buffers]
+        self.storages = [
+            import_module("torch").UntypedStorage(size, device="cpu") for size in manifest.storages
+        ]
+        views = [self.file.getbuffer(), *(memoryview(buffer) for buffer in self.buffers)]
+        self.tape = Tape([*views, *self.storages])
+
+    def load(self, device: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The values by name. What was on the sender's accelerator lands on `device`.
+
+        Functions keep the sender's variables, except `device`. They find those that the sender
+        lacked among `given`, and then among this process's.
+        """
+        loader, values = _Loader(self, device, given), {}
+        for name in self.manifest.names:
+            try:
+                values[name] = loader.load()
+            except Exception as error:
+                raise packing.CargoError(name, error) from None
+        for scope in loader.scopes.values():
+            if type(scope.get("device")).__name__ in ("str", "device"):
+                own = isinstance(scope["device"], str)
+                scope["device"] = device if own else import_module("torch").device(device)
+        for filename, lines in self.manifest.sources.items():
+            if not os.path.exists(filename):
+                linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+        return values
+
+
+class _OpenScope(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        return vars(sys.modules["__main__"])[name]
+
+
+class _Loader(pickle.Unpickler):
+    def __init__(self, arrival: Arrival, device: str, given: Mapping[str, Any]) -> None:
+        super().__init__(arrival.file, buffers=arrival.buffers)
+        self._storages = list(arrival.storages)
+        self._incomplete = arrival.manifest.incomplete
+        self._device, self._given = device, given
+        self._classes: dict[str, type] = {}
+        self.scopes: dict[int, dict[str, Any]] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if found is packing.reference:
+            # Not a bound method: the pickle's memo would hold it, and with it every tensor.
+            return _resolver(self)
+        return _sparing_our_own(found) if name == "_class_setstate" else found
+
+    def resolve(self, *key: Any) -> Any:
+        """What `packing.reference` stands for."""
+        match key:
+            case ("storage", position, dtype, origin):
+                if "cpu" not in (origin, self._device):
+                    self._storages[position] = self._storages[position].to(device=self._device)
+                return import_module("torch").storage.TypedStorage(
+                    wrap_storage=self._storages[position], dtype=dtype, _internal=True
+                )
+            case ("device",):
+                return import_module("torch").device(self._device)
+            case ("class", mark):
+                self._classes = self._classes or definitions.own_classes()
+                return self._classes[mark]
+        # With no `__name__`: Dynamo would look the variables up in the module of that name.
+        scope = _OpenScope(self._given) if key[1] in self._incomplete else {}
+        return self.scopes.setdefault(key[1], scope)
+
+
+def _resolver(loader: _Loader) -> Callable[..., Any]:
+    proxy = weakref.proxy(loader)
+    return lambda *key: proxy.resolve(*key)
+
+
+def _sparing_our_own(set_state: Callable[[type, Any], type]) -> Callable[[type, Any], type]:
+    """cloudpickle knows a class that comes home, and would replace its methods with copies."""
+
+    def spare(kind: type, state: Any) -> type:
+        if kind in definitions.departed:
+            return kind
+        definitions.arrived.add(kind)
+        return set_state(kind, state)
+
+    return spare

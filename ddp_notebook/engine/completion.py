@@ -1,0 +1,34 @@
+"""Tab completion from a rank's live objects."""
+
+import contextlib
+import functools
+import re
+from typing import Any
+
+from IPython.core.completer import provisionalcompleter, rectify_completions
+from IPython.core.interactiveshell import InteractiveShell
+
+from ddp_notebook.records.jobs import Completions
+
+_DOTTED = re.compile(r"(?<![\w.)\]'\"])([^\W\d]\w*(?:\.\w+)*)\.(\w*)$")
+
+
+def complete(shell: InteractiveShell, code: str, cursor: int) -> Completions:
+    """What may be typed at the cursor. Nothing in the code is called."""
+    # IPython will not look through `__getattr__`, which is how a module holds its layers.
+    if dotted := _DOTTED.search(code[:cursor].rpartition("\n")[2]):
+        first, *rest = dotted[1].split(".")
+        with contextlib.suppress(Exception):
+            return _attributes(functools.reduce(getattr, rest, shell.user_ns[first]), dotted[2])
+    completer = shell.Completer
+    completer.use_jedi = False  # it takes seconds to read torch, and the next cell would wait
+    with provisionalcompleter():
+        found = list(rectify_completions(code, completer.completions(code, cursor)))
+    typed = code[found[0].start : cursor] if found else ""
+    kinds = {each.text: each.type or "" for each in found}
+    return Completions(typed, {text: "" if "<" in k else k for text, k in kinds.items()})
+
+
+def _attributes(owner: Any, typed: str) -> Completions:
+    names = (name for name in map(str, dir(owner)) if name.startswith(typed))
+    return Completions(typed, {name: "attribute" for name in names if typed or name[:1] != "_"})

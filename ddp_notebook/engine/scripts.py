@@ -1,0 +1,51 @@
+"""Letting a script that was written for torchrun run in a cell, whose group exists already."""
+
+import inspect
+import re
+import sys
+from typing import Any
+
+import torch.distributed as dist
+
+from ddp_notebook.engine import c10d
+from ddp_notebook.training.internals import around
+
+_MAIN_GUARD = re.compile(r"""^if +__name__ *== *["']__main__["']""", re.MULTILINE)
+
+
+def install() -> None:
+    """From now on only ddp_notebook makes and destroys the default group."""
+    for owner in (dist, c10d.module):
+        around(owner, "init_process_group")(_init)
+        around(owner, "destroy_process_group")(_destroy)
+
+
+def ended_well(code: str, error: BaseException) -> bool:
+    """Whether a pasted script has only said that it is done, as ``sys.exit(main())`` does."""
+    clean = isinstance(error, SystemExit) and error.code in (None, 0)
+    return clean and bool(_MAIN_GUARD.search(code))
+
+
+def _init(original: Any, *args: Any, **kwargs: Any) -> None:
+    if not dist.is_initialized():
+        original(*args, **kwargs)
+        return
+    asked = inspect.signature(original).bind(*args, **kwargs).arguments
+    for name, actual in (("world_size", dist.get_world_size()), ("rank", dist.get_rank())):
+        if asked.get(name, -1) not in (-1, None, actual):
+            raise ValueError(
+                f"init_process_group was given {name}={asked[name]!r}, but here it is {actual}. "
+                "Leave the argument out, or change the number of ranks with %ddp restart -n N."
+            )
+    ours, theirs = str(dist.get_backend()), str(asked.get("backend") or "").lower()
+    if theirs not in ("", ours):
+        print(
+            f"init_process_group asked for {theirs}. The ranks keep their {ours} group; "
+            f"to change it, use %ddp restart --backend {theirs}",
+            file=sys.stderr,
+        )
+
+
+def _destroy(original: Any, group: Any = None) -> None:
+    if group is not None and group is not dist.group.WORLD:
+        original(group)

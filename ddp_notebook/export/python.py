@@ -1,0 +1,122 @@
+"""From a cell's IPython code to plain Python."""
+
+import ast
+import io
+import symtable
+import textwrap
+import tokenize
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from IPython.core.inputtransformer2 import TransformerManager
+
+FLAG = "# CHECK:"
+_TRANSPARENT = ("time", "capture")  # magics that only watch the code that they are given
+
+
+@dataclass
+class Translation:
+    """A cell's code, and what must be said about it."""
+
+    code: str
+    futures: list[str] = field(default_factory=list)  # imports that must come first in a file
+    flags: list[str] = field(default_factory=list)
+
+
+def translate(cell: str) -> Translation:
+    """Keep the text as it is, but for statements that a script must not have."""
+    source = TransformerManager().transform_cell(cell)
+    lines = io.StringIO(source, newline=None).readlines()
+    result, tree = Translation(""), ast.parse(source)
+    simple = [n for n in ast.walk(tree) if isinstance(n, ast.stmt) and not _is_compound(n)]
+    changes = [(n, new) for n in simple if (new := _replacement(n, result)) is not None]
+    for node, new in sorted(changes, key=lambda c: (c[0].lineno, c[0].col_offset), reverse=True):
+        first, last = node.lineno - 1, (node.end_lineno or 0) - 1
+        before = lines[first].encode()[: node.col_offset].decode()
+        after = lines[last].encode()[node.end_col_offset :].decode()
+        if not new.startswith("#"):
+            new = indent(new, before).removeprefix(before) if before.isspace() else new
+        elif after.lstrip().startswith(";"):
+            new = "pass"  # a comment would swallow the next statement
+        elif before:
+            new = f"pass  {new}"
+        lines[first : last + 1] = [before + new + after]
+    result.code = "".join(lines).strip("\n")
+    result.flags += _doubts(tree, result.code)
+    return result
+
+
+def indent(code: str, margin: str = "    ") -> str:
+    """Indent code, but not the text inside its strings."""
+    inside: set[int] = set()
+    for token in tokenize.generate_tokens(io.StringIO(code).readline):
+        inside.update(range(token.start[0], token.end[0]))
+    return "\n".join(
+        line if number in inside or not line.strip() else margin + line
+        for number, line in enumerate(code.split("\n"))
+    )
+
+
+def comment(text: str) -> str:
+    """A flag, as lines of comment."""
+    return "\n# ".join(textwrap.wrap(f"{FLAG} {text}", 98, break_on_hyphens=False))
+
+
+def names(code: str) -> tuple[set[str], set[str]]:
+    """The globals that code binds, and the others that it reads."""
+    bound, read = set[str](), set[str]()
+    tables = [top := symtable.symtable(code, "<cell>", "exec")]
+    for table in tables:
+        tables += table.get_children()
+        for symbol in table.get_symbols():
+            if table is top or symbol.is_global():
+                writes = symbol.is_assigned() or symbol.is_imported()
+                (bound if writes else read).add(symbol.get_name())
+    return bound, read - bound
+
+
+def _is_compound(node: ast.stmt) -> bool:
+    return hasattr(node, "body") or isinstance(node, ast.Match)
+
+
+def _replacement(node: ast.stmt, result: Translation) -> str | None:
+    if isinstance(node, ast.ImportFrom) and node.module == "__future__":
+        result.futures.append(ast.unparse(node))
+        return "# (moved to the top) " + ast.unparse(node)
+    call = getattr(node, "value", None)
+    if not isinstance(call, ast.Call):
+        return None
+    owner, _, function = ast.unparse(call.func).rpartition(".")
+    whole_group = not (call.args or call.keywords)
+    if isinstance(node, ast.Expr) and (
+        function == "init_process_group" or (function == "destroy_process_group" and whole_group)
+    ):
+        return f"# (the script does this once, for all cells) {ast.unparse(node)}"
+    texts = [a.value for a in call.args if isinstance(a, ast.Constant) and isinstance(a.value, str)]
+    if owner != "get_ipython()" or not texts:
+        return None
+    if function.endswith("_magic") and texts[0] in _TRANSPARENT:
+        inner = translate(texts[-1])
+        result.futures += inner.futures
+        result.flags += inner.flags
+        if isinstance(node, ast.Assign):
+            return " = ".join([*map(ast.unparse, node.targets), inner.code])
+        return inner.code or "pass"
+    sign = {"run_line_magic": "%", "run_cell_magic": "%%"}.get(function, "!")
+    typed = " ".join((sign + " ".join(texts[:2])).split())
+    result.flags.append(f"{typed} needs IPython, and is left out.")
+    return f"# (left out) {typed}"
+
+
+def _doubts(tree: ast.Module, code: str) -> Iterator[str]:
+    try:
+        compile(code, "<cell>", "exec", dont_inherit=True)
+    except SyntaxError as error:
+        yield f"a script cannot have this: {error.msg}. Put it in a function, for asyncio.run."
+    used = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    if used & {"sys.exit", "exit"}:
+        yield "its exit ends the whole script, and not only this part."
+    if used & {"input", "breakpoint", "pdb.set_trace"}:
+        yield "it asks for input, which all ranks share under torchrun."
+    if "multiprocessing_context" in code or "set_start_method" in code:
+        yield "spawned workers run the script again. Put its work under a __main__ guard."

@@ -1,0 +1,183 @@
+"""The journal as a script for torchrun."""
+
+import ast
+import builtins
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ddp_notebook.export import python
+from ddp_notebook.export.journal import Entry, Step
+from ddp_notebook.records.launch import DEVICE_VARIABLE, Placement, Settings
+
+_RANK = "torch.distributed.get_rank()"  # cells may have other uses for `rank` and `dist`
+_BARRIER = "torch.distributed.barrier()"
+
+
+@dataclass
+class Script:
+    """The file's text, and what to tell the user."""
+
+    text: str
+    command: str
+    cells: int
+    flags: list[str]
+    left_out: list[str]
+
+
+@dataclass(eq=False)
+class _Section:
+    entry: Entry
+    label: str
+    code: str = ""
+    futures: list[str] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
+    binds: set[str] = field(default_factory=set)
+    reads: set[str] = field(default_factory=set)
+
+
+def write(entries: Sequence[Entry], name: str, settings: Settings, placement: Placement) -> Script:
+    """The script, which is to be called `name`."""
+    kept = [entry for entry in entries if any(step.ending != "raised" for step in entry.steps)]
+    sections = _in_working_order(list(map(_section, kept)))
+    opening = _opening(settings, placement, sections)
+    _flag_missing_names(sections, python.names(opening)[0])
+    command = shlex.join(["torchrun", f"--nproc-per-node={len(placement.devices)}", name])
+    # Their values may be secrets, and a script is for sharing.
+    variables = f" The ranks also had {', '.join(settings.env)} set." if settings.env else ""
+    heading = f"Exported from a notebook.{variables} Run it with:\n\n    {command}"
+    parts = [
+        "\n".join(f"# {line}".rstrip() for line in heading.splitlines()),
+        "\n".join(dict.fromkeys(line for section in sections for line in section.futures)),
+        opening,
+        *(
+            "\n".join([f"# ---- {s.label} ----", *map(python.comment, s.flags), s.code]).rstrip()
+            for s in sections
+        ),
+        "torch.distributed.destroy_process_group()",
+    ]
+    return Script(
+        text="\n\n".join(filter(None, parts)) + "\n",
+        command=command,
+        cells=len(sections),
+        flags=[f"{section.label}: {flag}" for section in sections for flag in section.flags],
+        left_out=[s.label for entry in entries for s in entry.steps if s.ending == "raised"],
+    )
+
+
+def _section(entry: Entry) -> _Section:
+    section = _Section(entry, entry.steps[0].label)
+    if entry.runs > 1:
+        section.flags.append(f"it ran {entry.runs} times, and here its last version runs once.")
+    steps = [step for step in entry.steps if step.ending != "raised"]
+    section.code = "\n".join(filter(None, (_code(step, section) for step in steps)))
+    try:
+        section.binds, section.reads = python.names(section.code)
+    except SyntaxError:  # it has been flagged
+        section.binds = {"*"}
+    section.binds |= {name for step in steps for name in step.pushed}
+    return section
+
+
+def _code(step: Step, section: _Section) -> str:
+    if step.ending == "interrupted":
+        section.flags.append("it was interrupted, and here it runs to its end.")
+    if step.command:
+        section.flags.append(f"{step.command} has no equal in a script, and is left out.")
+    lines = []
+    for name, literal in step.pushed.items():
+        advice = "It has the value that it had then." if literal else "Define it here."
+        section.flags.append(f"{name} was pushed from the notebook. {advice}")
+        lines.append(f"{name} = {literal}" if literal else f"# {name} = ...")
+    lines += [f"{name} = ddp_notebook.wrap({name})" for name in step.wrapped]
+    try:
+        cell = python.translate(step.code)
+    except SyntaxError as error:  # an interrupted cell may never have been compiled
+        section.flags.append(f"it is not valid Python ({error.msg}), and is left out.")
+        return ""
+    section.futures += cell.futures
+    section.flags += cell.flags
+    if not step.rank0_first:
+        return _on(step.ranks, "\n".join([*lines, cell.code]).strip("\n"))
+    return "\n".join(
+        [
+            *filter(None, [_on(step.ranks, "\n".join(lines))]),
+            f"if {_RANK} != 0:\n    {_BARRIER}  # until rank 0 has run this part",
+            _on(step.ranks, cell.code),
+            f"if {_RANK} == 0:\n    {_BARRIER}",
+        ]
+    )
+
+
+def _on(ranks: tuple[int, ...] | None, code: str) -> str:
+    if ranks is None or not ast.parse(code).body:
+        return code
+    test = f"== {ranks[0]}" if len(ranks) == 1 else f"in {ranks}"
+    return f"if {_RANK} {test}:\n{python.indent(code)}"
+
+
+def _in_working_order(sections: list[_Section]) -> list[_Section]:
+    """A cell that was edited to use a newer cell's names goes after that one."""
+    ordered: list[_Section] = []
+    waiting = list(sections)
+
+    def place(section: _Section) -> None:
+        waiting.remove(section)
+        for other in list(waiting):
+            missing = section.reads.difference(*(each.binds for each in ordered))
+            ran_before = other.entry.last_run < section.entry.last_run
+            if other in waiting and ran_before and missing & other.binds:
+                place(other)
+        ordered.append(section)
+
+    while waiting:
+        place(waiting[0])
+    return ordered
+
+
+def _flag_missing_names(sections: Sequence[_Section], given: set[str]) -> None:
+    if any("*" in section.binds or "import *" in section.code for section in sections):
+        return
+    known = given.union(vars(builtins), ["__file__"], *(section.binds for section in sections))
+    known -= {"get_ipython"}
+    for section in sections:
+        if missing := sorted(section.reads - known):
+            section.flags.append(f"nothing in the script defines {', '.join(missing)}.")
+            known.update(missing)
+
+
+def _opening(settings: Settings, placement: Placement, sections: Sequence[_Section]) -> str:
+    """What every rank of the notebook starts with."""
+    reads = set().union(*(section.reads for section in sections))
+    imports = ["import torch", "import torch.distributed as dist"]
+    imports += ["import ddp_notebook"] * ("ddp_notebook" in reads)
+    imports += ["from IPython.display import display"] * ("display" in reads)
+    kind = placement.devices[0].partition(":")[0]
+    if settings.device == "cpu":
+        device = (
+            f'device = torch.device("cpu")\nos.environ["{DEVICE_VARIABLE}"] = "cpu"  # for wrap'
+        )
+    else:
+        kind = "cuda" if kind == "cpu" else kind
+        device = (
+            f"if torch.{kind}.is_available():\n"
+            f'    device = torch.device("{kind}", local_rank % torch.{kind}.device_count())\n'
+            f"    torch.{kind}.set_device(device)\n"
+            'else:\n    device = torch.device("cpu")'
+        )
+    shared = placement.devices[0] != "cpu" and len(set(placement.devices)) < len(placement.devices)
+    chosen = settings.backend or shared
+    backend = repr(placement.backend) if chosen else "dist.get_default_backend_for_device(device)"
+    return "\n".join(
+        [
+            "import os\n",
+            *imports,
+            "",
+            *(
+                f'{n} = int(os.environ["{n.upper()}"])'
+                for n in ("rank", "local_rank", "world_size")
+            ),
+            device,
+            f"dist.init_process_group({backend})",
+        ]
+    )

@@ -1,0 +1,23 @@
+"""What `log` has been given."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Scalars:
+    """One rank's latest values: for each name, the steps and the values."""
+
+    series: dict[str, tuple[list[int], list[float]]]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One name over all ranks. In a long run each point is a mean, placed at its last step."""
+
+    name: str
+    steps: list[int]
+    by_rank: dict[int, list[float | None]]  # None where a rank logged nothing
+    mean: list[float]
+    low: list[float]
+    high: list[float]
+    steps_per_point: int

@@ -1,0 +1,160 @@
+"""`log`: numbers for a chart, read off the device by another thread."""
+
+import atexit
+import contextlib
+import operator
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ddp_notebook.records.metrics import Scalars
+from ddp_notebook.training import internals
+
+_GATHER_SECONDS = 0.25
+_PRINT_SECONDS = 1.0
+_PRINTED_WHOLE = 10  # of more steps than this at a time, only the last is printed
+_BACKLOG = 20_000
+_NAMES = 64
+
+
+class _Entry(NamedTuple):
+    name: str
+    step: int
+    value: Any  # a float, or a tensor that may not have been computed yet
+    stream: Any
+
+
+class Recorder:
+    """Collects values, and hands them to `sink` in batches. With no sink, rank 0 prints them."""
+
+    def __init__(self) -> None:
+        self.sink: Callable[[Scalars], None] | None = None
+        self._start_afresh()
+        os.register_at_fork(after_in_child=self._start_afresh)
+        atexit.register(lambda: None if self.sink else self.flush())
+
+    def _start_afresh(self) -> None:
+        self._adding, self._flushing = threading.Lock(), threading.Lock()
+        self._gathering = False
+        self.reset()
+
+    def reset(self) -> None:
+        """Count steps from 0 again, and drop what has not been sent."""
+        with self._adding:
+            self._entries: list[_Entry] = []
+            self._next: Counter[str] = Counter()
+
+    def add(self, step: int | None, values: dict[str, tuple[Any, Any]]) -> None:
+        """Note each name's value and stream."""
+        with self._adding:
+            if len(self._next.keys() | values.keys()) > _NAMES:
+                raise ValueError(
+                    f"log keeps {_NAMES} names, and {list(values)[-1]!r} is one too many. "
+                    "Use the same names at every step."
+                )
+            for name, (value, stream) in values.items():
+                at = self._next[name] if step is None else step
+                self._next[name] = at + 1
+                self._entries.append(_Entry(name, at, value, stream))
+            if not self._gathering:
+                threading.Thread(target=self._gather, name="ddp_notebook-log", daemon=True).start()
+                self._gathering = True
+        if len(self._entries) > _BACKLOG:
+            self.flush()
+
+    def flush(self) -> None:
+        """Send all that has been logged. This waits for the device."""
+        with self._flushing:
+            with self._adding:
+                entries, self._entries, run = self._entries, [], self._next
+            values = _read(entries)
+            if not entries or run is not self._next:
+                return
+            series: dict[str, tuple[list[int], list[float]]] = {}
+            for entry, value in zip(entries, values, strict=True):
+                steps, numbers = series.setdefault(entry.name, ([], []))
+                steps.append(entry.step)
+                numbers.append(value)
+            (self.sink or _print)(Scalars(series))
+
+    def _gather(self) -> None:
+        while True:
+            time.sleep(_GATHER_SECONDS if self.sink else _PRINT_SECONDS)
+            with self._adding:
+                if not self._entries:
+                    self._gathering = False
+                    return
+            with contextlib.suppress(RuntimeError):  # a device's error is for the cell to report
+                self.flush()
+
+
+recorder = Recorder()
+
+
+@internals.graph_break
+def log(*, step: int | None = None, **scalars: Any) -> None:
+    """Chart numbers or one-element tensors under the running cell, as in ``log(loss=loss)``.
+
+    It does not wait for the device. Without `step`, each name counts its own calls. Outside a
+    `%%ddp` cell, rank 0 prints the values instead.
+    """
+    try:
+        step = None if step is None else operator.index(step)
+    except TypeError:
+        raise TypeError(f"log: step={step!r:.60} is not a whole number.") from None
+    values = {name: _kept(name, value) for name, value in scalars.items()}
+    if recorder.sink or _rank() == 0:
+        recorder.add(step, values)
+
+
+def _kept(name: str, value: Any) -> tuple[Any, Any]:
+    """A copy that later changes cannot reach, and the stream that will compute it."""
+    if not isinstance(value, torch.Tensor):
+        with contextlib.suppress(TypeError, ValueError):
+            if not isinstance(value, str | bytes):
+                return float(value), None
+        raise TypeError(f"log: {name}={value!r:.60} is not a number. Print it instead.")
+    value = internals.local_part(value.detach())
+    if value.numel() != 1 or value.is_complex() or value.is_meta:
+        raise TypeError(
+            f"log: {name} is a {value.dtype} tensor of shape {list(value.shape)}, and not one real "
+            f"number. Reduce it first, as in {name}=x.mean()."
+        )
+    stream = None if value.is_cpu else torch.accelerator.current_stream(value.device)
+    return value.clone(), stream
+
+
+def _read(entries: Iterable[_Entry]) -> list[float]:
+    """The values as floats, with one copy from the device for many."""
+    values, alike = [], dict[Any, list[int]]()
+    for position, (_, _, value, stream) in enumerate(entries):
+        values.append(value)
+        if not isinstance(value, float):
+            alike.setdefault((stream, value.dtype, value.shape), []).append(position)
+    for (stream, *_), positions in alike.items():
+        with stream or contextlib.nullcontext():
+            numbers = torch.stack([values[each] for each in positions]).flatten().tolist()
+        for position, number in zip(positions, numbers, strict=True):
+            values[position] = float(number)
+    return values
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+def _print(scalars: Scalars) -> None:
+    rows: dict[int, list[str]] = {}
+    for name, (steps, values) in scalars.series.items():
+        kept = slice(-1 if len(steps) > _PRINTED_WHOLE else 0, None)
+        for step, value in zip(steps[kept], values[kept], strict=True):
+            rows.setdefault(step, []).append(f"{name} {value:.6g}")
+    sys.stdout.write("".join(f"step {step}: {', '.join(row)}\n" for step, row in rows.items()))
+    sys.stdout.flush()

@@ -1,0 +1,147 @@
+"""%ddp export."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddp_notebook.export import python, script
+from ddp_notebook.export.journal import Journal, Step, literals
+from ddp_notebook.records.launch import Placement, Settings
+
+
+def exported(*runs):
+    """The script after these runs, each a cell's id and its step's code or fields."""
+    journal = Journal()
+    for cell_id, step in runs:
+        journal.begin_cell(cell_id)
+        if step is not None:
+            fields = step if isinstance(step, dict) else {"code": step}
+            journal.record(Step(cell_id or "cell", **{"ending": "finished", **fields}))
+    return script.write(journal.entries(), "t.py", Settings(), Placement(("cpu",) * 2, "gloo", ""))
+
+
+def statements(made):
+    body = made.text.partition("# ---- ")[2].splitlines()[1:-1]
+    return [line for line in body if line and not line.startswith("#")]
+
+
+def test_each_cells_latest_version_in_a_working_order():
+    made = exported(
+        ("uses", {"code": "b = a", "ending": "raised"}),
+        ("defines", "a = 1"),
+        ("uses", "b = a"),
+        ("broken", "old = 1"),
+        ("moved", "away = 1"),
+        ("newer", "c = 3"),
+        ("defines", "a = c"),
+        ("broken", {"code": "new = 1 / 0", "ending": "raised"}),
+        ("moved", None),
+    )
+    assert statements(made) == ["c = 3", "a = c", "b = a"]
+    assert made.left_out == ["broken"]
+    assert made.flags == ["defines: it ran 2 times, and here its last version runs once."]
+
+
+def test_without_ids_cells_are_told_by_their_text():
+    made = exported((None, "a = 1"), (None, "a += 1"), (None, "a += 2"), (None, "a += 1"))
+    assert statements(made) == ["a = 1", "a += 1", "a += 2"]
+    assert len(made.flags) == 1
+
+
+@pytest.mark.parametrize(
+    ("code", "kept", "flag"),
+    [
+        ("%time x = 1", ["x = 1"], None),
+        ("%%time\nfor x in 'a':\n    %time y = x", ["for x in 'a':", "    y = x"], None),
+        ("for x in 'é':\n    !ls", ["for x in 'é':", "    pass  # (left out) !ls"], "!ls needs"),
+        ("files = !ls\n", [], "!ls needs"),
+        ("%%bash\nls\n'", [], "%%bash needs"),
+        ("dist.init_process_group(\n'gloo'); x = 1", ["pass; x = 1"], None),
+        ("from __future__ import annotations\nx: y = 1; y = 2", ["x: y = 1; y = 2"], None),
+        ("def f():\n    return unknown", ["def f():", "    return unknown"], "defines unknown"),
+        ("await rank", ["await rank"], "asyncio.run"),
+    ],
+)
+def test_what_a_script_cannot_have(code, kept, flag):
+    made = exported(("cell", code))
+    assert statements(made) == kept
+    assert [flag in each for each in made.flags] == ([True] if flag else [])
+    compile(made.text, "t.py", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+
+
+@given(st.text("ab \n#", max_size=12))
+def test_indenting_changes_no_string(text):
+    code = f"x = '''{text}'''\ny = (f'''{text}{{x}}''',\n1)"
+    [block] = ast.parse(f"if 1:\n{python.indent(code)}").body
+    assert list(map(ast.dump, block.body)) == list(map(ast.dump, ast.parse(code).body))
+
+
+def test_only_plain_values_are_written_out():
+    values = {"a": {"lr": 0.1}, "b": float("nan"), "c": [object()], "d": 10**5000, "e": "'\n"}
+    assert literals(values) == {"a": "{'lr': 0.1}", "b": None, "c": None, "d": None, "e": '"\'\\n"'}
+
+
+def test_torchrun_gets_the_notebooks_result(kernel):
+    def run(cell_id, code, **metadata):
+        return kernel.begin(code, {"cellId": cell_id, **metadata}).finish()
+
+    assert "Run them first" in kernel.refuse("%ddp export train.py")
+    run("start", "%ddp start -n 2 --device cpu\nlr, table = 0.1, range(3)\n%ddp push lr table")
+    run("model", "%%ddp\nmodel = 'first version'")
+    run(
+        "fetch",
+        "%%ddp --rank0-first\nif rank == 0: open('n', 'w').write('3')\nn = int(open('n').read())",
+    )
+    run("model", "%%ddp\nfrom torch import nn\ntorch.manual_seed(0)\nmodel = nn.Linear(2, 1)")
+    run("gone", "%%ddp\nn = n")
+    assert run("raises", "%%ddp\nnever = 1 / 0", deletedCells=["gone"]).error
+    cell = kernel.begin(
+        "%%ddp\nimport os, time\nprint('waiting')\nwhile not os.path.exists('go'): time.sleep(0.01)"
+    )
+    cell.wait_for("waiting")
+    kernel.interrupt()
+    cell.finish()
+    run("auto", "%ddp auto on")
+    run("eager", "torch._dynamo.config.disable = True")
+    run("train", """%%ddp --wrap model
+import ddp_notebook as dn
+opt = torch.optim.SGD(model.parameters(), lr)
+for x in dn.loader(torch.arange(4.0 * n).reshape(-1, 2) / 9, shuffle=True):
+    opt.zero_grad(); loss = model(x).square().sum(); loss.backward(); opt.step()
+    dn.log(loss=loss)""")  # fmt: skip
+    result = run(
+        "show", '%%ddp --ranks 1\nprint("""weights\n  are""", model.module.weight.tolist())'
+    )
+
+    said = kernel.run("%ddp export train.py").text
+    text = (kernel.cwd / "train.py").read_text()
+    assert "Wrote 7 cells" in said
+    assert "Left out, since they raised" in said
+    for flag in ("lr was pushed", "table was pushed", "was interrupted", "ran 2 times"):
+        assert flag in said
+        assert flag in text
+    assert [word for word in ("first version", "never", "n = n") if word in text] == []
+    assert "--force" in kernel.refuse("%ddp export train.py")
+    assert "must end in .py" in kernel.refuse("%ddp export notes.ipynb --force")
+    kernel.run("%ddp stop\n%ddp export train.py --force")
+
+    (kernel.cwd / "go").touch()
+    (kernel.cwd / "n").unlink()
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    output = subprocess.check_output(
+        [*torchrun, "--nproc-per-node=2", "train.py"], cwd=kernel.cwd, text=True
+    )
+    assert "weights\n  are" in result.text
+    assert output.count("weights\n  are") == 1
+    assert result.lines[-1].split("are ")[1] in output
+    assert output.count("step 2: loss") == 1

@@ -1,0 +1,165 @@
+"""push, pull and gather."""
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddp_notebook.cargo.tape import Tape
+
+NET = """
+import torch, torch.nn.functional as F
+from torch import nn
+SCALE = {scale}
+def squash(x): return F.relu(x) * SCALE
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.b.weight = self.a.weight
+    def forward(self, x): return squash(self.b(self.a(x)))
+    def version(self): return {version}, SCALE
+"""
+
+
+@given(st.lists(st.binary(max_size=9), max_size=6), st.integers(1, 12))
+def test_a_tape_copies_any_pieces_in_any_chunks(pieces, chunk):
+    copies = [bytearray(len(piece)) for piece in pieces]
+    source, target = (Tape(list(map(memoryview, each))) for each in (pieces, copies))
+    for start in range(0, sum(map(len, pieces)), chunk):
+        target.write(start, source.read(start, start + chunk))
+    assert copies == pieces
+
+
+def test_plain_values_load_no_torch_into_the_notebook(pair):
+    pair.run("settings = {'lr': 0.1}")
+    pair.ddp("mine = [rank, settings['lr']]", "--push settings --pull mine")
+    assert pair.value("(mine, _dn.current().gather('mine'))") == (
+        [0, 0.1],
+        [[0, 0.1], [1, 0.1]],
+    )
+    pair.ddp("mine = 'one'", "--ranks 1 --pull mine")
+    assert pair.value("(mine, 'torch' in sys.modules)") == ("one", False)
+
+
+def test_a_model_goes_out_is_trained_and_comes_home(pair):
+    pair.run(NET.format(scale=2, version=1) + "model = Net(); before = model.a.bias.clone()")
+    pair.run("forward = Net.forward")
+    train = """
+        opt = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        (model(torch.ones(2, 4) + rank) + model.module.a.bias).sum().backward(); opt.step()"""
+    cell = pair.ddp(train, "--push model --wrap model --pull model,opt")
+    assert "model: 1 split" in cell.text
+    assert pair.values("type(model).__name__") == ["CompiledDDP"] * 2
+    pair.run("""
+        assert type(model) is Net and Net.forward is forward
+        assert list(model.state_dict()) == ['a.weight', 'a.bias', 'b.weight', 'b.bias']
+        assert model.a.weight is model.b.weight is opt.param_groups[0]['params'][0]
+        assert not torch.equal(before, model.a.bias)""")
+    assert pair.values("model.module.a.bias.tolist()")[1] == pair.value("model.a.bias.tolist()")
+
+
+def test_redefinitions_travel_both_ways(pair):
+    for scale, version in ((2, 1), (3, 1), (3, 2)):
+        pair.run(NET.format(scale=scale, version=version) + "net = Net()\n%ddp push net")
+        assert pair.values("net.version()") == [(version, scale)] * 2
+    pair.run("SCALE = 4\n%ddp push net")
+    assert pair.values("net.version()") == [(2, 4)] * 2
+    pair.run(NET.format(scale=4, version=2) + "%ddp pull net\nassert type(net) is Net")
+
+    pair.ddp(NET.format(scale=5, version=3) + "net = Net()", "--pull net")
+    assert pair.value("(net.version(), Net().version(), SCALE)") == ((3, 5), (2, 4), 4)
+    pair.ddp(NET.format(scale=6, version=4) + "net = Net()", "--local --pull net")
+    pair.run("assert type(net) is Net\n%ddp push net")
+    assert pair.values("type(net) is Net") == [True] * 2
+
+
+def test_a_function_keeps_its_variables_and_finds_the_ranks(pair):
+    pair.run(
+        "base, device = 10, 'cuda:3'\ndef f(): return base + rank + later, device\n%ddp push f"
+    )
+    pair.ddp("base, later = 99, 100")
+    assert pair.values("f()") == [(110, "cpu"), (111, "cpu")]
+    assert "return base + rank + later" in pair.fail("%%ddp\ndel later; f()").traceback
+
+
+@pytest.mark.parametrize(
+    "wrapping",
+    [
+        "torch.compile(DDP(m))",
+        "DDP(torch.compile(m))",
+        "m.a = torch.compile(m.a); m.b.compile(); m.forward = torch.compile(m.forward); DDP(m)",
+    ],
+)
+def test_a_pulled_model_has_no_wrappers(pair, wrapping):
+    *before, last = wrapping.split("; ")
+    pair.ddp(NET.format(scale=1, version=1), "--local")
+    pair.ddp("from torch.nn.parallel import DistributedDataParallel as DDP\nm = Net()")
+    pair.ddp("\n".join([*before, f"both = {{'model': {last}}}"]), "--pull both")
+    pair.run("""
+        m = both['model']
+        assert type(m) is Net and type(m.a) is nn.Linear and m.forward.__self__ is m
+        Net().load_state_dict(m.state_dict())""")
+
+
+def test_odd_tensors_survive_and_are_each_ranks_own(pair):
+    pair.run("""
+        import numpy as np, torch
+        base = torch.arange(24.0).reshape(4, 6)
+        odd = dict(
+            base=base, view=base.T[1::2], half=base.bfloat16(), eighth=base.to(torch.float8_e4m3fn),
+            flags=base > 5, empty=base[:0].clone(), number=torch.tensor(7), conj=(base * 1j).conj(),
+            sparse=base.to_sparse(), grown=base.clone().requires_grad_() * 2, array=np.arange(9),
+        )
+        sent = odd
+        %ddp push odd""")
+    pair.ddp("odd['view'][0, 0] = 100 + rank; odd['array'][0] = rank; odd['empty'].resize_(3)")
+    assert pair.values("(odd['base'][0, 1].item(), int(odd['array'][0]))") == [(100, 0), (101, 1)]
+    pair.ddp("odd['view'][0, 0] = 1; odd['empty'].resize_(0, 6)", "--pull odd")
+    pair.run("""
+        for name in set(sent) - {'array'}:
+            torch.testing.assert_close(odd[name], sent[name], rtol=0, atol=0, check_stride=True)
+        assert odd['view'].data_ptr() == odd['base'].data_ptr() + 4
+        assert odd['array'].flags.writeable""")
+
+
+def test_a_value_over_four_gibibytes_with_progress_and_an_interrupt(pair):
+    if psutil.virtual_memory().available < 12 << 30:
+        pytest.skip("needs 12 GiB of free memory")
+    pair.run(
+        "import torch\nbig = torch.empty(2**32 + 9, dtype=torch.uint8); big[-2] = 7; big[5] = 3"
+    )
+    cell = pair.begin("%ddp push big").wait_for("Pushing big |")
+    pair.interrupt()
+    assert "Nothing was pushed" in cell.finish().traceback
+    assert pair.values("'big' in globals()") == [False] * 2
+    assert "Pushed big: 4 GiB" in pair.ddp("big[-1] = 9", "--ranks 1 --push big").text
+    pair.run("del big\n%ddp pull big --rank 1")
+    assert pair.value("(len(big), big[[5, -2, -1]].tolist())") == (2**32 + 9, [3, 7, 9])
+    pair.ddp("del big", "--ranks 1 --local")
+    sizes = pair.value(
+        "[r['memory']['resident'] for r in _dn.current().status().to_dict()['ranks']]"
+    )
+    assert max(*sizes, pair.process.memory_info().rss) < 2 << 30
+
+
+def test_nothing_is_half_assigned(pair):
+    pair.ddp("import threading\nfine, lock = 'rank', threading.Lock()")
+    pair.run("""
+        import os, threading
+        fine, lock = 'notebook', threading.Lock()
+        class Picky:
+            def __reduce__(self): return eval, ("1 / (int(__import__('os').environ['RANK']) - 1)",)
+        picky = Picky()""")
+    for line, words in {
+        "%ddp push fine lock": "lock cannot be pickled",
+        "%ddp push fine picky": "On rank 1: picky could not be loaded (ZeroDivisionError",
+        "%%ddp --push fine,finer\nfine = 1": "no variable 'finer'",
+        "%ddp pull fine lock": "On rank 0: lock cannot be pickled",
+        "%ddp pull fine finer --rank 1": "On rank 1: there is no variable 'finer'",
+        "%%ddp --wrap fine\nfine = 1": "--wrap fine: it is a str",
+        "%%ddp --wrap absent\nfine = 1": "add --push absent",
+        "%%ddp --wrap fine --ranks 0\nfine = 1": "--wrap needs every rank",
+    }.items():
+        assert words in pair.refuse(line)
+    assert (pair.value("fine"), pair.values("fine")) == ("notebook", ["rank"] * 2)
