@@ -148,8 +148,8 @@ def test_comforts(notebook):
         debugger = nb.run(6, wait=False)
         for command, shown in (("p n + 41", "[rank 1] (Pdb)"), ("q", "\n41")):
             expect(debugger).to_contain_text(re.compile(re.escape(shown)))
-            debugger.locator("input").fill(command)
-            debugger.locator("input").press("Enter")
+            debugger.locator("input").last.fill(command)
+            debugger.locator("input").last.press("Enter")
         nb.wait_until_idle()
 
         editor = nb.page.locator(".jp-CodeCell .cm-content").nth(7)
