@@ -1,8 +1,8 @@
-"""The side channel's sockets, shared by the notebook, the wardens and the ranks.
+"""The side channel's sockets, shared by all our processes.
 
 Nothing from a stranger is ever unpickled. On the notebook's machine the channel is a Unix socket
 in a folder that only its user can enter. Over TCP, CurveZMQ encrypts every message, and a peer
-cannot finish the handshake without the server's public key, which is handed out only through pipes.
+cannot finish the handshake without the server's public key, which only our processes are given.
 """
 
 import contextlib
@@ -20,26 +20,31 @@ Context: TypeAlias = "zmq.Context[zmq.Socket[bytes]]"
 
 # Few enough queued messages that a flood slows the rank that prints it and fills nobody's memory.
 _QUEUE_LENGTH = 32
+_LIFELINE_MS = 30_000
 
 
-def listen(context: Context, folder: Path) -> tuple[Socket, Address]:
-    """Open the notebook's end, in a private folder or else on a free loopback port."""
+def listen(context: Context, folder: Path, ip: str | None) -> tuple[Socket, Address, Address]:
+    """Open the notebook's end. Returns its address for this machine, and that for hosts at `ip`."""
     socket = context.socket(zmq.ROUTER)
     socket.linger = 0
     socket.rcvhwm = _QUEUE_LENGTH
+    addresses = []
     url = f"ipc://{folder / 'side'}"
     with contextlib.suppress(zmq.ZMQError):  # the path is too long, or its disk takes no sockets
         socket.bind(url)
-        return socket, Address(url, b"")
-    public, secret = zmq.curve_keypair()
-    socket.curve_server = True
-    socket.curve_secretkey = secret
-    socket.bind("tcp://127.0.0.1:*")
-    return socket, Address(socket.getsockopt_string(zmq.LAST_ENDPOINT), public)
+        addresses.append(Address(url, b""))
+    if ip or not addresses:
+        # Each listener keeps the options that the socket had when it was bound.
+        public, secret = zmq.curve_keypair()
+        socket.curve_server = True
+        socket.curve_secretkey = secret
+        socket.bind(f"tcp://{ip or '127.0.0.1'}:*")
+        addresses.append(Address(socket.getsockopt_string(zmq.LAST_ENDPOINT), public))
+    return socket, addresses[0], addresses[-1]
 
 
-def connect(context: Context, address: Address, identity: str) -> Socket:
-    """Open a client's end."""
+def connect(context: Context, address: Address, identity: str, *, lifeline: bool = False) -> Socket:
+    """Open a client's end. A `lifeline` breaks when the other machine stops acknowledging it."""
     socket = context.socket(zmq.DEALER)
     if address.key:
         socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
@@ -47,6 +52,8 @@ def connect(context: Context, address: Address, identity: str) -> Socket:
     socket.identity = identity.encode()
     socket.linger = 0
     socket.sndhwm = _QUEUE_LENGTH
+    if lifeline:  # left to the kernels, so that a notebook which is only busy keeps its ranks
+        socket.tcp_maxrt = _LIFELINE_MS
     socket.connect(address.url)
     return socket
 

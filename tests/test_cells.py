@@ -254,6 +254,7 @@ def test_the_side_channel_ignores_a_peer_without_the_key(tmp_path):
     heard = []
     board = Switchboard(
         tmp_path / ("too long for a Unix socket" * 5),
+        None,
         lambda identity, message: heard.append(identity),
     )
     context = zmq.Context()

@@ -113,6 +113,7 @@ def test_completion(pair):
     pair.ddp(
         "on_rank = dn.wrap(nn.Sequential(nn.Linear(1, 1)), compile=False); sizes = {'wide': 1}"
     )
+    pair.ddp("class Loud:\n    text = property(lambda _: dist.barrier() or '')\nloud = Loud()")
     pair.ddp("only_on_one = 1", "--ranks 1")
     pair.run("on_notebook = 1")
     for typed, expected in {
@@ -120,6 +121,8 @@ def test_completion(pair):
         "%%ddp\nprint(on_rank.module.named_par": ["print(on_rank.module.named_parameters"],
         "%%ddp\nsizes['w": ["sizes['wide"],
         "%%ddp --ranks 1\nonly_": ["only_on_one"],
+        "%%ddp\nloud.text.spl": [],
+        "%%ddp\non_rank.device.ty": ["on_rank.device.type"],
         "on_": ["on_notebook"],
         "%ddp s": [f"%ddp {word}" for word in ("splits", "start", "status", "stop", "sync")],
         "%ddp start -n 2 --nc": ["%ddp start -n 2 --nccl-errors"],
@@ -220,6 +223,8 @@ def test_auto(pair):
         assert ", line 2: 1 / rank" in pair.fail("\n1 / rank\n").traceback.replace("\n    ", ": ")
         assert pair.begin("where", store_history=False).finish().lines == ["'notebook'"]
         assert pair.completions("world_s") == ["world_size"]
+        assert pair.run("%%local\n%%time\nprint(where)").lines[0] == "notebook"
+        assert "%%local" in pair.fail("dn.current()").traceback
         pair.fail("%%local\n1 / 0", "ZeroDivisionError")
     finally:
         pair.run("%ddp auto off")

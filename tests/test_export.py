@@ -25,7 +25,7 @@ def exported(*runs):
 
 
 def statements(made):
-    body = made.text.partition("# ---- ")[2].splitlines()[1:-1]
+    body = made.text.partition("# ---- ")[2].splitlines()[1:-2]
     return [line for line in body if line and not line.startswith("#")]
 
 
@@ -63,6 +63,7 @@ def test_without_ids_cells_are_told_by_their_text():
         ("dist.init_process_group(\n'gloo'); x = 1", ["pass; x = 1"], None),
         ("from __future__ import annotations\nx: y = 1; y = 2", ["x: y = 1; y = 2"], None),
         ("def f():\n    return unknown", ["def f():", "    return unknown"], "defines unknown"),
+        ("dist.destroy_process_group(dist.group.WORLD)", [], None),
         ("await rank", ["await rank"], "asyncio.run"),
     ],
 )
@@ -78,6 +79,17 @@ def test_indenting_changes_no_string(text):
     code = f"x = '''{text}'''\ny = (f'''{text}{{x}}''',\n1)"
     [block] = ast.parse(f"if 1:\n{python.indent(code)}").body
     assert list(map(ast.dump, block.body)) == list(map(ast.dump, ast.parse(code).body))
+
+
+def test_cells_with_effects_end_together():
+    made = exported(("a", "import os"), ("b", {"code": "os.sync()", "ranks": (0,)}), ("c", "dir()"))
+    assert [line.partition("  #")[0] for line in statements(made)] == [
+        "import os",
+        "if torch.distributed.get_rank() == 0:",
+        "    os.sync()",
+        "torch.distributed.barrier()",
+        "dir()",
+    ]
 
 
 def test_only_plain_values_are_written_out():
@@ -97,6 +109,7 @@ def test_torchrun_gets_the_notebooks_result(kernel):
         "%%ddp --rank0-first\nif rank == 0: open('n', 'w').write('3')\nn = int(open('n').read())",
     )
     run("model", "%%ddp\nfrom torch import nn\ntorch.manual_seed(0)\nmodel = nn.Linear(2, 1)")
+    assert "UsageError" in run("model", "%%ddp --rnks 0\nmodel = None").text
     run("gone", "%%ddp\nn = n")
     assert run("raises", "%%ddp\nnever = 1 / 0", deletedCells=["gone"]).error
     cell = kernel.begin(

@@ -75,9 +75,9 @@ def test_rank_that_dies_while_starting(kernel):
     assert kernel.family() == []
 
 
-@pytest.mark.parametrize("stage", ["hardware", "loading torch"])
+@pytest.mark.parametrize("stage", ["loading torch", "0 of 2 are up"])
 def test_interrupted_start(kernel, stage):
-    cell = kernel.begin("%ddp start").wait_for(stage)
+    cell = kernel.begin("%ddp start -n 2 --env PYTHONHASHSEED=0").wait_for(stage)
     kernel.interrupt()
     assert cell.finish().error["ename"] == "KeyboardInterrupt"
     assert kernel.family() == []

@@ -25,6 +25,7 @@ def main():
     return 0
 
 if __name__ == "__main__":
+    torch.multiprocessing.set_start_method("fork")
     sys.exit(main())
 """
 

@@ -74,13 +74,46 @@ def test_redefinitions_travel_both_ways(pair):
     assert pair.values("type(net) is Net") == [True] * 2
 
 
-def test_a_function_keeps_its_variables_and_finds_the_ranks(pair):
-    pair.run(
-        "base, device = 10, 'cuda:3'\ndef f(): return base + rank + later, device\n%ddp push f"
-    )
-    pair.ddp("base, later = 99, 100")
-    assert pair.values("f()") == [(110, "cpu"), (111, "cpu")]
-    assert "return base + rank + later" in pair.fail("%%ddp\ndel later; f()").traceback
+def test_a_function_keeps_its_constants(pair):
+    pair.ddp("base = 99")
+    pair.run("base, device = 10, 'cuda:3'\ndef f(): return base / 1, device\n%ddp push f")
+    assert pair.values("(f(), base)") == [((10, "cpu"), 99)] * 2
+    pair.run("def f(): return base / 0\n%ddp push f")
+    assert "return base / 0" in pair.fail("%%ddp\nf()").traceback
+
+
+def test_a_function_that_works_on_state_uses_the_ranks(pair):
+    pair.run("""
+        history, times = [], 2
+        def helper(): return rank * times
+        def train():
+            global best
+            history.append(best := helper())
+        %ddp push history""")
+    assert "uses the ranks' own history." in pair.ddp("train()", "--push train").text
+    pair.run("times = 3")
+    pair.ddp("train()", "--push train")
+    assert pair.values("(history, best)") == [([0, 0], 0), ([2, 3], 3)]
+    pair.run("opt = torch.optim.SGD(Net().parameters())")
+    assert "opt went without its model" in pair.run("%ddp push opt").text
+
+
+def test_what_a_pushed_value_needs_can_be_pickled_there(pair):
+    pair.run("""
+        import collections, types
+        Sample = collections.namedtuple('Sample', 'x')
+        class Samples(list):
+            def __getitem__(self, i): return Sample(i)
+        samples = Samples([0, 0])""")
+    pair.ddp("got = list(torch.utils.data.DataLoader(samples, num_workers=1))", "--push samples")
+    assert pair.values("[int(each.x) for each in got]") == [[0, 1]] * 2
+
+    scaled = "class Scaled:\n    def __call__(self): return conf.scale"
+    pair.ddp(f"import types\nconf = types.SimpleNamespace(scale=1)\n{scaled}", "--local")
+    pair.run("conf.scale = 10; scaled = Scaled()")
+    assert "uses the ranks' own conf." in pair.run("%ddp push scaled").text
+    pair.run("%ddp push conf")
+    assert pair.values("scaled()") == [10, 10]
 
 
 @pytest.mark.parametrize(

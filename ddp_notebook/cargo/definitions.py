@@ -1,13 +1,16 @@
 """Classes and functions from cells: pickling them, and telling whether two are the same."""
 
+import contextlib
+import dataclasses
 import dis
 import enum
 import hashlib
 import marshal
+import math
 import sys
 import weakref
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -48,12 +51,25 @@ def fingerprint(kind: type) -> str:
     return hashlib.sha256(ascii(_outline(kind, set())).encode()).hexdigest()
 
 
-def globals_used(code: CodeType) -> Iterator[str]:
-    """The global names that a function reads, those in its inner functions included."""
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+def is_imported(value: Any) -> bool:
+    """Whether this is a module, or a class or a function from one."""
+    named = issubclass(type(value), type | FunctionType | BuiltinFunctionType)
+    return issubclass(type(value), ModuleType) or (named and not from_cell(value))
+
+
+def is_state(value: Any) -> bool:
+    """Whether this is an object that may change, and not a constant or a definition."""
+    if type(value) in (tuple, frozenset):
+        return any(map(is_state, value))
+    return not (type(value) in _CONSTANTS or from_cell(value) or is_imported(value))
+
+
+def globals_used(code: CodeType, use: str = "LOAD_GLOBAL") -> Iterator[str]:
+    """The global names that a function reads or stores, those in its inner functions included."""
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == use)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from globals_used(constant)
+            yield from globals_used(constant, use)
 
 
 def _outline(value: Any, seen: set[int]) -> Any:
@@ -99,6 +115,13 @@ def _parts(value: Any) -> Iterator[Any]:
         yield value.__func__
     elif issubclass(kind, enum.Enum):
         yield value.value
+    elif kind is SimpleNamespace or kind.__name__ == "Namespace" or dataclasses.is_dataclass(kind):
+        yield getattr(value, "__dict__", None)
+    elif kind.__name__ in ("Tensor", "ndarray"):
+        yield tuple(value.shape)
+        if math.prod(value.shape) <= _MEMBERS:
+            with contextlib.suppress(RuntimeError):  # it has no data to read
+                yield value.tolist()
 
 
 def _is_set(cell: Any) -> bool:

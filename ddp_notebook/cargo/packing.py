@@ -4,13 +4,13 @@ import builtins
 import io
 import linecache
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, NoReturn
 
 from ddp_notebook.cargo import definitions
 from ddp_notebook.cargo.tape import Tape
-from ddp_notebook.records.cargo import Manifest
+from ddp_notebook.records.cargo import Holdings, Manifest
 
 
 class CargoError(Exception):
@@ -28,29 +28,31 @@ def reference(*key: Any) -> NoReturn:
 
 def pack(
     values: Mapping[str, Any],
-    their_classes: Collection[str],
+    theirs: Holdings,
     substitute: Callable[[Any], Any] = lambda item: item,
 ) -> tuple[Manifest, Tape]:
     """Pickle the values together, so that what they share stays shared.
 
-    Classes whose fingerprint is in `their_classes` become the receiver's own. Each object travels
-    as what `substitute` returns for it.
+    Each object travels as what `substitute` returns for it.
     """
     file = io.BytesIO()
     buffers: list[memoryview] = []
-    packer = _Packer(file, buffers, their_classes, substitute)
-    for name, value in values.items():
+    packer = _Packer(file, buffers, values, theirs, substitute)
+    names = list(values)
+    for name in names:  # it grows, by what the functions so far have needed
         try:
-            packer.dump(value)
+            packer.dump(values[name] if name in values else packer.needed[name])
         except Exception as error:
             raise CargoError(name, error) from None
+        names += [each for each in packer.needed if each not in names]
     manifest = Manifest(
-        names=tuple(values),
+        names=tuple(names),
         pickled=file.tell(),
         buffers=tuple(map(len, buffers)),
         storages=tuple(map(len, packer.storages)),
-        incomplete=frozenset(packer.incomplete),
         sources=packer.sources,
+        needed=tuple(packer.needed),
+        borrowed=tuple(packer.borrowed),
     )
     return manifest, Tape([file.getbuffer(), *buffers, *packer.storages])
 
@@ -64,20 +66,23 @@ class _Packer(definitions.CellPickler):
         self,
         file: io.BytesIO,
         buffers: list[memoryview],
-        their_classes: Collection[str],
+        values: Mapping[str, Any],
+        theirs: Holdings,
         substitute: Callable[[Any], Any],
     ) -> None:
         super().__init__(file, 5, buffer_callback=lambda buffer: buffers.append(buffer.raw()))
-        self._their_classes, self._substitute = their_classes, substitute
+        self._sent, self._theirs, self._substitute = set(values), theirs, substitute
         self._torch = sys.modules.get("torch")
         self._positions: dict[int, int] = {}
+        self._namespace = _Globals()
         self.storages: list[Any] = []
-        self.incomplete: set[int] = set()
         self.sources: dict[str, list[str]] = {}
+        self.needed: dict[str, Any] = {}
+        self.borrowed: dict[str, None] = {}
 
     def reducer_override(self, item: Any) -> Any:
         if type(item) is _Globals:
-            return reference, ("scope", id(item))
+            return reference, ("namespace",) if item is self._namespace else ("scope",)
         if (other := self._substitute(item)) is not item:
             return tuple.__getitem__, ((other,), 0)
         if torch := self._torch:
@@ -89,10 +94,10 @@ class _Packer(definitions.CellPickler):
                 return reference, ("device",)
         if definitions.from_cell(item):
             if isinstance(item, FunctionType):
-                self._note_function(item)
-            elif (mark := definitions.fingerprint(item)) in self._their_classes:
+                return self._function(item)
+            if (mark := definitions.fingerprint(item)) in self._theirs.classes:
                 return reference, ("class", mark)
-            elif item not in definitions.arrived:
+            if item not in definitions.arrived:
                 definitions.departed.add(item)
         return super().reducer_override(item)
 
@@ -103,11 +108,37 @@ class _Packer(definitions.CellPickler):
             self.storages.append(storage)
         return reference, ("storage", self._positions[id(storage)], dtype, storage.device.type)
 
-    def _note_function(self, function: FunctionType) -> None:
-        code, names = function.__code__, function.__globals__
-        scope = self.globals_ref.setdefault(id(names), _Globals())
-        used = definitions.globals_used(code)
-        if any(name not in names and name not in vars(builtins) for name in used):
-            self.incomplete.add(id(scope))
+    def _function(self, function: FunctionType) -> Any:
+        code, own = function.__code__, function.__globals__
         if lines := linecache.getlines(code.co_filename):
             self.sources[code.co_filename] = lines
+        self.globals_ref.setdefault(id(own), _Globals())
+        reduced = super().reducer_override(function)
+        theirs = self._theirs.variables
+        if (
+            theirs is None
+            or reduced is NotImplemented
+            or not self._works_on_state(function, theirs)
+        ):
+            return reduced
+        make, (_, _, *arguments), (attributes, slots), *rest = reduced
+        for name, value in slots["__globals__"].items():
+            if name in theirs and name not in self._sent:
+                if name != "device" and not definitions.is_imported(value):
+                    self.borrowed[name] = None
+            elif name not in self._sent:
+                self.needed[name] = value
+        state = attributes, {**slots, "__globals__": {}}
+        return make, (code, self._namespace, *arguments), state, *rest
+
+    def _works_on_state(self, function: FunctionType, theirs: frozenset[str]) -> bool:
+        """Whether a private copy of the function's globals would be a trap."""
+        code, own = function.__code__, function.__globals__
+        return any(definitions.globals_used(code, "STORE_GLOBAL")) or any(
+            name != "device"
+            and definitions.is_state(own[name])
+            and (name in theirs or name in self._sent)
+            if name in own
+            else name not in vars(builtins)
+            for name in definitions.globals_used(code)
+        )

@@ -6,7 +6,7 @@ import os
 import pickle
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -20,6 +20,7 @@ class Arrival:
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
+        self.classes: list[type] = []  # from cells, and copied by the last `load`
         self.file = io.BytesIO(bytes(manifest.pickled))
         self.buffers = [bytearray(size) for size in manifest.buffers]
         self.storages = [
@@ -28,19 +29,16 @@ class Arrival:
         views = [self.file.getbuffer(), *(memoryview(buffer) for buffer in self.buffers)]
         self.tape = Tape([*views, *self.storages])
 
-    def load(self, device: str, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The values by name. What was on the sender's accelerator lands on `device`.
-
-        Functions keep the sender's variables, except `device`. They find those that the sender
-        lacked among `given`, and then among this process's.
-        """
-        loader, values = _Loader(self, device, given), {}
+    def load(self, device: str) -> dict[str, Any]:
+        """The values by name. What was on the sender's accelerator lands on `device`."""
+        loader, values = _Loader(self, device), {}
+        self.classes = loader.new_classes
         for name in self.manifest.names:
             try:
                 values[name] = loader.load()
             except Exception as error:
                 raise packing.CargoError(name, error) from None
-        for scope in loader.scopes.values():
+        for scope in loader.scopes:
             if type(scope.get("device")).__name__ in ("str", "device"):
                 own = isinstance(scope["device"], str)
                 scope["device"] = device if own else import_module("torch").device(device)
@@ -50,26 +48,21 @@ class Arrival:
         return values
 
 
-class _OpenScope(dict[str, Any]):
-    def __missing__(self, name: str) -> Any:
-        return vars(sys.modules["__main__"])[name]
-
-
 class _Loader(pickle.Unpickler):
-    def __init__(self, arrival: Arrival, device: str, given: Mapping[str, Any]) -> None:
+    def __init__(self, arrival: Arrival, device: str) -> None:
         super().__init__(arrival.file, buffers=arrival.buffers)
         self._storages = list(arrival.storages)
-        self._incomplete = arrival.manifest.incomplete
-        self._device, self._given = device, given
+        self._device = device
         self._classes: dict[str, type] = {}
-        self.scopes: dict[int, dict[str, Any]] = {}
+        self.scopes: list[dict[str, Any]] = []
+        self.new_classes: list[type] = []
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         if found is packing.reference:
             # Not a bound method: the pickle's memo would hold it, and with it every tensor.
             return _resolver(self)
-        return _sparing_our_own(found) if name == "_class_setstate" else found
+        return _sparing_our_own(found, self.new_classes) if name == "_class_setstate" else found
 
     def resolve(self, *key: Any) -> Any:
         """What `packing.reference` stands for."""
@@ -85,9 +78,11 @@ class _Loader(pickle.Unpickler):
             case ("class", mark):
                 self._classes = self._classes or definitions.own_classes()
                 return self._classes[mark]
+            case ("namespace",):
+                return vars(sys.modules["__main__"])
         # With no `__name__`: Dynamo would look the variables up in the module of that name.
-        scope = _OpenScope(self._given) if key[1] in self._incomplete else {}
-        return self.scopes.setdefault(key[1], scope)
+        self.scopes.append({})
+        return self.scopes[-1]
 
 
 def _resolver(loader: _Loader) -> Callable[..., Any]:
@@ -95,13 +90,16 @@ def _resolver(loader: _Loader) -> Callable[..., Any]:
     return lambda *key: proxy.resolve(*key)
 
 
-def _sparing_our_own(set_state: Callable[[type, Any], type]) -> Callable[[type, Any], type]:
+def _sparing_our_own(
+    set_state: Callable[[type, Any], type], others: list[type]
+) -> Callable[[type, Any], type]:
     """cloudpickle knows a class that comes home, and would replace its methods with copies."""
 
     def spare(kind: type, state: Any) -> type:
         if kind in definitions.departed:
             return kind
         definitions.arrived.add(kind)
+        others.append(kind)
         return set_state(kind, state)
 
     return spare

@@ -4,21 +4,20 @@ import atexit
 import contextlib
 import math
 import os
-import socket
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any, Self
 
-from ddp_notebook.cluster import inventory, launch, transfer
+from ddp_notebook.cluster import environment, inventory, launch, machine, transfer
 from ddp_notebook.cluster.fleet import Fleet
 from ddp_notebook.cluster.keyboard import held_interrupts, interruption
 from ddp_notebook.cluster.mirror import Mirror
 from ddp_notebook.cluster.runner import Runner
-from ddp_notebook.cluster.settings import Numbers, checked, chosen_ranks, seconds
+from ddp_notebook.cluster.settings import Hosts, Numbers, checked, chosen_ranks, completed, seconds
 from ddp_notebook.records.errors import ArgumentError, ClusterError
 from ddp_notebook.records.jobs import Cell, Completions
-from ddp_notebook.records.launch import RankStatus, Settings
+from ddp_notebook.records.launch import DEVICE_VARIABLE, RankStatus, Settings
 from ddp_notebook.reports.metrics import Metrics
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.reports.splits import Splits
@@ -41,13 +40,18 @@ def start(
     nccl_errors: str | None = None,
     collective_timeout: float | None = None,
     env: Mapping[str, object] | None = None,
+    hosts: Hosts | None = None,
+    launcher: str | None = None,
+    launcher_options: Mapping[str, object] | None = None,
+    python: str | os.PathLike[str] | None = None,
 ) -> "Cluster":
     """Start the ranks, and return once a checked all-reduce has passed.
 
     The default is one rank for each visible GPU, or else two on the CPU. If ranks that fit these
     settings are running already, they are kept.
     """
-    settings = checked(n, gpus, device, backend, nccl_errors, collective_timeout, env)
+    elsewhere = (hosts, launcher, launcher_options, python)
+    settings = checked(n, gpus, device, backend, nccl_errors, collective_timeout, env, *elsewhere)
     if cluster := running():
         cluster._require_fit(settings)
         return cluster
@@ -61,6 +65,8 @@ def running() -> "Cluster | None":
 
 def current() -> "Cluster":
     """The running cluster."""
+    if _current is None and DEVICE_VARIABLE in os.environ:
+        raise ClusterError("current() is for the notebook, and this is a rank. Use a %%local cell.")
     if _current is None:
         raise ClusterError(NOT_RUNNING)
     return _current
@@ -162,7 +168,7 @@ class Cluster:
             state = f"died: {ending(member.exit_code)}" if member.dead else state
             return RankStatus(
                 rank,
-                socket.gethostname(),
+                self._plan.sites[self._plan.node_of(rank)].name,
                 member.pid,
                 placement.devices[rank],
                 state,
@@ -205,7 +211,9 @@ class Cluster:
     @property
     def _headline(self) -> str:
         placement = self._plan.placement
-        return headline(placement.devices, placement.backend, placement.reason)
+        return headline(
+            placement.devices, len(self._plan.sites), placement.backend, placement.reason
+        )
 
     def _start(self, settings: Settings) -> None:
         global _current
@@ -226,20 +234,29 @@ class Cluster:
             presenter.finish()
 
     def _launch(self, settings: Settings, progress: launch.Progress) -> None:
-        progress("looking at the hardware")
-        # Planned first, so that settings which do not fit leave the running ranks alone.
-        plan = launch.plan(settings, len(self._fleet.ranks) if self._fleet else 0)
-        self.stop()
-        self._plan, mirror = plan, Mirror()
-        mirror.started(range(len(plan.placement.devices)))
+        settings = completed(settings)
+        environment.refuse_reserved(settings.env)
+        if not settings.launcher:
+            running = len(self._fleet.ranks) if self._fleet else 0
+            machine.refuse_too_many(settings.n or 0, freed=running * machine.RANK_BYTES)
+        if settings.launcher == "slurm":
+            self.stop()  # or the new job might queue behind the old one
+        fleet = Fleet(settings)
         try:
-            self._fleet = Fleet()
-            self._transcripts = self._fleet.transcripts
-            self._runner = Runner(plan, self._fleet, mirror)
-            launch.launch(plan, self._fleet, progress)
-        except BaseException:
+            # Planned first, so that settings which do not fit leave the running ranks alone.
+            plan = launch.survey(settings, fleet, progress)
             self.stop()
+            mirror = Mirror(remote=bool(settings.launcher))
+            mirror.started(range(len(plan.placement.devices)))
+            launch.launch(plan, fleet, progress)
+            lacks = fleet.call(fleet.ranks, "lacks").values()
+        except BaseException:
+            with held_interrupts():
+                fleet.close()
             raise
+        self._plan = replace(plan, notes=(*plan.notes, *sorted(set().union(*lacks))))
+        self._fleet, self._transcripts = fleet, fleet.transcripts
+        self._runner = Runner(plan, fleet, mirror)
 
     def _require_fit(self, asked: Settings) -> None:
         placement, given = self._plan.placement, self._plan.settings
@@ -308,7 +325,9 @@ class Cluster:
         for name in names:
             if not isinstance(name, str):
                 raise ArgumentError(f"Give a variable's name, such as 'model', not {name!r:.60}.")
-        return transfer.pull(self._ready(), names, chosen)
+        # When no cell can run, the survivors' work can still be saved.
+        rescue = self._runner.stranded and chosen in self._live.living
+        return transfer.pull(self._live if rescue else self._ready(), names, chosen, aside=rescue)
 
     def _ready(self) -> Fleet:
         fleet = self._live
@@ -327,5 +346,12 @@ def _merged(old: Settings, new: Settings) -> Settings:
     """`new`, with what it leaves out taken from `old` unless the two would contradict."""
     if new.gpus or new.device:
         old = replace(old, gpus=None, device=None, backend=None, n=None if new.gpus else old.n)
+    if new.hosts:
+        old = replace(old, n=None)
+    if new.launcher and new.launcher != old.launcher:
+        old = replace(old, hosts=None, launcher_options={})
+    elif new.n and not new.hosts and old.hosts:
+        old = replace(old, hosts=tuple((name, None) for name, _ in old.hosts))
     given = {f.name: value for f in fields(Settings) if (value := getattr(new, f.name))}
-    return replace(old, **{**given, "env": {**old.env, **new.env}})
+    options = {**old.launcher_options, **new.launcher_options}
+    return replace(old, **{**given, "env": {**old.env, **new.env}, "launcher_options": options})

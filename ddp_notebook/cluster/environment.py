@@ -1,7 +1,7 @@
 """The ranks' environment variables, each with its reason. Pure functions."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ddp_notebook.cluster.placement import VISIBILITY
 from ddp_notebook.records.errors import ArgumentError
@@ -11,15 +11,20 @@ _RECORDER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def torchrun_variables(rank: int, world_size: int, run_id: str) -> dict[str, str]:
+def torchrun_variables(
+    rank: int, hosts: Sequence[range], master: str, run_id: str
+) -> dict[str, str]:
     """What torchrun gives a worker. The rank adds MASTER_PORT once the store has one."""
+    [(node, local)] = [(node, ranks) for node, ranks in enumerate(hosts) if rank in ranks]
     return {
-        **dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], str(rank)),
-        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"], str(world_size)),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+        **dict.fromkeys(["RANK", "ROLE_RANK"], str(rank)),
+        **dict.fromkeys(["WORLD_SIZE", "ROLE_WORLD_SIZE"], str(hosts[-1].stop)),
+        "LOCAL_RANK": str(local.index(rank)),
+        "LOCAL_WORLD_SIZE": str(len(local)),
+        "GROUP_RANK": str(node),
+        "GROUP_WORLD_SIZE": str(len(hosts)),
         "ROLE_NAME": "default",
-        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_ADDR": master,
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "TORCHELASTIC_RUN_ID": run_id,
@@ -32,14 +37,29 @@ def refuse_reserved(env: Mapping[str, str]) -> None:
     for name in env:
         if any(name in names for names in VISIBILITY.values()):
             raise ArgumentError(f"--env {name}: choose devices with --gpus or --device.")
-        if name == "MASTER_PORT" or name in torchrun_variables(0, 1, ""):
+        if name == "MASTER_PORT" or name in torchrun_variables(0, [range(1)], "", ""):
             raise ArgumentError(f"--env {name}: each rank gets its own value. Leave it out.")
 
 
+def import_variables(
+    settings: Settings, environ: Mapping[str, str], cores: int, ranks: int | None
+) -> dict[str, str]:
+    """What a steward adds before it imports torch, perhaps not knowing how many ranks it has."""
+    threads = environ.get("OMP_NUM_THREADS") or str(max(1, cores // (ranks or cores)))
+    return {"OMP_NUM_THREADS": threads, **settings.env}
+
+
 def shared_variables(
-    settings: Settings, placement: Placement, environ: Mapping[str, str], cores: int
+    settings: Settings,
+    placement: Placement,
+    environ: Mapping[str, str],
+    cores: int,
+    interface: str | None = None,
 ) -> tuple[dict[str, str], list[str]]:
-    """The environment that all ranks share, and a note for each inherited value it changes."""
+    """The environment that a host's ranks share, and a note for each inherited value it changes.
+
+    `interface` leads to the other hosts, if there are any.
+    """
     env = {**environ, **settings.env, **placement.env}
     notes = []
     # Otherwise each rank starts a thread for every core.
@@ -53,12 +73,16 @@ def shared_variables(
         if sizes:
             notes.append(f"{sizes[0]}=0 is overridden: deadlock verdicts need the flight recorder.")
         env[_RECORDER_SIZE[0]] = "512"
+    if interface:
+        # Gloo would go by the host's name, which often means loopback. NCCL chooses well by itself.
+        env.setdefault("GLOO_SOCKET_IFNAME", interface)
+        return env, notes
     # Neither backend authenticates its peers, so keep both off the network.
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         if name not in settings.env:
             if env.get(name, _LOOPBACK) != _LOOPBACK:
                 notes.append(
-                    f"{name}={env[name]} is {_LOOPBACK} on the ranks, since all are on this "
+                    f"{name}={env[name]} is {_LOOPBACK} on the ranks, since all are on one "
                     f"machine. Keep yours with --env {name}={env[name]}."
                 )
             env[name] = _LOOPBACK

@@ -3,12 +3,9 @@
 import contextlib
 import functools
 import itertools
-import os
-import pickle
 import queue
 import shutil
 import signal
-import subprocess
 import tempfile
 import threading
 import time
@@ -19,14 +16,16 @@ from pathlib import Path
 from typing import Any
 
 from ddp_notebook import channel
-from ddp_notebook.cluster import processes
+from ddp_notebook.cluster import controller, launchers
+from ddp_notebook.cluster.hosts import Host, Hosts
 from ddp_notebook.cluster.logs import Logs
 from ddp_notebook.cluster.relay import Relay
 from ddp_notebook.cluster.switchboard import Switchboard
 from ddp_notebook.cluster.transcript import Transcripts
 from ddp_notebook.records.errors import ArgumentError, ClusterError
-from ddp_notebook.records.launch import Charge
+from ddp_notebook.records.launch import HOST_LOST, Charge, Settings
 from ddp_notebook.records.messages import (
+    Dismiss,
     Exited,
     Hello,
     Prompt,
@@ -49,13 +48,17 @@ class RanksGone(ClusterError):
     """Ranks died before they could answer."""
 
 
+class NoAnswer(ClusterError):
+    """Ranks did not answer in time."""
+
+
 @dataclass(eq=False)
 class Member:
     """One process, a rank or the controller, and its warden."""
 
     name: str
     rank: int
-    warden: "subprocess.Popen[bytes]"
+    host: Host
     pid: int | None = None
     listening: bool = False  # its side thread has connected
     exit_code: int | None = None
@@ -68,17 +71,25 @@ class Member:
         return self.last_call is not None and not self.last_call.done()
 
     @property
+    def unattended(self) -> bool:
+        """Whether its warden has ended, or is out of reach."""
+        return self.name in self.host.gone or self.host.lost
+
+    @property
     def dead(self) -> bool:
         """Whether the process has ended."""
-        if self.exit_code is None and self.warden.poll() is not None:
-            self.exit_code = -signal.SIGKILL  # it does not outlive its warden
+        if self.exit_code is None and self.unattended:  # it does not outlive its warden
+            self.exit_code = HOST_LOST if self.host.lost else -signal.SIGKILL
         return self.exit_code is not None
 
 
 class Fleet:
     """Owns the processes, their scratch folder and the switchboard."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        public = launchers.own_address(settings) if settings.launcher else None
+        self.ip = public or "127.0.0.1"
+        self.reservation = controller.Reservation(self.ip)
         self.folder = Path(tempfile.mkdtemp(prefix="ddp_notebook-"))
         self.logs = Logs(self.folder)
         self.transcripts = Transcripts()
@@ -90,7 +101,10 @@ class Fleet:
         self._naming = threading.Lock()
         self._ids = itertools.count()
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.switchboard = Switchboard(self.folder, self._receive)
+        tick = (lambda: self.hosts.tick()) if public else None
+        self.switchboard = Switchboard(self.folder, public, self._receive, tick)
+        self.hosts: Hosts = Hosts(settings, self.folder, self.switchboard)
+        self.sites: list[Host] = []  # the hosts that have ranks, in rank order
 
     @property
     def ranks(self) -> list[int]:
@@ -111,22 +125,12 @@ class Fleet:
         """A number that this fleet has not used."""
         return next(self._ids)
 
-    def spawn(
-        self, name: str, rank: int, argv: Iterable[str], told: object, env: Mapping[str, str]
-    ) -> None:
-        """Start a process under a warden. It reads `sys.path`, then `told`, from its input."""
-        charge = Charge(
-            name=name,
-            argv=tuple(argv),
-            stdin=pickle.dumps(processes.search_path()) + pickle.dumps(told),
-            address=self.switchboard.address,
-            notebook_pid=os.getpid(),
-            scratch=str(self.folder),
-        )
+    def spawn(self, rank: int, host: Host, charge: Charge) -> None:
+        """Have a host start a process under a warden."""
         with self._naming:
-            warden = processes.spawn(charge, env, self.logs.path(rank))
-            member = self.members[rank] = Member(name, rank, warden)
-            self._named[name] = self._named[channel.warden_of(name)] = member
+            member = self.members[rank] = Member(charge.name, rank, host)
+            self._named[charge.name] = self._named[channel.warden_of(charge.name)] = member
+        self.hosts.tell(host, charge)
 
     def kill(self, ranks: Iterable[int]) -> None:
         """Kill these ranks, but not yet their wardens, which their peers need to get free."""
@@ -139,10 +143,10 @@ class Fleet:
     def retire(self, ranks: Iterable[int]) -> None:
         """End these ranks' processes. They count as dead until others are spawned."""
         members = [self.members[rank] for rank in ranks]
+        self._kill_the_busy(members)
         for member in members:
-            if member.busy:  # it would not hear a polite request
-                self.order(member.rank, Signal(signal.SIGKILL))
-        processes.stop(member.warden for member in members)
+            self.hosts.tell(member.host, Dismiss(member.name))
+        self.wait(lambda: all(member.unattended for member in members), _KILL_SECONDS)
         with self._naming:
             for member in members:
                 self._named.pop(member.name, None)
@@ -151,8 +155,10 @@ class Fleet:
     def close(self) -> None:
         """End every process and remove the folder."""
         if not self.closed:
-            self.retire(self.members)
             self.closed = True
+            self._kill_the_busy(self.members.values())
+            self.hosts.close()
+            self.reservation.close()
             self.switchboard.close()
             self.logs.close()
             shutil.rmtree(self.folder, ignore_errors=True)
@@ -190,7 +196,7 @@ class Fleet:
 
         def lost(rank: int) -> bool:
             member = self.members[rank]
-            return member.dead if rank in living else member.warden.poll() is not None
+            return member.dead if rank in living else member.unattended
 
         self.wait(lambda: all(f.done() or lost(rank) for rank, f in futures.items()), timeout)
         replies = {rank: future.result() for rank, future in futures.items() if future.done()}
@@ -222,7 +228,7 @@ class Fleet:
             kind = ArgumentError if futures[alike[0]].result().refused else ClusterError
             raise kind(f"On {ranks_text(alike)}: {first}")
         if late := waiting():
-            raise ClusterError(f"No answer from {ranks_text(late)} in {timeout:g} s.")
+            raise NoAnswer(f"No answer from {ranks_text(late)} in {timeout:g} s.")
         return {rank: future.result().value for rank, future in futures.items()}
 
     def wait(self, ready: Callable[[], bool], timeout: float | None = None) -> bool:
@@ -237,7 +243,7 @@ class Fleet:
             if error := self.switchboard.error:
                 self.switchboard.error = None
                 raise ClusterError(f"A message from the ranks was lost: {error!r}") from error
-            if self.members[CONTROLLER].dead:
+            if CONTROLLER in self.members and self.members[CONTROLLER].dead:
                 raise ClusterError(f"{self.obituary(CONTROLLER)}\nStart again with %ddp restart.")
         return True
 
@@ -253,6 +259,11 @@ class Fleet:
         said = f" Its last output:\n{last}" if last else ""
         return f"{who} died: {ending(self.members[rank].exit_code)}.{said}"
 
+    def _kill_the_busy(self, members: Iterable[Member]) -> None:
+        for member in members:
+            if member.busy:  # it would not hear a polite request
+                self.order(member.rank, Signal(signal.SIGKILL))
+
     def _request(
         self, rank: int, handler: str, arguments: dict[str, Any]
     ) -> tuple[Request, Future[Reply]]:
@@ -265,6 +276,9 @@ class Fleet:
             self.submit(member.rank, "widget", message=message)
 
     def _receive(self, identity: str, message: Any) -> None:
+        if self.hosts.receive(identity, message):
+            self.wake()
+            return
         with self._naming:
             member = self._named.get(identity)
         if member is None:

@@ -1,50 +1,16 @@
-"""What this machine has, found without importing torch into the notebook."""
+"""Whether the notebook's machine can hold the ranks."""
 
 import contextlib
-import os
-import pickle
-import subprocess
-import sys
-from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
 
-from ddp_notebook.cluster.processes import python_running, search_path
-from ddp_notebook.records.errors import ArgumentError, ClusterError
-from ddp_notebook.records.launch import Hardware
+from ddp_notebook.records.errors import ArgumentError
 
-# Private memory of an idle CPU rank that has imported torch, plus its warden's.
+# Private memory of a CPU rank that has loaded torch for itself, plus its warden's.
 RANK_BYTES = 220 << 20
 
 _CGROUP = Path("/sys/fs/cgroup")
-
-
-def probe(environ: Mapping[str, str]) -> Hardware:
-    """Ask torch, in a process of its own."""
-    done = subprocess.run(
-        python_running("ddp_notebook.engine.probe"),
-        input=pickle.dumps(search_path()),
-        capture_output=True,
-        env=environ,
-        check=False,
-    )
-    if done.returncode:
-        raise ClusterError(
-            f"torch could not be loaded by {sys.executable} (exit code {done.returncode}):\n"
-            + done.stderr.decode(errors="replace")[-4000:].rstrip()
-        )
-    hardware: Hardware = pickle.loads(done.stdout)
-    return hardware
-
-
-def cores() -> int:
-    """The cores that this process may use, within a container's quota."""
-    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = (_CGROUP / "cpu.max").read_text().split()
-        count = min(count, max(1, int(quota) // int(period)))
-    return count
 
 
 def refuse_too_many(n: int, freed: int = 0) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import site
 import sys
 from collections.abc import Iterable, Mapping
 
@@ -11,20 +12,21 @@ from ddp_notebook.records.jobs import Epoch, Preamble
 class Mirror:
     """Passes on only changes, so a rank keeps a `chdir` of its own until the notebook moves."""
 
-    def __init__(self) -> None:
-        self._told: dict[int, tuple[str | None, list[str]]] = {}
+    def __init__(self, *, remote: bool) -> None:
+        self._remote = remote
+        self._told: dict[int, tuple[str | None, tuple[str, ...]]] = {}
         self._epochs: dict[int, dict[str, Epoch]] = {}
 
     def started(self, ranks: Iterable[int]) -> None:
         """New processes have the notebook's present state, and no loaders."""
         for rank in ranks:
-            self._told[rank] = _here()
+            self._told[rank] = surroundings(remote=self._remote)
             self._epochs[rank] = {}
 
     def preamble(self, rank: int) -> Preamble:
         """What has changed since this rank's last job."""
         old_cwd, old_path = self._told[rank]
-        cwd, path = self._told[rank] = _here()
+        cwd, path = self._told[rank] = surroundings(remote=self._remote)
         return Preamble(
             cwd=None if cwd == old_cwd else cwd,
             path=tuple(entry for entry in path if entry not in old_path),
@@ -50,8 +52,13 @@ def _precedence(item: tuple[str, Epoch]) -> tuple[bool, int]:
     return item[1].explicit, item[1].number
 
 
-def _here() -> tuple[str | None, list[str]]:
+def surroundings(*, remote: bool) -> tuple[str | None, tuple[str, ...]]:
+    """The notebook's folder and `sys.path`. Another host gets none of Python's own entries."""
     cwd = None
     with contextlib.suppress(OSError):  # the folder may have been removed
         cwd = os.getcwd()
-    return cwd, list(map(str, sys.path))
+    path = tuple(map(str, sys.path))
+    if remote:
+        libraries = os.path.join(sys.base_prefix, "lib", "python"), site.getusersitepackages()
+        path = tuple(p for p in path if not p.startswith(libraries) and not p.endswith("-packages"))
+    return cwd, path

@@ -1,4 +1,4 @@
-"""What NCCL does when a collective fails. A pure function."""
+"""What NCCL does when a collective fails, and what to try when the first one hangs."""
 
 from collections.abc import Mapping
 
@@ -69,6 +69,27 @@ def configure(
         elif users != cause:
             notes.append(f"{'='.join(users)} is kept, though {mode} would set {value}.")
     return mode, env, notes
+
+
+def hang_advice(flags: str, backend: str, hosts: int) -> str:
+    """The usual causes of a first collective that hangs, each with the line to retry with."""
+    family = "NCCL" if "nccl" in backend else "GLOO"
+    causes = {}
+    if hosts > 1:
+        causes[
+            "The hosts cannot reach each other on the interface chosen"
+        ] = f"{family}_SOCKET_IFNAME=eth0"
+    if family == "NCCL":
+        causes |= {
+            "Copies between GPUs are blocked, by ACS or the IOMMU, as in many VMs": "NCCL_P2P_DISABLE=1",
+            "/dev/shm is too small, as in a default container": "NCCL_SHM_DISABLE=1",
+            "InfiniBand is present, but not working": "NCCL_IB_DISABLE=1",
+            "Something else, which NCCL's log will show": "NCCL_DEBUG=INFO",
+        }
+    else:
+        causes["Something else, which torch's log will show"] = "TORCH_CPP_LOG_LEVEL=INFO"
+    start = f"%ddp start {flags}".rstrip()
+    return "\n".join(f"{cause}. Try:\n    {start} --env {fix}" for cause, fix in causes.items())
 
 
 def _users_value(name: str, env: Mapping[str, str]) -> tuple[str, str] | None:

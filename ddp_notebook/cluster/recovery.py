@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ddp_notebook.cluster import launch
 from ddp_notebook.cluster.fleet import Fleet, RanksGone
+from ddp_notebook.cluster.planning import Plan
 from ddp_notebook.cluster.supervision import release
 from ddp_notebook.records.errors import ClusterError
 from ddp_notebook.records.snapshots import Subgroup
@@ -17,7 +18,7 @@ _LEAVE_SECONDS = 120.0
 class Regrouping:
     """One recovery. A rank may die during it, and then it starts again."""
 
-    def __init__(self, plan: launch.Plan, fleet: Fleet, progress: Callable[[str], None]) -> None:
+    def __init__(self, plan: Plan, fleet: Fleet, progress: Callable[[str], None]) -> None:
         self._plan, self._fleet, self._progress = plan, fleet, progress
         self._subgroups: list[Subgroup] | None = None
         self._count = 1
@@ -37,6 +38,7 @@ class Regrouping:
 
     def _attempt(self) -> None:
         fleet = self._fleet
+        launch.revive_hosts(self._plan, fleet, self._progress)  # first, since it may well fail
         asked = {rank: fleet.submit(rank, "leave") for rank in fleet.living}
         left = fleet.collect(asked, _LEAVE_SECONDS)
         if self._subgroups is None:

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ddp_notebook.cluster import inventory, launch
+from ddp_notebook.cluster import inventory
 from ddp_notebook.cluster.fleet import Fleet, RanksGone
 from ddp_notebook.cluster.keyboard import Presses, held_interrupts, interruption
 from ddp_notebook.cluster.mending import compare
 from ddp_notebook.cluster.mirror import Mirror
+from ddp_notebook.cluster.planning import Plan
 from ddp_notebook.cluster.recovery import Regrouping
 from ddp_notebook.cluster.supervision import Supervision
 from ddp_notebook.diagnosis.verdict import judge
@@ -23,6 +24,10 @@ from ddp_notebook.views.live import notebook_names, show_verdict
 from ddp_notebook.views.verdicts import verdict_text
 from ddp_notebook.views.words import ranks_text, spans
 
+_WAYS_OUT = (
+    "The next cell tries again. Meanwhile %ddp pull NAME --rank R still reaches the living ranks. "
+    "To start afresh: %ddp restart"
+)
 _RESUME_SECONDS = 5.0
 _OUTPUT_LINES = 20
 
@@ -30,13 +35,18 @@ _OUTPUT_LINES = 20
 class Runner:
     """Holds what outlives a job: the ranks' last snapshots, and any job that would not stop."""
 
-    def __init__(self, plan: launch.Plan, fleet: Fleet, mirror: Mirror) -> None:
+    def __init__(self, plan: Plan, fleet: Fleet, mirror: Mirror) -> None:
         self._plan, self._fleet, self._mirror = plan, fleet, mirror
         self._rest: dict[int, Snapshot] = {}
         self._unfinished: Supervision | None = None
         self._group_lost = False
         self.failed: list[int] = []  # where the last cell raised, by itself before being freed
         self.fresh: set[int] = set()  # replacements that no sync has reached yet
+
+    @property
+    def stranded(self) -> bool:
+        """Whether the last try at a recovery could not be finished."""
+        return bool(self._unfinished or self._group_lost)
 
     def run(
         self,
@@ -75,6 +85,13 @@ class Runner:
             self.failed = sorted(evidence.failures) + sorted(evidence.consequences)
         self._announce(verdict, notes, interrupted=presses.count > 0)
         return outcomes, outputs
+
+    def rehearse(self, work: str, timeout: float) -> Verdict | None:
+        """Run a job that is meant to fail, and recover from it without a word."""
+        self.prepare()
+        with held_interrupts(self._fleet.wake) as presses:
+            supervision = self._begin(work, self._fleet.ranks, timeout, {})
+            return self._conclude(supervision, supervision.watch(presses))[0]
 
     def prepare(self) -> None:
         """Deal with what has happened since the last job. A death is reported, by raising."""
@@ -143,7 +160,7 @@ class Runner:
             except RanksGone as error:
                 notes.append(f"{error}\nThe next cell will replace it.")
             except ClusterError as error:
-                notes.append(f"The repair failed. {error}\nTo start afresh: %ddp restart")
+                notes.append(f"The repair failed. {error}\n{_WAYS_OUT}")
         return verdict and replace(verdict, repairs=tuple(notes)), notes
 
     def _repair(self, supervision: Supervision, verdict: Verdict | None, notes: list[str]) -> None:
@@ -201,6 +218,6 @@ def _stuck_note(busy: Sequence[int]) -> str:
         return "A background thread is still communicating. The repair waits for it: try again."
     return (
         f"Still busy: {ranks_text(busy)}. Nothing can run until that ends, and all variables are "
-        "kept. Try again later, or give up only the variables there with "
+        "kept: %ddp pull still works. Try again later, or give up only the variables there with "
         f"%ddp restart --ranks {spans(busy)}"
     )

@@ -2,15 +2,23 @@
 
 import math
 import operator
+import os
+import re
+import shlex
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.launch import Settings
 
 Numbers = int | str | Iterable[int]
+Hosts = str | Iterable[str] | Mapping[str, int | None]
 
 NCCL_MODES = ("recover", "crash", "block")
+LAUNCHERS = ("ssh", "slurm", "mpi")
+_HOST = re.compile(r"((?:\w[\w.-]*@)?\w[\w.-]*)(?::([1-9]\d{0,3}))?", re.ASCII)
+_OPTION = re.compile(r"[A-Za-z][\w-]*(\.\w+)?", re.ASCII)
 _LONGEST_RANGE = 100_000
 
 
@@ -22,6 +30,10 @@ def checked(
     nccl_errors: str | None = None,
     collective_timeout: float | None = None,
     env: Mapping[str, object] | None = None,
+    hosts: Hosts | None = None,
+    launcher: str | None = None,
+    launcher_options: Mapping[str, object] | None = None,
+    python: str | os.PathLike[str] | None = None,
 ) -> Settings:
     """`start`'s keywords as settings, or an error that names the bad one."""
     if n is not None and (n := _whole(n, "-n")) < 1:
@@ -34,6 +46,11 @@ def checked(
             raise ArgumentError(
                 f"--env {key!r} cannot be an environment variable. Write NAME=VALUE."
             )
+    if launcher not in (None, *LAUNCHERS):
+        raise ArgumentError(f"--launcher {launcher}: choose from {', '.join(LAUNCHERS)}.")
+    python = None if python is None else os.fspath(python)
+    if python is not None and not re.fullmatch(r"[^-:\s][^\0\n]*", python):
+        raise ArgumentError(f"--python {python!r}: give the path of an interpreter on the hosts.")
     return Settings(
         n=n,
         gpus=None if gpus is None else numbers(gpus, "--gpus"),
@@ -42,7 +59,70 @@ def checked(
         nccl_errors=nccl_errors,
         collective_timeout=seconds(collective_timeout, "--collective-timeout"),
         env=variables,
+        hosts=None if hosts is None else _hosts(hosts),
+        launcher=launcher,
+        launcher_options=dict(_option(*pair) for pair in (launcher_options or {}).items()),
+        python=python,
     )
+
+
+def completed(settings: Settings) -> Settings:
+    """Settings with the launcher that they imply, or an error if they make no whole."""
+    settings = replace(settings, launcher=settings.launcher or ("ssh" if settings.hosts else None))
+    if settings.launcher == "ssh" and not settings.hosts:
+        raise ArgumentError("--launcher ssh needs hosts, as in --hosts a:2,b:2.")
+    if not settings.launcher and (settings.python or settings.launcher_options):
+        raise ArgumentError(
+            "--python and --launcher-option are for other hosts. Add --hosts or --launcher."
+        )
+    for key, value in settings.launcher_options.items():
+        # mpiexec takes a value as a word of its own, where these would be a flag or a new program.
+        if settings.launcher == "mpi" and value.startswith(("-", ":")) and "." not in key:
+            raise ArgumentError(
+                f"--launcher-option {key}={value}: mpiexec would misread that value."
+            )
+    return settings
+
+
+def as_flags(settings: Settings) -> str:
+    """The flags of `%ddp start` that give these settings."""
+    words = []
+    for name, value in vars(settings).items():
+        flag = {"n": "-n", "launcher_options": "--launcher-option"}.get(name)
+        flag = flag or f"--{name.replace('_', '-')}"
+        if isinstance(value, dict):
+            words += [word for key, each in value.items() for word in (flag, f"{key}={each}")]
+        elif name == "hosts" and value:
+            words += [flag, ",".join(f"{host}:{n}" if n else host for host, n in value)]
+        elif value is not None:
+            words += [flag, ",".join(map(str, value)) if name == "gpus" else str(value)]
+    return shlex.join(words)
+
+
+def _hosts(value: Hosts) -> tuple[tuple[str, int | None], ...]:
+    if isinstance(value, Mapping):
+        value = [name if n is None else f"{name}:{n}" for name, n in value.items()]
+    found = []
+    for entry in value.split(",") if isinstance(value, str) else value:
+        if not (match := _HOST.fullmatch(str(entry).strip())):
+            raise ArgumentError(
+                f"--hosts: cannot read {entry!r}. Write names, with or without their numbers of "
+                "ranks, as in a:2,me@b:2."
+            )
+        found.append((match[1], int(match[2]) if match[2] else None))
+    names = [name for name, _ in found]
+    if not names or len(set(names)) < len(names):
+        raise ArgumentError(f"--hosts {','.join(names)}: name each host once.")
+    return tuple(found)
+
+
+def _option(key: str, value: object) -> tuple[str, str]:
+    if not (isinstance(key, str) and _OPTION.fullmatch(key)) or re.search(r"[\0\r\n]", str(value)):
+        raise ArgumentError(
+            f"--launcher-option {key!r}={value!r}: write NAME=VALUE on one line, with no dash "
+            "before the name, as in partition=gpu."
+        )
+    return key, str(value)
 
 
 def seconds(value: float | None, flag: str) -> float | None:

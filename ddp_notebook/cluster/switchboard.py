@@ -9,6 +9,7 @@ import os
 import pickle
 import queue
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,10 +29,17 @@ class Switchboard:
     `%px` magics, keep every message id, and block in calls that an Interrupt can tear.
     """
 
-    def __init__(self, folder: Path, receive: Callable[[str, Any], None]) -> None:
-        self._receive = receive
+    def __init__(
+        self,
+        folder: Path,
+        ip: str | None,
+        receive: Callable[[str, Any], None],
+        tick: Callable[[], None] | None = None,
+    ) -> None:
+        """Other hosts connect at `ip`. `tick` is called at most once a second."""
+        self._receive, self._tick = receive, tick
         self._context: channel.Context = zmq.Context()
-        self._side, self.address = channel.listen(self._context, folder)
+        self._side, self.address, self.public_address = channel.listen(self._context, folder, ip)
         self._engines: channel.Socket | None = None
         self._session = Session()  # for framing only: CurveZMQ takes the place of signatures
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -53,7 +61,7 @@ class Switchboard:
         self._later(connect)
 
     def tell(self, identity: str, message: object) -> None:
-        """Send to a warden or a rank's side thread."""
+        """Send to a steward, a warden or a rank's side thread."""
         frames = [identity.encode(), *channel.encode(message)]
         self._later(lambda: self._side.send_multipart(frames))
 
@@ -85,8 +93,12 @@ class Switchboard:
         poller = zmq.Poller()
         poller.register(self._side, zmq.POLLIN)
         poller.register(self._woken, zmq.POLLIN)
+        ticked = time.monotonic()
         while True:
-            ready = dict(poller.poll())
+            ready = dict(poller.poll(1000 if self._tick else None))
+            if self._tick and time.monotonic() - ticked >= 1:
+                ticked = time.monotonic()
+                self._tick()
             if self._side in ready:
                 try:
                     self._take(*self._side.recv_multipart(copy=False))

@@ -3,6 +3,7 @@
 import contextlib
 import keyword
 import pickle
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from ddp_notebook.cargo.packing import CargoError, pack
 from ddp_notebook.cargo.unpacking import Arrival
 from ddp_notebook.cluster.fleet import Fleet
 from ddp_notebook.cluster.keyboard import held_interrupts, interruption
-from ddp_notebook.records.cargo import Manifest
+from ddp_notebook.records.cargo import Holdings, Manifest
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.messages import Reply
 from ddp_notebook.views.live import presenter_for
@@ -33,7 +34,11 @@ def push(fleet: Fleet, values: Mapping[str, Any], ranks: Sequence[int]) -> None:
         if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name):
             raise ArgumentError(f"{name!r} is not a variable name. Nothing was pushed.")
     with _undone_on_error(fleet, ranks, "pushed"):
-        common = set.intersection(*fleet.call(ranks, "classes").values())
+        held = list(fleet.call(ranks, "holdings").values())
+        common = Holdings(
+            frozenset.intersection(*(each.classes for each in held)),
+            frozenset.intersection(*(each.variables for each in held)),
+        )
         try:
             manifest, tape = pack(values, common)
         except CargoError as error:
@@ -51,13 +56,33 @@ def push(fleet: Fleet, values: Mapping[str, Any], ranks: Sequence[int]) -> None:
         fleet.call(ranks, "stage")
     with held_interrupts():
         fleet.call(ranks, "finish_transfer", keep=True)
+    if manifest.borrowed:
+        print(f"The pushed code uses the ranks' own {', '.join(manifest.borrowed)}.")
+    for name in _lone_optimizers(values):
+        print(
+            f"{name} went without its model, and so holds copies of the parameters. "
+            "Push the two together, or make it in a %%ddp cell.",
+            file=sys.stderr,
+        )
 
 
-def pull(fleet: Fleet, names: Sequence[str], rank: int) -> dict[str, Any]:
-    """Copies of one rank's variables, on the CPU."""
+def _lone_optimizers(values: Mapping[str, Any]) -> list[str]:
+    torch = sys.modules.get("torch")
+    if torch is None or any(isinstance(v, torch.nn.Module | torch.Tensor) for v in values.values()):
+        return []
+    return [name for name, value in values.items() if isinstance(value, torch.optim.Optimizer)]
+
+
+def pull(fleet: Fleet, names: Sequence[str], rank: int, *, aside: bool) -> dict[str, Any]:
+    """Copies of one rank's variables, on the CPU. `aside` does without the rank's main thread."""
+
+    def call(handler: str, **arguments: Any) -> Any:
+        send = fleet.ask if aside else fleet.submit
+        return fleet.collect({rank: send(rank, handler, **arguments)})[rank]
+
     with _undone_on_error(fleet, [rank], "pulled"):
-        ours = set(definitions.own_classes())
-        manifest = fleet.call([rank], "offer", names=list(names), their_classes=ours)[rank]
+        ours = Holdings(frozenset(definitions.own_classes()))
+        manifest = call("offer", names=list(names), theirs=ours)
         arrival = Arrival(manifest)
         _move(
             fleet,
@@ -66,9 +91,9 @@ def pull(fleet: Fleet, names: Sequence[str], rank: int) -> dict[str, Any]:
             lambda start, stop: {rank: fleet.ask(rank, "read", start=start, stop=stop)},
             lambda start, answers: arrival.tape.write(start, answers[rank]),
         )
-        fleet.call([rank], "finish_transfer", keep=False)
+        call("finish_transfer", keep=False)
     try:
-        return arrival.load("cpu", {})
+        return arrival.load("cpu")
     except CargoError as error:
         raise ArgumentError(
             f"{error.name} from rank {rank} could not be loaded in the notebook ({error}). "
@@ -96,7 +121,7 @@ def _move(
     take: Callable[[int, Mapping[int, Any]], None],
 ) -> None:
     """Go through the bytes with a few chunks under way at a time."""
-    total, names = manifest.size, ", ".join(manifest.names)
+    total, names = manifest.size, ", ".join(n for n in manifest.names if n not in manifest.needed)
     presenter, began = presenter_for({}), time.monotonic()
     starts = deque(range(0, total, _CHUNK_BYTES))
     under_way: deque[tuple[int, Mapping[int, Future[Reply]]]] = deque()

@@ -17,7 +17,10 @@ _native: Any = torch._C._distributed_c10d
 
 def live_groups() -> dict[dist.ProcessGroup, tuple[str, tuple[int, ...]]]:
     """The groups that this rank is in, oldest first, each with its name and its ranks."""
-    names, ranks = dict(module._world.pg_names), dict(module._world.pg_group_ranks)
+    try:
+        names, ranks = dict(module._world.pg_names), dict(module._world.pg_group_ranks)
+    except AttributeError:
+        return {}
     return {group: (name, tuple(ranks[group])) for group, name in names.items() if group in ranks}
 
 
@@ -25,7 +28,7 @@ def sequence_number(group: Any) -> int:
     """How many operations were issued on a group. Gloo counts sends and receives too."""
     try:
         return int(group._get_sequence_number_for_group())
-    except RuntimeError:  # a backend that does not count
+    except (AttributeError, RuntimeError):  # a backend that does not count
         return 0
 
 
@@ -72,17 +75,20 @@ def discard_groups(*, on_device: bool) -> None:
     if dist.is_initialized():
         # Destroying waits for pending kernels, and aborting does nothing on Gloo.
         module._abort_process_group() if on_device else _destroy()
-    module._world.group_count = 0  # a failed init has counted too
+    set_group_count(0)  # a failed init has counted too
 
 
 def group_count() -> int:
     """The counter from which the next group gets its name."""
-    return int(module._world.group_count)
+    with contextlib.suppress(AttributeError):
+        return int(module._world.group_count)
+    return 0
 
 
 def set_group_count(count: int) -> None:
     """Set that counter, which must be equal on all ranks."""
-    module._world.group_count = count
+    with contextlib.suppress(AttributeError):
+        module._world.group_count = count
 
 
 @contextlib.contextmanager

@@ -1,16 +1,17 @@
 """Values to and from the notebook."""
 
 import pickle
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from ddp_notebook.cargo import definitions
 from ddp_notebook.cargo.packing import CargoError, pack
 from ddp_notebook.cargo.tape import Tape
 from ddp_notebook.cargo.unpacking import Arrival
 from ddp_notebook.engine.variables import Variables, kind_of
-from ddp_notebook.records.cargo import Manifest
+from ddp_notebook.records.cargo import Holdings, Manifest
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.training import internals
 from ddp_notebook.training.wrapping import unwrap
@@ -27,11 +28,20 @@ class Exchange:
     The bytes themselves pass through `write` and `read`, on the side thread.
     """
 
-    def __init__(self, variables: Variables, given: Mapping[str, Any]) -> None:
-        self._variables, self._given = variables, given
+    def __init__(self, variables: Variables, device: torch.device) -> None:
+        self._variables, self._device = variables, device
+        self._lent: dict[str, Any] = {}  # constants and definitions that came only as needed
         self._arrival: Arrival | None = None
         self._tape = Tape([])
         self._staged: Mapping[str, Any] = {}
+
+    def holdings(self) -> Holdings:
+        """What a push need not bring. What an earlier one only lent, it may replace."""
+        return Holdings(frozenset(definitions.own_classes()), frozenset(self._own_names()))
+
+    def _own_names(self) -> set[str]:
+        namespace = self._variables.namespace
+        return set(namespace) - {n for n, lent in self._lent.items() if namespace.get(n) is lent}
 
     def expect(self, manifest: Manifest) -> None:
         """Make room for a push."""
@@ -46,21 +56,21 @@ class Exchange:
         """Load what was pushed."""
         assert self._arrival is not None
         try:
-            self._staged = self._arrival.load(str(self._given["device"]), self._given)
+            self._staged = self._arrival.load(str(self._device))
         except CargoError as error:
             raise ArgumentError(
                 f"{error.name} could not be loaded ({error}). Nothing was pushed. "
                 "Make it in a %%ddp cell instead."
             ) from None
 
-    def offer(self, names: list[str], their_classes: Collection[str]) -> Manifest:
+    def offer(self, names: list[str], theirs: Holdings) -> Manifest:
         """Get these variables ready to be read, without their DDP and compile wrappers."""
         values = {name: self._variables.get(name) for name in names}
         for name, value in values.items():
             if kind_of(value) == "sharded":
                 raise ArgumentError(f"{name} {_SHARDED}.")
         try:
-            manifest, self._tape = pack(values, their_classes, _plain)
+            manifest, self._tape = pack(values, theirs, _plain)
         except CargoError as error:
             raise ArgumentError(
                 f"{error.name} cannot be pickled ({error}). Nothing was pulled. "
@@ -74,9 +84,26 @@ class Exchange:
 
     def finish(self, keep: bool) -> None:
         """End a transfer. Assign what was staged, or drop it."""
-        if keep:
-            self._variables.namespace.update(self._staged)
+        if keep and self._arrival:
+            self._assign(self._arrival)
         self._arrival, self._tape, self._staged = None, Tape([]), {}
+
+    def _assign(self, arrival: Arrival) -> None:
+        own, staged = self._own_names(), self._staged
+        # pickle finds a class by its name, as torch.save and DataLoader's workers need it to.
+        extra = {
+            kind.__name__: kind for kind in arrival.classes if kind.__name__ == kind.__qualname__
+        }
+        extra |= {name: staged[name] for name in arrival.manifest.needed}
+        asked = {
+            name: value for name, value in staged.items() if name not in arrival.manifest.needed
+        }
+        extra = {
+            name: value for name, value in extra.items() if name not in own and name not in asked
+        }
+        self._variables.namespace.update(extra | asked)
+        self._lent = {name: value for name, value in self._lent.items() if name not in asked}
+        self._lent |= {name: v for name, v in extra.items() if not definitions.is_state(v)}
 
 
 def _plain(item: Any) -> Any:

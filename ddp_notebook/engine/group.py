@@ -22,7 +22,6 @@ from ddp_notebook.records.errors import ClusterError
 from ddp_notebook.records.launch import Memory, RankSpec
 from ddp_notebook.records.snapshots import Subgroup
 
-_HOST = "127.0.0.1"
 _DRAIN_SECONDS = 2.0
 
 
@@ -55,10 +54,11 @@ class Group:
 
     def host_store(self) -> int:
         """Host a store and return its port. Left to itself, torch listens on all interfaces."""
-        listener = socket.create_server((_HOST, 0), backlog=socket.SOMAXCONN)
+        host = self._spec.store_host
+        listener = socket.create_server((host, 0), backlog=socket.SOMAXCONN)
         port: int = listener.getsockname()[1]
         self._server = dist.TCPStore(
-            _HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         return port
 
@@ -69,7 +69,7 @@ class Group:
         self._wires.store_port = port
         self._aborted = set()
         self.use_device()
-        client = dist.TCPStore(_HOST, port, timeout=timedelta(seconds=30))
+        client = dist.TCPStore(spec.store_host, port, timeout=timedelta(seconds=30))
         client.set_timeout(self._timeout)
         excepthook = sys.excepthook  # torch wraps it once more on each init
         dist.init_process_group(

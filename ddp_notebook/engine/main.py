@@ -14,6 +14,7 @@ import tqdm.auto  # noqa: F401
 
 # isort: split
 import ipyparallel.engine.app
+import torch
 from ipyparallel.engine.kernel import IPythonParallelKernel
 from traitlets import Type
 
@@ -67,10 +68,20 @@ def _set_ipython_folder(folder: str | None) -> None:
         os.environ["IPYTHONDIR"] = folder
 
 
-def main() -> None:
-    """Become the rank described on standard input."""
-    spec: RankSpec = pickle.load(sys.stdin.buffer)
+def _become_our_own() -> None:
+    """A fork of the steward has its random state, and a thread count that was only a guess."""
+    torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    if threads.isdecimal() and 0 < int(threads) != torch.get_num_threads():
+        torch.set_num_threads(int(threads))
+
+
+def main(spec: RankSpec) -> None:
+    """Become this rank."""
     outlet.open()
+    _become_our_own()
     sys.argv = [""]
     path = list(sys.path)
     rank = Rank(spec)

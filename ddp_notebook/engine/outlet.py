@@ -56,8 +56,7 @@ class Outlet:
             "errors": "backslashreplace",
             "write_through": True,
         }
-        assert isinstance(sys.stdout, io.TextIOWrapper)
-        sys.stdout.reconfigure(**text)
+        sys.stdout = io.TextIOWrapper(io.FileIO(1, "w", closefd=False), **text)
         sys.stderr = io.TextIOWrapper(_MarkedStderr(2, "w", closefd=False), **text)
 
     def send(self, message: object) -> None:

@@ -1,22 +1,22 @@
-"""A short-lived process that tells the notebook what hardware torch finds."""
+"""What hardware torch finds. Run it only in a short-lived process, since it wakes the driver."""
 
-import os
-import pickle
+import sys
+
+import torch
+import torch.distributed as dist
 
 from ddp_notebook.records.launch import Hardware
 
 
-def main() -> None:
-    """Write a pickled `Hardware` to standard output."""
-    answer = os.dup(1)
-    os.dup2(2, 1)  # whatever the import prints must not mix with the answer
-    import torch
-    import torch.distributed as dist
-
+def hardware() -> Hardware:
+    """What a fork of the steward can see."""
     built_for = torch.accelerator.current_accelerator()
+    # Something that torch imports has already set CUDA up, so only a new process can use it.
+    spoilt = torch.cuda._is_in_bad_fork()
     present = torch.accelerator.current_accelerator(check_available=True)
     count = torch.accelerator.device_count() if present else 0
-    hardware = Hardware(
+    known = built_for is None or (built_for.type == "cuda" and not torch.version.hip)
+    return Hardware(
         accelerator=present.type if present and count else None,
         count=count,
         built_for=built_for.type if built_for else None,
@@ -26,6 +26,6 @@ def main() -> None:
             for name in dist.Backend.backend_list
             if name not in ("undefined", "fake") and dist.is_backend_available(name)
         ),
+        torch=str(torch.__version__),
+        forkable=sys.platform == "linux" and known and not spoilt,
     )
-    os.write(answer, pickle.dumps(hardware))
-    os._exit(0)

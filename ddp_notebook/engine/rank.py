@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_notebook.cargo import definitions
 from ddp_notebook.engine import (
+    checkup,
     completion,
     debugging,
     rebinding,
@@ -35,7 +35,7 @@ from ddp_notebook.records.errors import Refusal
 from ddp_notebook.records.jobs import Outcome, Preamble
 from ddp_notebook.records.launch import RankSpec
 from ddp_notebook.records.messages import Reply, Request
-from ddp_notebook.training import internals, scalars, watching
+from ddp_notebook.training import hooks, internals, scalars, watching
 
 Handlers = dict[str, Callable[..., Any]]
 
@@ -78,7 +78,7 @@ class Rank:
             "dist": dist,
         }
         shell.user_ns.update(given)
-        exchange = Exchange(variables, given)
+        exchange = Exchange(variables, group.device)
         self._side.update(
             interrupt=interrupts.interrupt,
             snapshot=jobs.snapshot,
@@ -88,16 +88,21 @@ class Rank:
             memory=group.memory,
             write=exchange.write,
             read=exchange.read,
+            offer=exchange.offer,
+            finish_transfer=exchange.finish,
         )
         self._work: Handlers = {
             "cell": shell.run_user_cell,
             "wrap": variables.wrap,
             "debug": lambda: debugging.post_mortem(jobs.last_error),
+            "examine": functools.partial(checkup.examine, group.device),
+            "drill": functools.partial(checkup.drill, ledger, group.device),
             "sync": syncing.sync,
             "mend": syncing.mend,
         }
         self._main: Handlers = {
             "ping": lambda: None,
+            "lacks": lambda: set(map(hooks.unavailable, hooks.WITHOUT_DYNAMO)) - {""},
             "job": self._job,
             "host_store": group.host_store,
             "join": group.join,
@@ -113,7 +118,7 @@ class Rank:
             "complete": functools.partial(completion.complete, shell),
             "names": lambda: list(variables.public()),
             "widget": widgets.receive,
-            "classes": lambda: set(definitions.own_classes()),
+            "holdings": exchange.holdings,
             "expect": exchange.expect,
             "stage": exchange.stage,
             "offer": exchange.offer,
@@ -133,7 +138,9 @@ class Rank:
 
     async def _job(self, job: int, preamble: Preamble, work: str, **arguments: Any) -> Outcome:
         call = functools.partial(self._work[work], **arguments)
-        return await self._jobs.run(job, preamble, call, aside=work in ("mend", "debug"))
+        return await self._jobs.run(
+            job, preamble, call, aside=work in ("mend", "debug", "examine", "drill")
+        )
 
     def _rebind(self) -> list[str]:
         # The old groups stay alive until their reducers are gone, and so die without the GIL.

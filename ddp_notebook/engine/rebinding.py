@@ -49,6 +49,7 @@ def _held_elsewhere(groups: Mapping[Any, Any]) -> bool:
 
 
 def _holders(groups: Collection[Any]) -> list[Any]:
+    gc.unfreeze()  # what the steward loaded is hidden from searches too
     # The collector does not track a dict that holds only such things as groups and strings.
     tracked = gc.get_objects()
     untracked = itertools.filterfalse(gc.is_tracked, gc.get_referents(*tracked))

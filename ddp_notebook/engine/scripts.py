@@ -1,11 +1,13 @@
 """Letting a script that was written for torchrun run in a cell, whose group exists already."""
 
 import inspect
+import multiprocessing
 import re
 import sys
 from typing import Any
 
 import torch.distributed as dist
+import torch.multiprocessing
 
 from ddp_notebook.engine import c10d
 from ddp_notebook.training.internals import around
@@ -18,6 +20,8 @@ def install() -> None:
     for owner in (dist, c10d.module):
         around(owner, "init_process_group")(_init)
         around(owner, "destroy_process_group")(_destroy)
+    for owner in (multiprocessing, torch.multiprocessing):  # a process may choose only once
+        around(owner, "set_start_method")(lambda choose, method, force=True: choose(method, True))
 
 
 def ended_well(code: str, error: BaseException) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import zmq
 
 from ddp_notebook import channel
+from ddp_notebook.records.errors import Refusal
 from ddp_notebook.records.launch import RankSpec
 from ddp_notebook.records.messages import Hello, Reply, Request
 
@@ -19,6 +20,8 @@ def serve(spec: RankSpec, handlers: Mapping[str, Callable[..., Any]]) -> None:
     def answer(request: Request) -> list[Any]:
         try:
             return channel.encode(Reply(request.id, handlers[request.handler](**request.arguments)))
+        except Refusal as refusal:
+            return channel.encode(Reply(request.id, error=str(refusal), refused=True))
         except Exception:
             return channel.encode(Reply(request.id, error=traceback.format_exc()))
 

@@ -8,11 +8,11 @@ import torch
 from IPython.core.interactiveshell import InteractiveShell
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.records.errors import ArgumentError, ClusterError
 from ddp_notebook.records.jobs import Epoch
 from ddp_notebook.records.snapshots import Variable
 from ddp_notebook.records.splits import ModelSplits
-from ddp_notebook.training import internals, loading, watching, wrapping
+from ddp_notebook.training import hooks, internals, loading, watching, wrapping
 from ddp_notebook.views.words import unknown_name
 
 _MEMBERS = 64  # anything longer is data
@@ -137,6 +137,8 @@ class Variables:
 
     def splits(self, name: str | None) -> ModelSplits:
         """What was done to the named model, or to the one compiled last."""
+        if lack := hooks.unavailable("splits"):
+            raise ClusterError(lack)
         if name is None:
             watched = max(watching.live(), key=lambda each: each.recency, default=None)
             if watched is None:

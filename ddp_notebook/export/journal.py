@@ -56,6 +56,11 @@ class Journal:
         self._cell_id = cell_id
         self._earlier = self._entries.pop(cell_id, None) if cell_id else None
 
+    def keep_cell(self) -> None:
+        """The cell was refused before it ran, so its earlier version stands."""
+        if self._cell_id and self._earlier:
+            self._entries.setdefault(self._cell_id, self._earlier)
+
     def clear(self) -> None:
         """The ranks have started afresh."""
         self._entries, self._earlier = {}, None

@@ -75,6 +75,13 @@ def names(code: str) -> tuple[set[str], set[str]]:
     return bound, read - bound
 
 
+def only_defines(code: str) -> bool:
+    """Whether code has no effect outside its own process."""
+    definitions = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+    others = (node for node in ast.parse(code).body if not isinstance(node, definitions))
+    return not any(isinstance(node, ast.Call) for each in others for node in ast.walk(each))
+
+
 def _is_compound(node: ast.stmt) -> bool:
     return hasattr(node, "body") or isinstance(node, ast.Match)
 
@@ -87,7 +94,8 @@ def _replacement(node: ast.stmt, result: Translation) -> str | None:
     if not isinstance(call, ast.Call):
         return None
     owner, _, function = ast.unparse(call.func).rpartition(".")
-    whole_group = not (call.args or call.keywords)
+    groups = [*call.args, *(keyword.value for keyword in call.keywords)]
+    whole_group = all(ast.unparse(group).endswith(("WORLD", "None")) for group in groups)
     if isinstance(node, ast.Expr) and (
         function == "init_process_group" or (function == "destroy_process_group" and whole_group)
     ):
@@ -116,6 +124,8 @@ def _doubts(tree: ast.Module, code: str) -> Iterator[str]:
     used = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
     if used & {"sys.exit", "exit"}:
         yield "its exit ends the whole script, and not only this part."
+    if any(name.endswith(".end_training") for name in used):
+        yield "end_training destroys the group, so nothing after it can use one."
     if used & {"input", "breakpoint", "pdb.set_trace"}:
         yield "it asks for input, which all ranks share under torchrun."
     if "multiprocessing_context" in code or "set_start_method" in code:

@@ -40,6 +40,9 @@ def write(entries: Sequence[Entry], name: str, settings: Settings, placement: Pl
     """The script, which is to be called `name`."""
     kept = [entry for entry in entries if any(step.ending != "raised" for step in entry.steps)]
     sections = _in_working_order(list(map(_section, kept)))
+    for section in sections[:-1]:
+        if not python.only_defines(section.code):
+            section.code += f"\n{_BARRIER}  # the next cell waited for every rank"
     opening = _opening(settings, placement, sections)
     _flag_missing_names(sections, python.names(opening)[0])
     command = shlex.join(["torchrun", f"--nproc-per-node={len(placement.devices)}", name])
@@ -54,7 +57,7 @@ def write(entries: Sequence[Entry], name: str, settings: Settings, placement: Pl
             "\n".join([f"# ---- {s.label} ----", *map(python.comment, s.flags), s.code]).rstrip()
             for s in sections
         ),
-        "torch.distributed.destroy_process_group()",
+        "if torch.distributed.is_initialized():\n    torch.distributed.destroy_process_group()",
     ]
     return Script(
         text="\n\n".join(filter(None, parts)) + "\n",

@@ -61,11 +61,22 @@ def _with_start_flags(parser: Parser) -> Parser:
     parser.add_argument("--nccl-errors", metavar="recover|crash|block")
     parser.add_argument("--collective-timeout", type=float, metavar="S")
     parser.add_argument("--env", type=_assignment, action="append", default=[], metavar="K=V")
+    parser.add_argument("--hosts", metavar="a:2,b:2")
+    parser.add_argument("--launcher", metavar="ssh|slurm|mpi")
+    parser.add_argument(
+        "--launcher-option",
+        dest="launcher_options",
+        type=_assignment,
+        action="append",
+        default=[],
+        metavar="K=V",
+    )
+    parser.add_argument("--python", metavar="PATH")
     return parser
 
 
 def _commands() -> dict[str, Parser]:
-    names = "start status stop restart push pull sync splits logs debug auto export"
+    names = "start status stop restart doctor push pull sync splits logs debug auto export"
     parsers = {name: Parser(f"%ddp {name}") for name in names.split()}
     _with_start_flags(parsers["start"])
     _with_start_flags(parsers["restart"]).add_argument("--ranks", metavar="R")
@@ -96,8 +107,8 @@ def parse_line(line: str) -> tuple[str, dict[str, Any]]:
             f"%ddp has no subcommand {command!r}.{guess} Choose from {', '.join(COMMANDS)}."
         )
     arguments = COMMANDS[command].parse(words)
-    if "env" in arguments:
-        arguments["env"] = dict(arguments["env"])
+    for pairs in arguments.keys() & {"env", "launcher_options"}:
+        arguments[pairs] = dict(arguments[pairs])
     if "names" in arguments:  # commas are allowed between them
         arguments["names"] = _names(" ".join(arguments["names"]))
     return command, arguments

@@ -23,7 +23,10 @@ def is_plain(cell: str) -> bool:
 
 def without_local_line(lines: list[str]) -> list[str]:
     """With its ``%%local`` line a comment, a cell runs exactly as any other does."""
-    return [f"#{lines[0]}", *lines[1:]] if lines and lines[0].strip() == "%%local" else lines
+    if not lines or lines[0].strip() != "%%local":
+        return lines
+    # Another cell magic must be on the first line.
+    return lines[1:] if "".join(lines[1:2]).startswith("%%") else [f"#{lines[0]}", *lines[1:]]
 
 
 class Auto(ast.NodeTransformer):

@@ -9,7 +9,8 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from ddp_notebook.cluster import api
-from ddp_notebook.cluster.launch import Plan
+from ddp_notebook.cluster.doctor import diagnose
+from ddp_notebook.cluster.planning import Plan
 from ddp_notebook.cluster.settings import chosen_ranks, numbers, seconds
 from ddp_notebook.export import script
 from ddp_notebook.export.journal import Journal, Step, literals
@@ -51,6 +52,9 @@ class Commands:
             api.current().restart(ranks=ranks, **settings)
         else:
             api.start(**settings)
+
+    def doctor(self) -> None:
+        show(diagnose())
 
     def push(self, names: list[str]) -> None:
         values = self._values(names)

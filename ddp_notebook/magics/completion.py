@@ -14,7 +14,7 @@ from IPython.core.completer import (
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-from ddp_notebook.cluster.settings import NCCL_MODES, numbers
+from ddp_notebook.cluster.settings import LAUNCHERS, NCCL_MODES, numbers
 from ddp_notebook.magics import arguments
 from ddp_notebook.magics.auto import Auto, is_plain
 from ddp_notebook.records.errors import Refusal
@@ -29,6 +29,7 @@ _VALUES = {
     "--device": ("cpu", "cuda", "xpu"),
     "--backend": ("gloo", "nccl", "xccl"),
     "--nccl-errors": NCCL_MODES,
+    "--launcher": LAUNCHERS,
 }
 _RANKS_NAMES = ("pull", "sync", "splits", "--wrap", "--pull")
 

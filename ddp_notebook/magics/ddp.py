@@ -47,6 +47,10 @@ class DDPMagics(Magics):
             --nccl-errors MODE      recover (the default), crash or block.
             --collective-timeout S  The default group's timeout.
             --env K=V               Set a variable on the ranks. It can be repeated.
+            --hosts a:2,b:2         Run on these hosts, over SSH. The numbers are optional.
+            --launcher NAME         ssh, slurm or mpi.
+            --launcher-option K=V   An option for ssh, sbatch or mpiexec. It can be repeated.
+            --python PATH           The hosts' interpreter. Default: the notebook's path.
 
         %ddp status
             List the ranks, their memory and their backend. So does a bare %ddp.
@@ -57,6 +61,9 @@ class DDPMagics(Magics):
         %ddp restart [--ranks R] [start's flags]
             Start afresh. Flags that are left out keep their values. With --ranks,
             replace only those ranks, and leave the others their variables.
+
+        %ddp doctor
+            Check the setup, time an all-reduce and drill a recovery. Paste the report into a bug.
 
         %ddp push NAME...
             Copy the notebook's variables to the ranks: all of them, or on an error none.
@@ -106,8 +113,11 @@ class DDPMagics(Magics):
         ddp_notebook has wrap, unwrap, loader and log for the training loop.
         """
         __tracebackhide__ = True
-        keywords = arguments.CELL.parse(arguments.split(line))
-        self._delegate("cell", {"code": cell, **keywords})
+        try:
+            self._delegate("cell", {"code": cell, **arguments.CELL.parse(arguments.split(line))})
+        except UsageError:
+            self._journal.keep_cell()
+            raise
 
     @cell_magic("local")  # type: ignore[arg-type]
     def stay(self, line: str, cell: str) -> None:

@@ -1,6 +1,14 @@
-"""What the receiver of a push or a pull is told before the bytes come."""
+"""What the two ends of a push or a pull tell each other before the bytes go."""
 
 from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """What the receiver has already."""
+
+    classes: frozenset[str]  # fingerprints
+    variables: frozenset[str] | None = None  # None if functions must bring all their globals
 
 
 @dataclass(frozen=True)
@@ -11,8 +19,9 @@ class Manifest:
     pickled: int  # these three are sizes
     buffers: tuple[int, ...]
     storages: tuple[int, ...]
-    incomplete: frozenset[int]  # scopes whose functions use variables that the sender lacks
     sources: dict[str, list[str]]  # the cells that its functions come from, by file name
+    needed: tuple[str, ...]  # those of the names that come only because a function uses them
+    borrowed: tuple[str, ...]  # the receiver's variables that functions will use instead of ours
 
     @property
     def size(self) -> int:

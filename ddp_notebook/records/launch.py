@@ -1,8 +1,11 @@
-"""What was asked for, what the machine has, and what each process is told."""
+"""What was asked for, what the machines have, and what each process is told."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 DEVICE_VARIABLE = "DDP_NOTEBOOK_DEVICE"  # tells training code which device its rank was given
+TICKET_VARIABLE = "DDP_NOTEBOOK_TICKET"
+HOST_LOST = -1000  # stands for the exit code of a rank whose host no longer answers
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,10 @@ class Settings:
     nccl_errors: str | None = None
     collective_timeout: float | None = None
     env: dict[str, str] = field(default_factory=dict)
+    hosts: tuple[tuple[str, int | None], ...] | None = None  # each with its number of ranks
+    launcher: str | None = None
+    launcher_options: dict[str, str] = field(default_factory=dict)
+    python: str | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,23 @@ class Hardware:
     built_for: str | None
     default_backends: dict[str, str]  # torch's device-to-backend map
     backends: tuple[str, ...]  # those that this build can run
+    torch: str = ""
+    forkable: bool = False  # a rank may be forked from a process that has imported torch
+
+
+@dataclass(frozen=True)
+class Machine:
+    """How a steward introduces itself."""
+
+    index: int  # among those that one launch has started
+    peers: int  # how many that is
+    name: str
+    software: str  # the versions of Python and of this package, which must be the notebook's
+    cores: int
+    folder: str  # for scratch files
+    ip: str  # from which it reaches the notebook
+    interface: str  # which has that address
+    environ: dict[str, str] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -59,18 +83,20 @@ class RankSpec:
     backend: str
     collective_timeout: float
     address: Address
+    store_host: str
 
 
 @dataclass(frozen=True)
 class Charge:
-    """What a warden runs."""
+    """What a warden runs: `module.main(told)`."""
 
     name: str
-    argv: tuple[str, ...]
-    stdin: bytes = field(repr=False)
-    address: Address
-    notebook_pid: int
-    scratch: str | None = None  # a folder to remove if the notebook dies
+    module: str
+    told: Any = field(repr=False)
+    env: dict[str, str] = field(repr=False)
+    cwd: str | None
+    path: tuple[str, ...]  # entries that `sys.path` must have
+    fresh: bool  # in a new interpreter, and not in a fork of the steward
 
 
 @dataclass(frozen=True)

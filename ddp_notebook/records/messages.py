@@ -1,7 +1,9 @@
-"""What the notebook, the wardens and the ranks say to each other."""
+"""What the notebook, the stewards, the wardens and the ranks say to each other."""
 
 from dataclasses import dataclass, field
 from typing import Any
+
+from ddp_notebook.records.launch import Hardware
 
 REQUEST_TYPE = "ddp_request"  # our message type on ipyparallel's shell channel
 WARDEN_FD = "DDP_NOTEBOOK_WARDEN_FD"
@@ -15,6 +17,47 @@ DROP_SOCKETS = b"drop"
 # characters bracket what Python writes to stderr.
 STDERR_BEGIN = "\x0e"
 STDERR_END = "\x0f"
+
+
+@dataclass(frozen=True)
+class Load:
+    """Asks a steward to import torch, with these variables added, and to look at the hardware."""
+
+    env: dict[str, str] = field(repr=False)
+    cwd: str | None
+    path: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What a steward has found, or why it could not look."""
+
+    hardware: Hardware | None
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Beat:
+    """The sender is there."""
+
+
+@dataclass(frozen=True)
+class Dismiss:
+    """Asks a steward to end one warden."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Gone:
+    """A warden has ended."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Quit:
+    """Asks a steward to end, with all that it has started."""
 
 
 @dataclass(frozen=True)

@@ -30,13 +30,14 @@ class Status(Report):
     def _parts(self) -> list[Part]:
         rows = [[r.rank, r.host, r.pid, r.device, _memory(r.memory), r.state] for r in self._ranks]
         heading = ["rank", "host", "pid", "device", "memory", "state"]
-        title = headline([rank.device for rank in self._ranks], self._backend, self._reason)
+        devices, hosts = [r.device for r in self._ranks], len({r.host for r in self._ranks})
+        title = headline(devices, hosts, self._backend, self._reason)
         return [Table(title, [heading, *rows]), *self._notes]
 
 
-def headline(devices: Sequence[str], backend: str, reason: str) -> str:
+def headline(devices: Sequence[str], hosts: int, backend: str, reason: str) -> str:
     """A cluster in one line."""
-    where = ", ".join(dict.fromkeys(devices))
+    where = ", ".join(dict.fromkeys(devices)) + (f" of {hosts} hosts" if hosts > 1 else "")
     return f"{count(len(devices), 'rank')} on {where}, over {backend} ({reason})"
 
 

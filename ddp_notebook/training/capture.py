@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from ddp_notebook.records.splits import Graph, Split
-from ddp_notebook.training import dynamo, graphs, internals, watching
+from ddp_notebook.training import dynamo, graphs, hooks, internals, watching
 
 _REMEMBERED_GRAPHS = 64
 
@@ -67,7 +67,8 @@ def _note_break(original: Any, error: Any, *category: str) -> None:
     """A break with no operation before it, or one in a loop, leaves no graph to tell of it."""
     original(error, *category)
     watched = watching.of(internals.active_ddp())
-    if watched and (found := graphs.break_at(error.msg, error.real_stack)):
+    reason, stack = getattr(error, "msg", ""), getattr(error, "real_stack", [])
+    if watched and (found := graphs.break_at(reason, stack)):
         watched.last_unsupported = found  # Dynamo gets round many of these with no break
         if category == ("graph_break",):
             watched.breaks.setdefault(found.source, found)
@@ -91,9 +92,31 @@ def _split(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _compile(original: Any, output: Any, gm: fx.GraphModule, example_inputs: list[Any]) -> Any:
     watched = watching.of(internals.active_ddp())
-    if watched is None or output.export:
+    if watched is None or getattr(output, "export", False) or hooks.unavailable("splits"):
         return original(output, gm, example_inputs)
+    attempts: list[Any] = []
 
+    def compile_graph() -> Any:
+        attempts.append(None)
+        attempts[0] = original(output, gm, example_inputs)
+        return attempts[0]
+
+    try:
+        return _captured(compile_graph, watched, output, gm, example_inputs)
+    except (AttributeError, LookupError, TypeError) as error:
+        if attempts == [None]:  # the backend's own
+            raise
+        hooks.give_up("splits", error)
+    return attempts[0] if attempts else compile_graph()
+
+
+def _captured(
+    compile_graph: Callable[[], Any],
+    watched: watching.Watched,
+    output: Any,
+    gm: fx.GraphModule,
+    example_inputs: list[Any],
+) -> Any:
     # Read first: the backend may rewrite the graph.
     nodes, inputs = graphs.nodes_of(gm), graphs.inputs_of(gm)
     positions = {str(n.target): i for i, n in enumerate(gm.graph.find_nodes(op="placeholder"))}
@@ -103,7 +126,7 @@ def _compile(original: Any, output: Any, gm: fx.GraphModule, example_inputs: lis
     unsplit = dynamo.optimize_ddp_mode() != "ddp_optimizer"
     cutting = _compiling.cutting = _Cutting(code=[gm.code.strip()] if unsplit else [])
     try:
-        function = original(output, gm, example_inputs)
+        function = compile_graph()
     finally:
         _compiling.cutting = None
 

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch._dynamo import eval_frame, utils
 from torch._dynamo.backends.distributed import DDPOptimizer
-from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.output_graph import OutputGraph
 from torch._guards import CompileContext
 
-__all__ = ["DDPOptimizer", "OutputGraph", "Unsupported", "lookup_backend"]
+__all__ = ["DDPOptimizer", "OutputGraph", "Unsupported"]
 
 
 def optimize_ddp_mode() -> str:

@@ -18,9 +18,10 @@ def never_compile(function: F) -> F:
     While a compiled model runs, Dynamo compiles any Python frame that starts, signal handlers
     and hooks included.
     """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    with contextlib.suppress(AttributeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 
 
@@ -31,10 +32,14 @@ def graph_break(function: F) -> F:
 
 
 def around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` with the decorated function, which gets the original first."""
+    """Replace `owner.name` with the decorated function, which gets the original first.
+
+    Where there is no such attribute nothing happens. `hooks` tells the user what that costs.
+    """
 
     def patch(replacement: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
+        if (original := getattr(owner, name, None)) is None:
+            return
 
         def patched(*args: Any, **kwargs: Any) -> Any:
             return replacement(original, *args, **kwargs)
@@ -180,14 +185,17 @@ def reset_scaler(scaler: Any) -> None:
 def leave_forward() -> None:
     """Undo what an exception in a compiled DDP forward can leave switched on."""
     DistributedDataParallel._active_ddp_module = None
-    torch._C._dynamo.eval_frame.set_eval_frame(None)
+    with contextlib.suppress(AttributeError):
+        torch._C._dynamo.eval_frame.set_eval_frame(None)
 
 
 def missing_cpp_compiler() -> bool:
     """Whether Inductor would fail to find a C++ compiler."""
-    from torch._inductor.cpp_builder import get_cpp_compiler
-    from torch._inductor.exc import InvalidCxxCompiler
-
+    try:
+        from torch._inductor.cpp_builder import get_cpp_compiler
+        from torch._inductor.exc import InvalidCxxCompiler
+    except ImportError:  # it will say so itself
+        return False
     try:
         get_cpp_compiler()
     except InvalidCxxCompiler:

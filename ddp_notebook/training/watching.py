@@ -12,7 +12,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_notebook.records.splits import Break
-from ddp_notebook.training import internals
+from ddp_notebook.training import hooks, internals
 
 if TYPE_CHECKING:
     from ddp_notebook.training.capture import Compiled, GraphCall
@@ -100,6 +100,8 @@ def find(model: object) -> Watched | None:
 @functools.cache
 def install() -> None:
     """Start watching."""
+    if hooks.unavailable("models"):
+        return
 
     @internals.around(DistributedDataParallel, "_ddp_init_helper")
     def make_reducer(original: Any, ddp: DistributedDataParallel, *arguments: Any) -> None:
@@ -130,4 +132,5 @@ def _watch_forwards() -> None:
         return original(ddp)
 
     DistributedDataParallel._inside_ddp_forward = inside_forward  # type: ignore[method-assign]
-    import_module(f"{__package__}.capture").install()
+    if not hooks.unavailable("splits"):
+        import_module(f"{__package__}.capture").install()

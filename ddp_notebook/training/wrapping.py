@@ -6,13 +6,14 @@ import itertools
 import os
 import shutil
 import types
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_notebook.training import internals, process, watching
+from ddp_notebook.training import hooks, internals, process, watching
 
 _serial = itertools.count(1)
 
@@ -28,19 +29,21 @@ class CompiledDDP(DistributedDataParallel):
     _compiled: Callable[..., Any]
 
     def _prepare(self) -> None:
-        from ddp_notebook.training import alignment  # not sooner: it imports Dynamo
-
         # Dynamo caches by code object and does not guard on DDP's settings. A code object for
         # each wrapper keeps it from reusing another's splits, or counting its recompiles.
         name = f"wrapped_forward_{next(_serial)}"
         code = _forward.__code__.replace(co_name=name, co_qualname=name)
         options = _apart_from_others(self._compile_options, internals.bucket_caps(self))
         self._compiled = torch.compile(types.FunctionType(code, globals()), **options)
-        self._may_snap = self.static_graph or not self.find_unused_parameters
-        alignment.install()
+        self._may_snap = False
+        if not hooks.unavailable("alignment"):
+            from ddp_notebook.training import alignment  # not sooner: it imports Dynamo
+
+            self._may_snap = self.static_graph or not self.find_unused_parameters
+            alignment.install()
 
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if self._use_python_reducer:
+        if getattr(self, "_use_python_reducer", False):
             return self._compiled(self.module, *inputs, **kwargs)
         with self._inside_ddp_forward():
             output = self._compiled(self.module, *inputs, **kwargs)
@@ -76,15 +79,13 @@ class CompiledDDP(DistributedDataParallel):
 
 def _apart_from_others(options: Mapping[str, Any], caps: tuple[int, ...]) -> dict[str, Any]:
     """Options that keep the frames after a graph break, too, from reusing another's splits."""
-    from ddp_notebook.training import dynamo
-
     accepted = inspect.signature(torch.compile).parameters
     own: dict[str, Any] = {"isolate_recompiles": True, "name": f"ddp_notebook {caps}"}
     own = {**{key: value for key, value in own.items() if key in accepted}, **options}
     # Even an isolated compile takes what a plain one has cached, unless the backends differ.
     # Inductor's differ by name.
     if own.get("backend", "inductor") != "inductor":
-        own["backend"] = functools.partial(dynamo.lookup_backend(own["backend"]))
+        own["backend"] = functools.partial(torch._dynamo.lookup_backend(own["backend"]))
     return own
 
 
@@ -120,6 +121,10 @@ def wrap(
     if device.type != "cpu":
         ddp_kwargs.setdefault("device_ids", [device.index])
     if compile is False:
+        ddp = DistributedDataParallel(model, **ddp_kwargs)
+    elif lack := hooks.unavailable("forward"):
+        warnings.warn(lack, stacklevel=2)
+        model.compile(**options)
         ddp = DistributedDataParallel(model, **ddp_kwargs)
     else:
         ddp = CompiledDDP(model, **ddp_kwargs)

@@ -5,6 +5,8 @@ import itertools
 import signal
 from collections.abc import Iterable, Sequence
 
+from ddp_notebook.records.launch import HOST_LOST
+
 
 def spans(numbers: Iterable[int]) -> str:
     """``0,2-4``, as `--ranks` reads it."""
@@ -41,6 +43,8 @@ def bar(fraction: float) -> str:
 
 def ending(code: int | None) -> str:
     """How a process ended, from its exit code."""
+    if code == HOST_LOST:
+        return "its host is gone, or out of reach"
     if code is None or code >= 0:
         return f"exit code {code}"
     names = {member.value: member.name for member in signal.Signals}

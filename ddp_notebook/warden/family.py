@@ -1,13 +1,14 @@
-"""Keeping track of a child's descendants, and ending them by their ids."""
+"""Forking children, keeping track of their descendants, and ending them by their ids."""
 
 import contextlib
 import ctypes
 import fcntl
 import os
 import signal
-import subprocess
 import sys
 import time
+import warnings
+from collections.abc import Callable, Iterable
 
 import psutil
 
@@ -15,6 +16,70 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 4.0  # lets an idle rank flush its files and run its exit handlers
 _KILL_SECONDS = 5.0
+
+
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
+
+class Child:
+    """A process that this one has forked."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._code: int | None = None
+
+    def poll(self) -> int | None:
+        """Its exit code, once it has ended. A negative one is a signal."""
+        if self._code is None:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            self._code = os.waitstatus_to_exitcode(status) if pid else None
+        return self._code
+
+    def send_signal(self, number: int) -> None:
+        """Signal it, unless it has ended and its id may be another's."""
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def wait(self, seconds: float) -> None:
+        """Wait until it has ended, or for this long."""
+        deadline = time.monotonic() + seconds
+        while self.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+
+def fork() -> Child | None:
+    """The child, or None in the child."""
+    with warnings.catch_warnings():  # the only other threads are ZeroMQ's, which a child never uses
+        warnings.simplefilter("ignore", DeprecationWarning)
+        pid = os.fork()
+    return Child(pid) if pid else None
+
+
+def listen_for_signals(on_end: Callable[..., object]) -> int:
+    """Handle the signals that ask for an end. Returns a pipe that any signal makes readable."""
+    read, write = os.pipe()
+    os.set_blocking(write, False)
+    if (earlier := signal.set_wakeup_fd(write, warn_on_full_buffer=False)) >= 0:
+        os.close(earlier)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    for number in ENDING_SIGNALS:
+        signal.signal(number, on_end)
+    return read
+
+
+def forget_signals() -> None:
+    """Handle signals as a new interpreter does."""
+    os.close(signal.set_wakeup_fd(-1))
+    for number in (signal.SIGCHLD, *ENDING_SIGNALS):
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def move_to(cwd: str | None, path: Iterable[str]) -> None:
+    """Take the notebook's folder, if this host has it, and its entries of `sys.path`."""
+    with contextlib.suppress(OSError):
+        os.chdir(cwd or ".")
+    sys.path[:0] = [entry for entry in path if entry not in sys.path]
 
 
 def _prctl(option: int, value: int) -> None:
@@ -27,9 +92,9 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def die_with_parent() -> None:
-    """On Linux, have the kernel end this process if its warden is killed."""
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def die_with_parent(number: int) -> None:
+    """On Linux, have the kernel send this signal if our parent is killed."""
+    _prctl(_PR_SET_PDEATHSIG, number)
 
 
 def roomy_pipe(size: int) -> tuple[int, int]:
@@ -42,7 +107,7 @@ def roomy_pipe(size: int) -> tuple[int, int]:
     return read, write
 
 
-def reap_orphans(child: "subprocess.Popen[bytes]") -> None:
+def reap_orphans(child: Child) -> None:
     """Collect adopted processes that have ended, leaving `child`'s exit code to its owner."""
     for process in psutil.Process().children():
         if process.pid != child.pid:
@@ -50,20 +115,18 @@ def reap_orphans(child: "subprocess.Popen[bytes]") -> None:
                 os.waitpid(process.pid, os.WNOHANG)
 
 
-def end(child: "subprocess.Popen[bytes]") -> None:
+def end(child: Child) -> None:
     """End `child` and all its descendants."""
     warden = psutil.Process()
     # Listed before the child goes: without adoption they cannot be found afterwards.
     members = warden.children(recursive=True)
-    child.terminate()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(_GRACE_SECONDS)
+    child.send_signal(signal.SIGTERM)
+    child.wait(_GRACE_SECONDS)
     deadline = time.monotonic() + _KILL_SECONDS
     while members and time.monotonic() < deadline:
         for process in members:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(_KILL_SECONDS)
+        child.wait(_KILL_SECONDS)
         psutil.wait_procs([p for p in members if p.pid != child.pid], timeout=0.1)
         members = warden.children(recursive=True)

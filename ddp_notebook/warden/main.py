@@ -1,7 +1,7 @@
 """A small parent process that outlives whatever happens to its child.
 
 It reads the child's output from outside, so a crash's last words arrive and a C library that
-holds the GIL cannot block on a full pipe. It reports how the child ended. When the notebook stops
+holds the GIL cannot block on a full pipe. It reports how the child ended. When the steward stops
 it or dies, it ends the child and all the child's descendants.
 """
 
@@ -14,18 +14,22 @@ import re
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
+from typing import IO
 
 import zmq
 
 from ddp_notebook import channel
-from ddp_notebook.records.launch import Charge
+from ddp_notebook.records.launch import Address, Charge
 from ddp_notebook.records.messages import (
     CRASH_FD,
     DROP_SOCKETS,
@@ -41,45 +45,32 @@ from ddp_notebook.records.messages import (
 from ddp_notebook.warden import family
 from ddp_notebook.warden.estate import Estate
 
-_NOTEBOOK_CHECK_MS = 1000
+_STEWARD_CHECK_MS = 5000  # on Linux a signal tells us at once
+_BOOT = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    "from {} import main; main(pickle.load(sys.stdin.buffer))"
+)
 _GATHER_MS = 10  # text waits this long for more text
 _MACHINERY = re.compile(r" in run_statement$|^Extension modules")
 _READ_BYTES = 1 << 20
 
 
+@dataclass
+class _Ends:
+    """One side's ends of what joins a warden and its child."""
+
+    output: int
+    link: socket.socket
+    crash: IO[bytes]
+
+
 class Warden:
-    """Runs one `Charge`."""
+    """Looks after one child."""
 
-    def __init__(self, charge: Charge) -> None:
-        self._charge = charge
-        self._stopping = False
-        self._signals, wakeup = os.pipe()
-        os.set_blocking(wakeup, False)
-        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-            signal.signal(number, self._stop)
-
-        self._output, child_output = family.roomy_pipe(_READ_BYTES)
-        ours, theirs = socket.socketpair()
-        self._crash = tempfile.TemporaryFile()  # noqa: SIM115
-        descriptors = {WARDEN_FD: theirs.fileno(), CRASH_FD: self._crash.fileno()}
-        self._child = subprocess.Popen(
-            charge.argv,
-            stdin=subprocess.PIPE,
-            stdout=child_output,
-            stderr=child_output,
-            pass_fds=list(descriptors.values()),
-            env={**os.environ, **{name: str(fd) for name, fd in descriptors.items()}},
-            preexec_fn=family.die_with_parent,
-        )
-        theirs.close()
-        os.close(child_output)
-        assert self._child.stdin is not None
-        with contextlib.suppress(BrokenPipeError), self._child.stdin as stdin:
-            stdin.write(charge.stdin)
-
-        self._link: Connection | None = Connection(ours.detach())
+    def __init__(self, child: family.Child, ends: _Ends, signals: int, stop: "_Stop") -> None:
+        self._child, self._signals, self._stop = child, signals, stop
+        self._output, self._crash = ends.output, ends.crash
+        self._link: Connection | None = Connection(ends.link.detach())
         self._output_open = True
         self._read_after = 0.0
         self._ended = False
@@ -87,26 +78,15 @@ class Warden:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._outbox = deque([pickle.dumps(Hello(self._child.pid))])
 
-    def run(self) -> None:
-        """Relay until the notebook stops us or dies, then end the whole family."""
+    def run(self, address: Address, name: str) -> None:
+        """Relay until we are stopped, then end the whole family."""
         try:
-            charge = self._charge
-            notebook = channel.connect(
-                zmq.Context(), charge.address, channel.warden_of(charge.name)
-            )
-            while not self._stopping and not self._orphaned():
+            notebook = channel.connect(zmq.Context(), address, channel.warden_of(name))
+            while not self._stop.due:
                 self._turn(notebook)
         finally:
             os.close(self._output)  # nobody reads it now, and a full pipe would hold up the exit
             family.end(self._child)
-            if self._charge.scratch and self._orphaned():
-                shutil.rmtree(self._charge.scratch, ignore_errors=True)
-
-    def _stop(self, *_: object) -> None:
-        self._stopping = True
-
-    def _orphaned(self) -> bool:
-        return os.getppid() != self._charge.notebook_pid
 
     def _turn(self, notebook: channel.Socket) -> None:
         with contextlib.suppress(zmq.Again):
@@ -124,7 +104,7 @@ class Warden:
                 poller.register(self._output, zmq.POLLIN)
             if self._link:
                 poller.register(self._link.fileno(), zmq.POLLIN)
-        ready = dict(poller.poll(_GATHER_MS if gathering else _NOTEBOOK_CHECK_MS))
+        ready = dict(poller.poll(_GATHER_MS if gathering else _STEWARD_CHECK_MS))
 
         if self._output in ready:
             self._relay_text()
@@ -188,8 +168,64 @@ class Warden:
         return "".join(line for line in own if line.strip())
 
 
-def main() -> None:
-    """Run the charge that the notebook wrote to our standard input."""
+class _Stop:
+    def __init__(self) -> None:
+        self._steward, self._asked = os.getppid(), False
+
+    def ask(self, *_: object) -> None:
+        self._asked = True
+
+    @property
+    def orphaned(self) -> bool:
+        return os.getppid() != self._steward
+
+    @property
+    def due(self) -> bool:
+        return self._asked or self.orphaned
+
+
+def main(charge: Charge, address: Address, folder: str) -> Callable[[], None]:
+    """Become a warden, in a fork of the steward. Returns only in the child, with its work."""
+    os.setsid()
+    stop = _Stop()
+    signals = family.listen_for_signals(stop.ask)
+    family.die_with_parent(signal.SIGTERM)
     family.adopt_orphans()
-    Warden(pickle.load(sys.stdin.buffer)).run()
-    os._exit(0)  # ZeroMQ's teardown has nothing to save
+    output, child_output = family.roomy_pipe(_READ_BYTES)
+    link, child_link = socket.socketpair()
+    crash = tempfile.TemporaryFile()  # noqa: SIM115
+    if (child := family.fork()) is None:
+        family.forget_signals()
+        family.die_with_parent(signal.SIGKILL)
+        for descriptor in (signals, output, link.detach()):
+            os.close(descriptor)
+        return _become(charge, _Ends(child_output, child_link, crash))
+    os.close(child_output)
+    child_link.close()
+    try:
+        Warden(child, _Ends(output, link, crash), signals, stop).run(address, charge.name)
+        if stop.orphaned:
+            shutil.rmtree(folder, ignore_errors=True)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)  # ZeroMQ's teardown has nothing to save, and the exit handlers are not ours
+
+
+def _become(charge: Charge, ends: _Ends) -> Callable[[], None]:
+    descriptors = {WARDEN_FD: ends.link.detach(), CRASH_FD: os.dup(ends.crash.fileno())}
+    os.environ.clear()
+    os.environ.update(charge.env, **{name: str(fd) for name, fd in descriptors.items()})
+    family.move_to(charge.cwd, charge.path)
+    with tempfile.TemporaryFile() as stdin:
+        if charge.fresh:
+            stdin.write(pickle.dumps(sys.path) + pickle.dumps(charge.told))
+            stdin.seek(0)
+        for source, target in ((stdin.fileno(), 0), (ends.output, 1), (ends.output, 2)):
+            os.dup2(source, target)
+    os.close(ends.output)
+    if charge.fresh:
+        for descriptor in descriptors.values():
+            os.set_inheritable(descriptor, True)
+        os.execv(sys.executable, [sys.executable, "-P", "-u", "-c", _BOOT.format(charge.module)])
+    return lambda: import_module(charge.module).main(charge.told)

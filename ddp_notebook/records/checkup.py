@@ -1,0 +1,25 @@
+"""What `%ddp doctor` finds."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Examination:
+    """One rank's findings."""
+
+    software: dict[str, str]
+    hardware: str
+    shared_memory: str
+    compiler: str
+    settings: dict[str, str]  # the environment variables that steer communication
+    unavailable: tuple[str, ...]  # features that this torch lacks the hooks for
+    all_reduce: dict[int, float]  # median seconds, by bytes
+
+
+@dataclass(frozen=True)
+class Check:
+    """Something that was tried."""
+
+    name: str
+    passed: bool
+    detail: str
