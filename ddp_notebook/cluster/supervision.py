@@ -228,7 +228,7 @@ class Supervision:
     def _status(self) -> str:
         evidence, now = self.evidence, time.monotonic()
         quiet = now - max(self._began, self._fleet.transcripts.last_output) > _STATUS_SECONDS
-        if not (quiet or evidence.failures or evidence.deaths):
+        if not (quiet or (self._futures and (evidence.failures or evidence.deaths))):
             return ""
         where = {}
         for rank in evidence.ranks:

@@ -20,6 +20,8 @@ _KILL_SECONDS = 5.0
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
+_wakeup_pipe: list[int] = []
+
 
 class Child:
     """A process that this one has forked."""
@@ -57,10 +59,10 @@ def fork() -> Child | None:
 
 def listen_for_signals(on_end: Callable[..., object]) -> int:
     """Handle the signals that ask for an end. Returns a pipe that any signal makes readable."""
-    read, write = os.pipe()
+    _close_wakeup_pipe()
+    read, write = _wakeup_pipe[:] = os.pipe()
     os.set_blocking(write, False)
-    if (earlier := signal.set_wakeup_fd(write, warn_on_full_buffer=False)) >= 0:
-        os.close(earlier)
+    signal.set_wakeup_fd(write, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     for number in ENDING_SIGNALS:
         signal.signal(number, on_end)
@@ -69,10 +71,16 @@ def listen_for_signals(on_end: Callable[..., object]) -> int:
 
 def forget_signals() -> None:
     """Handle signals as a new interpreter does."""
-    os.close(signal.set_wakeup_fd(-1))
+    _close_wakeup_pipe()
     for number in (signal.SIGCHLD, *ENDING_SIGNALS):
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _close_wakeup_pipe() -> None:
+    signal.set_wakeup_fd(-1)
+    while _wakeup_pipe:
+        os.close(_wakeup_pipe.pop())
 
 
 def move_to(cwd: str | None, path: Iterable[str]) -> None:

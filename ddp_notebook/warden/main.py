@@ -197,7 +197,7 @@ def main(charge: Charge, address: Address, folder: str) -> Callable[[], None]:
     if (child := family.fork()) is None:
         family.forget_signals()
         family.die_with_parent(signal.SIGKILL)
-        for descriptor in (signals, output, link.detach()):
+        for descriptor in (output, link.detach()):
             os.close(descriptor)
         return _become(charge, _Ends(child_output, child_link, crash))
     os.close(child_output)

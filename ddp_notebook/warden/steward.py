@@ -84,7 +84,6 @@ class Steward:
                 self._send(_load(order))
             case Charge() as charge:
                 if (child := family.fork()) is None:
-                    os.close(self._signals)
                     return functools.partial(warden.main, charge, self._address, self._folder)
                 self._wardens[charge.name] = child
             case Dismiss(name) if name in self._wardens:
