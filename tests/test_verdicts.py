@@ -256,3 +256,8 @@ def monitor():
 threading.Thread(target=monitor, daemon=True).start()""")
     ranks.fault("if rank == 1: dist.send(x, 0, tag=Tag.A)", "deadlock", [0])
     ranks.open("enough")
+
+
+def test_a_call_that_the_backend_refuses_upsets_no_later_verdict(ranks):
+    refused = "try: dist.all_gather([x], x)\nexcept (RuntimeError, ValueError): pass\n"
+    ranks.fault(f"{refused}dist.all_reduce(x)\nif rank: dist.barrier()", "deadlock", [0])

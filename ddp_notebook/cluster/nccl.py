@@ -76,12 +76,12 @@ def hang_advice(flags: str, backend: str, hosts: int) -> str:
     family = "NCCL" if "nccl" in backend else "GLOO"
     causes = {}
     if hosts > 1:
-        causes[
-            "The hosts cannot reach each other on the interface chosen"
-        ] = f"{family}_SOCKET_IFNAME=eth0"
+        causes["The hosts cannot reach each other on the interface chosen"] = (
+            f"{family}_SOCKET_IFNAME=eth0"
+        )
     if family == "NCCL":
         causes |= {
-            "Copies between GPUs are blocked, by ACS or the IOMMU, as in many VMs": "NCCL_P2P_DISABLE=1",
+            "ACS or the IOMMU blocks copies between GPUs, as in many VMs": "NCCL_P2P_DISABLE=1",
             "/dev/shm is too small, as in a default container": "NCCL_SHM_DISABLE=1",
             "InfiniBand is present, but not working": "NCCL_IB_DISABLE=1",
             "Something else, which NCCL's log will show": "NCCL_DEBUG=INFO",

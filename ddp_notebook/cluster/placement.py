@@ -90,11 +90,11 @@ def _backend(
         # "cpu:gloo,cuda:nccl" names one backend for each device type.
         names = [part.rpartition(":")[2] for part in settings.backend.split(",")]
         for name in names:
-            if name not in hardware.backends:
+            if ("nccl" if name.startswith("nccl") else name) not in hardware.backends:
                 raise ArgumentError(
                     f"--backend {name}: this torch has only {', '.join(hardware.backends)}."
                 )
-        if "nccl" in names and (shared or kind != "cuda"):
+        if "nccl" in settings.backend and (shared or kind != "cuda"):
             raise ArgumentError(
                 "--backend nccl needs one CUDA GPU for each rank. Leave --backend out to use gloo."
             )

@@ -1,18 +1,15 @@
 """Adapters round torch.distributed's private parts."""
 
 import contextlib
-import pickle
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 module: Any = distributed_c10d
 _destroy = dist.destroy_process_group  # the one that cells see spares the default group
-_native: Any = torch._C._distributed_c10d
 
 
 def live_groups() -> dict[dist.ProcessGroup, tuple[str, tuple[int, ...]]]:
@@ -33,8 +30,23 @@ def sequence_number(group: Any) -> int:
 
 
 def backend_of(group: Any) -> str:
-    """The backend that a group's sequence number counts for."""
-    return str(group._get_backend_name())
+    """The backend that a group's sequence number counts for, by the name that it records under.
+
+    The group's own name for it will not do: from torch 2.15, "nccl" is served by "nccl2".
+    """
+    devices = sorted(group._device_types, key=lambda device: device.type == "cpu")
+    return str(group._get_backend(devices[0]).name() if devices else group.name())
+
+
+def has_hooked_recorders() -> bool:
+    """Whether this torch can record a group's operations through a hook."""
+    return hasattr(getattr(module, "_world", None), "pg_flight_recorder_hooks")
+
+
+def is_hooked(group: Any) -> bool:
+    """Whether a hook records this group's operations, and not the backend itself."""
+    hooked = getattr(module._world, "pg_flight_recorder_hooks", ())
+    return group in hooked and backend_of(group) not in ("nccl", "xccl")
 
 
 def timeout_of(group: Any) -> float | None:
@@ -42,21 +54,6 @@ def timeout_of(group: Any) -> float | None:
     with contextlib.suppress(AttributeError, RuntimeError):
         return float(group._get_backend(group._device_types[0]).options._timeout.total_seconds())
     return None
-
-
-def recorded(*, stacks: bool) -> list[dict[str, Any]]:
-    """The flight recorders' entries. Ask for `stacks` only while no cell is running."""
-    dumps = [getattr(_native, name, None) for name in ("_dump_fr_trace", "_dump_nccl_trace")]
-    # To name frames, torch looks into Inductor, and would spend seconds importing it first.
-    stand_in = stacks and "_inductor" not in vars(torch)
-    if stand_in:
-        vars(torch)["_inductor"] = None
-    try:
-        traces = [pickle.loads(dump(True, stacks, False)) for dump in dumps if dump]
-    finally:
-        if stand_in:
-            del vars(torch)["_inductor"]
-    return [entry for trace in traces for entry in trace.get("entries", ())]
 
 
 def abort(groups: list[Any], prepare_thread: Any) -> None:

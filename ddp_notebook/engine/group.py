@@ -1,10 +1,11 @@
 """Forming the default process group, freeing its waiters, and forming it again."""
 
+import contextlib
 import os
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -43,6 +44,16 @@ class Group:
         """Make the rank's device current. Each thread must do this for itself."""
         if self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device.index)
+
+    def on_own_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function for another thread, which would otherwise open a context on device 0."""
+
+        def call(**arguments: Any) -> Any:
+            with contextlib.suppress(RuntimeError):  # a broken device must not silence the thread
+                self.use_device()
+            return function(**arguments)
+
+        return call
 
     def memory(self) -> Memory:
         """What this rank uses."""
@@ -140,8 +151,20 @@ class Group:
     def _drained(self) -> bool:
         """Wait for Gloo's threads to fail what was queued."""
         deadline = time.monotonic() + _DRAIN_SECONDS
-        while any(not op.done and not op.route for op in self._ledger.operations(places=False)):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.002)
-        return True
+
+        def soon(condition: Callable[[], bool]) -> bool:
+            while not (met := condition()) and time.monotonic() < deadline:
+                time.sleep(0.002)
+            return met
+
+        def pending() -> set[str]:
+            operations = self._ledger.operations(places=False)
+            return {op.lane.name for op in operations if not op.done and not op.route}
+
+        if not c10d.has_hooked_recorders():
+            return soon(lambda: not pending())
+        # These never mark a failure as an end. But a barrier waits for what was queued before it,
+        # up to the first that fails, and by the third barrier all that can fail has done so.
+        busy = pending()
+        groups = [group for group, (name, _) in c10d.live_groups().items() if name in busy]
+        return all(soon(group.barrier().is_completed) for group in groups for _ in range(3))

@@ -123,7 +123,6 @@ class Jobs:
 
     def snapshot(self, full: bool) -> Snapshot:
         """Where the rank is. Called on the side thread."""
-        self._group.use_device()
         return self.observer.snapshot(running=self._running, broken=self._broken(), full=full)
 
     def release(self, job: int) -> None:

@@ -7,11 +7,8 @@ calls that those miss (sends, receives, making a group) are wrapped.
 import contextlib
 import functools
 import itertools
-import math
-import re
 import sys
 import threading
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -23,15 +20,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_notebook.engine import c10d, tracebacks
+from ddp_notebook.engine import c10d, recorder, tracebacks
 from ddp_notebook.records.snapshots import Lane, Operation, Route
 from ddp_notebook.training.internals import around
 
 _LATEST = 16
 _UNWAITED = 256
-_SAME_SIZE = ("all_reduce", "broadcast", "reduce")
-_DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
-_DTYPES |= {"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
 
 
 class Ledger:
@@ -43,12 +37,13 @@ class Ledger:
         self._serial = itertools.count()
         self.waiting: dict[int, tuple[int, Operation | None]] = {}  # by thread
         self._from_anyone: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._recorder = recorder.Recorder()
         self._begin()
         self._install()
 
     def _begin(self) -> None:
         self.failed = False
-        self._began_ns = time.time_ns()  # the recorder outlives a group, and names are reused
+        self._recorder.begin()
         # How far each group's sequence number has run ahead of the recorder's numbering.
         self._lead: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._transfers: weakref.WeakKeyDictionary[Any, Operation] = weakref.WeakKeyDictionary()
@@ -66,45 +61,20 @@ class Ledger:
 
     def operations(self, *, places: bool) -> tuple[Operation, ...]:
         """The pending operations and the latest others. This reads the recorder: use sparingly."""
-        groups = {
-            (name, c10d.backend_of(group)): Lane(name, ranks)
-            for group, (name, ranks) in c10d.live_groups().items()
-        }
-        entries = [
-            (entry, found)
-            for entry in c10d.recorded(stacks=places)
-            if entry["time_created_ns"] >= self._began_ns and not entry["is_p2p"]
-            if (
-                found := groups.get(
-                    (entry["process_group"][0], entry["profiling_name"].split(":")[0])
-                )
+        groups = c10d.live_groups()
+        counts = {group: c10d.sequence_number(group) for group in filter(c10d.is_hooked, groups)}
+        entries = self._recorder.entries(stacks=places)
+        latest = {lane: entry["number"] for entry, lane in entries}
+        for group, count in counts.items():  # a hook has a count of its own
+            self._lead[group] = count - latest.get(
+                Lane(*groups[group]), count - self._lead.get(group, 0)
             )
-        ]
         for operation, work in list(self._unwaited.items()):
             if work is not None and work.is_completed():
                 self._unwaited.pop(operation, None)
-        pending = [i for i, (entry, _) in enumerate(entries) if not _done(entry)]
+        pending = [i for i, (entry, _) in enumerate(entries) if not recorder.is_done(entry)]
         kept = {*range(len(entries))[-_LATEST:], *pending[:_UNWAITED]}
-        return (*(self._read(*entries[i]) for i in sorted(kept)), *list(self._unwaited))
-
-    def _read(self, entry: dict[str, Any], lane: Lane) -> Operation:
-        kind = entry["profiling_name"].partition(":")[2].strip("_").removesuffix("_base")
-        kind = "barrier" if kind.endswith("barrier") else kind
-        dtype = next((_DTYPES.get(name, name.lower()) for name in entry["input_dtypes"]), "")
-        sizes = entry["input_sizes"]
-        frames = [(frame["filename"], frame["line"]) for frame in entry.get("frames", ())]
-        return Operation(
-            kind,
-            lane,
-            entry["collective_seq_id"],
-            payload=f"{dtype}{list(sizes[0])}" if sizes and kind != "barrier" else "",
-            elements=f"{dtype} {sum(map(math.prod, sizes))}" if kind in _SAME_SIZE else "",
-            done=_done(entry),
-            # DDP issues from autograd's threads, on the cell's behalf.
-            background=entry["thread_id"] != str(threading.main_thread().ident)
-            and not re.match("pt_autograd|pt_gloo", entry["thread_name"]),
-            place=tracebacks.users_place(frames),
-        )
+        return (*(recorder.operation(*entries[i]) for i in sorted(kept)), *list(self._unwaited))
 
     def _install(self) -> None:
         for owner in (dist.Work, torch._C.Future):
@@ -143,7 +113,7 @@ class Ledger:
 
         Another thread waits, and is left behind if the message never comes.
         """
-        if self._from_anyone[work] != self._began_ns:
+        if self._from_anyone[work] != self._recorder.began_ns:
             raise RuntimeError("This receive was posted on a group that has since been replaced.")
         result: Future[Any] = Future()
 
@@ -191,15 +161,16 @@ class Ledger:
             if not queued:
                 self._transfers[work] = operation
             if kind == "any":
-                self._from_anyone[work] = self._began_ns
+                self._from_anyone[work] = self._recorder.began_ns
             return work
 
         return issue
 
     def _monitored_barrier(self, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
         name, ranks = c10d.live_groups().get(group, ("", ()))
-        # The recorder has no entry for it, but skips two numbers.
-        with self._not_a_collective(group, skips=2), self._gate("monitored_barrier", name, ranks):
+        # The recorder has no entry for it. Gloo's own skips two numbers.
+        skips = 0 if c10d.is_hooked(group) else 2
+        with self._not_a_collective(group, skips), self._gate("monitored_barrier", name, ranks):
             return original(group, *args, **kwargs)
 
     def _new_group(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -243,7 +214,3 @@ class Ledger:
             background=threading.current_thread() is not threading.main_thread(),
             place=tracebacks.users_place(frames),
         )
-
-
-def _done(entry: dict[str, Any]) -> bool:
-    return bool(entry["retired"] or entry["state"] == "completed")  # Gloo sets only the first

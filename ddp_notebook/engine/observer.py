@@ -63,6 +63,7 @@ class Observer:
             or not all(o.done for o in operations)
         ):
             operations = ledger.operations(places=False)
+            issued = ledger.issued()
         self._at_rest = issued, operations
         return Snapshot(issued, dict(ledger.sent), dict(ledger.received), operations, broken=broken)
 

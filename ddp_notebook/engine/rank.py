@@ -79,18 +79,19 @@ class Rank:
         }
         shell.user_ns.update(given)
         exchange = Exchange(variables, group.device)
-        self._side.update(
-            interrupt=interrupts.interrupt,
-            snapshot=jobs.snapshot,
-            release=jobs.release,
-            cut=group.cut,
-            answer=console.answer,
-            memory=group.memory,
-            write=exchange.write,
-            read=exchange.read,
-            offer=exchange.offer,
-            finish_transfer=exchange.finish,
-        )
+        aside: Handlers = {
+            "interrupt": interrupts.interrupt,
+            "snapshot": jobs.snapshot,
+            "release": jobs.release,
+            "cut": group.cut,
+            "answer": console.answer,
+            "memory": group.memory,
+            "write": exchange.write,
+            "read": exchange.read,
+            "offer": exchange.offer,
+            "finish_transfer": exchange.finish,
+        }
+        self._side.update({name: group.on_own_device(each) for name, each in aside.items()})
         self._work: Handlers = {
             "cell": shell.run_user_cell,
             "wrap": variables.wrap,

@@ -139,6 +139,8 @@ def _read(entries: Iterable[_Entry]) -> list[float]:
         if not isinstance(value, float):
             alike.setdefault((stream, value.dtype, value.shape), []).append(position)
     for (stream, *_), positions in alike.items():
+        if stream:  # this thread's device is 0 until it says otherwise
+            torch.accelerator.set_device_index(stream.device_index)
         with stream or contextlib.nullcontext():
             numbers = torch.stack([values[each] for each in positions]).flatten().tolist()
         for position, number in zip(positions, numbers, strict=True):

@@ -1,0 +1,219 @@
+"""Ranks on other hosts, through real SSH, Open MPI and Slurm."""
+
+import ast
+import os
+import re
+import shlex
+import sys
+
+import psutil
+import pytest
+from faults import MODEL, SETUP
+from harness import Kernel, until
+from hosts import Network, require, sh, slurm
+
+pytestmark = pytest.mark.multihost
+
+WHERE = "(__import__('socket').gethostname(), local_rank, os.environ['LOCAL_WORLD_SIZE'])"
+
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    with Network(tmp_path_factory.mktemp("net")) as built:
+        yield built
+
+
+def notebook(network, **env):
+    return Kernel(network.notebook_folder, {"TMPDIR": str(network.notebook_folder), **env})
+
+
+@pytest.fixture(scope="module")
+def four(network):
+    config = f"--launcher-option config={network.config}"
+    with notebook(network) as kernel:
+        kernel.run(f"%ddp start --hosts a:2,b:2 --device cpu {config}")
+        kernel.ddp(SETUP + MODEL)
+        yield kernel
+
+
+def assert_works(kernel, n):
+    """Output, push, pull, a verdict and the recovery after it."""
+    kernel.run("class Box: pass\nbox = Box(); box.data = bytes(5 << 20)")
+    code = "total = torch.tensor(rank + 1); dist.all_reduce(total); print(rank); box.total = int(total)"
+    assert kernel.ddp(code, "--push box").lines == [f"[rank {r}] {r}" for r in range(n)]
+    assert (
+        f"rank {n - 1} never joined"
+        in kernel.fail(f"%%ddp\nif rank < {n - 1}: dist.barrier()").traceback
+    )
+    kernel.ddp("dist.barrier()")
+    kernel.run(f"%ddp pull box --rank {n - 1}")
+    assert kernel.value("(type(box) is Box, len(box.data), box.total)") == (
+        True,
+        5 << 20,
+        n * (n + 1) // 2,
+    )
+
+
+def assert_trains_on(kernel):
+    kernel.ddp("train(model, opt, 2)")
+    assert len(set(kernel.values("digest(model, opt)"))) == 1
+
+
+def follow_the_report(kernel, text):
+    source = re.search(r"%ddp sync model opt --from (\d)", text)[1]
+    kernel.ddp(SETUP)
+    kernel.run(f"%ddp sync model opt --from {source}")
+    assert_trains_on(kernel)
+
+
+def test_ranks_and_addresses_come_out_right(four, network):
+    assert four.values(WHERE) == [(f"host-{h}", local, "2") for h in "ab" for local in (0, 1)]
+    names = ("MASTER_ADDR", "GROUP_RANK", "GROUP_WORLD_SIZE", "GLOO_SOCKET_IFNAME")
+    assert four.values(f"[os.environ[name] for name in {names}]")[3] == [
+        network.ip["a"],
+        "1",
+        "2",
+        "net0",
+    ]
+    assert four.value("[r['host'] for r in _dn.current().status().to_dict()['ranks']]") == [*"aabb"]
+    assert four.values(f"os.listdir({str(network.notebook_folder)!r})") == [[]] * 4
+
+
+def test_cells_transfers_verdicts_and_splits(four):
+    assert len(four.value("_dn.current().splits('model').to_dict()['graphs'][0]['splits']")) == 3
+    assert_works(four, 4)
+    text = four.fail("%%ddp\nif rank == 3: os._exit(5)\ntrain(model, opt)").traceback
+    assert "rank 3 died: exit code 5" in text
+    follow_the_report(four, text)
+
+
+def test_what_the_notebook_listens_on_needs_a_key_that_no_command_line_has(four, network):
+    import zmq.utils.monitor
+
+    keys = four.value(
+        "[(f := _dn.current()._fleet).switchboard.public_address.key.decode(), "
+        "_dn.cluster.controller.connection_info(f.folder, 'engine')['curve_serverkey']]"
+    )
+    family = [*four.family(), *network.processes("a"), *network.processes("b")]
+    exposed = " ".join(word for p in family for word in (*p.cmdline(), *p.environ().values()))
+    assert [len(key) for key in keys if key not in exposed] == [40, 40]
+
+    listeners = [
+        connection.laddr
+        for process in [four.process, *four.family()]
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN and connection.laddr.ip != "127.0.0.1"
+    ]
+    assert {address.ip for address in listeners} == {network.ip["notebook"]}
+    context = zmq.Context()
+    for address in listeners:
+        stranger = context.socket(zmq.DEALER)
+        events = stranger.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        stranger.connect(f"tcp://{address.ip}:{address.port}")
+        assert events.poll(60_000)
+        assert zmq.utils.monitor.recv_monitor_message(events)["event"] == zmq.EVENT_DISCONNECTED
+    context.destroy(linger=0)
+
+
+def test_a_host_that_crashes_is_started_again(four, network):
+    cell = four.begin("%%ddp\nprint('ready')\nif rank > 1: time.sleep(600)\ndist.barrier()")
+    cell.wait_for("ready")
+    network.kill("b")
+    assert "ranks 2-3 died" in cell.finish().traceback
+    follow_the_report(four, cell.traceback)
+
+
+def test_a_cut_link_gives_a_verdict_and_the_work_is_kept(four, network):
+    code = "%%ddp\nkept = rank\ndist.barrier(); print('ready')\nwhile True: dist.barrier()"
+    cell = four.begin(code).wait_for("ready")
+    cut_off = network.processes("b")
+    network.link("b", "down")
+    try:
+        text = cell.finish(60).traceback
+        assert "ranks 2-3 died: its host is gone, or out of reach" in text
+        assert "%ddp pull NAME" in text
+        assert four.value("_dn.current().pull('kept', rank=1)") == 1
+        until(lambda: not set(cut_off) & set(network.processes("b")), "the ranks there to end", 60)
+    finally:
+        network.link("b", "up")
+    follow_the_report(four, four.fail("%%ddp\npass").traceback)
+
+
+def test_remote_ranks_end_with_the_notebook(four, network):
+    folders = four.value("[host.machine.folder for host in _dn.current()._fleet.sites]")
+    assert list(map(os.path.exists, folders)) == [True, True]
+    four.begin("%%ddp\nprint('ready'); time.sleep(600)").wait_for("ready")
+    four.process.kill()
+    until(lambda: not network.processes("a") + network.processes("b"), "the hosts to be idle", 20)
+    assert list(map(os.path.exists, folders)) == [False, False]
+
+
+def test_names_and_options_stay_text(network):
+    marker = network.folder / "marker"
+    start = f"%ddp start --launcher-option config={network.config}"
+    with notebook(network) as kernel:
+        for hosts in (f"-oProxyCommand=touch {marker}", f"a;touch {marker}", "a:0", "a,a"):
+            assert "--hosts" in kernel.refuse(f"{start} {shlex.quote(f'--hosts={hosts}')}")
+        python = shlex.quote(f"python; touch {marker}")
+        text = kernel.fail(f"{start} --hosts a --python {python}", "ClusterError").traceback
+        assert "could not start on a" in text
+        assert "--python PATH" in text
+        text = kernel.fail(f"{start} --hosts a --launcher-option Port=1", "ClusterError").traceback
+        assert "Connection refused" in text
+        assert kernel.family() == []
+    assert not marker.exists()
+
+
+def test_mpi(network):
+    require("mpiexec")
+    options = {
+        "allow-run-as-root": "",
+        "mca.plm_rsh_agent": f"ssh -F {network.config}",
+        "mca.oob_tcp_if_include": f"{network.ip['notebook'][:-1]}0/24",
+    }
+    flags = shlex.join(f"--launcher-option={key}={value}" for key, value in options.items())
+    hosts = f"{network.ip['b']}:1,{network.ip['a']}:2"
+    with notebook(network) as kernel:
+        kernel.run(f"%ddp start --launcher mpi --hosts {hosts} --device cpu {flags}")
+        kernel.ddp("import os")
+        assert kernel.values(WHERE) == [("host-b", 0, "1"), ("host-a", 0, "2"), ("host-a", 1, "2")]
+        assert_works(kernel, 3)
+        assert "Started a new process" in kernel.fail("%%ddp\nif rank == 1: os._exit(1)").traceback
+        kernel.run("%ddp stop")
+        until(
+            lambda: not network.processes("a") + network.processes("b"), "the hosts to be idle", 20
+        )
+
+        alone = "--launcher-option allow-run-as-root= --launcher-option address=127.0.0.1"
+        kernel.run(f"%ddp start --launcher mpi -n 1 --device cpu {alone}")
+        assert kernel.values("world_size") == [1]
+
+
+def test_slurm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slurm")
+    start = "%ddp start --launcher slurm -n 2 --device cpu --launcher-option address=127.0.0.1"
+    with slurm(folder, "127.0.0.1") as env, Kernel(folder, env) as kernel:
+
+        def jobs():
+            return sh(
+                "env", f"SLURM_CONF={env['SLURM_CONF']}", "squeue", "-h", "--format=%k"
+            ).strip()
+
+        text = kernel.fail(f"{start} --launcher-option partition=none", "ClusterError").traceback
+        assert "invalid partition" in text
+        cell = kernel.begin(f"{start} --launcher-option hold= --launcher-option comment=held")
+        cell.wait_for("is PENDING")
+        kernel.interrupt()
+        assert (cell.finish().error["ename"], jobs()) == ("KeyboardInterrupt", "")
+
+        comment = "a b; `touch marker` --nodes=9"
+        kernel.run(f"{start} --python {sys.executable} --launcher-option 'comment={comment}'")
+        assert jobs() == comment
+        assert not os.path.exists(folder / "marker")
+        assert (
+            ast.literal_eval(kernel.ddp("import os; os.environ['SLURMD_NODENAME']").text) == "node"
+        )
+        assert_works(kernel, 2)
+        assert "Started a new process" in kernel.fail("%%ddp\nif rank == 1: os._exit(1)").traceback
+        kernel.process.kill()
+        until(lambda: not jobs(), "the job to end with the notebook", 30)
