@@ -5,7 +5,11 @@ TORCH ?= torch
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo lab test lint
+TESTS ?=
+NEWEST_PYTHON ?= 3.15
+MATRIX ?= .matrix
+
+.PHONY: demo lab test test-gpu test-matrix test-oldest test-newest lint
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -19,7 +23,23 @@ lab: $(READY)
 	$(BIN)/jupyter lab examples/quickstart.ipynb
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(TESTS)
+
+# Installs nothing, so that it runs offline: it takes .venv if there is one, and else $(PYTHON).
+test-gpu:
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest -m gpu \
+		$(patsubst %,tests/test_%.py,gpu verdicts repair deaths hints) $(TESTS)
+
+test-matrix: test-oldest test-newest
+
+test-oldest: SETUP := --python 3.11
+test-oldest: PINS := "torch==2.11.*" "ipykernel<7"
+test-newest: SETUP := --python $(NEWEST_PYTHON)
+test-newest: PINS := --upgrade-package torch torch "ipykernel>=7"
+test-oldest test-newest: test-%: $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --seed $(SETUP) $(MATRIX)/$*
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(MATRIX)/$* $(PINS) --editable ".[dev]"
+	PATH="$(abspath $(MATRIX)/$*/bin):$$PATH" python -m pytest $(TESTS)
 
 node_modules: package.json
 	npm install --silent

@@ -11,6 +11,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cpu-for-gpu", action="store_true", help="run the one-GPU tests on the CPU, to check them"
+    )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_ipython_folder(tmp_path_factory):
     os.environ["IPYTHONDIR"] = str(tmp_path_factory.mktemp("ipython"))
@@ -32,14 +38,21 @@ def pair(tmp_path_factory):
         yield started
 
 
-@pytest.fixture(scope="module", params=["gloo", "nccl"])
+@pytest.fixture(
+    scope="module",
+    params=["gloo", *(pytest.param(p, marks=pytest.mark.gpu) for p in ("shared", "nccl"))],
+)
 def _shared_ranks(request, tmp_path_factory):
     with contextlib.ExitStack() as stack:
 
         @functools.cache
         def get():
             stack.close()
-            return stack.enter_context(Ranks(tmp_path_factory.mktemp("ranks"), request.param))
+            folder, stand_in = (
+                tmp_path_factory.mktemp("ranks"),
+                request.config.getoption("--cpu-for-gpu"),
+            )
+            return stack.enter_context(Ranks(folder, request.param, stand_in))
 
         yield get
 

@@ -61,16 +61,19 @@ def gpus():
 
 
 class Ranks(Kernel):
-    """Three ranks on Gloo, or as many on NCCL as there are GPUs for."""
+    """Three CPU ranks on Gloo, two that share the only GPU, or up to three on NCCL."""
 
-    def __init__(self, cwd, backend):
-        if backend == "nccl" and gpus() < 2:
+    def __init__(self, cwd, kind, cpu_for_gpu):
+        if kind == "nccl" and gpus() < 2:
             pytest.skip(f"NCCL needs a GPU for each of 2 ranks, and there are {gpus()}")
+        if kind == "shared" and gpus() != 1 and not cpu_for_gpu:
+            pytest.skip(f"ranks share a GPU only if there is exactly 1, and there are {gpus()}")
         super().__init__(cwd)
-        self.backend = backend
-        self.n = 3 if backend == "gloo" else min(3, gpus())
+        self.backend = "nccl" if kind == "nccl" else "gloo"
+        self.n = min(3, gpus()) if kind == "nccl" else {"gloo": 3, "shared": 2}[kind]
         self.last, self.all = self.n - 1, list(range(self.n))
-        self.run(f"%ddp start -n {self.n} --device {'cpu' if backend == 'gloo' else 'cuda'}")
+        device = "cpu" if kind == "gloo" or cpu_for_gpu else "cuda"
+        self.run(f"%ddp start -n {self.n} --device {device}")
         self.ddp(SETUP + MODEL)
 
     def fault(self, code, kind, culprits, flags=""):

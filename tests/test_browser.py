@@ -23,7 +23,7 @@ for step in tqdm(range(20), bar_format='{bar:20} {n}/{total}', mininterval=0):
 plt.figure(figsize=(3, 1)); plt.plot([1, 3, 2]);"""
 
 
-@pytest.mark.parametrize(("app", "ranks"), [("lab", 8), ("notebook", 2)])
+@pytest.mark.parametrize(("app", "ranks"), [("lab", 16), ("notebook", 2)])
 def test_output(notebook, app, ranks):
     start = f"%load_ext ddp_notebook\n%ddp start -n {ranks} --device cpu"
     cells = [start, f"%%ddp\ngate = 'gate-{app}'", OUTPUT, "%ddp status", "%%ddp\n1 / rank"]

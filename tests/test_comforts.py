@@ -178,7 +178,7 @@ def test_peers_wait_for_a_breakpoint(pair):
             return x.item()
         print(work())""")
     # The first command takes long enough for many rounds of supervision.
-    pair.answer("!time.sleep(1.5)", "x += 10", "next", "next", "next")
+    pair.answer("!time.sleep(1.5)", "x += 10", *["next"] * (3 + (sys.version_info >= (3, 13))))
     assert pair.answer("next") == ["[rank 1] (Pdb) "]  # and off the end of the cell
     assert cell.finish().error is None, cell.traceback
     assert "12.0" in cell.text

@@ -29,9 +29,9 @@ def notebook(network, **env):
 
 @pytest.fixture(scope="module")
 def four(network):
-    config = f"--launcher-option config={network.config}"
+    start = f"%ddp start --hosts a:2,b:2 --device cpu --launcher-option config={network.config}"
     with notebook(network) as kernel:
-        kernel.run(f"%ddp start --hosts a:2,b:2 --device cpu {config}")
+        kernel.run(start)
         kernel.ddp(SETUP + MODEL)
         yield kernel
 
@@ -39,7 +39,7 @@ def four(network):
 def assert_works(kernel, n):
     """Output, push, pull, a verdict and the recovery after it."""
     kernel.run("class Box: pass\nbox = Box(); box.data = bytes(5 << 20)")
-    code = "total = torch.tensor(rank + 1); dist.all_reduce(total); print(rank); box.total = int(total)"
+    code = "t = torch.tensor(rank + 1); dist.all_reduce(t); print(rank); box.total = int(t)"
     assert kernel.ddp(code, "--push box").lines == [f"[rank {r}] {r}" for r in range(n)]
     assert (
         f"rank {n - 1} never joined"

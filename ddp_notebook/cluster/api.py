@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from ddp_notebook.cluster import environment, inventory, launch, machine, transfer
 from ddp_notebook.cluster.fleet import Fleet
-from ddp_notebook.cluster.keyboard import held_interrupts, interruption
+from ddp_notebook.cluster.keyboard import delayed_interrupts, held_interrupts, interruption
 from ddp_notebook.cluster.mirror import Mirror
 from ddp_notebook.cluster.runner import Runner
 from ddp_notebook.cluster.settings import Hosts, Numbers, checked, chosen_ranks, completed, seconds
@@ -241,8 +241,10 @@ class Cluster:
             machine.refuse_too_many(settings.n or 0, freed=running * machine.RANK_BYTES)
         if settings.launcher == "slurm":
             self.stop()  # or the new job might queue behind the old one
-        fleet = Fleet(settings)
+        fleet = None
         try:
+            with delayed_interrupts():
+                fleet = Fleet(settings)
             # Planned first, so that settings which do not fit leave the running ranks alone.
             plan = launch.survey(settings, fleet, progress)
             self.stop()
@@ -252,7 +254,8 @@ class Cluster:
             lacks = fleet.call(fleet.ranks, "lacks").values()
         except BaseException:
             with held_interrupts():
-                fleet.close()
+                if fleet:
+                    fleet.close()
             raise
         self._plan = replace(plan, notes=(*plan.notes, *sorted(set().union(*lacks))))
         self._fleet, self._transcripts = fleet, fleet.transcripts

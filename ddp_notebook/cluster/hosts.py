@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_notebook.cluster import launchers
+from ddp_notebook.cluster.keyboard import delayed_interrupts
 from ddp_notebook.cluster.launchers import Launch
 from ddp_notebook.cluster.switchboard import Switchboard
 from ddp_notebook.records.launch import Machine, Settings
@@ -82,11 +83,12 @@ class Hosts:
             "path": None if launcher else list(dict.fromkeys([*map(os.fspath, sys.path), _HOME])),
         }
         log = self._folder / f"{name}.log"
-        if launcher == "ssh":
-            party.launch = launchers.over_ssh(ticket, settings, host, log)
-        else:
-            start = {"mpi": launchers.through_mpi, "slurm": launchers.through_slurm}
-            party.launch = start.get(launcher or "", launchers.here)(ticket, settings, log)
+        start = {"mpi": launchers.through_mpi, "slurm": launchers.through_slurm}
+        with delayed_interrupts():  # or a process might start that we know nothing of
+            if launcher == "ssh":
+                party.launch = launchers.over_ssh(ticket, settings, host, log)
+            else:
+                party.launch = start.get(launcher or "", launchers.here)(ticket, settings, log)
         return party
 
     def abandon(self, party: Party) -> None:

@@ -27,6 +27,15 @@ def held_interrupts(wake: Callable[[], None] = lambda: None) -> Iterator[Presses
         yield presses
 
 
+@contextlib.contextmanager
+def delayed_interrupts() -> Iterator[None]:
+    """An Interrupt within the block is raised at its end."""
+    with held_interrupts() as presses:
+        yield
+    if presses.count:
+        raise KeyboardInterrupt
+
+
 def raised_interrupts() -> contextlib.AbstractContextManager[None]:
     """Within the block, an Interrupt is a KeyboardInterrupt again."""
     return _handled_by(signal.default_int_handler)

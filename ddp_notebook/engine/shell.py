@@ -1,5 +1,6 @@
 """The IPython shell that runs cells on a rank."""
 
+import codeop
 import os
 import sys
 from collections.abc import Callable
@@ -54,6 +55,11 @@ class _Compiler(CachingCompiler):
     """Names a cell alike on all ranks, so that their tracebacks and warnings can be merged."""
 
     next_name = "<cell>"
+
+    def __init__(self) -> None:
+        super().__init__()
+        # With this flag, an unclosed bracket is only "incomplete input".
+        self.flags &= ~getattr(codeop, "PyCF_ALLOW_INCOMPLETE_INPUT", 0)
 
     def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
         return self.next_name

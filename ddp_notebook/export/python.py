@@ -72,7 +72,7 @@ def names(code: str) -> tuple[set[str], set[str]]:
             if table is top or symbol.is_global():
                 writes = symbol.is_assigned() or symbol.is_imported()
                 (bound if writes else read).add(symbol.get_name())
-    return bound, read - bound
+    return bound, {name for name in read - bound if not name.startswith(("__", "."))}
 
 
 def only_defines(code: str) -> bool:

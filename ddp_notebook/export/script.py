@@ -141,7 +141,7 @@ def _in_working_order(sections: list[_Section]) -> list[_Section]:
 def _flag_missing_names(sections: Sequence[_Section], given: set[str]) -> None:
     if any("*" in section.binds or "import *" in section.code for section in sections):
         return
-    known = given.union(vars(builtins), ["__file__"], *(section.binds for section in sections))
+    known = given.union(vars(builtins), *(section.binds for section in sections))
     known -= {"get_ipython"}
     for section in sections:
         if missing := sorted(section.reads - known):

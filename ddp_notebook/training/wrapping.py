@@ -80,11 +80,13 @@ class CompiledDDP(DistributedDataParallel):
 def _apart_from_others(options: Mapping[str, Any], caps: tuple[int, ...]) -> dict[str, Any]:
     """Options that keep the frames after a graph break, too, from reusing another's splits."""
     accepted = inspect.signature(torch.compile).parameters
-    own: dict[str, Any] = {"isolate_recompiles": True, "name": f"ddp_notebook {caps}"}
-    own = {**{key: value for key, value in own.items() if key in accepted}, **options}
+    inductor = options.get("backend", "inductor") == "inductor"
     # Even an isolated compile takes what a plain one has cached, unless the backends differ.
-    # Inductor's differ by name.
-    if own.get("backend", "inductor") != "inductor":
+    # Inductor's differ by name. Any other backend would be handed the name as an argument.
+    own: dict[str, Any] = {"isolate_recompiles": True}
+    own |= {"name": f"ddp_notebook {caps}"} if inductor else {}
+    own = {**{key: value for key, value in own.items() if key in accepted}, **options}
+    if not inductor:
         own["backend"] = functools.partial(torch._dynamo.lookup_backend(own["backend"]))
     return own
 

@@ -1,0 +1,112 @@
+"""NCCL with one rank, which is all that one GPU allows."""
+
+import pytest
+from faults import SETUP, gpus
+from harness import Kernel
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def device(request):
+    if request.config.getoption("--cpu-for-gpu"):
+        return "cpu"
+    return "cuda" if gpus() else pytest.skip("needs a GPU, and there is none")
+
+
+@pytest.fixture
+def cuda(device):
+    if device != "cuda":
+        pytest.skip("the CPU cannot stand in for this")
+
+
+@pytest.fixture(scope="module")
+def one(device, tmp_path_factory):
+    with Kernel(tmp_path_factory.mktemp("gpu")) as kernel:
+        kernel.run(f"%ddp start -n 1 --device {device}")
+        kernel.ddp(SETUP)
+        kernel.ddp("""
+            model = dn.wrap(Net(), bucket_cap_mb=1)
+            opt = torch.optim.Adam(model.parameters())
+            fixed = batch()
+            for _ in range(20):
+                loss = model(fixed).square().mean()
+                opt.zero_grad(); loss.backward(); opt.step()
+                dn.log(loss=loss)""", seconds=300)  # fmt: skip
+        yield kernel
+
+
+def test_start(one, cuda):
+    assert one.values("(dist.get_backend(), str(device))") == [("nccl", "cuda:0")]
+    [row] = one.value("_dn.current().status().to_dict()['ranks']")
+    assert 0 < row["memory"]["device_reserved"] < row["memory"]["device_total"]
+
+
+def test_inductor_training_and_its_splits(one):
+    losses = one.value("_dn.current().metrics().to_dict()['loss']['mean']")
+    assert losses[19] < losses[0] / 2
+    splits = one.value("_dn.current().splits('model').to_dict()")
+    assert (len(splits["graphs"][0]["splits"]), len(splits["buckets"])) == (3, 3)
+
+
+def test_the_recorder_sees_collectives(one):
+    one.ddp("dist.all_reduce(x)")
+    kinds = one.value("[op.kind for op in _dn.current()._runner._rest[0].operations]")
+    assert kinds[-1] == "all_reduce"
+
+
+def test_log_does_not_synchronise(one, cuda):
+    one.ddp("""
+        torch.cuda._sleep(2_000_000_000)
+        dn.log(late=x.sum())
+        waited = torch.cuda.current_stream().query()""")
+    assert one.values("waited") == [False]
+    assert one.value("_dn.current().metrics().to_dict()['late']['mean']") == [3]
+
+
+def test_abort_and_a_new_group(one):
+    before = one.values("compiles()")
+    one.ddp("import weakref; old = weakref.ref(dist.group.WORLD)")
+    assert "ok      recovery drill" in one.run("%ddp doctor").text
+    one.ddp("train(model, opt, 3); dist.all_reduce(x)")
+    assert one.values("(old() is dist.group.WORLD, compiles())") == [(False, before[0])]
+
+
+def test_pull_gives_the_notebook_no_context(one):
+    one.run("%ddp pull model opt fixed device\nimport torch")
+    found = (
+        "({p.device.type for p in [*model.parameters(), fixed]}, str(device), type(model).__name__)"
+    )
+    assert one.value(found) == ({"cpu"}, "cpu", "Net")
+    assert one.value("torch.cuda.is_initialized()") is False
+    assert (
+        one.value("model.layers[0].bias.tolist()")
+        == one.values("model.module.layers[0].bias.tolist()")[0]
+    )
+
+
+def test_out_of_memory(one, cuda):
+    [before] = one.values("torch.cuda.memory_allocated()")
+    text = one.fail("""%%ddp
+        def fill():
+            held = []
+            while True: held.append(torch.empty(1 << 30, dtype=torch.uint8, device=device))
+        fill()""").traceback
+    assert "OutOfMemoryError" in text
+    one.ddp("train(model, opt); torch.cuda.empty_cache()")
+    assert one.values("torch.cuda.memory_allocated()")[0] < before + (1 << 29)
+
+
+def test_a_device_side_assert(one, cuda):
+    text = one.fail("%%ddp\nx[torch.tensor([99], device=device)].cpu()").traceback
+    assert "device-side assert" in text
+    assert "%ddp restart --ranks" in text
+    one.run("%ddp restart --ranks 0")
+    assert one.values("torch.ones(2, device=device).sum().item()") == [2]
+
+
+def test_starting_after_the_notebook_has_used_the_gpu(kernel, device):
+    kernel.run(f"import torch\nours = torch.arange(3.0, device={device!r})")
+    kernel.run(f"%ddp start -n 1 --device {device}")
+    kernel.ddp("dist.all_reduce(ours)", "--push ours")
+    assert kernel.values("(ours.device == device, ours.tolist())") == [(True, [0, 1, 2])]
