@@ -9,7 +9,7 @@ TESTS ?=
 NEWEST_PYTHON ?= 3.15
 MATRIX ?= .matrix
 
-.PHONY: demo lab test test-gpu test-matrix test-oldest test-newest lint
+.PHONY: demo lab test test-gpu test-matrix test-oldest test-newest bench lint
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -40,6 +40,13 @@ test-oldest test-newest: test-%: $(READY)
 	$(BIN)/uv venv --quiet --allow-existing --seed $(SETUP) $(MATRIX)/$*
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(MATRIX)/$* $(PINS) --editable ".[dev]"
 	PATH="$(abspath $(MATRIX)/$*/bin):$$PATH" python -m pytest $(TESTS)
+
+# jupyter-distributed goes into a folder of its own, since it takes over JupyterLab's kernels.
+bench: $(READY)
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/peers jupyter-distributed
+	PYTHONPATH="$(abspath $(VENV)/peers)" $(BIN)/python benchmarks/peers.py
+	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/explorer.py
 
 node_modules: package.json
 	npm install --silent

@@ -1,8 +1,9 @@
-"""Time the explorer on a real graph of about 5,000 operations, in headless Chromium."""
+"""Time the explorer on real graphs of 500 and 5,000 operations, in headless Chromium."""
 
 import os
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -17,7 +18,7 @@ import ddp_notebook as dn
 class Deep(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = torch.nn.ModuleList(torch.nn.Linear(16, 16) for _ in range(1000))
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(16, 16) for _ in range(LAYERS))
     def forward(self, x):
         for layer in self.layers:
             x = x + layer(x.sin()).tanh() / 2
@@ -29,8 +30,9 @@ for _ in range(2):
 PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
 
 
-def main() -> None:
+def main(layers: int) -> None:
     with dn.start(1) as cluster:
+        cluster.push({"LAYERS": layers})
         cluster.run(MODEL)
         report = cluster.splits()
     operations = sum(s["ops"] for graph in report.to_dict()["graphs"] for s in graph["splits"])
@@ -56,4 +58,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    for layers in map(int, sys.argv[1:] or (100, 1000)):
+        main(layers)

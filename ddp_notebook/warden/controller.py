@@ -2,10 +2,12 @@
 
 import sys
 
-from ipyparallel.controller import app
+from ipyparallel.controller import app, hub
 
 
 def main(arguments: list[str]) -> None:
     """Run it with this command line."""
     sys.argv[1:] = arguments
+    # The hub would remember each request until it saw the reply, which goes by the side channel.
+    hub.Hub.dispatch_monitor_traffic = lambda *_: None
     app.main()

@@ -1,0 +1,101 @@
+"""How time and memory grow with the work: python growth.py [NAME...]"""
+
+import contextlib
+import os
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+
+import psutil
+from kernels import START, Kernel, choose, duration
+
+
+def roles(kernel: Kernel) -> dict[str, psutil.Process]:
+    pids = kernel.value("{r: m.pid for r, m in dn.current()._fleet.members.items()}")
+    rank = psutil.Process(pids[0])
+    controller = psutil.Process(pids[-1])
+    return {
+        "kernel": kernel.process,
+        "controller": controller,
+        "rank": rank,
+        "warden": rank.parent(),
+    }
+
+
+def mebibytes(processes: dict[str, psutil.Process]) -> dict[str, float]:
+    return {name: process.memory_info().rss / 2**20 for name, process in processes.items()}
+
+
+def change(before: dict[str, float], after: dict[str, float]) -> str:
+    return ", ".join(f"{name} {after[name] - before[name]:+.1f}" for name in before) + " MiB"
+
+
+@contextlib.contextmanager
+def peaks(processes: dict[str, psutil.Process]) -> Iterator[dict[str, float]]:
+    """Each process's largest size within the block, sampled every 5 ms."""
+    highest, done = mebibytes(processes), threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            highest.update({n: max(size, highest[n]) for n, size in mebibytes(processes).items()})
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield highest
+    finally:
+        done.set()
+        thread.join()
+
+
+def ranks() -> None:
+    for n in (2, 4, 8, 16):
+        with Kernel() as kernel:
+            start = kernel.time(START.format(n))
+            cell = statistics.median(kernel.time("%%ddp\npass") for _ in range(100))
+            memory = sum(p.memory_full_info().pss for p in kernel.family()) / 2**20
+            print(f"{n} ranks: start {duration(start)}, cell {duration(cell)}, {memory:.0f} MiB")
+
+
+def transfers() -> None:
+    with Kernel() as kernel:
+        kernel.time(START.format(2))
+        processes = roles(kernel)
+        for size in (256, 2560):
+            kernel.time(f"import torch; big = torch.ones({size} * 2**18)")
+            for magic, tidy in (("push", "del big"), ("pull", "%%ddp --local\ndel big")):
+                before = mebibytes(processes)
+                with peaks(processes) as highest:
+                    seconds = kernel.time(f"%ddp {magic} big")
+                print(f"{magic} {size} MiB: {duration(seconds)}; peak {change(before, highest)}")
+                kernel.time(tidy)
+
+
+def cells() -> None:
+    with Kernel() as kernel:
+        kernel.time(START.format(2))
+        processes = roles(kernel)
+        for first in (0, 2500):
+            before = mebibytes(processes)
+            for number in range(first, first + 2500):
+                kernel.time(f"%%ddp\nx = torch.ones(9) * {number}; dist.all_reduce(x); print(x)")
+            print(f"Cells {first + 1}-{first + 2500}: {change(before, mebibytes(processes))}")
+
+
+def printing() -> None:
+    seconds = float(os.environ.get("SECONDS_OF_PRINTING", 600))
+    loop = f"import time; end = time.time() + {seconds}\nwhile time.time() < end: print(rank, time.time())"
+    with Kernel() as kernel:
+        kernel.time(START.format(2))
+        processes = roles(kernel)
+        (cell := threading.Thread(target=kernel.time, args=[f"%%ddp\n{loop}"])).start()
+        time.sleep(seconds * 0.1)
+        before = mebibytes(processes)
+        time.sleep(seconds * 0.89)
+        print(f"Printing flat out for {seconds:g} s, after the first tenth: ", end="")
+        print(change(before, mebibytes(processes)))
+        cell.join()
+
+
+if __name__ == "__main__":
+    choose({f.__name__: f for f in (ranks, transfers, cells, printing)})
