@@ -84,7 +84,9 @@ def cells() -> None:
 
 def printing() -> None:
     seconds = float(os.environ.get("SECONDS_OF_PRINTING", 600))
-    loop = f"import time; end = time.time() + {seconds}\nwhile time.time() < end: print(rank, time.time())"
+    loop = (
+        f"from time import time\nend = time() + {seconds}\nwhile time() < end: print(rank, time())"
+    )
     with Kernel() as kernel:
         kernel.time(START.format(2))
         processes = roles(kernel)

@@ -58,6 +58,11 @@ def connect(context: Context, address: Address, identity: str, *, lifeline: bool
     return socket
 
 
+def retry_slowly() -> None:
+    """ipyparallel's sockets would try ten times a second to reach the scheduler that we leave out."""
+    zmq.Context.instance().setsockopt(zmq.RECONNECT_IVL_MAX, 60_000)
+
+
 def encode(message: object) -> list[Any]:
     """A message's frames: its pickle, and each `PickleBuffer` in it, uncopied."""
     buffers: list[pickle.PickleBuffer] = []

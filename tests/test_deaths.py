@@ -1,9 +1,11 @@
 """Ranks that die, and ranks that will not stop."""
 
+import contextlib
 import os
 import re
 import signal
 
+import psutil
 import pytest
 from faults import MODEL, SETUP
 from harness import until
@@ -80,10 +82,21 @@ def test_death_in_the_middle_of_a_transfer(ranks, call):
     assert "formed again" in ranks.judged(cell, "died", [ranks.last])
 
 
+@contextlib.contextmanager
+def recovery_held_up(ranks):
+    """Yields a cell in which rank 1 has died. The stopped steward cannot replace it."""
+    steward = psutil.Process(ranks.pids()[0]).parent().parent()
+    steward.suspend()
+    try:
+        yield ranks.begin("%%ddp\nif rank == 1: os._exit(7)\ndist.barrier()").wait_for("Replacing")
+    finally:
+        steward.resume()
+
+
 def test_interrupts_during_a_recovery_do_no_harm(ranks):
-    cell = ranks.begin("%%ddp\nif rank == 1: os._exit(7)\ndist.barrier()").wait_for("Replacing")
-    ranks.interrupt()
-    ranks.interrupt()
+    with recovery_held_up(ranks) as cell:
+        ranks.interrupt()
+        ranks.interrupt()
     assert cell.finish().error["ename"] == "KeyboardInterrupt"
     assert "exit code 7" in cell.traceback
     ranks.assert_sums()
@@ -91,8 +104,8 @@ def test_interrupts_during_a_recovery_do_no_harm(ranks):
 
 def test_a_second_death_during_a_recovery(ranks):
     pids = ranks.pids()
-    cell = ranks.begin("%%ddp\nif rank == 1: os._exit(1)\ndist.barrier()").wait_for("Replacing")
-    os.kill(pids[0], signal.SIGKILL)
+    with recovery_held_up(ranks) as cell:
+        os.kill(pids[0], signal.SIGKILL)
     assert "Started a new process for ranks 0-1" in ranks.judged(cell, "died", [1])
 
 
@@ -108,6 +121,7 @@ dist.barrier()""").wait_for("ready")
     assert "%ddp restart --ranks 1" in cell.finish().traceback
     assert "Still busy: rank 1" in ranks.fail("%%ddp\npass", "ClusterError").traceback
     assert ranks.pids() == pids
+    assert ranks.value("_dn.current().pull('kept', rank=1)") == 1
     assert "%ddp sync model opt" in ranks.run("%ddp restart --ranks 1").text
     ranks.assert_sums()
     assert ranks.values("globals().get('kept')")[:2] == [0, None]

@@ -3,8 +3,11 @@
 import bisect
 import ctypes
 import itertools
+import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+_HUGE_BYTES = 4 << 20
 
 
 class Tape:
@@ -31,6 +34,14 @@ class Tape:
             first, end = self._starts[index], min(stop, self._starts[index + 1])
             yield _view(self._pieces[index], start - first, end - first)
             start = end
+
+
+def prefer_huge_pages(storage: Any) -> None:
+    """Ask Linux to back new memory with large pages. Faulting in small ones takes most of a copy."""
+    if len(storage) >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -storage.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(storage.data_ptr() + skip), len(storage) - skip
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 def _view(piece: Any, start: int, stop: int) -> memoryview:

@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any
 
 from ddp_notebook.cargo import definitions, packing
-from ddp_notebook.cargo.tape import Tape
+from ddp_notebook.cargo.tape import Tape, prefer_huge_pages
 from ddp_notebook.records.cargo import Manifest
 
 
@@ -26,6 +26,8 @@ class Arrival:
         self.storages = [
             import_module("torch").UntypedStorage(size, device="cpu") for size in manifest.storages
         ]
+        for storage in self.storages:
+            prefer_huge_pages(storage)
         views = [self.file.getbuffer(), *(memoryview(buffer) for buffer in self.buffers)]
         self.tape = Tape([*views, *self.storages])
 

@@ -39,7 +39,7 @@ from ddp_notebook.records.metrics import Scalars
 from ddp_notebook.views.words import ending, ranks_text
 
 CONTROLLER = -1  # stands where a rank would
-_TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.02
 _NEWS_SECONDS = 1.0
 _KILL_SECONDS = 30.0
 
@@ -140,13 +140,18 @@ class Fleet:
         if not self.wait(lambda: all(member.dead for member in members), _KILL_SECONDS):
             self.retire(member.rank for member in members)
 
-    def retire(self, ranks: Iterable[int]) -> None:
+    def retire(self, ranks: Iterable[int], meanwhile: Callable[[], None] = lambda: None) -> None:
         """End these ranks' processes. They count as dead until others are spawned."""
         members = [self.members[rank] for rank in ranks]
         self._kill_the_busy(members)
         for member in members:
             self.hosts.tell(member.host, Dismiss(member.name))
-        self.wait(lambda: all(member.unattended for member in members), _KILL_SECONDS)
+
+        def ended() -> bool:
+            meanwhile()
+            return all(member.unattended for member in members)
+
+        self.wait(ended, _KILL_SECONDS)
         with self._naming:
             for member in members:
                 self._named.pop(member.name, None)
@@ -231,15 +236,17 @@ class Fleet:
             raise NoAnswer(f"No answer from {ranks_text(late)} in {timeout:g} s.")
         return {rank: future.result().value for rank, future in futures.items()}
 
-    def wait(self, ready: Callable[[], bool], timeout: float | None = None) -> bool:
-        """Wait until `ready()`, which is checked whenever something has happened."""
+    def wait(
+        self, ready: Callable[[], bool], timeout: float | None = None, tick: float = _TICK_SECONDS
+    ) -> bool:
+        """Wait until `ready()`, which is checked at each `tick` and whenever a message has come."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while not ready():
-            left = _TICK_SECONDS if deadline is None else deadline - time.monotonic()
+            left = tick if deadline is None else deadline - time.monotonic()
             if left <= 0:
                 return False
             with contextlib.suppress(queue.Empty):
-                self._news.get(timeout=min(left, _TICK_SECONDS))
+                self._news.get(timeout=min(left, tick))
             if error := self.switchboard.error:
                 self.switchboard.error = None
                 raise ClusterError(f"A message from the ranks was lost: {error!r}") from error
@@ -299,6 +306,8 @@ class Fleet:
             self._relay.take(message, functools.partial(self._tell_widget, member))
         else:
             self.logs.write(member.rank, message)
+            lively = self.transcripts.is_lively
             self.transcripts.write(member.rank, message)
-            return
+            if lively:  # a flood must not wake the main thread for every line
+                return
         self.wake()

@@ -46,9 +46,10 @@ class Regrouping:
             self._count = max([1, *(count for _, count in left.values())])
         if dead := fleet.dead:
             self.replaced.update(dead)
-            fleet.retire(dead)
+            news = f"Replacing {ranks_text(dead)} …"
+            fleet.retire(dead, lambda: self._progress(news))
             launch.spawn_ranks(self._plan, fleet, dead)
-            launch.enlist(fleet, dead, lambda _: self._progress(f"Replacing {ranks_text(dead)} …"))
+            launch.enlist(fleet, dead, lambda _: self._progress(news))
         launch.form_group(fleet, subgroups=self._subgroups, count=self._count)
         self.stale.update(*fleet.call(fleet.ranks, "rebind").values())
 

@@ -11,6 +11,7 @@ from ddp_notebook.records.snapshots import Snapshot
 _HURRIED_SECONDS = 0.04
 _ALERT_SECONDS = 0.5
 _SILENT_SECONDS = 1.0
+_RELAXED_SECONDS = 1.0  # while every rank is issuing new collectives
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class Rounds:
     def answered(self) -> bool:
         """Whether a whole round is waiting to be taken."""
         return bool(self._asked) and all(future.done() for future in self._asked.values())
+
+    @property
+    def seconds_left(self) -> float:
+        """How long `advance` has nothing to do, unless a round is answered."""
+        return (self._asked_at + _SILENT_SECONDS if self._asked else self._due) - time.monotonic()
 
     def hurry(self) -> None:
         """Start the next round soon."""
@@ -71,6 +77,9 @@ class Rounds:
                 self._asked_at, self._last = now, None
             return None
 
+        earlier = self._last[1] if self._last else {}
+        if all(r in earlier and s.issued != earlier[r].issued for r, s in snapshots.items()):
+            interval = _RELAXED_SECONDS
         interval = _HURRIED_SECONDS if now < self._alert_until else interval
         self._asked, self.silent, self._due = {}, set(), now + interval
         if busy != self._busy or len(snapshots) < len(living):

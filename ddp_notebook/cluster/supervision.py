@@ -18,6 +18,8 @@ from ddp_notebook.records.verdicts import Evidence
 from ddp_notebook.views.verdicts import status_text
 
 _TICK_SECONDS = 0.04
+_FRAME_SECONDS = 0.1
+_DOZE_SECONDS = 1.0
 _LOOK_SECONDS = 0.25  # between snapshots, unless a verdict seems near
 _STATUS_SECONDS = 3.0  # of silence before we say where the ranks are
 _ANSWER_SECONDS = 1.0
@@ -84,13 +86,17 @@ class Supervision:
 
     def watch(self, presses: Presses, patience: float = math.inf) -> bool:
         """Returns True when the job is over, or False if some rank would not stop."""
-        fleet, heard = self._fleet, 0
+        fleet, heard, lively, prompted = self._fleet, 0, False, False
         self.evidence.unstopped = []
         give_up = time.monotonic() + patience
 
         def news() -> bool:
             ended = any(self._futures[rank].done() for rank in self.busy)
-            return ended or presses.count > heard or self._rounds.answered
+            changed = fleet.transcripts.is_lively != lively or len(fleet.dead) > len(
+                self.evidence.deaths
+            )
+            asked = any(rank in fleet.prompts for rank in self.busy) and not prompted
+            return ended or changed or asked or presses.count > heard or self._rounds.answered
 
         while True:
             if self._take_endings():
@@ -118,7 +124,17 @@ class Supervision:
             # The time that the user takes to answer is not the cell's.
             self._began += self._prompter.serve(self.busy, presses, stopped=stopped)
             fleet.transcripts.refresh(self._status())
-            fleet.wait(news, _TICK_SECONDS)
+            lively, prompted = fleet.transcripts.is_lively, bool(fleet.prompts)
+            fleet.wait(news, self._pause(lively), tick=_DOZE_SECONDS)
+
+    def _pause(self, lively: bool) -> float:
+        """How long to sleep if nothing happens. Each waking takes time from the ranks' cores."""
+        if self._stops or self._fleet.prompts:
+            return _TICK_SECONDS
+        limits = [self._rounds.seconds_left, _FRAME_SECONDS if lively else _DOZE_SECONDS]
+        if self._timeout is not None and self.busy:
+            limits.append(self._began + self._timeout - time.monotonic())
+        return max(min(limits), 0.005)
 
     def _take_endings(self) -> bool:
         """Note new outcomes and deaths. Returns whether there were any."""

@@ -63,7 +63,7 @@ class Switchboard:
     def tell(self, identity: str, message: object) -> None:
         """Send to a steward, a warden or a rank's side thread."""
         frames = [identity.encode(), *channel.encode(message)]
-        self._later(lambda: self._side.send_multipart(frames))
+        self._later(lambda: self._side.send_multipart(frames, copy=False))
 
     def submit(self, name: str, request: Request) -> None:
         """Queue a request for an engine's main thread."""

@@ -29,6 +29,13 @@ class Transcripts:
         self._parts: list[Mapping[int, Screen]] = []  # each input box begins a new one
         self._earlier: deque[Presenter] = deque(maxlen=_UPDATABLE_CELLS)
 
+    @property
+    def is_lively(self) -> bool:
+        """Whether there is output that is not on the screen yet."""
+        return any(
+            each and each.stale for each in (self._current, self._chart, *self._earlier.copy())
+        )
+
     def begin(self, ranks: Iterable[int]) -> None:
         """Start collecting for a new cell."""
         with self._lock:

@@ -21,8 +21,8 @@ from ddp_notebook.records.messages import Reply
 from ddp_notebook.views.live import presenter_for
 from ddp_notebook.views.words import bar, size
 
-_CHUNK_BYTES = 2 << 20
-_CHUNKS_UNDER_WAY = 4
+_CHUNK_BYTES = 8 << 20
+_CHUNKS_UNDER_WAY = 3
 _QUIET_SECONDS = 0.5  # a transfer that takes longer shows its progress
 
 

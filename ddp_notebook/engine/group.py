@@ -18,7 +18,7 @@ import torch.distributed.nn.functional
 
 from ddp_notebook.engine import c10d
 from ddp_notebook.engine.ledger import Ledger
-from ddp_notebook.engine.wires import Wires
+from ddp_notebook.engine.wires import Wires, dozing_threads
 from ddp_notebook.records.errors import ClusterError
 from ddp_notebook.records.launch import Memory, RankSpec
 from ddp_notebook.records.snapshots import Subgroup
@@ -83,15 +83,16 @@ class Group:
         client = dist.TCPStore(spec.store_host, port, timeout=timedelta(seconds=30))
         client.set_timeout(self._timeout)
         excepthook = sys.excepthook  # torch wraps it once more on each init
-        dist.init_process_group(
-            spec.backend,
-            store=dist.PrefixStore("notebook", client),
-            rank=spec.rank,
-            world_size=spec.world_size,
-            timeout=self._timeout,
-            # Makes NCCL connect now, so that its set-up errors come at the start.
-            device_id=self.device if self.on_device else None,
-        )
+        with dozing_threads() if spec.backend == "gloo" else contextlib.nullcontext():
+            dist.init_process_group(
+                spec.backend,
+                store=dist.PrefixStore("notebook", client),
+                rank=spec.rank,
+                world_size=spec.world_size,
+                timeout=self._timeout,
+                # Makes NCCL connect now, so that its set-up errors come at the start.
+                device_id=self.device if self.on_device else None,
+            )
         sys.excepthook = excepthook
         for subgroup in subgroups:
             timeout = timedelta(seconds=subgroup.timeout) if subgroup.timeout else None

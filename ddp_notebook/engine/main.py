@@ -18,6 +18,7 @@ import torch
 from ipyparallel.engine.kernel import IPythonParallelKernel
 from traitlets import Type
 
+from ddp_notebook import channel
 from ddp_notebook.engine.outlet import outlet
 from ddp_notebook.engine.rank import Rank
 from ddp_notebook.engine.shell import RankShell
@@ -82,6 +83,7 @@ def main(spec: RankSpec) -> None:
     """Become this rank."""
     outlet.open()
     _become_our_own()
+    channel.retry_slowly()
     sys.argv = [""]
     path = list(sys.path)
     rank = Rank(spec)

@@ -4,9 +4,11 @@
 """
 
 import contextlib
+import ctypes
 import os
 import socket
 import stat
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +17,9 @@ import torch.distributed as dist
 from ddp_notebook.engine import c10d
 from ddp_notebook.engine.outlet import outlet
 from ddp_notebook.training.internals import around
+
+_PR_SET_TIMERSLACK = 29
+_SLACK_NS = 100_000_000
 
 
 def _open_sockets() -> dict[int, int]:
@@ -40,6 +45,24 @@ def _connections(sockets: dict[int, int]) -> Iterator[tuple[int, socket.socket]]
                 if connection.family in (socket.AF_INET, socket.AF_INET6):
                     connection.getpeername()  # raises for a listener
                     yield descriptor, connection
+
+
+@contextlib.contextmanager
+def dozing_threads() -> Iterator[None]:
+    """Let the timers of threads that start in the block run late.
+
+    Gloo's event loop wakes every 10 ms for nothing, which is most of an idle rank's use of the CPU.
+    Data wakes it at once either way.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_TIMERSLACK, _SLACK_NS, 0, 0, 0)
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_TIMERSLACK, 0, 0, 0, 0)  # the default
 
 
 class Wires:

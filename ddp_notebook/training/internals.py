@@ -11,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_REBUILD_CAPS = 12  # the position of the reducer's argument that has the caps for its rebuild
+
 
 def never_compile(function: F) -> F:
     """Keep Dynamo out of a function and its callees, without importing Dynamo.
@@ -84,22 +86,22 @@ def bucket_caps(ddp: Any) -> tuple[int, ...]:
 
 
 @contextlib.contextmanager
-def capped(ddp: Any, caps: Sequence[int] | None) -> Iterator[None]:
+def capped(caps: Sequence[int] | None) -> Iterator[None]:
     """Have a reducer made in the block use these caps, where this torch can."""
-    config = getattr(ddp, "_bucket_config", None)
-    if caps and config:
-        # The first step keeps DDP's usual layout, which must be the same on every rank.
-        def limits(**how: bool) -> tuple[list[int], list[int]]:
-            return config.compute_bucket_size_limits(**how)[0], list(caps)
+    reducer = torch.distributed.Reducer
 
-        ddp._bucket_config = types.SimpleNamespace(
-            **vars(config), compute_bucket_size_limits=limits
-        )
+    # The first step keeps DDP's usual layout, which must be the same on every rank.
+    def make(*arguments: Any, **keywords: Any) -> Any:
+        changed = list(arguments)
+        if len(changed) > _REBUILD_CAPS and type(changed[_REBUILD_CAPS]) is list:
+            changed[_REBUILD_CAPS] = list(caps or ())
+        return reducer(*changed, **keywords)
+
+    vars(torch.distributed)["Reducer"] = make if caps else reducer
     try:
         yield
     finally:
-        if config:
-            ddp._bucket_config = config
+        vars(torch.distributed)["Reducer"] = reducer
 
 
 def reducer_buckets(ddp: Any, parameters: list[torch.Tensor]) -> list[list[torch.Tensor]]:

@@ -60,7 +60,7 @@ class Watched:
 
     def renew_reducer(self) -> None:
         """Start again with a new reducer. All ranks must do so together."""
-        with internals.capped(self.ddp, self.snapped_caps):
+        with internals.capped(self.snapped_caps):
             internals.renew_reducer(self.ddp, self.reducer_arguments)
 
     def names(self) -> dict[int, str]:

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddp_notebook.training import hooks, internals, process, watching
 
 _serial = itertools.count(1)
+_backends: dict[tuple[int, tuple[int, ...]], Callable[..., Any]] = {}
 
 
 def _forward(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +88,10 @@ def _apart_from_others(options: Mapping[str, Any], caps: tuple[int, ...]) -> dic
     own |= {"name": f"ddp_notebook {caps}"} if inductor else {}
     own = {**{key: value for key, value in own.items() if key in accepted}, **options}
     if not inductor:
-        own["backend"] = functools.partial(torch._dynamo.lookup_backend(own["backend"]))
+        backend = torch._dynamo.lookup_backend(own["backend"])
+        own["backend"] = functools.partial(backend)
+        if "isolate_recompiles" not in own:  # each new backend would count as one of 8 recompiles
+            own["backend"] = _backends.setdefault((id(backend), caps), own["backend"])
     return own
 
 
