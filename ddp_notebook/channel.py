@@ -59,7 +59,7 @@ def connect(context: Context, address: Address, identity: str, *, lifeline: bool
 
 
 def retry_slowly() -> None:
-    """ipyparallel's sockets would try ten times a second to reach the scheduler that we leave out."""
+    """ipyparallel's sockets would try ten times a second for the scheduler that we leave out."""
     zmq.Context.instance().setsockopt(zmq.RECONNECT_IVL_MAX, 60_000)
 
 

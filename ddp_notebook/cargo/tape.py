@@ -37,7 +37,7 @@ class Tape:
 
 
 def prefer_huge_pages(storage: Any) -> None:
-    """Ask Linux to back new memory with large pages. Faulting in small ones takes most of a copy."""
+    """Ask Linux for large pages. Faulting in small ones takes most of the time of a copy."""
     if len(storage) >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skip = -storage.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(storage.data_ptr() + skip), len(storage) - skip

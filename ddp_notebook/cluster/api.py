@@ -14,7 +14,14 @@ from ddp_notebook.cluster.fleet import Fleet
 from ddp_notebook.cluster.keyboard import delayed_interrupts, held_interrupts, interruption
 from ddp_notebook.cluster.mirror import Mirror
 from ddp_notebook.cluster.runner import Runner
-from ddp_notebook.cluster.settings import Hosts, Numbers, checked, chosen_ranks, completed, seconds
+from ddp_notebook.cluster.settings import (
+    HostList,
+    Numbers,
+    checked,
+    chosen_ranks,
+    completed,
+    seconds,
+)
 from ddp_notebook.records.errors import ArgumentError, ClusterError
 from ddp_notebook.records.jobs import Cell, Completions
 from ddp_notebook.records.launch import DEVICE_VARIABLE, RankStatus, Settings
@@ -40,7 +47,7 @@ def start(
     nccl_errors: str | None = None,
     collective_timeout: float | None = None,
     env: Mapping[str, object] | None = None,
-    hosts: Hosts | None = None,
+    hosts: HostList | None = None,
     launcher: str | None = None,
     launcher_options: Mapping[str, object] | None = None,
     python: str | os.PathLike[str] | None = None,

@@ -306,8 +306,6 @@ class Fleet:
             self._relay.take(message, functools.partial(self._tell_widget, member))
         else:
             self.logs.write(member.rank, message)
-            lively = self.transcripts.is_lively
-            self.transcripts.write(member.rank, message)
-            if lively:  # a flood must not wake the main thread for every line
-                return
+            if not self.transcripts.write(member.rank, message):
+                return  # a flood must not wake the main thread for every line
         self.wake()

@@ -13,7 +13,7 @@ from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.launch import Settings
 
 Numbers = int | str | Iterable[int]
-Hosts = str | Iterable[str] | Mapping[str, int | None]
+HostList = str | Iterable[str] | Mapping[str, int | None]
 
 NCCL_MODES = ("recover", "crash", "block")
 LAUNCHERS = ("ssh", "slurm", "mpi")
@@ -30,7 +30,7 @@ def checked(
     nccl_errors: str | None = None,
     collective_timeout: float | None = None,
     env: Mapping[str, object] | None = None,
-    hosts: Hosts | None = None,
+    hosts: HostList | None = None,
     launcher: str | None = None,
     launcher_options: Mapping[str, object] | None = None,
     python: str | os.PathLike[str] | None = None,
@@ -99,7 +99,7 @@ def as_flags(settings: Settings) -> str:
     return shlex.join(words)
 
 
-def _hosts(value: Hosts) -> tuple[tuple[str, int | None], ...]:
+def _hosts(value: HostList) -> tuple[tuple[str, int | None], ...]:
     if isinstance(value, Mapping):
         value = [name if n is None else f"{name}:{n}" for name, n in value.items()]
     found = []

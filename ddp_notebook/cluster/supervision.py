@@ -92,9 +92,8 @@ class Supervision:
 
         def news() -> bool:
             ended = any(self._futures[rank].done() for rank in self.busy)
-            changed = fleet.transcripts.is_lively != lively or len(fleet.dead) > len(
-                self.evidence.deaths
-            )
+            died = len(fleet.dead) > len(self.evidence.deaths)
+            changed = died or fleet.transcripts.is_lively != lively
             asked = any(rank in fleet.prompts for rank in self.busy) and not prompted
             return ended or changed or asked or presses.count > heard or self._rounds.answered
 

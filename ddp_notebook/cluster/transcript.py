@@ -42,9 +42,13 @@ class Transcripts:
             self.muted, self._parts = False, []
             self._open(ranks)
 
-    def write(self, rank: int, output: Output) -> None:
-        """Take output on the switchboard's thread. Between cells, text goes only to the log."""
+    def write(self, rank: int, output: Output) -> bool:
+        """Take output on the switchboard's thread. Between cells, text goes only to the log.
+
+        Returns whether all that came before is on the screen.
+        """
         with self._lock:
+            drawn = not self.is_lively
             self.last_output = time.monotonic()
             current = [self._current] if self._current else []
             if isinstance(output, Display) and output.update:
@@ -54,6 +58,7 @@ class Transcripts:
             elif self._current and rank in self._current.screens and not self.muted:
                 self._current.screens[rank].write(output)
                 self._current.stale = True
+            return drawn
 
     def plot(self, rank: int, scalars: Scalars) -> None:
         """Take logged values on the switchboard's thread. Between cells they are dropped."""

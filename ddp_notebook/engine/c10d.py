@@ -56,22 +56,26 @@ def timeout_of(group: Any) -> float | None:
     return None
 
 
-def abort(groups: list[Any], prepare_thread: Any) -> None:
+def abort(groups: list[Any], prepare_thread: Any) -> list[threading.Thread]:
     """Begin to abort device communicators. All at once, since one abort may wait for another."""
 
     def run(group: Any) -> None:
         prepare_thread()
         group.abort()
 
-    for group in groups:
-        threading.Thread(target=run, args=[group], name="ddp_notebook-abort", daemon=True).start()
+    threads = [
+        threading.Thread(target=run, args=[group], name="ddp_notebook-abort", daemon=True)
+        for group in groups
+    ]
+    for thread in threads:
+        thread.start()
+    return threads
 
 
-def discard_groups(*, on_device: bool) -> None:
-    """Drop every group without waiting for its peers."""
+def discard_groups() -> None:
+    """Drop every group. Abort those on a device first, or this waits for their kernels."""
     if dist.is_initialized():
-        # Destroying waits for pending kernels, and aborting does nothing on Gloo.
-        module._abort_process_group() if on_device else _destroy()
+        _destroy()
     set_group_count(0)  # a failed init has counted too
 
 

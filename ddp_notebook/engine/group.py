@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -37,6 +38,8 @@ class Group:
         self._former: dict[Any, tuple[str, tuple[int, ...]]] = {}
         self._wedged: list[Any] = []
         self._aborted: set[str] = set()
+        self._aborters: list[threading.Thread] = []
+        self._aborting = threading.Lock()
         self.device = torch.device(spec.device)
         self.on_device = self.device.type != "cpu" and spec.backend != "gloo"
 
@@ -118,13 +121,18 @@ class Group:
         """Free whatever waits on any group. Called on the side thread."""
         making = any(op and op.kind == "new_group" for _, op in list(self._ledger.waiting.values()))
         self._wires.cut(store=making)
-        on_device = {
-            group: name
-            for group, (name, _) in c10d.live_groups().items()
-            if c10d.backend_of(group) != "gloo" and name not in self._aborted
-        }
-        self._aborted.update(on_device.values())
-        c10d.abort(list(on_device), self.use_device)
+        self._abort()
+
+    def _abort(self) -> None:
+        """Each group only once: the newer NCCL backend cannot run two aborts at a time."""
+        with self._aborting:
+            fresh = {
+                group: name
+                for group, (name, _) in c10d.live_groups().items()
+                if c10d.backend_of(group) != "gloo" and name not in self._aborted
+            }
+            self._aborted.update(fresh.values())
+            self._aborters += c10d.abort(list(fresh), self.use_device)
 
     def leave(self) -> tuple[list[Subgroup], int]:
         """Drop all groups. Returns the subgroups, and the counter that names new ones."""
@@ -139,7 +147,10 @@ class Group:
         if not self.on_device and not self._drained():
             self._wedged += groups  # their destructors would wait for a thread that never wakes
         self._former.update(groups)
-        c10d.discard_groups(on_device=self.on_device)
+        self._abort()
+        while self._aborters:
+            self._aborters.pop().join()
+        c10d.discard_groups()
         return subgroups, count
 
     def successors(self) -> dict[Any, Any]:
