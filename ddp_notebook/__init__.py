@@ -8,20 +8,35 @@ if TYPE_CHECKING:
 
     from ddp_notebook.cluster.api import Cluster, current, start
     from ddp_notebook.reports.errors import RankError
+    from ddp_notebook.training.checking import check
     from ddp_notebook.training.loading import loader
     from ddp_notebook.training.scalars import log
+    from ddp_notebook.training.tuning import tune
     from ddp_notebook.training.wrapping import unwrap, wrap
 
-__all__ = ["Cluster", "RankError", "current", "loader", "log", "start", "unwrap", "wrap"]
+__all__ = [
+    "Cluster",
+    "RankError",
+    "check",
+    "current",
+    "loader",
+    "log",
+    "start",
+    "tune",
+    "unwrap",
+    "wrap",
+]
 
 # Loaded on first use, so that the notebook never pays for torch, nor a script for IPython.
 _HOMES = {
     "Cluster": "cluster.api",
     "RankError": "reports.errors",
+    "check": "training.checking",
     "current": "cluster.api",
     "loader": "training.loading",
     "log": "training.scalars",
     "start": "cluster.api",
+    "tune": "training.tuning",
     "unwrap": "training.wrapping",
     "wrap": "training.wrapping",
 }

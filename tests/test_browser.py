@@ -1,7 +1,9 @@
 """What a user sees in JupyterLab and Notebook 7."""
 
 import re
+from pathlib import Path
 
+import nbformat
 import pytest
 from browser import jupyter
 from playwright.sync_api import expect
@@ -169,3 +171,20 @@ def test_comforts(notebook):
         expect(widgets).to_contain_text("rank 0 got 5")
         for index in (1, 3, 4, 6):
             nb.photograph(f"comforts-{index}", nb.output(index))
+
+
+def test_the_timeline_follows_the_explorer(notebook):
+    example = nbformat.read(Path(__file__).parents[1] / "examples" / "tuning.ipynb", 4)
+    cells = [cell.source for cell in example.cells if cell.cell_type == "code"]
+    with notebook("tuning", cells) as nb:
+        profile = [nb.run(index) for index in range(3)][-1]
+        profile.locator(".ddpx:not([id]) > details > summary").click()
+        profile.locator(".ddpx-box[role=button][data-kind=bucket][data-number='1']").click()
+        chosen = profile.locator(".ddpn-timeline .ddpx-chosen[data-link^=bucket]")
+        expect(chosen).to_have_count(2)
+        expect(chosen.first).to_have_attribute("data-link", "bucket 1")
+        expect(nb.run(3)).to_contain_text("The others wait for rank 1")
+        expect(nb.run(4)).to_contain_text("OK: compiled and eager")
+        expect(nb.run(5).locator("svg circle")).to_have_count(4 * 12)
+        for index in range(2, 6):
+            nb.photograph(f"tuning-{index}", nb.output(index))

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import math
 import os
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -22,17 +23,23 @@ from ddp_notebook.cluster.settings import (
     completed,
     seconds,
 )
+from ddp_notebook.diagnosis.overlap import overlap
 from ddp_notebook.records.errors import ArgumentError, ClusterError
 from ddp_notebook.records.jobs import Cell, Completions
 from ddp_notebook.records.launch import DEVICE_VARIABLE, RankStatus, Settings
 from ddp_notebook.reports.metrics import Metrics
 from ddp_notebook.reports.output import RankOutput
+from ddp_notebook.reports.profile import Profile
 from ddp_notebook.reports.splits import Splits
 from ddp_notebook.reports.status import Status, headline
-from ddp_notebook.views.live import presenter_for, prompt_number
+from ddp_notebook.views.live import presenter_for, prompt_number, show
 from ddp_notebook.views.words import ending, ranks_text
 
 NOT_RUNNING = "No ranks are running. Start them with %ddp start, or run a %%ddp cell."
+_NO_STEPS = (
+    "No step was profiled. The cell must run a DDP model's forward and backward, with no other "
+    "profiler on. A model's first step, and those that compile, are left out: run a few more."
+)
 _ANSWER_SECONDS = 2.0
 
 _current: "Cluster | None" = None
@@ -86,6 +93,7 @@ class Cluster:
         self._owner = os.getpid()
         self._labels: Counter[str] = Counter()
         self._fleet: Fleet | None = None
+        self._profile: Profile | None = None
         self._start(settings)
 
     def __enter__(self) -> Self:
@@ -159,6 +167,12 @@ class Cluster:
         asked = {rank: fleet.submit(rank, "splits", name=name) for rank in fleet.ranks}
         # A replacement rank, or one outside the model's group, does not have it.
         return Splits(fleet.answers(asked, math.inf) or fleet.collect(asked))
+
+    def profile(self) -> Profile:
+        """Where the steps of the last `%%ddp --profile` cell spent their time."""
+        if self._profile is None:
+            raise ClusterError("There is no profile. Run a training loop under %%ddp --profile.")
+        return self._profile
 
     def metrics(self) -> Metrics:
         """What `log` was given in the last cell that called it. It outlasts the ranks."""
@@ -293,17 +307,23 @@ class Cluster:
         ranks: Numbers | None,
         timeout: float | None,
         rank0_first: bool = False,
+        profile: bool = False,
     ) -> list[RankOutput]:
         chosen = chosen_ranks(ranks, len(self._live.ranks))
         if not isinstance(code, str):
             raise ArgumentError(f"run takes code as text, not {code!r:.60}.")
-        cell = Cell(code, self._label(), first_line)
+        cell, work = Cell(code, self._label(), first_line), "profiled cell" if profile else "cell"
         outcomes, outputs = self._runner.run(
-            "cell", chosen, seconds(timeout, "--timeout"), rank0_first=rank0_first, cell=cell
+            work, chosen, seconds(timeout, "--timeout"), rank0_first=rank0_first, cell=cell
         )
-        if any(outcome.compiled for outcome in outcomes.values()):
+        model = None
+        if profile:
+            found = overlap({rank: each.value for rank, each in outcomes.items() if each.value})
+            self._profile, model = (Profile(found), found.model) if found else (None, None)
+            show(self._profile) if self._profile else print(_NO_STEPS, file=sys.stderr)
+        if model or any(outcome.compiled for outcome in outcomes.values()):
             with contextlib.suppress(ArgumentError, ClusterError):  # the cell itself has succeeded
-                self.splits()._show(opened=False)
+                self.splits(model)._show(opened=False)
         return outputs
 
     def _debug(self, rank: int | None) -> None:

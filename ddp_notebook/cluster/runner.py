@@ -78,9 +78,9 @@ class Runner:
             finally:
                 outputs = fleet.transcripts.end()
         for rank, failure in supervision.evidence.failures.items():
-            if failure.refused and work != "cell":
+            if failure.refused and not work.endswith("cell"):
                 raise ArgumentError(f"On rank {rank}: {failure.message}")
-        if work in ("cell", "wrap"):
+        if work.endswith("cell") or work == "wrap":
             evidence = supervision.evidence
             self.failed = sorted(evidence.failures) + sorted(evidence.consequences)
         self._announce(verdict, notes, interrupted=presses.count > 0)

@@ -27,14 +27,16 @@ from ddp_notebook.engine.interrupts import Interrupts
 from ddp_notebook.engine.jobs import Jobs
 from ddp_notebook.engine.ledger import Ledger
 from ddp_notebook.engine.outlet import outlet
+from ddp_notebook.engine.profiling import Profiler
 from ddp_notebook.engine.replicas import Replicas
 from ddp_notebook.engine.shell import RankShell
 from ddp_notebook.engine.syncing import Syncing
 from ddp_notebook.engine.variables import Variables, kind_of
 from ddp_notebook.records.errors import Refusal
-from ddp_notebook.records.jobs import Outcome, Preamble
+from ddp_notebook.records.jobs import Cell, Outcome, Preamble
 from ddp_notebook.records.launch import RankSpec
 from ddp_notebook.records.messages import Reply, Request
+from ddp_notebook.records.profiles import RankProfile
 from ddp_notebook.training import hooks, internals, scalars, watching
 
 Handlers = dict[str, Callable[..., Any]]
@@ -94,6 +96,7 @@ class Rank:
         self._side.update({name: group.on_own_device(each) for name, each in aside.items()})
         self._work: Handlers = {
             "cell": shell.run_user_cell,
+            "profiled cell": functools.partial(self._profiled, shell),
             "wrap": variables.wrap,
             "debug": lambda: debugging.post_mortem(jobs.last_error),
             "examine": functools.partial(checkup.examine, group.device),
@@ -142,6 +145,12 @@ class Rank:
         return await self._jobs.run(
             job, preamble, call, aside=work in ("mend", "debug", "examine", "drill")
         )
+
+    async def _profiled(self, shell: RankShell, cell: Cell) -> RankProfile | None:
+        profiler = Profiler(self._variables, self._group.device)
+        with profiler.following():
+            await shell.run_user_cell(cell)
+        return profiler.result()
 
     def _rebind(self) -> list[str]:
         # The old groups stay alive until their reducers are gone, and so die without the GIL.

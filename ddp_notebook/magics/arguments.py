@@ -121,3 +121,4 @@ CELL.add_argument("--local", action="store_true")
 for _flag, _example in (("--push", "a,b"), ("--wrap", "NAME"), ("--pull", "a,b")):
     CELL.add_argument(_flag, type=_names, action="extend", default=[], metavar=_example)
 CELL.add_argument("--timeout", type=float, metavar="S")
+CELL.add_argument("--profile", action="store_true")

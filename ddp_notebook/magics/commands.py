@@ -133,6 +133,7 @@ class Commands:
         wrap: list[str],
         pull: list[str],
         timeout: float | None,
+        profile: bool,
     ) -> None:
         __tracebackhide__ = True
         # A typo should not cost a start.
@@ -159,7 +160,8 @@ class Commands:
                 cluster.push(values, ranks=chosen)
             if wrap:
                 cluster._runner.run("wrap", chosen, names=wrap)
-            cluster._run(code, 1 if code == self._auto.taken else 2, chosen, timeout, rank0_first)
+            first_line = 1 if code == self._auto.taken else 2
+            cluster._run(code, first_line, chosen, timeout, rank0_first, profile)
         if local:
             self.local(code)
         if pull:

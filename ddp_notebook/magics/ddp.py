@@ -108,9 +108,10 @@ class DDPMagics(Magics):
         --wrap NAME    Then replace this module with ddp_notebook.wrap(NAME).
         --pull a,b     After the cell, copy these variables back from the first rank.
         --timeout S    Stop the cell after S seconds, and show each rank's stack.
+        --profile      Time the cell's training steps, and show how communication overlaps.
 
         Every rank has rank, local_rank, world_size, device, torch and dist defined.
-        ddp_notebook has wrap, unwrap, loader and log for the training loop.
+        ddp_notebook has wrap, unwrap, loader, log, check and tune for the training loop.
         """
         __tracebackhide__ = True
         try:

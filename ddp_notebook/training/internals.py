@@ -66,6 +66,11 @@ def uncompiled_function(function: Any) -> Any:
     return function
 
 
+def backend_of(compiled: Any) -> Any:
+    """The backend, with its options, of a module that `torch.compile` returned."""
+    return torch._dynamo.eval_frame.innermost_backend(compiled.dynamo_ctx.callback)
+
+
 def plain_name(name: str) -> str:
     """A parameter's name without the levels that `torch.compile` adds."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")

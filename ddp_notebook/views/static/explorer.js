@@ -137,6 +137,13 @@ class Explorer {
       const carried = !parameters.length || buckets.has(Number(ribbon.dataset.bucket));
       ribbon.classList.toggle("ddpx-chosen", carried && splits.has(Number(ribbon.dataset.split)));
     }
+    const links = [...[...splits].map((n) => `split ${n}`), ...[...buckets].map((n) => `bucket ${n}`)];
+    for (const timeline of document.querySelectorAll(".ddpn-timeline")) {
+      if (timeline.dataset.model !== this.model.name) continue;
+      for (const bar of timeline.querySelectorAll("[data-link]")) {
+        bar.classList.toggle("ddpx-chosen", links.includes(bar.dataset.link));
+      }
+    }
     for (const chip of this.pane.querySelectorAll(".ddpx-chip")) {
       chip.classList.toggle("ddpx-chosen", this.lit.has(chip.title));
     }

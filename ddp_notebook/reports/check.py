@@ -1,0 +1,83 @@
+"""What `check` returns."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ddp_notebook.records.trials import Difference
+from ddp_notebook.reports.base import Report
+from ddp_notebook.views.tables import Part, Table
+from ddp_notebook.views.words import count, spans
+
+_LISTED = 20
+
+
+class Check(Report):
+    """Compiled DDP against eager DDP. `ok` is whether they agree."""
+
+    def __init__(
+        self,
+        compared: Sequence[Difference],
+        compiled: bool,
+        repeatable: bool | None,
+        unsplit_ok: bool | None,
+    ) -> None:
+        self._compared, self._compiled = compared, compiled
+        self._repeatable, self._unsplit_ok = repeatable, unsplit_ok
+        self._failed = [each for each in compared if each.error > each.tolerance]
+        self.ok = compiled and not self._failed
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain JSON data. An error that is not finite is None."""
+        return {
+            "ok": self.ok,
+            "differences": [
+                {**vars(each), "error": each.error if math.isfinite(each.error) else None}
+                for each in self._failed
+            ],
+            "repeatable": self._repeatable,
+            "ok_without_ddp_optimizer": self._unsplit_ok,
+        }
+
+    def _parts(self) -> list[Part]:
+        gradients = count(len(self._compared) - 1, "gradient")
+        if not self._compiled:
+            return ["Not checked: Dynamo compiled none of the model. %ddp splits says why."]
+        if self.ok:
+            worst = max(self._compared, key=lambda each: each.error)
+            return [
+                f"OK: compiled and eager DDP agree on the loss and {gradients}. The largest "
+                f"relative error is {worst.error:.1e}, in {worst.name}, and "
+                f"{worst.tolerance:.0e} is allowed."
+            ]
+        splits = {each.split for each in self._failed if each.split is not None}
+        where = f" They are in split{'s' * (len(splits) > 1)} {spans(splits)}." if splits else ""
+        rows = [
+            [d.name, "-" if d.split is None else d.split, f"{d.error:.1e}", f"{d.tolerance:.0e}"]
+            for d in self._failed[:_LISTED]
+        ]
+        more = f", the first {_LISTED}" if len(self._failed) > _LISTED else ""
+        return [
+            f"DIFFERENT: of the loss and {gradients}, {len(self._failed)} do not agree.{where}",
+            self._cause(),
+            Table(f"Differences{more}", [["name", "split", "relative error", "allowed"], *rows]),
+        ]
+
+    def _cause(self) -> str:
+        if not self._repeatable:
+            return (
+                "Two eager runs differ too, so this says nothing about the compiler. Make step use "
+                "the same batch each time, and check that its loss is finite."
+            )
+        if self._unsplit_ok:
+            return (
+                "The difference goes away with DDPOptimizer off. Set "
+                "torch._dynamo.config.optimize_ddp = False, and wrap again."
+            )
+        return (
+            "The difference stays with DDPOptimizer off, so it comes from the compiler. Try "
+            "compile={'backend': 'aot_eager'}, or compile=False."
+        )

@@ -1,0 +1,92 @@
+"""What `tune` returns."""
+
+import math
+import os
+import statistics
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ddp_notebook.records.trials import Timing
+from ddp_notebook.reports.base import Report, page_path
+from ddp_notebook.views import figures, spread
+from ddp_notebook.views.tables import Part, Table, as_html, as_page
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_STANDARD_ERRORS = 2.5
+
+
+class Tuning(Report):
+    """How long a step takes, by the way the model is wrapped. `best` is `wrap`'s keywords."""
+
+    def __init__(self, timings: Sequence[Timing]) -> None:
+        self._timings = timings
+        self._fastest = min(timings, key=lambda each: statistics.median(each.seconds))
+        self.best = dict(self._fastest.keywords)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain JSON data."""
+        return {
+            "best": self._fastest.label,
+            "line": self._line(),
+            "ways": [
+                {
+                    "label": each.label,
+                    "step_ms": statistics.median(each.seconds) * 1000,
+                    "rounds_ms": [seconds * 1000 for seconds in each.seconds],
+                    "within_noise": self._is_close(each),
+                }
+                for each in self._timings
+            ],
+        }
+
+    def plot(self) -> "Figure":
+        """The spread as a matplotlib figure."""
+        from ddp_notebook.views.spread_plot import figure
+
+        return figures.displayable(figure(self._timings))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the table and the chart as a page."""
+        page_path(path).write_text(as_page("Tuning", self._repr_html_()), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        return as_html(self._parts()) + spread.svg(self._timings)
+
+    def _is_close(self, timing: Timing) -> bool:
+        """Whether its difference from the fastest, round by round, could be chance."""
+        gaps = [a - b for a, b in zip(timing.seconds, self._fastest.seconds, strict=True)]
+        error = statistics.stdev(gaps) / math.sqrt(len(gaps))
+        return statistics.mean(gaps) <= _STANDARD_ERRORS * error
+
+    def _line(self) -> str:
+        def shown(value: Any) -> str:
+            if isinstance(value, dict):
+                return "{" + ", ".join(f"{k!r}: {shown(v)}" for k, v in value.items()) + "}"
+            name = getattr(value, "compiler_name", None)
+            return repr(name) if name else getattr(value, "__name__", repr(value))
+
+        given = {k: v for k, v in self.best.items() if (k, v) != ("compile", True)}
+        keywords = "".join(f", {key}={shown(value)}" for key, value in given.items())
+        return f"model = ddp_notebook.wrap(model{keywords})"
+
+    def _parts(self) -> list[Part]:
+        fastest, rows = statistics.median(self._fastest.seconds), []
+        for each in self._timings:
+            low, median, high = statistics.quantiles(each.seconds)
+            note = "fastest" if each is self._fastest else "within noise" * self._is_close(each)
+            quartiles = f"{low * 1000:.1f}-{high * 1000:.1f}"
+            rows.append(
+                [each.label, f"{median * 1000:.1f}", quartiles, f"{median / fastest:.2f}", note]
+            )
+        close = [t.label for t in self._timings if t is not self._fastest and self._is_close(t)]
+        doubt = f" Its lead over {'; '.join(close)} is within noise." if close else ""
+        caption = (
+            f"Forward and backward on the slowest rank, over {len(self._fastest.seconds)} rounds"
+        )
+        return [
+            f"Fastest: {self._fastest.label}.{doubt}",
+            self._line(),
+            Table(caption, [["way", "ms", "quartiles", "ratio", ""], *rows]),
+        ]

@@ -1,0 +1,118 @@
+"""`check`: whether the compiled model computes what the eager one does."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from ddp_notebook.records.trials import Difference
+from ddp_notebook.reports.check import Check
+from ddp_notebook.training import hooks, internals, watching
+from ddp_notebook.training.trials import Step, Trials, stance
+from ddp_notebook.views import flows
+
+_TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+_TF32 = 1e-2
+# A gradient that is zero in theory is all rounding. It is held to this share of a typical one.
+_FLOOR = 0.01
+
+
+@dataclass
+class _Run:
+    loss: torch.Tensor
+    gradients: dict[str, torch.Tensor]
+    homes: dict[str, int]  # each parameter's split
+    coarsest: float  # the tolerance of the least exact type that was computed in
+    compiled: bool
+
+
+def check(model: torch.nn.Module, step: Step) -> Check:
+    """Compare the loss and every gradient of compiled DDP with those of eager DDP.
+
+    `step(model)` returns a loss, and must use the same batch each time. It runs on copies of the
+    model, from the same random state. Every rank must make the call, and all get the same report.
+    """
+    with Trials("check", model, step) as trials:
+        eager = _run(trials, False)
+
+        def differences(compile: Any) -> tuple[list[Difference], _Run]:
+            run = _run(trials, compile)
+            return _worst(trials.gathered(list(_compare(eager, run)))), run
+
+        found, run = differences(trials.compile_options)
+        failed = [each for each in found if each.error > each.tolerance]
+        repeatable = unsplit_ok = None
+        if failed:
+            repeatable = all(d.error <= d.tolerance for d in differences(False)[0])
+        if repeatable:
+            with torch._dynamo.config.patch(optimize_ddp=False):
+                unsplit_ok = all(
+                    d.error <= d.tolerance for d in differences(trials.compile_options)[0]
+                )
+        homes = trials.gathered(run.homes)[0]
+        found = [replace(each, split=homes.get(each.name)) for each in found]
+        return Check(found, all(trials.gathered(run.compiled)), repeatable, unsplit_ok)
+
+
+def _run(trials: Trials, compile: Any) -> _Run:
+    ddp = trials.wrapped_copy({"compile": compile, **trials.switches, **trials.caps})
+    kinds = {p.dtype for p in ddp.parameters()}
+    if compile is False:
+        ddp.register_forward_pre_hook(lambda *_: kinds.update(_autocast_type(trials.device)))
+        for module in ddp.module.modules():  # a model may turn autocast on by itself
+            module.register_forward_pre_hook(lambda *_: kinds.update(_autocast_type(trials.device)))
+    trials.reseed()
+    # Otherwise Inductor draws dropout's masks from a generator of its own.
+    inductor = import_module("torch._inductor.config")
+    with stance(compile is not False), inductor.patch(fallback_random=True):
+        loss = trials.run(ddp)
+    gradients = {
+        internals.plain_name(name): torch.zeros_like(p) if p.grad is None else p.grad.to_dense()
+        for name, p in ddp.module.named_parameters()
+        if p.requires_grad
+    }
+    coarsest = max(_TOLERANCES.get(kind.to_real(), 0.0) for kind in kinds)
+    if trials.device.type == "cuda" and torch.float32 in kinds:  # convolutions use TF32 by default
+        coarsest = max(coarsest, _TF32)
+    homes, watched = {}, watching.of(ddp)
+    seen = watched is not None and not hooks.unavailable("splits")
+    if watched and seen and compile is not False:
+        from ddp_notebook.training import splits  # not sooner: it imports Dynamo
+
+        homes = flows.homes(splits.record(watched, None, compiled_outside=False))
+    return _Run(loss, gradients, homes, coarsest, compiled=bool(homes) or not seen)
+
+
+def _autocast_type(device: torch.device) -> list[torch.dtype]:
+    return [torch.get_autocast_dtype(device.type)] if torch.is_autocast_enabled(device.type) else []
+
+
+def _compare(eager: _Run, other: _Run) -> Iterable[Difference]:
+    sizes = [(_norm(each), each.numel()) for each in eager.gradients.values()]
+    finite = [(norm, n) for norm, n in sizes if math.isfinite(norm)]
+    typical = math.sqrt(sum(norm**2 for norm, _ in finite) / max(1, sum(n for _, n in finite)))
+    # A loss can be a sum that cancels, so it too gets a floor.
+    yield Difference("the loss", _error(eager.loss, other.loss, _FLOOR), eager.coarsest)
+    for name, expected in eager.gradients.items():
+        floor = _FLOOR * typical * math.sqrt(expected.numel())
+        yield Difference(name, _error(expected, other.gradients[name], floor), eager.coarsest)
+
+
+def _error(expected: torch.Tensor, actual: torch.Tensor, floor: float) -> float:
+    error = _norm(_wide(actual) - _wide(expected)) / ((_norm(expected) + floor) or 1.0)
+    return error if math.isfinite(error) else math.inf
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(_wide(tensor)))
+
+
+def _worst(by_rank: Iterable[Iterable[Difference]]) -> list[Difference]:
+    return [max(alike, key=lambda each: each.error) for alike in zip(*by_rank, strict=True)]

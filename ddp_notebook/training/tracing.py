@@ -1,0 +1,100 @@
+"""From the profiler's events to each step's spans. Pure functions."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ddp_notebook.records.profiles import Span, StepTrace
+
+MARK = "ddp_notebook step "
+_NODE = "autograd::engine::evaluate_function: "
+_REDUCE = "c10d::allreduce"
+
+
+class Event(NamedTuple):
+    """One of the profiler's, in milliseconds."""
+
+    name: str
+    start: float
+    end: float
+    launched: float | None = None  # for a device's kernel, when the CPU queued it
+
+
+def steps(events: Sequence[Event], splits: int, buckets: int) -> list[StepTrace]:
+    """The steps that had a backward. Each begins at a mark."""
+    host = sorted((e for e in events if e.launched is None), key=lambda e: e.start)
+    clock = _Clock([e for e in events if e.launched is not None], host)
+    marks = [position for position, event in enumerate(host) if event.name.startswith(MARK)]
+    found = [
+        (host[first], list(_spans(host[first:last], clock, splits, buckets)))
+        for first, last in itertools.pairwise([*marks, len(host)])
+    ]
+    starts = [spans[0].start if spans else mark.start for mark, spans in found]
+    return [
+        StepTrace(
+            int(mark.name.removeprefix(MARK)),
+            starts[position],
+            starts[position + 1] if position + 1 < len(found) else max(s.end for s in spans),
+            tuple(spans),
+        )
+        for position, (mark, spans) in enumerate(found)
+        if spans
+    ]
+
+
+class _Clock:
+    """Tells when the work that the CPU issued in some interval really ran."""
+
+    def __init__(self, kernels: Sequence[Event], host: Sequence[Event]) -> None:
+        self._kernels = sorted(kernels, key=lambda e: e.launched or 0)
+        self._launches = [kernel.launched or 0 for kernel in self._kernels]
+        self._gloo = [event for event in host if event.name.startswith("gloo:")]
+        self._gloo_starts = [event.start for event in self._gloo]
+        self._taken: set[int] = set()
+
+    def compute(self, start: float, end: float) -> tuple[float, float]:
+        return self._on_device(start, end, communication=False) or (start, end)
+
+    def collective(self, call: Event) -> tuple[float, float]:
+        if ran := self._on_device(call.start, call.end, communication=True):
+            return ran
+        # Gloo's threads take the calls in the order they were made.
+        for position in range(bisect.bisect_left(self._gloo_starts, call.start), len(self._gloo)):
+            if position not in self._taken:
+                self._taken.add(position)
+                return self._gloo[position].start, self._gloo[position].end
+        return call.start, call.end
+
+    def _on_device(
+        self, start: float, end: float, *, communication: bool
+    ) -> tuple[float, float] | None:
+        first, last = bisect.bisect_left(self._launches, start), bisect.bisect(self._launches, end)
+        own = [k for k in self._kernels[first:last] if ("ccl" in k.name.lower()) == communication]
+        return (min(k.start for k in own), max(k.end for k in own)) if own else None
+
+
+def _spans(events: Sequence[Event], clock: _Clock, splits: int, buckets: int) -> Iterator[Span]:
+    nodes = [event for event in events if event.name.startswith(_NODE)]
+    if not nodes:
+        return
+    began, ended = nodes[0].start, max(node.end for node in nodes)
+    yield Span("forward", *clock.compute(events[0].start, began))
+    yield Span("backward", *clock.compute(began, ended))
+    compiled = [node for node in nodes if node.name.startswith(f"{_NODE}CompiledFunctionBackward")]
+    for position, node in enumerate(compiled):
+        number = splits - 1 - position if len(compiled) == splits else None
+        yield Span("split", *clock.compute(node.start, node.end), number)
+
+    calls = [event for event in events if event.name.startswith("c10d::")]
+    reducing = [c for c in calls if c.name.startswith(_REDUCE) and began <= c.start <= ended]
+    for call in calls:
+        if call in reducing:
+            # A hook, or the search for unused parameters, may make other calls too.
+            number = reducing.index(call) if len(reducing) == buckets else None
+            yield Span("all_reduce", *clock.collective(call), number)
+        else:
+            yield Span("collective", *clock.collective(call))
+    for event in events:
+        if event.name.startswith("Optimizer.step#"):
+            yield Span("optimizer", *clock.compute(event.start, event.end))

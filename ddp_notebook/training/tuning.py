@@ -1,0 +1,91 @@
+"""`tune`: timing ways to wrap a model."""
+
+import math
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from tqdm.auto import tqdm
+
+from ddp_notebook.records.trials import Timing
+from ddp_notebook.reports.tuning import Tuning
+from ddp_notebook.training.trials import Step, Trials, stance
+
+_WARM_STEPS = 3  # one compiles, one rebuilds the buckets
+_ROUNDS = 12
+_ROUND_SECONDS = 0.15
+
+
+def tune(model: torch.nn.Module, step: Step, *, caps: Iterable[float] | None = None) -> Tuning:
+    """Time a forward and backward: eager, compiled whole, and compiled with splits at each cap.
+
+    `step(model)` returns a loss, and runs on copies of the model. `caps` are in MiB; the default
+    gives about 2, 4 and 8 buckets. Every rank must make the call, and all get the same report.
+    """
+    with Trials("tune", model, step) as trials:
+        ways = _ways(trials, caps)
+        quiet = dist.get_rank(trials.group) != 0
+        progress = trials.enter_context(
+            tqdm(total=len(ways) + _ROUNDS, desc="Compiling", leave=False, disable=quiet)
+        )
+        wrappers: list[DistributedDataParallel] = []
+        for keywords in ways.values():
+            wrappers.append(trials.wrapped_copy(keywords, wrappers[0].module if wrappers else None))
+            _seconds(trials, wrappers[-1], _WARM_STEPS, compiled=len(wrappers) > 1)
+            progress.update()
+        progress.set_description("Timing")
+        slowest = max(trials.gathered(_seconds(trials, wrappers[0], 1, compiled=False)))
+        repeats = math.ceil(_ROUND_SECONDS / slowest)
+        seconds: list[list[float]] = [[] for _ in wrappers]
+        for number in range(_ROUNDS):
+            for turn in range(len(wrappers)):
+                way = (turn + number) % len(wrappers)  # so that none always follows the same one
+                seconds[way].append(_seconds(trials, wrappers[way], repeats, compiled=way > 0))
+            progress.update()
+        by_rank = trials.gathered(seconds)
+    return Tuning(
+        [
+            Timing(
+                label, keywords, tuple(map(max, zip(*(own[way] for own in by_rank), strict=True)))
+            )
+            for way, (label, keywords) in enumerate(ways.items())
+        ]
+    )
+
+
+def _ways(trials: Trials, caps: Iterable[float] | None) -> dict[str, dict[str, Any]]:
+    # DDPOptimizer counts a tied weight once for each use.
+    used = trials.module.named_parameters(remove_duplicate=False)
+    size = sum(p.numel() * p.element_size() for _, p in used if p.requires_grad) / 2**20
+    if caps is None:
+        caps = (float(f"{size / buckets:.2g}") for buckets in (2, 4, 8))
+    chosen = list(caps) if isinstance(caps, Iterable) else [caps]
+    if not chosen or not all(type(cap) in (int, float) and 0 < cap < math.inf for cap in chosen):
+        raise ValueError(f"tune: caps={chosen!r:.60}. Give sizes in MiB above 0, such as [5, 25].")
+    compiled = {"compile": trials.compile_options or True, **trials.switches}
+    return {
+        "eager": {"compile": False, **trials.switches, **trials.caps},
+        "compiled, one split": {**compiled, "bucket_cap_mb": math.ceil(size) * 100},
+        **{f"compiled, {cap:g} MiB": {**compiled, "bucket_cap_mb": cap} for cap in chosen},
+    }
+
+
+def _seconds(trials: Trials, ddp: DistributedDataParallel, steps: int, *, compiled: bool) -> float:
+    dist.barrier(trials.group)
+    with stance(compiled):
+        _finish(trials.device)
+        began = time.perf_counter()
+        for _ in range(steps):
+            trials.run(ddp)
+        _finish(trials.device)
+        seconds = (time.perf_counter() - began) / steps
+    ddp.zero_grad()  # only one copy holds gradients at a time
+    return seconds
+
+
+def _finish(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

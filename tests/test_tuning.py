@@ -1,0 +1,194 @@
+"""--profile, check and tune."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddp_notebook.diagnosis.overlap import covered, times_of
+from ddp_notebook.records.profiles import Span
+from ddp_notebook.records.trials import Timing
+from ddp_notebook.reports.tuning import Tuning
+from ddp_notebook.training.tracing import MARK, Event, steps
+
+SETUP = """
+import copy, random, numpy
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(256, 256) for _ in range(3))
+        self.norm, self.drop = nn.BatchNorm1d(256), nn.Dropout()
+    def forward(self, x):
+        for layer in self.layers: x = self.drop(layer(x).tanh())
+        return self.norm(x)
+
+def wrapped(backend='aot_eager'):
+    return dn.wrap(Net(), compile={'backend': backend}, bucket_cap_mb=0.25)
+
+x = torch.randn(16, 256)
+def step(m): return (m(x) * x).square().mean() * (1 + random.random() + numpy.random.rand())
+
+def train(model, opt, n, pause=0):
+    for _ in range(n):
+        time.sleep(pause); opt.zero_grad(); step(model).backward(); opt.step()
+
+def everything():
+    tensors = [*model.state_dict().values(), *(p.grad for p in model.parameters()), torch.get_rng_state()]
+    tensors += [t for state in opt.state.values() for t in state.values()]
+    randoms = random.getstate(), numpy.random.get_state()[1].tolist(), numpy.random.get_state()[2]
+    config = torch._dynamo.config.optimize_ddp, torch._inductor.config.fallback_random
+    return [t.tolist() for t in tensors], randoms, config
+
+model = wrapped(); opt = torch.optim.Adam(model.parameters())
+"""
+
+
+@pytest.fixture(scope="module")
+def two(pair):
+    pair.ddp(SETUP + "train(model, opt, 2)")
+    return pair
+
+
+def profile(two):
+    return two.value("_dn.current().profile().to_dict()")
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 9)), max_size=6))
+def test_covered_time_counts_each_moment_once(pairs):
+    moments = {moment for start, length in pairs for moment in range(start, start + length)}
+    assert covered(Span("", start, start + length) for start, length in pairs) == len(moments)
+
+
+def test_on_a_device_spans_are_when_the_kernels_ran():
+    node = "autograd::engine::evaluate_function: CompiledFunctionBackward"
+    host = [(f"{MARK}2", 0, 0), (node, 2, 3), ("c10d::allreduce_", 3.1, 3.2), (node, 4, 5)]
+    host += [("c10d::allreduce_", 4.8, 4.9)]
+    kernels = [("gemm", 10, 20, 1), ("gemm", 20, 30, 2.5), ("ncclDevKernel", 30, 38, 3.15)]
+    kernels += [("gemm", 30, 40, 4.5), ("ncclDevKernel", 40, 47, 4.85)]
+    [step] = steps([Event(*each) for each in host + kernels], splits=2, buckets=2)
+    assert step.of("split") == [Span("split", 20, 30, 1), Span("split", 30, 40, 0)]
+    times = times_of(step)
+    assert (times.step_ms, times.hidden_comm_ms, times.exposed_comm_ms) == (37, 8, 7)
+
+
+def test_a_profile_names_the_slow_rank_and_has_every_form(two):
+    assert "There is no profile" in two.fail("_dn.current().profile()", "ClusterError").traceback
+    cell = two.ddp("train(model, opt, 30, pause=0.08 * rank)", "--profile")
+    found = profile(two)
+    assert (found["steps"], found["straggler"], found["model"]) == (20, 1, "model")
+    assert "wait for rank 1" in found["advice"]
+    assert 'data-link="bucket 2"' in cell.bundles("text/html")[0]
+    assert two.run("_dn.current().profile().plot()").bundles("image/png")
+    two.run("for name in ('p.json', 'p.html'): _dn.current().profile().save(name)")
+    events = json.loads((two.cwd / "p.json").read_text())["traceEvents"]
+    first = [e for e in events if e["ph"] == "X" and e["pid"] == 1 and e["args"]["step"] == 1]
+    assert {e["name"] for e in first} - {"collective"} == {
+        *("forward", "backward", "optimizer"),
+        *(f"{kind} {number}" for kind in ("split", "bucket") for number in range(3)),
+    }
+    assert "wait for rank 1" in (two.cwd / "p.html").read_text()
+
+
+def test_a_profile_skips_compiles_and_changes_nothing(two):
+    run = """
+        torch.manual_seed(rank); random.seed(0); numpy.random.seed(0)
+        fresh, calls = wrapped(), []
+        def hook(_, bucket):
+            calls.append(bucket.index())
+            return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda f: f.value()[0])
+        fresh.register_comm_hook(None, hook)
+        sgd = torch.optim.SGD(fresh.parameters(), 0.01)
+        train(fresh, sgd, 3); whole, x = x, x[:8]; train(fresh, sgd, 3); x = whole
+        result = len(calls), fresh.module.layers[0].bias.tolist()"""
+    two.ddp(run)
+    expected = two.values("result")
+    two.ddp(run, "--profile")
+    assert two.values("result") == expected
+    assert profile(two)["steps"] == 4
+    assert two.values("torch.autograd._profiler_enabled()") == [False] * 2
+    assert "No step was profiled" in two.ddp("pass", "--profile").text
+    two.fail("%%ddp --profile\ntrain(model, opt, 2); 1 / 0")
+    assert two.values("torch.autograd._profiler_enabled()") == [False] * 2
+
+
+WRONG = """
+def wrong(gm, inputs):
+    for node in gm.graph.nodes:
+        if node.target == 'tanh' and {condition}: node.target = 'sin'
+    gm.recompile()
+    return gm
+"""
+
+
+@pytest.mark.parametrize(
+    ("condition", "wrapping", "fine_unsplit"),
+    [
+        ("True", "torch.compile(nn.parallel.DistributedDataParallel(Net()), backend=wrong)", False),
+        ("torch._dynamo.config.optimize_ddp", "wrapped(wrong)", True),
+    ],
+)
+def test_check_catches_a_wrong_backend(two, condition, wrapping, fine_unsplit):
+    cell = two.ddp(WRONG.format(condition=condition) + f"found = dn.check({wrapping}, step); found")
+    ours, theirs = two.values("found.to_dict()")
+    assert ours == theirs
+    assert (ours["ok"], ours["ok_without_ddp_optimizer"]) == (False, fine_unsplit)
+    assert {d["name"]: d["split"] for d in ours["differences"]}["layers.0.weight"] == 0
+    assert ("goes away" if fine_unsplit else "stays") in cell.text
+
+
+def test_check_blames_a_step_that_changes_and_refuses_a_wrong_one(two):
+    two.ddp(
+        "import itertools; n = itertools.count(1); found = dn.check(model, lambda m: step(m) * next(n))"
+    )
+    assert two.values("(found.ok, found.to_dict()['repeatable'])") == [(False, False)] * 2
+    for call, words in {
+        "check(model, lambda m: step(m).item())": "must return the loss",
+        "check(model, 3)": "needs a function",
+        "tune(model, step, caps=[0])": "caps=[0]",
+    }.items():
+        assert words in two.fail(f"%%ddp\ndn.{call}").traceback
+
+
+def test_check_passes_bert_with_dropout_under_inductor_in_one_process():
+    code = """
+import torch, transformers as t, ddp_notebook as dn
+config = t.BertConfig(vocab_size=99, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=64)
+ids = torch.randint(99, (2, 8))
+print(dn.check(t.BertForMaskedLM(config), lambda m: m(ids, labels=ids).loss))"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith("OK: ")
+
+
+def test_check_and_tune_leave_everything_as_it_was(two):
+    two.ddp("train(model, opt, 1); before = everything()")
+    two.ddp("""
+        def low(m):
+            with torch.autocast('cpu'): return step(m)
+        checked, tuned = dn.check(model, low), dn.tune(model, step, caps=[0.25])""")
+    cell = two.begin("""%%ddp
+        def slow(m):
+            print('ready'); time.sleep(0.2)
+            return step(m)
+        dn.tune(model, slow)""").wait_for("ready")
+    two.interrupt()
+    assert cell.finish().error["ename"] == "KeyboardInterrupt"
+    assert two.values("(checked.ok, everything() == before)") == [(True, True)] * 2
+    ours, theirs = two.values("(tuned.best, tuned.to_dict())")
+    assert ours == theirs
+    assert [way["label"] for way in ours[1]["ways"]] == [
+        "eager",
+        "compiled, one split",
+        "compiled, 0.25 MiB",
+    ]
+    assert two.ddp("train(model, opt, 2)").lines == []
+    two.ddp("train(best := dn.wrap(Net(), **tuned.best), torch.optim.SGD(best.parameters()), 1)")
+
+
+def test_tune_says_what_is_within_noise():
+    rounds = {"a": (10, 12, 10, 12), "b": (12, 10.5, 12, 10.5), "c": (20, 22, 21, 22)}
+    report = Tuning([Timing(label, {"bucket_cap_mb": 5}, own) for label, own in rounds.items()])
+    assert "Fastest: a. Its lead over b is within noise." in repr(report)
+    assert "model = ddp_notebook.wrap(model, bucket_cap_mb=5)" in repr(report)
+    assert len(report.plot().axes[0].patches) == 3
