@@ -47,6 +47,7 @@ bench: $(READY)
 	PYTHONPATH="$(abspath $(VENV)/peers)" $(BIN)/python benchmarks/peers.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/explorer.py
+	if [ $$(id -u) = 0 ]; then $(BIN)/python benchmarks/overlap.py; else echo "overlap.py needs root"; fi
 
 node_modules: package.json
 	npm install --silent

@@ -64,6 +64,14 @@ def test_log_does_not_synchronise(one, cuda):
     assert one.value("_dn.current().metrics().to_dict()['late']['mean']") == [3]
 
 
+def test_profile_and_check(one):
+    one.ddp("train(model, opt, 5)", "--profile")
+    found = one.value("_dn.current().profile().to_dict()")
+    assert found["steps"] == 5
+    assert 0 < found["compute_ms"] <= found["step_ms"]
+    assert one.values("dn.check(model, lambda m: m(fixed).square().mean()).ok") == [True]
+
+
 def test_abort_and_a_new_group(one):
     before = one.values("compiles()")
     one.ddp("import weakref; old = weakref.ref(dist.group.WORLD)")

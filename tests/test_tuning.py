@@ -36,7 +36,8 @@ def train(model, opt, n, pause=0):
         time.sleep(pause); opt.zero_grad(); step(model).backward(); opt.step()
 
 def everything():
-    tensors = [*model.state_dict().values(), *(p.grad for p in model.parameters()), torch.get_rng_state()]
+    tensors = [*model.state_dict().values(), *(p.grad for p in model.parameters())]
+    tensors.append(torch.get_rng_state())
     tensors += [t for state in opt.state.values() for t in state.values()]
     randoms = random.getstate(), numpy.random.get_state()[1].tolist(), numpy.random.get_state()[2]
     config = torch._dynamo.config.optimize_ddp, torch._inductor.config.fallback_random
@@ -48,6 +49,7 @@ model = wrapped(); opt = torch.optim.Adam(model.parameters())
 
 @pytest.fixture(scope="module")
 def two(pair):
+    pair.run("import ddp_notebook as _dn")
     pair.ddp(SETUP + "train(model, opt, 2)")
     return pair
 
@@ -98,7 +100,8 @@ def test_a_profile_skips_compiles_and_changes_nothing(two):
         fresh, calls = wrapped(), []
         def hook(_, bucket):
             calls.append(bucket.index())
-            return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda f: f.value()[0])
+            work = dist.all_reduce(bucket.buffer(), async_op=True)
+            return work.get_future().then(lambda f: f.value()[0])
         fresh.register_comm_hook(None, hook)
         sgd = torch.optim.SGD(fresh.parameters(), 0.01)
         train(fresh, sgd, 3); whole, x = x, x[:8]; train(fresh, sgd, 3); x = whole
@@ -140,9 +143,7 @@ def test_check_catches_a_wrong_backend(two, condition, wrapping, fine_unsplit):
 
 
 def test_check_blames_a_step_that_changes_and_refuses_a_wrong_one(two):
-    two.ddp(
-        "import itertools; n = itertools.count(1); found = dn.check(model, lambda m: step(m) * next(n))"
-    )
+    two.ddp("n = iter(range(1, 9)); found = dn.check(model, lambda m: step(m) * next(n))")
     assert two.values("(found.ok, found.to_dict()['repeatable'])") == [(False, False)] * 2
     for call, words in {
         "check(model, lambda m: step(m).item())": "must return the loss",
@@ -155,7 +156,9 @@ def test_check_blames_a_step_that_changes_and_refuses_a_wrong_one(two):
 def test_check_passes_bert_with_dropout_under_inductor_in_one_process():
     code = """
 import torch, transformers as t, ddp_notebook as dn
-config = t.BertConfig(vocab_size=99, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=64)
+config = t.BertConfig(
+    vocab_size=99, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=64
+)
 ids = torch.randint(99, (2, 8))
 print(dn.check(t.BertForMaskedLM(config), lambda m: m(ids, labels=ids).loss))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith("OK: ")
