@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
 TESTS ?=
+# Two files at a time, since much of a test is waiting.
+PARALLEL ?= -n 2 --dist loadfile
 NEWEST_PYTHON ?= 3.15
 MATRIX ?= .matrix
 
@@ -23,7 +25,7 @@ lab: $(READY)
 	$(BIN)/jupyter lab examples/quickstart.ipynb
 
 test: $(READY)
-	$(BIN)/python -m pytest $(TESTS)
+	$(BIN)/python -m pytest $(PARALLEL) $(TESTS)
 
 # Installs nothing, so that it runs offline: it takes .venv if there is one, and else $(PYTHON).
 test-gpu:
@@ -39,7 +41,7 @@ test-newest: PINS := --upgrade-package torch torch "ipykernel>=7"
 test-oldest test-newest: test-%: $(READY)
 	$(BIN)/uv venv --quiet --allow-existing --seed $(SETUP) $(MATRIX)/$*
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(MATRIX)/$* $(PINS) --editable ".[dev]"
-	PATH="$(abspath $(MATRIX)/$*/bin):$$PATH" python -m pytest $(TESTS)
+	PATH="$(abspath $(MATRIX)/$*/bin):$$PATH" python -m pytest $(PARALLEL) $(TESTS)
 
 # jupyter-distributed goes into a folder of its own, since it takes over JupyterLab's kernels.
 bench: $(READY)
