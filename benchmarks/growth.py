@@ -85,7 +85,8 @@ def cells() -> None:
 def printing() -> None:
     seconds = float(os.environ.get("SECONDS_OF_PRINTING", 600))
     loop = (
-        f"from time import time\nend = time() + {seconds}\nwhile time() < end: print(rank, time())"
+        f"import time\nend = time.time() + {seconds}\nwhile time.time() < end:\n"
+        "    for _ in range(20): print(rank, time.time())\n    time.sleep(0.01)"
     )
     with Kernel() as kernel:
         kernel.time(START.format(2))
@@ -94,7 +95,7 @@ def printing() -> None:
         time.sleep(seconds * 0.1)
         before = mebibytes(processes)
         time.sleep(seconds * 0.89)
-        print(f"Printing flat out for {seconds:g} s, after the first tenth: ", end="")
+        print(f"Printing 2,000 lines a second for {seconds:g} s, after the first tenth: ", end="")
         print(change(before, mebibytes(processes)))
         cell.join()
 
