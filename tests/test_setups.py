@@ -25,7 +25,9 @@ SourceFileLoader.get_code = renamed
 
 TRAIN = """
 import ddp_notebook as dn
-model = dn.wrap(torch.nn.Linear(2, 1), compile={'backend': 'eager'})
+class Line(torch.nn.Linear):
+    def forward(self, x): return x @ self.weight.T + self.bias
+model = dn.wrap(Line(2, 1), compile={'backend': 'eager'})
 opt = torch.optim.SGD(model.parameters(), 0.1)
 for _ in range(20):
     opt.zero_grad(); loss = model(torch.ones(2) + rank).square().sum(); loss.backward(); opt.step()
