@@ -358,6 +358,8 @@ for net.scale in (1.0, 0.5, 0.25): steps(model, 1)"""
     ],
 )
 def test_known_failures_get_a_hint_and_break_nothing(pair, code, hint):
+    if code is SCALAR and pair.values("torch.__version__ >= (2, 16)")[0]:
+        pytest.skip("torch 2.16 compiles this")
     pair.ddp("torch._dynamo.reset()")
     assert hint in pair.fail(f"%%ddp\n{code}").traceback.partition("Hint:")[2]
     pair.ddp("model = torch.compile(DDP(MLP()), **QUICK); steps(model)")

@@ -137,7 +137,10 @@ class Explorer {
       const carried = !parameters.length || buckets.has(Number(ribbon.dataset.bucket));
       ribbon.classList.toggle("ddpx-chosen", carried && splits.has(Number(ribbon.dataset.split)));
     }
-    const links = [...[...splits].map((n) => `split ${n}`), ...[...buckets].map((n) => `bucket ${n}`)];
+    const links = [
+      ...[...splits].map((n) => `split ${n}`),
+      ...[...buckets].map((n) => `bucket ${n}`),
+    ];
     for (const timeline of document.querySelectorAll(".ddpn-timeline")) {
       if (timeline.dataset.model !== this.model.name) continue;
       for (const bar of timeline.querySelectorAll("[data-link]")) {
