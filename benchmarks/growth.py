@@ -24,7 +24,9 @@ def roles(kernel: Kernel) -> dict[str, psutil.Process]:
 
 
 def mebibytes(processes: dict[str, psutil.Process]) -> dict[str, float]:
-    return {name: process.memory_info().rss / 2**20 for name, process in processes.items()}
+    """Resident memory, without the pages of files, which the system takes back as it pleases."""
+    found = {name: process.memory_info() for name, process in processes.items()}
+    return {name: (each.rss - getattr(each, "shared", 0)) / 2**20 for name, each in found.items()}
 
 
 def change(before: dict[str, float], after: dict[str, float]) -> str:
