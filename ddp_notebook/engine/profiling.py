@@ -87,7 +87,7 @@ def _compile_count() -> int:
 
 
 def _events(session: Any) -> list[tracing.Event]:
-    """The raw events. The profiler's own list of them takes a hundred times as long to build."""
+    """The raw events. The profiler's own list of them is slow to build."""
     raw = session.profiler.kineto_results.events()
     origin = min((event.start_ns() for event in raw), default=0)
     # A kernel has the id of the runtime call that queued it.

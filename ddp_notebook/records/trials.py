@@ -13,6 +13,11 @@ class Difference:
     tolerance: float
     split: int | None = None
 
+    @property
+    def too_large(self) -> bool:
+        """Whether it is more than rounding."""
+        return self.error > self.tolerance
+
 
 @dataclass(frozen=True)
 class Timing:

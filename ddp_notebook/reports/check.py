@@ -24,7 +24,7 @@ class Check(Report):
     ) -> None:
         self._compared, self._compiled = compared, compiled
         self._repeatable, self._unsplit_ok = repeatable, unsplit_ok
-        self._failed = [each for each in compared if each.error > each.tolerance]
+        self._failed = [each for each in compared if each.too_large]
         self.ok = compiled and not self._failed
 
     def __bool__(self) -> bool:

@@ -43,15 +43,12 @@ def check(model: torch.nn.Module, step: Step) -> Check:
             return _worst(trials.gathered(list(_compare(eager, run)))), run
 
         found, run = differences(trials.compile_options)
-        failed = [each for each in found if each.error > each.tolerance]
         repeatable = unsplit_ok = None
-        if failed:
-            repeatable = all(d.error <= d.tolerance for d in differences(False)[0])
+        if any(each.too_large for each in found):
+            repeatable = not any(d.too_large for d in differences(False)[0])
         if repeatable:
             with torch._dynamo.config.patch(optimize_ddp=False):
-                unsplit_ok = all(
-                    d.error <= d.tolerance for d in differences(trials.compile_options)[0]
-                )
+                unsplit_ok = not any(d.too_large for d in differences(trials.compile_options)[0])
         homes = trials.gathered(run.homes)[0]
         found = [replace(each, split=homes.get(each.name)) for each in found]
         return Check(found, all(trials.gathered(run.compiled)), repeatable, unsplit_ok)

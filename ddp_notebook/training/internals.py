@@ -82,6 +82,12 @@ def active_ddp() -> DistributedDataParallel | None:
     return ddp
 
 
+def switches_on(ddp: Any) -> list[str]:
+    """DDP's keywords that are off by default, and that this wrapper has on."""
+    names = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
+    return [name for name in names if getattr(ddp, name, False)]
+
+
 def bucket_caps(ddp: Any) -> tuple[int, ...]:
     """The caps that the user asked for, in bytes, from the bucket sent first. The last repeats."""
     if caps := getattr(ddp, "bucket_bytes_cap_list", None):

@@ -10,8 +10,6 @@ from ddp_notebook.records.splits import Bucket, Graph, ModelSplits, Parameter
 from ddp_notebook.training import capture, dynamo, internals, watching
 from ddp_notebook.training.graphs import value_text
 
-_DDP_SWITCHES = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
-
 
 def record(watched: watching.Watched, name: str | None, *, compiled_outside: bool) -> ModelSplits:
     """The latest forward's graphs beside the reducer's buckets."""
@@ -115,5 +113,5 @@ def _named(call: capture.GraphCall, names: Mapping[int, str], settings: object) 
 def _wrap_arguments(ddp: Any) -> str:
     options = getattr(ddp, "_compile_options", {})
     shown = ", ".join(f"{key!r}: {getattr(v, '__name__', repr(v))}" for key, v in options.items())
-    switches = "".join(f", {name}=True" for name in _DDP_SWITCHES if getattr(ddp, name))
+    switches = "".join(f", {name}=True" for name in internals.switches_on(ddp))
     return (f", compile={{{shown}}}" if shown else "") + switches

@@ -15,7 +15,6 @@ from ddp_notebook.training import internals, process, watching
 from ddp_notebook.training.wrapping import unwrap, wrap
 
 Step = Callable[[Any], torch.Tensor]
-_SWITCHES = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
 
 
 class Trials(contextlib.ExitStack):
@@ -48,7 +47,7 @@ class Trials(contextlib.ExitStack):
     @property
     def switches(self) -> dict[str, Any]:
         """The DDP keywords that the user's wrapper was given, apart from its caps and its group."""
-        found = {name: True for name in _SWITCHES if getattr(self._ddp, name, False)}
+        found = dict.fromkeys(internals.switches_on(self._ddp), True)
         return found | (
             {} if getattr(self._ddp, "broadcast_buffers", True) else {"broadcast_buffers": False}
         )

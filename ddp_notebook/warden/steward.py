@@ -125,7 +125,7 @@ class Steward:
 def _load(order: Load) -> Loaded:
     os.environ.update(order.env)
     family.move_to(order.cwd, order.path)
-    gc.disable()  # imports make little garbage, and collecting takes a sixth of their time
+    gc.disable()  # imports make little garbage, and collecting slows them
     try:
         import_module("ddp_notebook.engine.main")
         return Loaded(_probe())
