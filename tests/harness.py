@@ -35,6 +35,11 @@ def alive(processes):
     return [process for process in processes if running(process)]
 
 
+def connections(process):
+    """A process's TCP and UDP sockets."""
+    return [each for each in psutil.net_connections() if each.pid == process.pid]
+
+
 @dataclass
 class Cell:
     """One execution, and its outputs so far."""

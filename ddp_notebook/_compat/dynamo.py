@@ -175,7 +175,10 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 def backend_of(compiled: Any) -> Any:
     """The backend, with its options, of a module that `torch.compile` returned."""
-    return torch._dynamo.eval_frame.innermost_backend(compiled.dynamo_ctx.callback)
+    frames, callback = _module("eval_frame"), compiled.dynamo_ctx.callback
+    if hasattr(frames, "innermost_backend"):
+        return frames.innermost_backend(callback)
+    return frames.innermost_fn(callback, "_torchdynamo_orig_backend")  # torch 2.10
 
 
 def missing_cpp_compiler() -> bool:

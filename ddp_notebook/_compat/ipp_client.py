@@ -1,7 +1,6 @@
 """The notebook's side of ipyparallel: the controller's options and files, and its direct queue."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +47,3 @@ class DirectQueue:
 def retry_slowly() -> None:
     """Keep ipyparallel's sockets from trying ten times a second for the scheduler we leave out."""
     zmq.Context.instance().setsockopt(zmq.RECONNECT_IVL_MAX, 60_000)
-
-
-def slurm_launcher(run: Callable[[list[str], Any], str], **traits: Any) -> Any:
-    """ipyparallel's `SlurmLauncher`, which runs sbatch and scancel with `run(command, env)`."""
-    from ipyparallel.cluster.launcher import SlurmLauncher
-
-    launcher = SlurmLauncher(**traits)
-    launcher._run_command = lambda command, env=None: run(command, env)
-    return launcher

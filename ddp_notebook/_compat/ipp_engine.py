@@ -19,16 +19,6 @@ Attach = Callable[[Any, Callable[[bytes], object]], None]
 Handle = Callable[[bytes], Coroutine[Any, Any, None]]
 
 
-class _Kernel(IPythonParallelKernel):  # type: ignore[misc]
-    """Does not swap the SIGINT handler round each message, so no Interrupt lands in its code."""
-
-    def pre_handler_hook(self) -> None:
-        pass
-
-    def post_handler_hook(self) -> None:
-        pass
-
-
 def run(
     info: dict[str, Any], name: str, folder: str, shell: type, attach: Attach, handle: Handle
 ) -> None:
@@ -47,14 +37,25 @@ def run(
     async def receive(stream: object, ident: object, message: dict[str, Any]) -> None:
         await start(message["buffers"][0])
 
-    class Engine(ipyparallel.engine.app.IPEngine):  # type: ignore[misc]
-        def redirect_output(self, iopub_socket: object) -> None:
-            """Leave stdout alone. This is also the first step at which the kernel exists."""
+    class Kernel(IPythonParallelKernel):  # type: ignore[misc]
+        shell_class = Type(shell)
+
+        def start(self) -> Any:
             del os.environ["IPYTHONDIR"]
             os.environ.update({} if users_folder is None else {"IPYTHONDIR": users_folder})
-            loop = self.loop.asyncio_loop
-            attach(self.kernel.shell, functools.partial(loop.call_soon_threadsafe, start))
-            self.kernel.shell_handlers[ipp_client.REQUEST_TYPE] = receive
+            loop = asyncio.get_running_loop()
+            attach(self.shell, functools.partial(loop.call_soon_threadsafe, start))
+            self.shell_handlers[ipp_client.REQUEST_TYPE] = receive
+            return super().start()
+
+        def pre_handler_hook(self) -> None:
+            """Leave the SIGINT handler alone, so that no Interrupt lands in the kernel's code."""
+
+        def post_handler_hook(self) -> None:
+            pass
+
+    class Engine(ipyparallel.engine.app.IPEngine):  # type: ignore[misc]
+        out_stream_factory = display_hook_factory = None  # the nanny reads stdout
 
         def _signal_stop(self, *_: object) -> None:
             self.loop.asyncio_loop.call_soon_threadsafe(sys.exit)
@@ -62,7 +63,7 @@ def run(
     # IPython makes ~/.ipython, whatever its options say, unless this is set while it starts.
     os.environ["IPYTHONDIR"] = folder
     ipp_client.retry_slowly()
-    ipyparallel.engine.app.Kernel = type("Kernel", (_Kernel,), {"shell_class": Type(shell)})
+    ipyparallel.engine.app.Kernel = Kernel
     engine = Engine.instance(connection_info_env=json.dumps(info), ident=name)
     options = [f"--profile-dir={os.path.join(folder, name)}", "--IPEngine.auto_create=True"]
     options += ["--log-level=CRITICAL", "--timeout=120", "--HistoryManager.enabled=False"]

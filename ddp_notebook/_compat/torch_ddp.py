@@ -14,6 +14,7 @@ _SWITCHES = ["find_unused_parameters", "static_graph", "gradient_as_bucket_view"
 _SWITCHES += ["skip_all_reduce_unused_params", "batched_grad_copy", "lazy_bucket_allocation"]
 # Where the reducer takes its first buckets, their caps, and the caps for its rebuild.
 _FIRST_BUCKETS, _FIRST_CAPS, _REBUILD_CAPS = 1, 2, 12
+_CAP, _FIRST_CAP = 5, 9  # the only two that torch 2.10 rebuilds with
 _AWAITED = re.compile(r"indices which did not receive grad for rank \d+: ([\d ]+)")
 
 
@@ -72,6 +73,11 @@ def bucket_caps(ddp: Any) -> tuple[int, ...]:
     return (*first, ddp.bucket_bytes_cap)
 
 
+def takes_cap_list() -> bool:
+    """Whether each bucket can have a cap of its own, as from torch 2.11."""
+    return torch.__version__ >= "2.11.0a0"
+
+
 @contextlib.contextmanager
 def bucketed(caps: Sequence[int] | None, layout: Sequence[Sequence[int]] | None) -> Iterator[None]:
     """Have a reducer made in the block start with this layout, and rebuild with these caps.
@@ -82,7 +88,11 @@ def bucketed(caps: Sequence[int] | None, layout: Sequence[Sequence[int]] | None)
 
     def make(*arguments: Any, **keywords: Any) -> Any:
         changed = list(arguments)
-        if caps and len(changed) > _REBUILD_CAPS and type(changed[_REBUILD_CAPS]) is list:
+        if caps and not takes_cap_list():
+            # The last bucket is whatever is left, so it needs no cap of its own.
+            changed[_FIRST_CAP] = caps[0]
+            changed[_CAP] = max(changed[_CAP], min(caps[1:-1], default=caps[-1]))
+        elif caps and len(changed) > _REBUILD_CAPS and type(changed[_REBUILD_CAPS]) is list:
             changed[_REBUILD_CAPS] = list(caps)
         if layout:
             changed[_FIRST_BUCKETS] = list(map(list, layout))

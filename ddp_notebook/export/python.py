@@ -8,7 +8,7 @@ import tokenize
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from IPython.core.inputtransformer2 import TransformerManager
+from ddp_notebook._compat import ipython
 
 FLAG = "# CHECK:"
 _TRANSPARENT = ("time", "capture")  # magics that only watch the code that they are given
@@ -25,7 +25,7 @@ class Translation:
 
 def translate(cell: str) -> Translation:
     """Translate a cell. Its text is kept, but for statements that a script must not have."""
-    source = TransformerManager().transform_cell(cell)
+    source = ipython.transformer().transform_cell(cell)
     lines = io.StringIO(source, newline=None).readlines()
     result, tree = Translation(""), ast.parse(source)
     statements = (node for node in ast.walk(tree) if isinstance(node, ast.stmt))

@@ -4,12 +4,11 @@ import contextlib
 import re
 from collections.abc import Iterable
 
-from IPython.core import completer
-from IPython.core.completer import CompletionContext, SimpleCompletion
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 import ddp_notebook as dn
+from ddp_notebook._compat import ipython
 from ddp_notebook.cluster.config.settings import numbers
 from ddp_notebook.magics import flags
 from ddp_notebook.magics.auto import Auto, is_plain
@@ -20,36 +19,26 @@ _MAGIC = re.compile(r"\s*(%%?)ddp\s")
 
 
 def register(shell: InteractiveShell, auto: Auto) -> None:
-    @completer.context_matcher(identifier="ddp_notebook", priority=10)  # type: ignore[untyped-decorator]
-    def match(context: CompletionContext) -> completer.SimpleMatcherResult:
-        found = None
+    def complete(code: str, cursor: int) -> Completions | None:
         with contextlib.suppress(Refusal, UsageError):
-            found = _complete(shell, auto, context)
-        if found is None:
-            return {"completions": [], "suppress": False}
-        offered = [SimpleCompletion(text, type=kind) for text, kind in found.kinds.items()]
-        return {"completions": offered, "matched_fragment": found.typed, "suppress": True}
+            return _complete(shell, auto, code, cursor)
+        return None
 
-    matchers = shell.Completer.custom_matchers
-    matchers[:] = [m for m in matchers if getattr(m, "__module__", "") != __name__] + [match]
+    ipython.add_completer(shell, complete)
 
 
-def _complete(
-    shell: InteractiveShell, auto: Auto, context: CompletionContext
-) -> Completions | None:
-    before, lines = context.text_until_cursor, context.full_text.split("\n")
+def _complete(shell: InteractiveShell, auto: Auto, code: str, cursor: int) -> Completions | None:
+    *above, before = code[:cursor].split("\n")
     if magic := _MAGIC.match(before):
         return _on_magics_line(shell, before[magic.end() :], is_cell=magic[1] == "%%")
-    first = next((number for number, line in enumerate(lines) if line.strip()), 0)
-    head, rank = lines[first].split(), 0
-    if head[:1] == ["%%ddp"] and context.cursor_line > first:
-        if ranks := flags.COMMANDS["%%ddp"].parse(flags.split(lines[first])[1:])["ranks"]:
+    head, rank = next(filter(str.strip, above), ""), 0
+    if head.split()[:1] == ["%%ddp"]:
+        if ranks := flags.COMMANDS["%%ddp"].parse(flags.split(head)[1:])["ranks"]:
             rank = min(numbers(ranks, "--ranks"))
-        lines[first] = ""
-    elif not (auto.on and is_plain(context.full_text)):
+        code, cursor = code.replace(head, "", 1), cursor - len(head)
+    elif not (auto.on and is_plain(code)):
         return None
-    cursor = sum(len(line) + 1 for line in lines[: context.cursor_line]) + len(before)
-    return dn.current().complete("\n".join(lines), cursor, rank=rank)
+    return dn.current().complete(code, cursor, rank=rank)
 
 
 def _on_magics_line(shell: InteractiveShell, text: str, *, is_cell: bool) -> Completions | None:

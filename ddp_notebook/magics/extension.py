@@ -8,6 +8,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from ddp_notebook import logs
+from ddp_notebook._compat import ipython
 from ddp_notebook.cluster.rpc.keyboard import interruption, interrupts_after_imports
 from ddp_notebook.export.journal import Journal
 from ddp_notebook.magics import auto, completion, flags
@@ -82,7 +83,4 @@ class DDPMagics(Magics):
     def _begin_cell(self, info: Any) -> None:
         self._auto.begin_cell(info)
         if info.store_history:  # else it is one that a magic or the front end runs
-            deleted = []
-            with contextlib.suppress(AttributeError, KeyError):
-                deleted = self._shell.kernel.get_parent()["metadata"]["deletedCells"]  # type: ignore[attr-defined]
-            self._journal.begin_cell(info.cell_id, deleted)
+            self._journal.begin_cell(*ipython.cell_ids(self._shell, info))

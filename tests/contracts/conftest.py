@@ -16,6 +16,7 @@ class Layers(nn.Sequential):
 def group(monkeypatch):
     """A default Gloo group of this process alone."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "512")  # in torch 2.10 the recorder is off without
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield dist.group.WORLD
     if dist.is_initialized():

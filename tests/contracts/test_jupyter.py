@@ -9,6 +9,7 @@ import subprocess
 import sys
 from unittest.mock import Mock
 
+import ipykernel.comm
 import pytest
 import zmq
 from harness import until
@@ -79,7 +80,6 @@ def test_a_request_reaches_our_shell_through_the_controller(tmp_path):
     ("kind", "name"),
     [
         (hub.Hub, "dispatch_monitor_traffic"),
-        (app.IPEngine, "redirect_output"),
         (app.IPEngine, "_signal_stop"),
         (IPythonParallelKernel, "pre_handler_hook"),
         (IPythonParallelKernel, "post_handler_hook"),
@@ -98,20 +98,6 @@ def test_ipyparallels_sockets_come_from_the_shared_context(monkeypatch):
     assert "Context.instance()" in inspect.getsource(app)
 
 
-def test_the_slurm_launcher_runs_its_commands_through_us(tmp_path):
-    run = Mock(return_value="42")
-    traits = {
-        "batch_template": "#!/bin/sh\ntrue",
-        "work_dir": str(tmp_path),
-        "profile_dir": str(tmp_path),
-    }
-    launcher = ipp_client.slurm_launcher(run, **traits)
-    launcher.start()
-    launcher.stop()
-    assert [call.args[0][0] for call in run.call_args_list] == ["sbatch", "scancel"]
-    assert run.call_args.args[0][-1] == "42"
-
-
 @pytest.mark.parametrize(
     "kind", [shell.RankShell, shell._Publisher, shell._ResultHook, shell._Compiler]
 )
@@ -122,14 +108,15 @@ def test_what_the_shell_overrides_exists_in_ipython(kind):
     assert [name for name in methods if not hasattr(kind.__base__, name)] == []
 
 
-def test_a_widget_proxy_keeps_the_state_and_forwards_the_front_ends_changes():
+def test_a_widget_proxy_keeps_the_state_and_forwards_the_front_ends_changes(monkeypatch):
+    monkeypatch.setattr(ipykernel.comm.Comm, "send", Mock())  # an old one needs a kernel for it
     state = {"_model_name": "IntSliderModel", "value": 1}
     data = {"state": state, "buffer_paths": [["blob"]]}
     forward = Mock()
     proxy = widget_proxy.WidgetProxy(WidgetMessage("comm_open", "id", data, (b"x",)), forward)
     assert (proxy.model_id, proxy._model_name) == ("id", "IntSliderModel")
     change = {"method": "update", "state": {"value": 2}}
-    proxy.comm.handle_msg({"content": {"data": change}, "buffers": []})
+    proxy.comm._msg_callback({"content": {"data": change}, "buffers": []})
     forward.assert_called_once_with(WidgetMessage("comm_msg", "id", change, ()))
     assert proxy.get_state() == {**state, "value": 2, "blob": b"x"}
     proxy.close()

@@ -19,7 +19,6 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import TYPE_CHECKING, Any
 
-from ddp_notebook._compat import ipp_client
 from ddp_notebook.cluster.config.environment import read_at_exec
 from ddp_notebook.records.errors import ArgumentError, ClusterError
 from ddp_notebook.records.launch import BOOT_VARIABLE, Settings
@@ -95,12 +94,14 @@ class Command(Launch):
 
 
 class SlurmJob(Launch):
-    """A batch job, submitted and cancelled by ipyparallel's launcher."""
+    """A batch job, whose script and commands come from ipyparallel's launcher."""
 
     def __init__(self, launcher: "SlurmLauncher") -> None:
         self._launcher = launcher
         self._state, self._asked = "", -_QUEUE_SECONDS
-        launcher.start()
+        # Its own `start` and `stop` hide Slurm's messages, and hand on the notebook's own job.
+        launcher.write_batch_script(1)
+        launcher.parse_job_id(self._run(launcher.args, launcher.get_env()))
 
     def failure(self) -> str:
         if self._job_state().startswith(("PENDING", "CONFIGURING", "RUNNING")):
@@ -116,7 +117,10 @@ class SlurmJob(Launch):
 
     def stop(self) -> None:
         with contextlib.suppress(ClusterError):
-            self._launcher.stop()
+            self._run([*self._launcher.delete_command, self._launcher.job_id], {})
+
+    def _run(self, argv: Sequence[str], env: Mapping[str, str]) -> str:
+        return _output(argv, _outside_any_job({**os.environ, **env}))
 
     def _job_state(self) -> str:
         if time.monotonic() - self._asked > _QUEUE_SECONDS:
@@ -171,6 +175,8 @@ def through_mpi(boot: Mapping[str, Any], settings: Settings, log: Path) -> Launc
 
 def through_slurm(boot: Mapping[str, Any], settings: Settings, log: Path) -> Launch:
     """Submit a job with an agent on each of its nodes."""
+    from ipyparallel.cluster.launcher import SlurmLauncher
+
     for key, value in _forwarded_options(settings):
         if key == "gpus-per-task" or (key == "ntasks-per-node" and value != "1"):
             print(
@@ -184,8 +190,7 @@ def through_slurm(boot: Mapping[str, Any], settings: Settings, log: Path) -> Lau
         names = [name for name, _ in settings.hosts]
         options |= {"nodes": str(len(names)), "nodelist": ",".join(names)}
     options |= {**dict(_forwarded_options(settings)), "ntasks-per-node": "1", "no-requeue": ""}
-    launcher = ipp_client.slurm_launcher(
-        lambda command, env: _output(command, _outside_any_job(env or os.environ)),
+    launcher = SlurmLauncher(
         work_dir=str(log.parent),
         profile_dir=str(log.parent),
         submit_command=["sbatch", "--parsable"]

@@ -14,6 +14,7 @@ from IPython.core.compilerop import CachingCompiler
 from IPython.core.interactiveshell import ExecutionResult
 from traitlets import Type
 
+from ddp_notebook._compat import ipython
 from ddp_notebook.engine.distributed import scripts
 from ddp_notebook.engine.ipython import tracebacks, widgets
 from ddp_notebook.engine.state.rank_dependence import RankDependence
@@ -48,7 +49,7 @@ class _ResultHook(ZMQShellDisplayHook):
     source = ""
 
     def quiet(self) -> bool:
-        return bool(self.semicolon_at_end_of_expression(self.source))
+        return ipython.ends_with_semicolon(self.source)
 
     def write_format_data(self, format_dict: Any, md_dict: Any = None) -> None:
         _send(format_dict, md_dict)
@@ -85,6 +86,8 @@ class RankShell(ZMQInteractiveShell):
     def init_instance_attrs(self) -> None:
         self.compiler_class = _Compiler
         self.dependence = RankDependence()
+        self.input_transformer_manager = ipython.transformer()
+        ipython.keep_code_names(self)
         super().init_instance_attrs()
 
     def init_user_ns(self) -> None:

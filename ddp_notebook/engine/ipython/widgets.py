@@ -7,10 +7,9 @@ import json
 import sys
 from typing import Any
 
-import comm
-from comm.base_comm import BaseComm
 from jupyter_client.jsonutil import json_default
 
+from ddp_notebook._compat import comms
 from ddp_notebook.engine.ipython import tracebacks
 from ddp_notebook.engine.nanny_link import nanny
 from ddp_notebook.records.messages import Clear, Display, WidgetMessage
@@ -21,13 +20,11 @@ _captures: list["_Capture"] = []
 
 
 def install() -> None:
-    comm.create_comm = _Comm
+    comms.divert(_publish)
 
 
 def receive(message: WidgetMessage) -> None:
-    if target := comm.get_comm_manager().comms.get(message.id):
-        buffers = [memoryview(buffer) for buffer in message.buffers]
-        target.handle_msg({"content": {"data": message.data}, "buffers": buffers})
+    comms.deliver(message.id, message.data, [memoryview(each) for each in message.buffers])
 
 
 def capturing() -> bool:
@@ -44,14 +41,11 @@ def plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=json_default))
 
 
-class _Comm(BaseComm):
-    def publish_msg(
-        self, msg_type: str, data: Any = None, metadata: Any = None, buffers: Any = None, **_: Any
-    ) -> None:
-        if self.target_name == "jupyter.widget" and not sys.is_finalizing():
-            _adapt_output_widget()
-            copies = tuple(map(bytes, buffers or ()))
-            nanny.send(WidgetMessage(msg_type, self.comm_id, plain(data or {}), copies))
+def _publish(target: str, comm_id: str, kind: str, data: Any, buffers: Any) -> None:
+    if target == "jupyter.widget" and not sys.is_finalizing():
+        _adapt_output_widget()
+        copies = tuple(map(bytes, buffers or ()))
+        nanny.send(WidgetMessage(kind, comm_id, plain(data or {}), copies))
 
 
 @functools.cache

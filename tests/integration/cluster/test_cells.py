@@ -4,6 +4,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from harness import connections
 
 
 def test_ranks_start_with_their_names_and_torchruns_variables(pair):
@@ -19,7 +20,7 @@ def test_ranks_start_with_their_names_and_torchruns_variables(pair):
     assert int(env["MASTER_PORT"]) > 0
     assert env["TORCHELASTIC_RUN_ID"]
     assert pair.values("torch.get_num_threads()")[0] == int(env["OMP_NUM_THREADS"])
-    assert pair.values("type(get_ipython().kernel).__mro__[2].__module__")[0].startswith(
+    assert pair.values("type(get_ipython().kernel).__mro__[1].__module__")[0].startswith(
         "ipyparallel"
     )
 
@@ -226,7 +227,7 @@ def test_sockets_are_on_loopback_and_keys_stay_secret(pair):
     listening = [
         connection.laddr.ip
         for process in [pair.process, *descendants]
-        for connection in process.net_connections()
+        for connection in connections(process)
         if connection.status == psutil.CONN_LISTEN
     ]
     assert len(listening) > 10

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 from faults import MODEL, SETUP
-from harness import Kernel, until
+from harness import Kernel, connections, until
 from hosts import Network, require, sh, slurm
 
 pytestmark = pytest.mark.multihost
@@ -101,7 +101,7 @@ def test_what_the_notebook_listens_on_needs_a_key_that_no_command_line_has(four,
     listeners = [
         connection.laddr
         for process in [four.process, *four.descendants()]
-        for connection in process.net_connections()
+        for connection in connections(process)
         if connection.status == psutil.CONN_LISTEN and connection.laddr.ip != "127.0.0.1"
     ]
     assert {address.ip for address in listeners} == {network.ip["notebook"]}

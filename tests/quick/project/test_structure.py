@@ -31,7 +31,7 @@ def test_every_request_has_a_handler_and_a_caller():
 
 def test_the_magics_use_no_private_member_of_another_object():
     magics = "".join(text for path, text in SOURCES.items() if path.parent.name == "magics")
-    assert re.findall(r"(?<!\bself)\._[a-z]\w*", magics) == []
+    assert re.findall(r"(?<!\bself)(?<!from ddp_notebook)\._[a-z]\w*", magics) == []
 
 
 @pytest.mark.parametrize("function", FUNCTIONS + METHODS, ids=lambda each: each.__qualname__)

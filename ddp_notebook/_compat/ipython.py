@@ -1,0 +1,93 @@
+"""What differs between IPython 7, which Colab and Kaggle have, and later versions."""
+
+import contextlib
+import tokenize
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import IPython
+from IPython.core import completer, inputtransformer2
+from IPython.core.displayhook import DisplayHook
+
+from ddp_notebook.records.jobs import Completions
+
+# It gets a cell's code and the cursor's offset in it. None leaves the completion to IPython.
+Complete = Callable[[str, int], Completions | None]
+
+
+def add_completer(shell: Any, complete: Complete) -> None:
+    """Have Tab ask `complete` first. A later call replaces an earlier one's function."""
+    if hasattr(completer, "context_matcher"):
+        _add_matcher(shell.Completer, complete)
+    elif hasattr(shell, "kernel"):  # before IPython 8.6 a matcher does not see the whole cell
+        _wrap_kernel(shell.kernel, complete)
+
+
+def _add_matcher(owner: Any, complete: Complete) -> None:
+    @completer.context_matcher(identifier="ddp_notebook", priority=10)  # type: ignore[untyped-decorator]
+    def match(context: "completer.CompletionContext") -> "completer.SimpleMatcherResult":
+        above = context.full_text.split("\n")[: context.cursor_line]
+        cursor = sum(len(line) + 1 for line in above) + len(context.text_until_cursor)
+        if (found := complete(context.full_text, cursor)) is None:
+            return {"completions": [], "suppress": False}
+        offered = [completer.SimpleCompletion(text, type=k) for text, k in found.kinds.items()]
+        return {"completions": offered, "matched_fragment": found.typed, "suppress": True}
+
+    others = (each for each in owner.custom_matchers if getattr(each, "__module__", "") != __name__)
+    owner.custom_matchers[:] = [*others, match]
+
+
+def _wrap_kernel(kernel: Any, complete: Complete) -> None:
+    def do_complete(code: str, cursor_pos: int | None) -> Any:
+        end = len(code) if cursor_pos is None else cursor_pos
+        if (found := complete(code, end)) is None:
+            return type(kernel).do_complete(kernel, code, cursor_pos)
+        start, matches = end - len(found.typed), sorted(found.kinds)
+        types = [{"start": start, "end": end, "text": m, "type": found.kinds[m]} for m in matches]
+        reply = {"status": "ok", "matches": matches, "cursor_start": start, "cursor_end": end}
+        return {**reply, "metadata": {"_jupyter_types_experimental": types}}
+
+    kernel.do_complete = do_complete
+
+
+def cell_ids(shell: Any, info: Any) -> tuple[str | None, list[str]]:
+    """The front end's id of the cell that is about to run, and those of the cells it has deleted."""
+    metadata: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError, KeyError):  # a terminal has no kernel
+        metadata = shell.kernel.get_parent()["metadata"]
+    on_colab = metadata.get("colab", {}).get("cell_id")
+    return info.cell_id or on_colab, metadata.get("deletedCells", [])
+
+
+def ends_with_semicolon(source: str) -> bool:
+    """Whether IPython would hide the result of this code."""
+    if hasattr(DisplayHook, "semicolon_at_end_of_expression"):
+        return bool(DisplayHook.semicolon_at_end_of_expression(source))
+    history = SimpleNamespace(input_hist_parsed=[source])  # IPython 7 looks only there
+    hook: Any = SimpleNamespace(shell=SimpleNamespace(history_manager=history))
+    return bool(DisplayHook.quiet(hook))
+
+
+def keep_code_names(shell: Any) -> None:
+    """Keep IPython 7.34 from calling a cell's frames "<cell line: 3>" instead of "<module>"."""
+    shell._update_code_co_name = lambda code: code
+
+
+def transformer() -> inputtransformer2.TransformerManager:
+    """A translator from IPython's syntax to Python, which understands ``files = !ls``."""
+    manager = inputtransformer2.TransformerManager()
+    if IPython.version_info < (8, 14):
+        manager.token_transformers.append(_SystemAssign)
+    return manager
+
+
+class _SystemAssign(inputtransformer2.SystemAssign):
+    """Python 3.12 made "!" an operator, and IPython before 8.14 looks for an error token."""
+
+    @classmethod
+    def find(cls, tokens_by_line: list[list[tokenize.TokenInfo]]) -> Any:
+        def as_before(token: tokenize.TokenInfo) -> tokenize.TokenInfo:
+            return token._replace(type=tokenize.ERRORTOKEN) if token.string == "!" else token
+
+        return super().find([list(map(as_before, line)) for line in tokens_by_line])

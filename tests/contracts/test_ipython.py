@@ -1,0 +1,74 @@
+"""The adapters that hide the differences between versions of IPython and of ipykernel."""
+
+from types import SimpleNamespace
+
+import pytest
+from harness import Kernel
+
+from ddp_notebook._compat import ipython
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    with Kernel(tmp_path_factory.mktemp("kernel")) as started:
+        started.run("from ddp_notebook._compat import comms, ipython")
+        yield started
+
+
+COMPLETER = """
+from ddp_notebook.records.jobs import Completions
+def complete(code, cursor):
+    if code.startswith('ours'):
+        return Completions('wo', {f'word{len(code)}_{cursor}': 'keyword'})
+for _ in range(2):
+    ipython.add_completer(get_ipython(), complete)
+wonderful = 1
+"""
+
+
+def test_a_completer_sees_the_whole_cell_and_may_pass(kernel):
+    kernel.run(COMPLETER)
+    assert kernel.completions("ours\n\nx = wo") == ["x = word12_12"]
+    assert kernel.completions("x = wonder") == ["x = wonderful"]
+
+
+def test_a_widgets_messages_are_diverted_and_delivered(kernel):
+    kernel.run("import ipywidgets; sent = []; comms.divert(lambda *given: sent.append(given))")
+    kernel.run("slider = ipywidgets.IntSlider(3); own = slider.model_id")
+    opened = "[(s[0], s[2], s[3]['state']['value']) for s in sent if s[1] == own]"
+    assert kernel.value(opened) == [("jupyter.widget", "comm_open", 3)]
+    kernel.run("comms.deliver(own, {'method': 'update', 'state': {'value': 7}}, [])")
+    assert kernel.value("slider.value") == 7
+
+
+def test_a_cells_frames_keep_pythons_name(kernel):
+    kernel.run("ipython.keep_code_names(get_ipython())")
+    assert kernel.value("sys._getframe().f_code.co_name") == "<module>"
+
+
+@pytest.mark.parametrize(
+    ("metadata", "found"),
+    [
+        ({"cellId": "a", "deletedCells": ["b"]}, ("a", ["b"])),
+        ({"colab": {"cell_id": "c"}}, ("c", [])),
+        ({}, (None, [])),
+    ],
+)
+def test_cell_ids_come_from_either_front_end(kernel, metadata, found):
+    note = "lambda info: globals().update(ids=ipython.cell_ids(get_ipython(), info))"
+    kernel.run(f"get_ipython().events.register('pre_run_cell', {note})")
+    assert kernel.begin("print(ids)", metadata).finish().lines == [repr(found)]
+    assert ipython.cell_ids(object(), SimpleNamespace(cell_id=None)) == (None, [])
+
+
+@pytest.mark.parametrize(
+    ("source", "quiet"), [("x;  # c\n", True), ("x; y", False), ("';'", False)]
+)
+def test_a_semicolon_hides_the_result(source, quiet):
+    assert ipython.ends_with_semicolon(source) is quiet
+
+
+def test_a_commands_output_can_be_assigned():
+    translate = ipython.transformer().transform_cell
+    assert translate("files = !ls -a") == "files = get_ipython().getoutput('ls -a')\n"
+    assert translate("same = a != b\ntext = f'{a!r}'\n") == "same = a != b\ntext = f'{a!r}'\n"
