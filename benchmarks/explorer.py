@@ -11,7 +11,6 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 import ddp_notebook as dn
-from ddp_notebook.views.explorer import pages
 
 MODEL = """
 import ddp_notebook as dn
@@ -27,6 +26,7 @@ model = dn.wrap(Deep(), compile={'backend': 'eager'})
 for _ in range(2):
     model(torch.randn(2, 16, device=device)).sum().backward()
 """
+DRAWN = "document.querySelector('[data-packed]').shadowRoot?.querySelector('[role=treeitem]')"
 PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
 
 
@@ -36,8 +36,7 @@ def main(layers: int) -> None:
         cluster.run(MODEL)
         report = cluster.splits()
     operations = sum(s["ops"] for graph in report.to_dict()["graphs"] for s in graph["splits"])
-    saved = pages.script() + pages.stylesheet() + pages.packed(report._variants)
-    saved += report._repr_html_() + repr(report)
+    saved = report._repr_html_() + repr(report)
     print(f"{operations} operations, {len(saved.encode()) / 1000:.0f} kB in a saved notebook")
 
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
@@ -50,7 +49,7 @@ def main(layers: int) -> None:
             page.goto("about:blank")
             began = time.perf_counter()
             page.goto(path.as_uri())
-            page.wait_for_function("document.querySelector('[role=treeitem]')")
+            page.wait_for_function(DRAWN)
             page.evaluate(PAINTED)
             seconds.append(time.perf_counter() - began)
         rows = page.locator("[role=treeitem]").count()

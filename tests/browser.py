@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -19,23 +20,39 @@ expect.set_options(timeout=DEADLINE * 500)
 
 
 @contextlib.contextmanager
-def jupyter(folder):
-    """Yields a function that opens a new notebook with the given cells."""
-    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    if chromium is None:
+def chromium():
+    path = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    if path is None:
         pytest.skip("no chromium on PATH, and CHROMIUM is not set")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@contextlib.contextmanager
+def jupyter(folder, server="lab", widgets=True):
+    """Yields a function that opens a new notebook with the given cells, or a given document.
+
+    `server` is "lab", or "classic" for Notebook 6. Without `widgets`, lab has no widget manager.
+    """
     token = secrets.token_hex()
     env = {
         **{k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"},
         **{f"JUPYTER_{k}_DIR": str(folder / f".{k}") for k in ("CONFIG", "RUNTIME", "DATA")},
         "JUPYTER_TOKEN": token,
     }
-    options = [
-        *["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--log-level=ERROR"],
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--log-level=ERROR"]
+    lab = [
+        *["-m", "jupyterlab"],
         *["--LabApp.expose_app_in_browser=True", "--JupyterNotebookApp.expose_app_in_browser=True"],
         *["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"],
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
+    with socket.create_server(("127.0.0.1", 0)) as free:  # it tries others if this gets taken
+        options.append(f"--port={free.getsockname()[1]}")
+    if not widgets:
+        off = dict.fromkeys(["@jupyter-widgets/jupyterlab-manager", "anywidget"], True)
+        (path := folder / ".CONFIG/labconfig/page_config.json").parent.mkdir(parents=True)
+        path.write_text(json.dumps({"disabledExtensions": off}))
     settings = folder / ".CONFIG/lab/user-settings/@jupyterlab"
     for plugin, values in {
         "apputils-extension/notification": {"fetchNews": "false"},
@@ -47,37 +64,35 @@ def jupyter(folder):
 
     def port():
         with contextlib.suppress(StopIteration, ValueError):
-            return json.loads(next((folder / ".RUNTIME").glob("jpserver-*.json")).read_text())[
-                "port"
-            ]
+            found = next((folder / ".RUNTIME").glob("??server-*.json"))
+            return json.loads(found.read_text())["port"]
 
-    server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=folder, env=env)
-    try:
+    with contextlib.ExitStack() as stack:
+        browser = stack.enter_context(chromium())
+        command = [sys.executable, *(["-m", "notebook"] if server == "classic" else lab), *options]
+        process = subprocess.Popen(command, cwd=folder, env=env)
+        stack.callback(process.wait, DEADLINE)
+        stack.callback(process.terminate)
         base = f"http://127.0.0.1:{until(port, 'the Jupyter server')}"
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=chromium)
 
-            @contextlib.contextmanager
-            def notebook(name, cells, app="lab"):
-                document = nbformat.v4.new_notebook(
-                    cells=list(map(nbformat.v4.new_code_cell, cells))
-                )
+        @contextlib.contextmanager
+        def notebook(name, cells, app="lab"):
+            document = cells
+            if isinstance(cells, list):
+                document = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)])
                 document.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-                nbformat.write(document, folder / f"{name}.ipynb")
-                page = browser.new_page(viewport={"width": 1200, "height": 1500})
-                route = f"lab/workspaces/{name}/tree" if app == "lab" else "notebooks"
-                page.goto(f"{base}/{route}/{name}.ipynb?token={token}")
-                opened = Notebook(page, folder / f"{name}.ipynb", app)
-                try:
-                    yield opened
-                finally:
-                    page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
-                    page.close()
+            nbformat.write(document, path := folder / f"{name}.ipynb")
+            page = browser.new_page(viewport={"width": 1200, "height": 1500})
+            route = f"lab/workspaces/{name}/tree" if app == "lab" else "notebooks"
+            page.goto(f"{base}/{route}/{name}.ipynb?token={token}")
+            opened = Classic(page, path) if app == "classic" else Notebook(page, path, app)
+            try:
+                yield opened
+            finally:
+                opened.shut_down()
+                page.close()
 
-            yield notebook
-    finally:
-        server.terminate()
-        server.wait(DEADLINE)
+        yield notebook
 
 
 class Notebook:
@@ -115,6 +130,15 @@ class Notebook:
         self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
         return nbformat.read(self.path, 4)
 
+    def reopen(self):
+        """Load the saved notebook again, with a new kernel."""
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        self.page.reload()
+        self.wait_until_idle()
+
+    def shut_down(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget?.sessionContext?.shutdown()")
+
     def theme(self, name):
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")
         expect(self.page.locator("body")).to_have_attribute(
@@ -127,3 +151,43 @@ class Notebook:
             for theme in ("Dark", "Light"):
                 self.theme(theme)
                 (target or self.page).screenshot(path=Path(folder) / f"{name}-{theme.lower()}.png")
+
+
+class Classic:
+    """The same for Notebook 6, which has only a light theme."""
+
+    def __init__(self, page, path):
+        self.page, self.path = page, path
+        self.wait_until_idle()
+
+    def wait_until_idle(self):
+        ready = (
+            "window.Jupyter?.notebook?.kernel?.info_reply?.status && !Jupyter.notebook.kernel_busy"
+        )
+        self.page.wait_for_function(ready, timeout=DEADLINE * 1000)
+
+    def output(self, index):
+        return self.page.locator(".code_cell").nth(index).locator(".output").first
+
+    def run(self, index, wait=True):
+        self.page.evaluate("i => { Jupyter.notebook.get_cell(i).execute() }", index)
+        if wait:
+            prompt = self.page.locator(".code_cell").nth(index).locator(".input_prompt")
+            expect(prompt).to_have_text(re.compile(r"\[\d+\]"))
+        return self.output(index)
+
+    def save(self):
+        self.page.evaluate("Jupyter.notebook.save_notebook().then(() => null)")
+        return nbformat.read(self.path, 4)
+
+    def reopen(self):
+        self.shut_down()
+        self.page.reload()
+        self.wait_until_idle()
+
+    def shut_down(self):
+        self.page.evaluate("new Promise(done => Jupyter.notebook.session.delete(() => done()))")
+
+    def photograph(self, name, target=None):
+        if folder := os.environ.get("SCREENSHOTS"):
+            (target or self.page).screenshot(path=Path(folder) / f"{name}-light.png")

@@ -20,6 +20,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--simulated-gpus", type=int, help="run on a simulated machine with this many GPUs"
     )
+    parser.addoption("--pins", choices=["colab", "kaggle"], help="whose packages these are")
     parser.addoption("--require-gpu", action="store_true", help="fail if torch finds no GPU")
 
 
@@ -33,8 +34,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--simulated-gpus"):
-        unfit = [item for item in items if item.get_closest_marker("simulated")]
+    needs = {
+        "simulated": config.getoption("--simulated-gpus"),
+        "pinned": config.getoption("--pins"),
+        "sandboxed": os.environ.get("SANDBOXED"),
+    }
+    for marker in (name for name, given in needs.items() if not given):
+        unfit = [item for item in items if item.get_closest_marker(marker)]
         config.hook.pytest_deselected(items=unfit)
         items[:] = [item for item in items if item not in unfit]
 

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 import psutil
 from jupyter_client.manager import KernelManager
 
+from ddp_notebook._compat import psutil_process
+
 DEADLINE = int(os.environ.get("DDP_TEST_DEADLINE", 120))
 ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
@@ -87,7 +89,7 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, cwd, env=None):
+    def __init__(self, cwd, env=None, load=True):
         # Over TCP, another process may take a port between its choice and the kernel's bind.
         self._sockets = tempfile.TemporaryDirectory(prefix="kernel-", dir="/tmp")
         self.manager = KernelManager(transport="ipc", ip=os.path.join(self._sockets.name, "ipc"))
@@ -96,11 +98,12 @@ class Kernel:
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(DEADLINE)
-        self.process = psutil.Process(self.manager.provisioner.pid)
+        self.process = psutil_process.process(self.manager.provisioner.pid)
         self.cwd = cwd
         self._cells = {}
         self._displays = {}
-        self.run("%load_ext ddp_notebook")
+        if load:
+            self.run("%load_ext ddp_notebook")
 
     def __enter__(self):
         return self

@@ -52,7 +52,7 @@ def _wrap_kernel(kernel: Any, complete: Complete) -> None:
 
 
 def cell_ids(shell: Any, info: Any) -> tuple[str | None, list[str]]:
-    """The front end's id of the cell that is about to run, and those of the cells it has deleted."""
+    """The front end's id of the cell that is about to run, and the ids of deleted cells."""
     metadata: dict[str, Any] = {}
     with contextlib.suppress(AttributeError, KeyError):  # a terminal has no kernel
         metadata = shell.kernel.get_parent()["metadata"]

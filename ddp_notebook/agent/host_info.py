@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import shutil
 import socket
-import sys
-from pathlib import Path
 
 import psutil
 
-from ddp_notebook.records.launch import Address, Machine, software
+from ddp_notebook import limits
+from ddp_notebook.agent import processes
+from ddp_notebook.records.launch import Address, Limits, Machine, software
 
 # Where Slurm, Open MPI and MPICH put a task's number and the number of tasks.
 _TASK_VARIABLES = {
@@ -27,11 +28,12 @@ def describe(launcher: str, address: Address, folder: str) -> Machine:
         peers=peers,
         name=(launcher == "slurm" and os.environ.get("SLURMD_NODENAME")) or socket.gethostname(),
         software=software(),
-        cores=_cores(),
+        cores=limits.cores(),
         folder=folder,
         ip=ip,
         interface=next(owners, ""),
         environ=dict(os.environ),
+        limits=_limits(),
     )
 
 
@@ -44,10 +46,14 @@ def _source_ip(address: Address) -> str:
         return str(probe.getsockname()[0])
 
 
-def _cores() -> int:
-    """The cores that this process may use, within a container's quota."""
-    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        count = min(count, max(1, int(quota) // int(period)))
-    return count
+def _limits() -> Limits:
+    shared = None
+    with contextlib.suppress(OSError):
+        shared = shutil.disk_usage("/dev/shm").free
+    return Limits(
+        visible_cores=limits.visible_cores(),
+        free_memory=limits.free_memory(),
+        shared_memory=shared,
+        home_writable=os.access(os.path.expanduser("~"), os.W_OK),
+        subreaper=processes.may_adopt_orphans(),
+    )

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable
 
 import psutil
 
+from ddp_notebook._compat.psutil_process import process
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 4.0  # lets an idle rank flush its files and run its exit handlers
@@ -85,9 +87,14 @@ def move_to(cwd: str | None, path: Iterable[str]) -> None:
     sys.path[:0] = [entry for entry in path if entry not in sys.path]
 
 
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+def _prctl(option: int, value: int) -> bool:
+    """Returns false if Linux refuses."""
+    return sys.platform != "linux" or not ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def may_adopt_orphans() -> bool:
+    """Whether no sandbox forbids `adopt_orphans`. Call it only in a process that adopts none."""
+    return _prctl(_PR_SET_CHILD_SUBREAPER, 0)
 
 
 def adopt_orphans() -> None:
@@ -112,23 +119,44 @@ def large_pipe(size: int) -> tuple[int, int]:
 
 def reap_orphans(child: Child) -> None:
     """Collect adopted processes that have ended, leaving `child`'s exit code to its owner."""
-    for process in psutil.Process().children():
-        if process.pid != child.pid:
+    for orphan in process().children():
+        if orphan.pid != child.pid:
             with contextlib.suppress(ChildProcessError):
-                os.waitpid(process.pid, os.WNOHANG)
+                os.waitpid(orphan.pid, os.WNOHANG)
 
 
 def end(child: Child) -> None:
-    nanny = psutil.Process()
-    # Listed before the child goes: without adoption they cannot be found afterwards.
-    members = nanny.children(recursive=True)
+    """End a nanny's child, and every process that it has started."""
+    # Listed before the child goes: without adoption some cannot be found afterwards.
+    members = _descendants()
     child.send_signal(signal.SIGTERM)
     child.wait(_GRACE_SECONDS)
     deadline = time.monotonic() + _KILL_SECONDS
-    while members and time.monotonic() < deadline:
-        for process in members:
+    while (members := _running(members | _descendants())) and time.monotonic() < deadline:
+        for member in members:
             with contextlib.suppress(psutil.Error):
-                process.kill()
+                member.kill()
         child.wait(_KILL_SECONDS)
-        psutil.wait_procs([p for p in members if p.pid != child.pid], timeout=0.1)
-        members = nanny.children(recursive=True)
+        time.sleep(0.005)
+    reap_orphans(child)
+
+
+def _descendants() -> set[psutil.Process]:
+    """The processes under this nanny, and the orphans in the session that it leads."""
+    nanny = process()
+    found = set(nanny.children(recursive=True))
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if pid != nanny.pid and os.getsid(pid) == nanny.pid:
+                found |= {member := process(pid), *member.children(recursive=True)}
+    return found
+
+
+def _running(members: Iterable[psutil.Process]) -> set[psutil.Process]:
+    """Without those that have ended. Under a PID 1 that reaps nothing they stay as zombies."""
+    found = set()
+    for member in members:
+        with contextlib.suppress(psutil.Error):
+            if member.is_running() and member.status() != psutil.STATUS_ZOMBIE:
+                found.add(member)
+    return found

@@ -175,7 +175,7 @@ class Cluster:
             show(self._profile) if self._profile else print(_NO_STEPS, file=sys.stderr)
         if model or any(outcome.compiled for outcome in outcomes.values()):
             with contextlib.suppress(ArgumentError, ClusterError):  # the cell itself has succeeded
-                self.splits(model)._show(opened=False)  # noqa: SLF001
+                self.splits(model)._show_closed()  # noqa: SLF001
         return outputs
 
     def wrap(self, *names: str) -> None:

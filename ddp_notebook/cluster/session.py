@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ddp_notebook import logs
-from ddp_notebook.cluster.config import environment, resources
+from ddp_notebook.cluster.config import container, environment, resources
 from ddp_notebook.cluster.config.settings import completed
 from ddp_notebook.cluster.execution.following import Follower
 from ddp_notebook.cluster.execution.runner import Runner
@@ -40,8 +40,9 @@ class Session:
     ) -> None:
         settings = completed(settings)
         environment.refuse_reserved(settings.env)
+        freed = others * container.RANK_BYTES
         if not settings.launcher:
-            resources.refuse_too_many(settings.n or 0, freed=others * resources.RANK_BYTES)
+            resources.refuse_too_many(settings.n or 0, freed)
         resources.refuse_too_few_descriptors(settings.n or 2)
         if settings.launcher == "slurm":
             stop_others()  # or the new job might queue behind the old one
@@ -49,7 +50,7 @@ class Session:
         rpc = self.rpc = workers.rpc
         try:
             with rpc.limited(limit):
-                plan = startup.make_plan(settings, workers, progress)
+                plan = startup.make_plan(settings, workers, progress, freed)
                 stop_others()
                 logs.write_to(workers.folder, "notebook")
                 _log.info("Starting %s", plan.headline)

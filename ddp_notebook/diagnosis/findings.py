@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from ddp_notebook.diagnosis import precision
 from ddp_notebook.records.graphs import Finding, ModelSplits
 from ddp_notebook.views.explorer import flows
 from ddp_notebook.views.words import count, ranks_text, size
@@ -42,6 +43,8 @@ def _compilation(model: ModelSplits) -> Iterator[Finding]:
     if model.optimize_ddp != "ddp_optimizer" or any(not graph.caps for graph in model.graphs):
         text = "DDPOptimizer is off, so no all-reduce starts until a whole graph's backward ends."
         yield Finding("optimizer-off", f"{text} {fix}")
+    if model.refused_bfloat16:
+        yield Finding("no-bfloat16", precision.AFTER_A_COMPILE)
     if not model.graphs:
         yield Finding("not-compiled", f"Nothing was compiled under DDP. {_why_not(model)}")
     elif any(graph.reused for graph in model.graphs):
@@ -57,6 +60,8 @@ def _why_not(model: ModelSplits) -> str:
         return "The model has not run yet, and its first forward compiles it. Run a training step."
     if model.wrapping == "eager":
         return f"This is plain DDP. {_USE_WRAP} to compile it."
+    if model.refused_bfloat16:
+        return "Inductor has refused this model's bfloat16."
     if model.breaks:
         return "Dynamo gave up on forward, as it does at a graph break inside a loop. Remove it."
     if model.root and model.wrapping != "wrap":

@@ -4,6 +4,7 @@ import re
 import signal
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from ddp_notebook.diagnosis import precision
 from ddp_notebook.records.jobs import Failure
 from ddp_notebook.records.verdicts import Evidence
 from ddp_notebook.views.words import alike, listed
@@ -34,6 +35,11 @@ _BY_MESSAGE = {
     r"expect_autograd_hooks_": (
         "With static_graph=True, the first step must not be under no_sync(). Wrap again, and run "
         "one ordinary step first."
+    ),
+    precision.ERRORS: precision.AFTER_A_COMPILE,
+    r"out of shared memory|unable to (write to file|allocate shared memory).*/torch_": (
+        "/dev/shm is full, and a DataLoader's workers pass their batches through it. Make the "
+        "loader with num_workers=0, or with smaller batches and prefetch_factor=1."
     ),
     r"device-side assert|illegal memory access": (
         "A GPU reports such an error at some later line. The usual cause is an index or a class "

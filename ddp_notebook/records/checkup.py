@@ -14,6 +14,7 @@ class RankInfo:
     settings: dict[str, str]  # the environment variables that steer communication
     unavailable: tuple[str, ...]  # features that this torch lacks the hooks for
     all_reduce: dict[int, float]  # median seconds, by bytes
+    lacks_bfloat16: bool = False  # its GPU only emulates it
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,17 @@ class Hardware:
 
 
 @dataclass(frozen=True)
+class Limits:
+    """What a host allows, which in a container may be little. The defaults are no limits."""
+
+    visible_cores: int = 0  # more than `Machine.cores` under a quota
+    free_memory: int = sys.maxsize
+    shared_memory: int | None = None  # the free bytes of /dev/shm, where there is one
+    home_writable: bool = True
+    subreaper: bool = True  # false only where Linux refuses it
+
+
+@dataclass(frozen=True)
 class Machine:
     """An agent's first message, which describes its host."""
 
@@ -61,6 +72,7 @@ class Machine:
     ip: str  # from which it reaches the notebook
     interface: str  # which has that address
     environ: dict[str, str] = field(repr=False)
+    limits: Limits = Limits()
 
 
 @dataclass(frozen=True)

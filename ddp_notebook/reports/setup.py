@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from html import escape
 from typing import Any
 
+from ddp_notebook.diagnosis import precision
 from ddp_notebook.records.checkup import Check, RankInfo
 from ddp_notebook.reports.base import Report
 from ddp_notebook.reports.status import Status
@@ -30,7 +31,7 @@ class Diagnosis(Report):
         }
 
     def _repr_html_(self) -> str:
-        return f'<pre style="user-select:all">{escape(repr(self))}</pre>'
+        return f'<pre style="user-select:all;white-space:pre-wrap">{escape(repr(self))}</pre>'
 
     def _parts(self) -> list[Part]:
         checks = (f"{'ok' if c.passed else 'FAILED':6}  {c.name}: {c.detail}" for c in self._checks)
@@ -51,4 +52,5 @@ def _described(found: RankInfo) -> str:
         ("C++ compiler", found.compiler or "none: Inductor cannot compile for the CPU"),
         *found.settings.items(),
     ]
-    return "\n".join([table(rows), *found.unavailable])
+    notes = [*found.unavailable, *[precision.NO_BFLOAT16] * found.lacks_bfloat16]
+    return "\n".join([table(rows), *notes])

@@ -1,6 +1,5 @@
 """What `%ddp splits` shows."""
 
-import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -45,33 +44,19 @@ class Splits(ChartReport):
     def _charts(self) -> tuple[Sequence[Chart], str, str]:
         return [chart(overview(self._first.model))], self._first.summary, ""
 
-    def _page(self) -> str:
-        return pages.page(self._variants, as_html(self._tables()))
-
     def _repr_html_(self) -> str:
-        return self._html(f"ddpx-{uuid.uuid4().hex}", opened=True)
+        return pages.html(self._variants, as_html(self._tables()), opened=True)
 
-    def _ipython_display_(self) -> None:
-        self._show(opened=True)
-
-    def _show(self, *, opened: bool) -> None:
-        """Display the static form, then the widget that takes its place where it can run."""
-        text = repr(self) if opened else f"{self._first.summary}. See %ddp splits."
+    def _show_closed(self) -> None:
+        """Display the summary line, which opens into the explorer."""
+        text = f"{self._first.summary}. See %ddp splits."
         if not notebook_shell():
             print(text)
             return
         from IPython.display import display
 
-        identity = f"ddpx-{uuid.uuid4().hex}"
-        display({"text/plain": text, "text/html": self._html(identity, opened=opened)}, raw=True)
-        try:
-            from ddp_notebook.views.explorer.explorer_widget import ExplorerWidget
-        except ImportError:  # a hosted kernel without anywidget keeps the static form
-            return
-        display(ExplorerWidget(self._variants, identity, opened))
-
-    def _html(self, identity: str, *, opened: bool) -> str:
-        return pages.static_html(self._variants, as_html(self._tables()), identity, opened=opened)
+        html = pages.html(self._variants, as_html(self._tables()), opened=False)
+        display({"text/plain": text, "text/html": html}, raw=True)
 
     def _parts(self) -> list[Part]:
         notes = (f"{finding.code}: {finding.message}" for finding in self._first.findings)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,11 +11,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from ddp_notebook._compat import dynamo, features, fx_graphs, torch_ddp
+from ddp_notebook._compat import dynamo, features, fx_graphs, torch_ddp, torch_nn
 from ddp_notebook.records.graphs import Break, Graph, Split
 
 _REMEMBERED_GRAPHS = 64
 _compiles = itertools.count(1)
+
+# The classes of models whose bfloat16 Inductor has refused. Dynamo skips them from then on.
+refused_bfloat16: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +54,7 @@ class Capture:
     history: dict[Compiled, GraphCall] = field(default_factory=dict)
     breaks: dict[str, Break] = field(default_factory=dict)  # by source line
     last_unsupported: Break | None = None
+    refused_bfloat16: bool = False  # for some of its graphs
 
 
 Active = Callable[[], Capture | None]  # finds the capture of the model whose forward is running
@@ -89,7 +94,13 @@ def _compile(
 
     def compile_graph() -> Any:
         attempts.append(None)
-        attempts[0] = backend()
+        try:
+            attempts[0] = backend()
+        except Exception as error:
+            if "BF16 is not supported" in str(error):  # Dynamo goes on without compiling
+                capture.refused_bfloat16, capture.compiled = True, next(_compiles)
+                refused_bfloat16.add(type(torch_nn.uncompiled(capture.ddp().module)))
+            raise
         return attempts[0]
 
     try:

@@ -56,7 +56,9 @@ def notebook_names() -> Collection[str]:
 def show_verdict(verdict: Verdict) -> None:
     """Display the grid of ranks, where there is a front end for it."""
     if notebook_shell():
-        from ddp_notebook.views.verdict.error_widget import error_widget
+        from IPython.display import display
+
+        from ddp_notebook.views.verdict import grid
 
         with contained("draw the grid of ranks"):
-            show(error_widget(verdict))
+            display(grid.bundle(verdict), raw=True)

@@ -50,7 +50,9 @@ def as_html(parts: Sequence[Part]) -> str:
 def as_page(title: str, body: str) -> str:
     """A stand-alone page round some markup, in the reader's light or dark scheme."""
     style = ":root{color-scheme:light dark;font:14px system-ui,sans-serif}td,th{padding:2px 8px}"
+    style += "body{max-width:1100px;margin:20px auto;padding:0 8px}"
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title>'
+        '<meta name="viewport" content="width=device-width">'
         f"<style>{style}</style>{body}</html>"
     )

@@ -13,7 +13,7 @@ import ddp_notebook
 
 PACKAGE = Path(ddp_notebook.__file__).parent
 ADAPTERS = sorted((PACKAGE / "_compat").glob("[a-z]*.py"))
-UPSTREAM = ("torch", "ipyparallel", "IPython", "ipykernel", "ipywidgets")
+UPSTREAM = ("torch", "ipyparallel", "IPython", "ipykernel", "ipywidgets", "psutil")
 BY_NAME = {"getattr", "setattr", "hasattr", "around", "import_module"}
 PRIVATE = re.compile(r"(^|\.)_[A-Za-z]")
 

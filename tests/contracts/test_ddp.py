@@ -74,7 +74,7 @@ def test_a_reducer_can_be_released_and_built_with_our_buckets(arguments, ddp):
     assert torch_ddp.has_reducer(ddp)
     train(ddp, 2)
     assert layout(ddp) == [[2], [1, 0]]
-    named = inspect.signature(DistributedDataParallel).parameters
+    named = inspect.signature(type(ddp)).parameters
     assert torch_ddp.takes_cap_list() == ("bucket_cap_mb_list" in named)
     torch_ddp.defer_reducer(ddp, build)
     assert not torch_ddp.has_reducer(ddp)

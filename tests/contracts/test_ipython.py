@@ -61,9 +61,7 @@ def test_cell_ids_come_from_either_front_end(kernel, metadata, found):
     assert ipython.cell_ids(object(), SimpleNamespace(cell_id=None)) == (None, [])
 
 
-@pytest.mark.parametrize(
-    ("source", "quiet"), [("x;  # c\n", True), ("x; y", False), ("';'", False)]
-)
+@pytest.mark.parametrize(("source", "quiet"), [("x; # c", True), ("x; y", False), ("';'", False)])
 def test_a_semicolon_hides_the_result(source, quiet):
     assert ipython.ends_with_semicolon(source) is quiet
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ddp_notebook.cluster.config import environment, nccl
+from ddp_notebook.cluster.config import container, environment, nccl
 from ddp_notebook.cluster.config.placement import place
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.launch import Hardware, Machine, Placement, Settings
@@ -75,23 +75,35 @@ def counts(settings: Settings, hosts: int) -> list[int | None]:
     return [n or left // unset for n in given]
 
 
-def plan(settings: Settings, hosts: Sequence[tuple[str, Machine, Hardware]], run_id: str) -> Plan:
-    """The plan for these named hosts. Raises ArgumentError if the settings do not fit them."""
-    placements = []
+def plan(
+    settings: Settings, hosts: Sequence[tuple[str, Machine, Hardware]], run_id: str, freed: int = 0
+) -> Plan:
+    """The plan for these named hosts. Raises ArgumentError if the settings do not fit them.
+
+    `freed` is memory that a host will get back before its ranks start.
+    """
+    placements, notes = [], []
     for (name, machine, hardware), n in zip(hosts, counts(settings, len(hosts)), strict=True):
         try:
-            placements.append(place(replace(settings, n=n), hardware, machine.environ))
+            own = place(replace(settings, n=n), hardware, machine.environ)
         except ArgumentError as error:
             raise ArgumentError(f"On {name}: {error}") if settings.launcher else error from None
+        if n is None and settings.gpus is None:  # the user has left the number to us
+            fit, more = container.fewer_ranks(machine, len(own.devices), freed)
+            own = replace(own, devices=own.devices[:fit])
+            notes += _about(name, more, len(hosts))
+        placements.append(own)
     names = [name for name, _, _ in hosts]
     whole = _combine_placements(names, placements)
-    nodes, notes, mode = list[Node](), list[str](), settings.nccl_errors or "recover"
+    nodes, mode = list[Node](), settings.nccl_errors or "recover"
     for (name, machine, hardware), own in zip(hosts, placements, strict=True):
         interface = machine.interface if len(hosts) > 1 else None
         env, more = environment.shared_variables(
             settings, own, machine.environ, machine.cores, interface
         )
         notes += more
+        env, more = container.variables(machine, replace(own, backend=whole.backend), env)
+        notes += _about(name, more, len(hosts))
         if "nccl" in whole.backend:
             # The first host's environment chooses the mode for all.
             asked = mode if nodes else settings.nccl_errors
@@ -113,6 +125,10 @@ def plan(settings: Settings, hosts: Sequence[tuple[str, Machine, Hardware]], run
     store_host = hosts[0][1].ip if len(hosts) > 1 else "127.0.0.1"
     unique = tuple(dict.fromkeys(notes))
     return Plan(settings, whole, tuple(nodes), store_host, unique, run_id, mode, timeout)
+
+
+def _about(name: str, notes: list[str], hosts: int) -> list[str]:
+    return [f"On {name}: {note}" for note in notes] if hosts > 1 else notes
 
 
 def _combine_placements(names: Sequence[str], placements: Sequence[Placement]) -> Placement:

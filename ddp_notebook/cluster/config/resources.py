@@ -9,14 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-import psutil
-
+from ddp_notebook import limits
+from ddp_notebook._compat.psutil_process import process
+from ddp_notebook.cluster.config.container import RANK_BYTES
 from ddp_notebook.records.errors import ArgumentError, ClusterError
 
-# Private memory of a CPU rank that has loaded torch for itself, plus its nanny's.
-RANK_BYTES = 220 << 20
-
-_CGROUP = Path("/sys/fs/cgroup")
 # With too few, ZeroMQ aborts the process that it is in. The ranks inherit the notebook's limit.
 _DESCRIPTORS, _DESCRIPTORS_PER_RANK = 96, 12
 _SCRATCH_BYTES = 1 << 20  # for connection files and the first logs
@@ -28,7 +25,7 @@ def refuse_too_few_descriptors(n: int) -> None:
     limit, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = _DESCRIPTORS + n * _DESCRIPTORS_PER_RANK
     try:
-        spare = limit - psutil.Process().num_fds()
+        spare = limit - process().num_fds()
     except OSError:  # counting them takes one too
         spare = 0
     if limit != resource.RLIM_INFINITY and spare < needed:
@@ -75,15 +72,12 @@ def restore_folder(folder: Path) -> None:
 
 def refuse_too_many(n: int, freed: int = 0) -> None:
     """Refuse `n` ranks if they would not fit in the available memory plus `freed` bytes."""
-    free = psutil.virtual_memory().available + freed
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            free = min(free, int((_CGROUP / limit).read_text()))
-    if n * RANK_BYTES > free:
+    free = limits.free_memory() + freed
+    if n > 1 and n * RANK_BYTES > free:
         raise ArgumentError(
             f"-n {n}: that many ranks need about {n * RANK_BYTES / 2**30:,.1f} GiB of memory "
             f"before any model, and {free / 2**30:,.1f} GiB is free. "
-            f"Use at most -n {free // RANK_BYTES}."
+            f"Use at most -n {max(1, free // RANK_BYTES)}."
         )
 
 

@@ -27,8 +27,11 @@ _JOIN_SECONDS = 120.0
 _PING_SECONDS = 0.02
 
 
-def make_plan(settings: Settings, workers: WorkerGroup, progress: Progress) -> Plan:
-    """Start the controller and each host's agent, and plan for what they find."""
+def make_plan(settings: Settings, workers: WorkerGroup, progress: Progress, freed: int) -> Plan:
+    """Start the controller and each host's agent, and plan for what they find.
+
+    `freed` is the memory of the ranks that these will replace.
+    """
     progress("loading torch and looking at the hardware")
     groups = [workers.hosts.launch(None)]
     if settings.launcher == "ssh":
@@ -55,7 +58,7 @@ def make_plan(settings: Settings, workers: WorkerGroup, progress: Progress) -> P
         for name, host in zip(names, hosts, strict=True)
         if host.loaded and host.loaded.hardware
     ]
-    return planning.plan(settings, found, secrets.token_hex(8))
+    return planning.plan(settings, found, secrets.token_hex(8), freed)
 
 
 def launch(plan: Plan, workers: WorkerGroup, progress: Progress) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 import psutil
 
+from ddp_notebook._compat.psutil_process import process
 from ddp_notebook.records.launch import HOST_LOST
 from ddp_notebook.records.messages import Reply
 from ddp_notebook.records.requests import MainRequest, T
@@ -46,7 +47,7 @@ class Worker:
         """Whether it is on this machine, and a signal such as SIGSTOP has suspended it."""
         with contextlib.suppress(psutil.Error):
             if self.pid and not self.host.group.remote:
-                return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+                return process(self.pid).status() == psutil.STATUS_STOPPED
         return False
 
     @property

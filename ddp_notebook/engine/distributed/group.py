@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -19,6 +18,7 @@ import torch.distributed as dist
 import torch.distributed.nn.functional
 
 from ddp_notebook._compat import c10d
+from ddp_notebook._compat.psutil_process import process
 from ddp_notebook.engine.distributed.device import Accelerator
 from ddp_notebook.engine.distributed.gloo_sockets import GlooSockets, relaxed_timers
 from ddp_notebook.engine.distributed.rendezvous import Rendezvous
@@ -61,7 +61,7 @@ class Group:
         c10d.around_default_timeout(lambda *_: self._timeout)
 
     def memory(self) -> Memory:
-        resident = psutil.Process().memory_info().rss
+        resident = process().memory_info().rss
         if self.device.type == "cpu":
             return Memory(resident)
         total = torch.get_device_module(self.device).get_device_properties(self.device).total_memory

@@ -17,10 +17,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from torch.optim import Optimizer
 
+from ddp_notebook import limits
 from ddp_notebook.engine.distributed.device import Accelerator, bytes_of, download
 from ddp_notebook.engine.distributed.device_state import DeviceState
 from ddp_notebook.engine.state.objects import optimized
@@ -207,7 +207,7 @@ class Rollback:
     def _copy(self, reached: int) -> tuple[list[tuple[Any, torch.Tensor]], bool]:
         trained, others, whole = self._state.storages(reached)
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        room = psutil.virtual_memory().available * _HOST_MEMORY_SHARE / ranks
+        room = limits.free_memory() * _HOST_MEMORY_SHARE / ranks
         if sum(map(len, trained)) > room:
             return [], False
         copies = []

@@ -43,6 +43,8 @@ def examine(device: torch.device) -> RankInfo:
         settings={k: v for k, v in sorted(os.environ.items()) if k.startswith(_SETTINGS)},
         unavailable=tuple(filter(None, map(features.unavailable, features.ALL))),
         all_reduce={n: _all_reduce_seconds(n, device) for n in (4, 16 << 20)},
+        lacks_bfloat16=device.type == "cuda"
+        and not torch.cuda.is_bf16_supported(including_emulation=False),
     )
 
 

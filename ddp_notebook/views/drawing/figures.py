@@ -1,15 +1,22 @@
 """Draws `Chart`s with matplotlib. pyplot is not told, so a figure needs no closing."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Literal
 
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
-from matplotlib.ticker import MaxNLocator
-
 from ddp_notebook.views.drawing.marks import Chart, Mark
+
+# With a read-only home it would warn of its cache under some cell. The start has said so already.
+_log = logging.getLogger("matplotlib")
+_was_disabled, _log.disabled = _log.disabled, True
+try:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+    from matplotlib.ticker import MaxNLocator
+finally:
+    _log.disabled = _was_disabled
 
 PIXELS_PER_INCH = 96
 _COLUMNS = 3

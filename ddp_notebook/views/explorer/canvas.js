@@ -1,4 +1,4 @@
-import { button, count, element, size, soft } from "./dom.js";
+import { button, count, element, size, soft } from "../interactive/dom.js";
 import { crossings, grouped, groupsIn, openedAtFirst, visible } from "./outline.js";
 
 const ROW = 26;

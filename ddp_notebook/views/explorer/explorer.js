@@ -1,5 +1,5 @@
 import { Canvas } from "./canvas.js";
-import { button, element, menu, refill, soft } from "./dom.js";
+import { button, element, menu, refill, soft } from "../interactive/dom.js";
 import { bucketFacts, parameterFacts, parameterTable, rowFacts, splitFacts } from "./panels.js";
 import { preview } from "./preview.js";
 
@@ -254,12 +254,8 @@ class Explorer {
   }
 }
 
-/** Draw the explorer in `host`, and hide the static form whose element id is `replaces`. */
-export async function mount(host, packed, replaces, opened) {
-  const bytes = Uint8Array.from(atob(packed), (character) => character.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  const variants = await new Response(stream).json();
-
+/** The explorer, with a menu of ranks if they compiled the model differently. */
+export function render({ variants, opened }) {
   const body = element("div");
   const show = (chosen) => {
     const ranks = menu(
@@ -277,14 +273,6 @@ export async function mount(host, packed, replaces, opened) {
   const summary = element("summary", {}, variants[0].summary);
   const ontoggle = () => body.hasChildNodes() || show(0);
   const details = element("details", { open: opened ? "" : undefined, ontoggle }, summary, body);
-  // JupyterLab takes the arrow keys for itself, unless the focused element has this attribute.
-  const onfocusin = (event) => event.target.setAttribute("data-lm-suppress-shortcuts", "true");
-  host.replaceChildren(element("div", { class: "ddpx", onfocusin }, details));
   if (opened) show(0);
-  document.head.append(element("style", {}, `#${replaces} { display: none; }`));
+  return element("div", { class: "ddpx" }, details);
 }
-
-export default {
-  render: ({ model, el }) =>
-    mount(el, model.get("packed"), model.get("replaces"), model.get("opened")),
-};

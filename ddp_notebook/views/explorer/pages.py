@@ -1,14 +1,9 @@
-"""The split explorer's data, and its forms that need no widget: static HTML and a whole page."""
+"""The split explorer's data and HTML."""
 
 import base64
-import functools
-import gzip
-import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
-from importlib.resources import files
 from typing import Any
 
 from ddp_notebook.records.graphs import Finding, Graph, ModelSplits
@@ -16,10 +11,14 @@ from ddp_notebook.views.drawing.svg import svg
 from ddp_notebook.views.explorer import flows
 from ddp_notebook.views.explorer.overview import overview
 from ddp_notebook.views.explorer.overview_chart import chart
+from ddp_notebook.views.interactive import embedding
 from ddp_notebook.views.words import count, ranks_text
 
-# In the order they depend on each other.
-_MODULES = ("dom", "predict", "preview", "outline", "canvas", "panels", "explorer")
+_VIEW = embedding.View(
+    "explorer",
+    ("predict.js", "preview.js", "outline.js", "canvas.js", "panels.js", "explorer.js"),
+    ("overview.css", "explorer.css"),
+)
 
 
 @dataclass(frozen=True)
@@ -41,21 +40,15 @@ class Variant:
         return f"{model.name}: {cut}, {count(len(model.buckets), 'bucket')}{noted}"
 
 
-def stylesheet() -> str:
-    return _static("overview.css") + _static("explorer.css")
-
-
-@functools.cache
-def script() -> str:
-    """The explorer's modules as one, since a widget's script cannot import its neighbours."""
-    sources = (_static(f"{name}.js") for name in _MODULES)
-    return "\n".join(re.sub(r'(?m)^import [^;]* from "\./\w+\.js";$', "", each) for each in sources)
-
-
-def packed(variants: Sequence[Variant]) -> str:
-    """The data as gzipped JSON in base64, which is small, and safe inside any page."""
-    text = json.dumps(list(map(data, variants)), separators=(",", ":"))
-    return base64.b64encode(gzip.compress(text.encode(), 6)).decode()
+def html(variants: Sequence[Variant], tables: str, *, opened: bool) -> str:
+    """The explorer. Where scripts do not run, it shows the overview, the findings and `tables`."""
+    first = variants[0]
+    notes = "".join(f"<li><b>{f.code}</b> {escape(f.message)}</li>" for f in first.findings)
+    fallback = (
+        f"<details{' open' * opened}><summary>{escape(first.summary)}</summary>"
+        f"{_image(first.model)}<ul>{notes}</ul>{tables}</details>"
+    )
+    return embedding.html(_VIEW, {"variants": [*map(data, variants)], "opened": opened}, fallback)
 
 
 def data(variant: Variant) -> dict[str, Any]:
@@ -80,36 +73,12 @@ def data(variant: Variant) -> dict[str, Any]:
     }
 
 
-def static_html(variants: Sequence[Variant], tables: str, identity: str, *, opened: bool) -> str:
-    """The form without scripts. A sanitiser drops the picture, and keeps findings and tables."""
-    first = variants[0]
-    notes = "".join(f"<li><b>{f.code}</b> {escape(f.message)}</li>" for f in first.findings)
-    # JupyterLab has no fallback for a widget whose kernel is gone: hide its complaint instead.
-    complaint = f".jp-OutputArea-child:has(#{identity}) + .jp-OutputArea-child"
-    hiding = f"{complaint}:has(.jupyter-widgets.jp-OutputArea-output){{display:none}}"
-    return (
-        f'<div id="{identity}" class="ddpx tex2jax_ignore mathjax_ignore">'
-        f"<style>{_static('overview.css')}{hiding}</style>"
-        f"<details{' open' * opened}><summary>{escape(first.summary)}</summary>"
-        f'{_picture(first.model)}<ul class="ddpx-findings">{notes}</ul>'
-        f"<details><summary>Tables</summary>{tables}</details></details></div>"
-    )
-
-
-def page(variants: Sequence[Variant], tables: str) -> str:
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width">'
-        f"<title>Splits of {escape(variants[0].model.name)}</title><style>{stylesheet()}</style>"
-        f'<body class="ddpx-page">{static_html(variants, tables, "static", opened=True)}'
-        f'<main></main><script type="module">{script()}\n'
-        f'mount(document.querySelector("main"), "{packed(variants)}", "static", true);'
-        "</script></html>"
-    )
-
-
-def _static(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+def _image(model: ModelSplits) -> str:
+    """The overview as an image, since a sanitiser would leave only the words of inline SVG."""
+    style = "background:#fff;color:#1f2328;font-family:sans-serif"
+    drawing = svg(chart(overview(model)), {"xmlns": "http://www.w3.org/2000/svg", "style": style})
+    source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}"
+    return f'<img src="{source}" alt="Splits above, buckets below">'
 
 
 def _picture(model: ModelSplits) -> str:

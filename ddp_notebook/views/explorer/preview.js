@@ -1,4 +1,4 @@
-import { count, element, refill, size, soft } from "./dom.js";
+import { count, element, refill, size, soft } from "../interactive/dom.js";
 import { predict } from "./predict.js";
 
 const MIB = 2 ** 20;

@@ -53,7 +53,7 @@ def planted(run, target):
         "cluster.execution.runner.judge",
         "views.chart.live_chart.LiveChart.finish",
         "views.output.screen.Screen.write",
-        "views.verdict.error_widget.error_widget",
+        "views.verdict.grid.bundle",
     ],
 )
 def test_a_job_is_recovered_though_a_view_or_a_handler_raises(pair, target):

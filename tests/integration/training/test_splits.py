@@ -371,10 +371,7 @@ def test_other_forms(pair):
     pair.run("import ddp_notebook\nreport = ddp_notebook.current().splits()")
     assert len(pair.run("report.plot()").bundles("image/png")) == 1
     assert "x.png" in pair.fail("report.save('x.png')", "ArgumentError").traceback
-    cell = pair.run(
-        "import sys; sys.modules['ddp_notebook.views.explorer.explorer_widget'] = None\nreport"
-    )
-    pair.run("del sys.modules['ddp_notebook.views.explorer.explorer_widget']")
-    assert len(cell.outputs) == 1
-    assert "<svg" in cell.bundles("text/html")[0]
+    cell = pair.run("report")
+    [output] = cell.outputs
+    assert set(output["data"]) == {"text/plain", "text/html"}
     assert "layers.5.weight" in cell.text

@@ -1,6 +1,7 @@
 """What a user sees in JupyterLab and Notebook 7."""
 
 import re
+from importlib import metadata
 from pathlib import Path
 
 import nbformat
@@ -27,6 +28,8 @@ plt.figure(figsize=(3, 1)); plt.plot([1, 3, 2]);"""
 
 @pytest.mark.parametrize(("app", "ranks"), [("lab", 16), ("notebook", 2)])
 def test_output(notebook, app, ranks):
+    if app == "notebook" and metadata.version("notebook").startswith("6."):
+        pytest.skip("this environment has Notebook 6")
     start = f"%load_ext ddp_notebook\n%ddp start -n {ranks} --device cpu"
     cells = [start, f"%%ddp\ngate = 'gate-{app}'", OUTPUT, "%ddp status", "%%ddp\n1 / rank"]
     with notebook(f"output-{app}", cells, app) as nb:
@@ -62,7 +65,7 @@ parts = [RankVerdict(r, s, s, 'a stack', '', '', ()) for r, s in enumerate(state
 show_verdict(Verdict('deadlock', (41,), 'deadlock: rank 41 never joined barrier', parts))"""
 
 
-def test_error_widget(notebook):
+def test_the_grid_of_ranks(notebook):
     mismatch = "%%ddp\ndist.barrier() if rank else dist.all_reduce(x)"
     cells = ["%load_ext ddp_notebook\n%ddp start -n 4 --device cpu", FAULT, mismatch, CROWD]
     with notebook("errors", cells) as nb:
@@ -70,7 +73,7 @@ def test_error_widget(notebook):
         widget = nb.run(1).locator(".ddpn-errors")
         buttons = widget.locator("button")
         expect(buttons).to_have_text(["0 waiting", "1 raised", "2 raised", "3 waiting"])
-        expect(widget.locator("button.mod-active")).to_have_text("1 raised")
+        expect(widget.locator("button[aria-pressed=true]")).to_have_text("1 raised")
         expect(widget).to_contain_text("the same on ranks 1-2")
         expect(widget.get_by_text("ValueError: <i>bad</i> batch")).to_be_visible()
         colours = buttons.evaluate_all("all => all.map(b => getComputedStyle(b).borderLeftColor)")
@@ -95,10 +98,9 @@ def test_error_widget(notebook):
             nb.photograph(f"errors-{index}", nb.output(index))
 
         nb.save()
-        nb.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
-        nb.page.reload()
-        nb.wait_until_idle()
-        expect(nb.output(1)).to_contain_text("waited for ranks 1-2 in all_reduce")
+        nb.reopen()
+        buttons.nth(0).click()
+        expect(widget).to_contain_text("Rank 0 waited for ranks 1-2 in all_reduce")
         nb.photograph("errors-reopened", nb.output(1))
 
 
@@ -180,7 +182,7 @@ def test_the_timeline_follows_the_explorer(notebook):
     cells = [cell.source for cell in example.cells if cell.cell_type == "code"]
     with notebook("tuning", cells) as nb:
         profile = [nb.run(index) for index in range(3)][-1]
-        profile.locator(".ddpx:not([id]) > details > summary").click()
+        profile.locator(".ddpx > details > summary").click()
         profile.locator(".ddpx-box[role=button][data-kind=bucket][data-number='1']").click()
         chosen = profile.locator(".ddpn-timeline .ddpx-chosen[data-link^=bucket]")
         expect(chosen).to_have_count(2)

@@ -9,7 +9,6 @@ from playwright.sync_api import expect
 
 from ddp_notebook.records.graphs import Bucket, Graph, Input, ModelSplits, Node, Parameter, Split
 from ddp_notebook.reports.splits import Splits
-from ddp_notebook.views.explorer import pages
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +58,9 @@ def test_in_jupyterlab(notebook):
         nb.run(0)
         nb.run(1)
         output = nb.run(2)
-        view = output.locator(".ddpx:not([id])")
+        view = output.locator(".ddpx")
         facts = view.locator(".ddpx-facts")
-        expect(output.locator(".ddpx[id]")).to_be_hidden()
+        expect(output.locator(".ddpn-fallback")).to_be_hidden()
         expect(view).to_have_text("model: 5 splits, 4 buckets (misaligned)")
         view.locator("summary").click()
         expect(view.locator(".ddpx-waits").first).to_contain_text("waits for split")
@@ -108,7 +107,7 @@ def test_in_jupyterlab(notebook):
         nb.photograph("explorer-predicting", view)
 
         nb.run(3)
-        view = nb.run(4).locator(".ddpx:not([id])")
+        view = nb.run(4).locator(".ddpx")
         expect(view.locator(".ddpx-overview")).to_contain_text("graph break")
         view.get_by_label("Rank").select_option("rank 1")
         view.locator(".ddpx-split").first.click()
@@ -120,22 +119,19 @@ def test_in_jupyterlab(notebook):
         view.get_by_role("button", name="Parameters", exact=True).click()
         for text in ("<img src=x>.up.weight", "frozen", "tied"):
             expect(view.locator("table")).to_contain_text(text)
-        expect(nb.output(4).locator("img")).to_have_count(0)
+        expect(nb.output(4).locator("img[src=x]")).to_have_count(0)
 
         expect(nb.run(5).locator("img")).to_be_visible()
         nb.photograph("explorer-plot", nb.output(5))
         nb.save()
-        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
-        page.reload()
-        nb.wait_until_idle()
-        expect(nb.output(4).locator(".ddpx[id] svg")).to_be_visible()
-        expect(nb.output(4).get_by_text("model not found")).to_have_count(1)
-        expect(nb.output(4).get_by_text("model not found")).to_be_hidden()
+        nb.reopen()
+        view.locator(".ddpx-split").nth(1).click()
+        expect(view.locator(".ddpx-facts")).to_contain_text("Split 1")
         nb.photograph("explorer-reopened", nb.output(4))
 
         offline = page.context.browser.new_context(offline=True).new_page()
         offline.goto((nb.path.parent / "saved.html").as_uri())
-        offline.locator("main .ddpx-split").nth(2).click()
+        offline.locator(".ddpx-split").nth(2).click()
         expect(offline.locator(".ddpx-facts")).to_contain_text("Split 2")
         assert problems == []
 
@@ -173,5 +169,4 @@ def large(operations):
 
 def test_a_large_graph_stays_small():
     report = large(5000)
-    widget = [pages.script(), pages.stylesheet(), pages.packed(report._variants)]
-    assert len(json.dumps([*widget, report._repr_html_(), repr(report)])) < 1_000_000
+    assert len(json.dumps([report._repr_html_(), repr(report)])) < 1_000_000

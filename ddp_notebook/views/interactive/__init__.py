@@ -1,0 +1,1 @@
+"""What the interactive views share: the element that holds one, its colours, and DOM helpers."""
