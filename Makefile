@@ -10,19 +10,22 @@ TESTS ?=
 PARALLEL ?= -n 2 --dist loadfile
 NEWEST_PYTHON ?= 3.15
 MATRIX ?= .matrix
+# A version for uv to find or download, or a path.
+COLAB_PYTHON ?= 3.13
+KAGGLE_PYTHON ?= 3.12
 
 # The simulated GPUs need a CUDA 13 build of torch, which gets an environment of its own.
 CUDA_TORCH ?= torch==2.14.1
 CUDA_VENV ?= .venv-cuda
 SIMULATED_GPUS ?= 2 4
-NCCL_PARTS ?= $(GPU_PARTS) nccl_main simulator soak
+NCCL_PARTS ?= $(GPU_PARTS) nccl_main t4 simulator soak
 
 # For test-gpu. Each part should take well under ten minutes.
 BUNDLE ?= .bundle
 BUNDLE_PYTHON ?= 3.12
 GPU_PARTS ?= gpu verdicts repair changed_models training_state deaths hints advice nccl_verdicts nccl_weights nccl_modes
 
-.PHONY: demo lab test test-quick test-nccl soak-nccl bundle test-gpu test-matrix bench lint
+.PHONY: demo lab wheel test test-quick test-hosted test-nccl soak-nccl bundle test-gpu test-matrix bench lint
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -34,6 +37,9 @@ demo: $(READY)
 
 lab: $(READY)
 	$(BIN)/jupyter lab examples/quickstart.ipynb
+
+wheel:
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
 
 test: $(READY)
 	$(BIN)/python -m pytest $(PARALLEL) $(TESTS)
@@ -71,7 +77,38 @@ test-gpu:
 	PYTHONPATH="$(CURDIR):$(abspath $(BUNDLE))/site:$$PYTHONPATH" $(GPU_PYTHON) -m pytest -m gpu --require-gpu \
 		$(call files,$(GPU_PARTS)) $(TESTS)
 
-test-matrix: test-oldest test-newest test-nccl-oldest test-nccl-newest
+test-matrix: test-colab test-kaggle test-sandbox test-oldest test-newest \
+	test-nccl-colab test-nccl-oldest test-nccl-newest
+
+# The packages of Colab or Kaggle, and our test tools. IPython brings jedi, which Colab lacks.
+$(MATRIX)/colab/.ready: HOST_PYTHON = $(COLAB_PYTHON)
+$(MATRIX)/colab/.ready: EXTRAS = test,simulator
+$(MATRIX)/kaggle/.ready: HOST_PYTHON = $(KAGGLE_PYTHON)
+$(MATRIX)/kaggle/.ready: EXTRAS = test
+$(MATRIX)/%/.ready: tests/hosted/%.txt $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --python $(HOST_PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --requirement $< --editable ".[$(EXTRAS)]" \
+		build "jupyterlab>=4" lightning mypy playwright
+	test $* = kaggle || $(BIN)/uv pip uninstall --quiet --python $(@D) jedi
+	touch $@
+
+# $(call on_pins,HOST,WRAPPER) is pytest with that host's packages.
+on_pins = PATH="$(abspath $(MATRIX)/$(1)/bin):$$PATH" $(2) python -m pytest --pins $(1)
+SANDBOX := python tests/sandbox.py
+
+test-colab test-kaggle: test-%: $(MATRIX)/%/.ready
+	$(call on_pins,$*) $(PARALLEL) $(TESTS)
+
+test-sandbox: $(MATRIX)/kaggle/.ready
+	$(call on_pins,kaggle,$(SANDBOX)) tests/hosted/test_sandbox.py $(TESTS)
+
+# The main job and a slice of each area: on Colab's packages, and on Kaggle's in the sandbox.
+test-hosted: $(MATRIX)/colab/.ready test-sandbox
+	$(call on_pins,colab) $(PARALLEL) tests/hosted/test_front_ends.py @tests/hosted/slice.txt
+	$(call on_pins,kaggle,$(SANDBOX)) $(PARALLEL) @tests/hosted/slice.txt
+
+test-nccl-colab: $(MATRIX)/colab/.ready
+	$(call on_simulator,$(MATRIX)/colab/bin/python)
 
 matrix-oldest: SETUP := --python 3.11
 matrix-oldest: PINS := "torch==2.11.*" "ipykernel<7"

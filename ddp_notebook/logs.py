@@ -87,6 +87,9 @@ def mark_as_bug(error: BaseException) -> None:
     if is_unexpected(error) and BUG not in getattr(error, "__notes__", ()):
         _logger.error("Internal error", exc_info=error)
         error.add_note(BUG)
+        # IPython 7 shows no notes, so give it Python's own traceback to show.
+        text = "".join(traceback.format_exception(error))
+        vars(error)["_render_traceback_"] = text.splitlines
 
 
 @contextlib.contextmanager

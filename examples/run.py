@@ -7,8 +7,8 @@ import nbformat
 from nbclient import NotebookClient
 
 
-def print_outputs(cell: nbformat.NotebookNode, **_: object) -> None:
-    for output in cell.outputs:
+def print_outputs(cell: nbformat.NotebookNode) -> None:
+    for output in cell.get("outputs", ()):
         text = output.get("text") or output.get("data", {}).get("text/plain")
         if text := text or "\n".join(output.get("traceback", [])):
             print(text.rstrip(), end="\n\n", flush=True)
@@ -17,4 +17,8 @@ def print_outputs(cell: nbformat.NotebookNode, **_: object) -> None:
 if __name__ == "__main__":
     path = Path(sys.argv[1])
     notebook = nbformat.read(path, as_version=4)
-    NotebookClient(notebook, timeout=900, on_cell_executed=print_outputs).execute(cwd=path.parent)
+    client = NotebookClient(notebook, timeout=900)
+    with client.setup_kernel(cwd=str(path.parent)):
+        for index, cell in enumerate(notebook.cells):
+            client.execute_cell(cell, index)
+            print_outputs(cell)

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-nccl, test-oldest, test-newest]
+        target: [lint, test, test-nccl, test-colab, test-kaggle, test-oldest, test-newest]
     env:
       CHROMIUM: /usr/bin/google-chrome
     steps:

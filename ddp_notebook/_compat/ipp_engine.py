@@ -43,6 +43,8 @@ def run(
         def start(self) -> Any:
             del os.environ["IPYTHONDIR"]
             os.environ.update({} if users_folder is None else {"IPYTHONDIR": users_folder})
+            # Only a newer ipykernel sets these. Without them rich draws no progress bar.
+            os.environ.update(FORCE_COLOR="1", CLICOLOR_FORCE="1")
             loop = asyncio.get_running_loop()
             attach(self.shell, functools.partial(loop.call_soon_threadsafe, start))
             self.shell_handlers[ipp_client.REQUEST_TYPE] = receive

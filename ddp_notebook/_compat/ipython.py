@@ -51,6 +51,16 @@ def _wrap_kernel(kernel: Any, complete: Complete) -> None:
     kernel.do_complete = do_complete
 
 
+def evaluates_to_complete() -> bool:
+    """Whether IPython's completer runs properties, as in ``a.b.``, ``a.b[`` and ``a.b(``."""
+    return IPython.version_info < (8, 8)
+
+
+def is_dict_key(completion: completer.Completion) -> bool:
+    """Whether IPython offers this as a key of the dict that is being indexed."""
+    return "dict_key" in completion._origin
+
+
 def cell_ids(shell: Any, info: Any) -> tuple[str | None, list[str]]:
     """The front end's id of the cell that is about to run, and the ids of deleted cells."""
     metadata: dict[str, Any] = {}

@@ -96,6 +96,9 @@ def _cuts(model: ModelSplits) -> Iterator[Finding]:
             fix += "defined. Add static_graph=True if every step uses the same ones."
         elif model.wrapping != "wrap":
             fix = f"{_USE_WRAP}, which lines them up."
+        elif not model.cap_list:
+            fix = "Before torch 2.11 all buckets but the first share one cap, so they follow only "
+            fix += "splits of about the same size. Try another bucket_cap_mb."
         else:
             fix = "This graph allows no better at this cap. Try another bucket_cap_mb."
         yield Finding(

@@ -101,6 +101,7 @@ class ModelSplits:
     optimize_ddp: str = "ddp_optimizer"
     rebuilds: bool = True
     wrap_arguments: str = ""  # wrap's keywords that keep its other settings
+    cap_list: bool = True  # the reducer takes a cap for each bucket, as from torch 2.11
     refused_bfloat16: bool = False  # Inductor did, since the GPU has none
 
 

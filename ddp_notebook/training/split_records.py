@@ -56,6 +56,7 @@ def record(watched: watching.Watched, name: str | None, compiled_outside: bool) 
         optimize_ddp=mode,
         rebuilds=ddp.static_graph or not ddp.find_unused_parameters,
         wrap_arguments=_wrap_arguments(ddp),
+        cap_list=torch_ddp.takes_cap_list(),
         refused_bfloat16=watched.capture.refused_bfloat16
         or (not graphs and type(inner) in capture.refused_bfloat16),
     )

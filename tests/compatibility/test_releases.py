@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -74,7 +75,7 @@ print(({record.WEIGHTS}, len(samples), batches.sampler.epoch))
 def test_an_exported_script_gets_the_same_weights(release, tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     lines = output([*command, release / "exported.py"], tmp_path).splitlines()
-    [weights] = [ast.literal_eval(line) for line in lines if line.startswith("[")]
+    [weights] = [ast.literal_eval(line) for line in lines if re.match(r"\[-?\d", line)]
     assert weights == pytest.approx(stored(release, "expected")["weights"], abs=1e-6)
 
 

@@ -4,6 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 from harness import Kernel
+from IPython.core.completer import IPCompleter, provisionalcompleter
+from IPython.core.interactiveshell import InteractiveShell
 
 from ddp_notebook._compat import ipython
 
@@ -30,6 +32,23 @@ def test_a_completer_sees_the_whole_cell_and_may_pass(kernel):
     kernel.run(COMPLETER)
     assert kernel.completions("ours\n\nx = wo") == ["x = word12_12"]
     assert kernel.completions("x = wonder") == ["x = wonderful"]
+
+
+def test_a_key_is_told_from_other_completions():
+    own = IPCompleter(
+        InteractiveShell.instance(), {"sizes": {"wide": 1}, "width": 2}, use_jedi=False
+    )
+    with provisionalcompleter():
+        found = [each for code in ("sizes['wi", "wid") for each in own.completions(code, len(code))]
+    assert [each.text for each in found if ipython.is_dict_key(each)] == ["wide"]
+    InteractiveShell.clear_instance()
+
+
+def test_only_an_old_completer_runs_a_property(kernel):
+    kernel.run("class Loud:\n    text = property(lambda _: runs.append(1) or '')")
+    kernel.run("loud, runs = Loud(), []; get_ipython().Completer.use_jedi = False")
+    kernel.completions("loud.text.spl")
+    assert kernel.value("bool(runs)") == ipython.evaluates_to_complete()
 
 
 def test_a_widgets_messages_are_diverted_and_delivered(kernel):

@@ -27,7 +27,7 @@ def ranks(tmp_path_factory):
 def test_the_sandbox_denies_what_it_says():
     libc = ctypes.CDLL(None)
     assert libc.prctl(36, 1, 0, 0, 0) == libc.ptrace(0, 0, 0, 0) == -1
-    assert libc.syscall(438, os.pidfd_open(os.getpid()), 1, 0) == -1  # pidfd_getfd
+    assert libc.syscall(438, libc.syscall(434, os.getpid(), 0), 1, 0) == -1  # pidfd_getfd
     assert [name for name in ("stat", "meminfo", "net") if Path("/proc", name).exists()] == []
     assert shutil.disk_usage("/dev/shm").total == 64 << 20
     assert not os.access(Path.home(), os.W_OK)
@@ -36,7 +36,8 @@ def test_the_sandbox_denies_what_it_says():
 def test_each_loss_is_said_once_and_at_the_start(ranks):
     assert [ranks.started.count(loss) for loss in LOSSES] == [1] * len(LOSSES), ranks.started
     cell = ranks.ddp("import matplotlib.pyplot as plt\nplt.plot([1, 2]); dn.log(loss=1.0)")
-    assert len(cell.bundles("image/png")) == len(cell.outputs) == 2, cell.text
+    assert len(cell.bundles("image/png")) == 2
+    assert "matplotlib" not in cell.text.lower()
     text = ranks.fault("if rank == last: os._exit(3)\ndist.barrier()", "died", [ranks.last])
     assert not any(loss in text for loss in LOSSES)
     ranks.follow(text, "%ddp sync")

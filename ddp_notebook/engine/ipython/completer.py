@@ -11,6 +11,7 @@ import torch
 from IPython.core.completer import provisionalcompleter, rectify_completions
 from IPython.core.interactiveshell import InteractiveShell
 
+from ddp_notebook._compat import ipython
 from ddp_notebook.records.jobs import Completions
 
 _DOTTED = re.compile(r"(?<![\w.)\]'\"])([^\W\d]\w*(?:\.\w+)*)\.(\w*)$")
@@ -19,17 +20,37 @@ _DOTTED = re.compile(r"(?<![\w.)\]'\"])([^\W\d]\w*(?:\.\w+)*)\.(\w*)$")
 def complete(shell: InteractiveShell, code: str, cursor: int) -> Completions:
     """What may be typed at the cursor. Nothing in the code is called."""
     # IPython will not look through `__getattr__`, which is how a module holds its layers.
-    if dotted := _DOTTED.search(code[:cursor].rpartition("\n")[2]):
-        first, *rest = dotted[1].split(".")
+    line = code[:cursor].rpartition("\n")[2]
+    if dotted := _DOTTED.search(line):
         with contextlib.suppress(Exception):
-            return _attributes(functools.reduce(_look_up, rest, shell.user_ns[first]), dotted[2])
+            return _attributes(_resolve(shell, dotted[1]), dotted[2])
+    if ipython.evaluates_to_complete() and (dotted or not _resolvable(shell, line)):
+        word = re.split(r"[^\w.]", line)[-1]
+        return Completions(word, {n: "" for n in shell.user_ns if word and n.startswith(word)})
     completer = shell.Completer
     completer.use_jedi = False  # it takes seconds to read torch, and the next cell would wait
     with provisionalcompleter():
         found = list(rectify_completions(code, completer.completions(code, cursor)))
+    if keys := list(filter(ipython.is_dict_key, found)):
+        found = keys  # IPython 7 would offer every name and magic beside them
     typed = code[found[0].start : cursor] if found else ""
     kinds = {each.text: each.type or "" for each in found}
     return Completions(typed, {text: "" if "<" in k else k for text, k in kinds.items()})
+
+
+def _resolve(shell: InteractiveShell, path: str) -> Any:
+    first, *rest = path.split(".")
+    return functools.reduce(_look_up, rest, shell.user_ns[first])
+
+
+def _resolvable(shell: InteractiveShell, line: str) -> bool:
+    """Whether every path that the line calls or indexes can be followed without running code."""
+    try:
+        for path in re.findall(r"([^\W\d]\w*(?:\.\w+)+)\s*[(\[]", line):
+            _resolve(shell, path)
+    except Exception:
+        return False
+    return True
 
 
 def _look_up(owner: Any, name: str) -> Any:

@@ -1,6 +1,7 @@
 """`%%ddp --profile`: runs torch's profiler over a few of a cell's steps."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,7 +62,9 @@ class Profiler:
             names = {"CPU", self._device.type.upper()} & set(ProfilerActivity.__members__)
             activities = [getattr(ProfilerActivity, name) for name in names]
             self._session = torch.profiler.profile(activities=activities)
-            self._session.start()
+            with warnings.catch_warnings():  # torch 2.11 warns of cycles even if there is only one
+                warnings.filterwarnings("ignore", ".*Profiler clears events")
+                self._session.start()
             self._running = True
         if self._running:
             self._compiles[self._forwards] = dynamo.compile_count()

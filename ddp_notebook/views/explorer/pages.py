@@ -77,6 +77,8 @@ def _image(model: ModelSplits) -> str:
     """The overview as an image, since a sanitiser would leave only the words of inline SVG."""
     style = "background:#fff;color:#1f2328;font-family:sans-serif"
     drawing = svg(chart(overview(model)), {"xmlns": "http://www.w3.org/2000/svg", "style": style})
+    halo = "<style>.ddpx-halo{paint-order:stroke;stroke:#fff;stroke-width:8px}</style>"
+    drawing = drawing.replace("</svg>", f"{halo}</svg>")
     source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}"
     return f'<img src="{source}" alt="Splits above, buckets below">'
 

@@ -104,6 +104,8 @@ def test_completion(pair):
         "%%ddp\nsizes['w": ["sizes['wide"],
         "%%ddp --ranks 1\nonly_": ["only_on_one"],
         "%%ddp\nloud.text.spl": [],
+        "%%ddp\nloud.text[on_": ["loud.text[on_rank"],
+        "%%ddp\nloud.text.count(on_": ["loud.text.count(on_rank"],
         "%%ddp\non_rank.device.ty": ["on_rank.device.type"],
         "on_": ["on_notebook"],
         "%ddp s": [f"%ddp {word}" for word in ("splits", "start", "status", "stop", "sync")],

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -135,6 +136,11 @@ def predicted(data, cap):
     return json.loads(subprocess.check_output(command, input=json.dumps(data), text=True))
 
 
+def finding_codes(found):
+    """Without the finding that torch 2.10 cannot line these buckets up."""
+    return [f["code"] for f in found["findings"] if "Before torch 2.11" not in f["message"]]
+
+
 @pytest.mark.parametrize(
     ("kind", "cap", "others"),
     [
@@ -161,7 +167,7 @@ torch.testing.assert_close(gradients(model), gradients(eager))
     found = report(pair)
     assert f"model: {sum(len(g['splits']) for g in found['graphs'])} splits" in cell.text
     assert all(len(graph["splits"]) > 1 for graph in found["graphs"])
-    assert [f["code"] for f in found["findings"]] == ["graph-break"] * (kind == "Broken")
+    assert finding_codes(found) == ["graph-break"] * (kind == "Broken")
 
     logged = pair.values("logged")[0]
     assert [[s["bytes"] for s in g["splits"]] for g in found["graphs"]] == [
@@ -185,7 +191,7 @@ torch.testing.assert_close(gradients(model), gradients(eager))
         assert predicted(data, other) == [
             [{"bytes": s["bytes"], "ops": s["ops"]} for s in g["splits"]] for g in found["graphs"]
         ]
-        assert "misaligned" not in [finding["code"] for finding in found["findings"]]
+        assert "misaligned" not in finding_codes(found)
 
 
 @pytest.mark.parametrize(
@@ -199,6 +205,8 @@ torch.testing.assert_close(gradients(model), gradients(eager))
     ],
 )
 def test_wrap_lines_splits_up_with_buckets(pair, arguments, expected):
+    if "list" in arguments and metadata.version("torch").startswith("2.10."):
+        pytest.skip("torch 2.10 has no list of caps")
     pair.ddp(f"model = dn.wrap(MLP(), compile=QUICK, {arguments}); steps(model, 4)")
     found = report(pair)
     splits = found["graphs"][0]["splits"][::-1]

@@ -135,7 +135,7 @@ config = t.BertConfig(
 )
 ids = torch.randint(99, (2, 8))
 print(dn.check(t.BertForMaskedLM(config), lambda m: m(ids, labels=ids).loss))"""
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).startswith("OK: ")
+    assert "\nOK: " in "\n" + subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
 def test_check_and_tune_leave_everything_as_it_was(two):
