@@ -95,6 +95,8 @@ $(MATRIX)/%/.ready: tests/hosted/%.txt $(READY)
 # $(call on_pins,HOST,WRAPPER) is pytest with that host's packages.
 on_pins = PATH="$(abspath $(MATRIX)/$(1)/bin):$$PATH" $(2) python -m pytest --pins $(1)
 SANDBOX := python tests/sandbox.py
+HOSTED := tests/hosted/test_pip_install.py tests/hosted/test_areas.py tests/contracts/test_ipython.py \
+	-k "not quickstart"
 
 test-colab test-kaggle: test-%: $(MATRIX)/%/.ready
 	$(call on_pins,$*) $(PARALLEL) $(TESTS)
@@ -104,8 +106,8 @@ test-sandbox: $(MATRIX)/kaggle/.ready
 
 # The main job and a slice of each area: on Colab's packages, and on Kaggle's in the sandbox.
 test-hosted: $(MATRIX)/colab/.ready test-sandbox
-	$(call on_pins,colab) $(PARALLEL) tests/hosted/test_front_ends.py @tests/hosted/slice.txt
-	$(call on_pins,kaggle,$(SANDBOX)) $(PARALLEL) @tests/hosted/slice.txt
+	$(call on_pins,colab) $(PARALLEL) tests/hosted/test_front_ends.py $(HOSTED)
+	$(call on_pins,kaggle,$(SANDBOX)) $(PARALLEL) $(HOSTED)
 
 test-nccl-colab: $(MATRIX)/colab/.ready
 	$(call on_simulator,$(MATRIX)/colab/bin/python)
