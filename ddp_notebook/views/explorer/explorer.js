@@ -1,5 +1,5 @@
-import { Canvas } from "./canvas.js";
 import { button, element, menu, refill, soft } from "../interactive/dom.js";
+import { Canvas } from "./canvas.js";
 import { bucketFacts, parameterFacts, parameterTable, rowFacts, splitFacts } from "./panels.js";
 import { preview } from "./preview.js";
 
