@@ -42,10 +42,11 @@ def free_memory() -> int:
         for limit, usage, prefix in _MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError):
                 found.append(int(*_read(folder / limit)))
-                found[-1] -= int(*_read(folder / usage))
+                # Without the statistics, the usage might be all cached files.
                 words = _read(folder / "memory.stat")
                 stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-                found[-1] += sum(stat.get(f"{prefix}{k}_file", 0) for k in ("active", "inactive"))
+                cached = sum(stat.get(f"{prefix}{k}_file", 0) for k in ("active", "inactive"))
+                found[-1] -= max(0, int(*_read(folder / usage)) - cached)
     return max(0, min(found))
 
 

@@ -188,6 +188,11 @@ class Kernel:
         line = code[: reply["cursor_start"]].rpartition("\n")[2]
         return [line + match for match in reply["matches"]]
 
+    def help(self, code):
+        """What Shift+Tab would show, with the cursor at the end."""
+        reply = self.client.inspect(code, reply=True, timeout=DEADLINE)["content"]
+        return ANSI.sub("", reply["data"].get("text/plain", ""))
+
     def interrupt(self):
         self.manager.interrupt_kernel()
 

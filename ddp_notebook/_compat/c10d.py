@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import os
 import re
+import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from importlib import import_module
@@ -206,3 +208,22 @@ def naming_next_group(name: str) -> Iterator[None]:
         yield
     finally:
         module._process_group_name = original
+
+
+@contextlib.contextmanager
+def without_gloos_greeting() -> Iterator[None]:
+    """Drop the line that torch 2.10's Gloo prints for each new group. It has no switch for that.
+
+    What other threads write to stdout within the block comes out at its end.
+    """
+    if torch.__version__ >= "2.11.0a0":
+        yield
+        return
+    with tempfile.TemporaryFile() as held, open(os.dup(1), "wb") as stdout:
+        os.dup2(held.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(stdout.fileno(), 1)
+            held.seek(0)
+            stdout.write(re.sub(rb"\[Gloo\] Rank \d+ is connected to .*\n", b"", held.read()))

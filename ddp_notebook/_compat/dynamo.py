@@ -6,8 +6,11 @@ Importing Dynamo takes a second or two, so each function here imports what it ne
 import contextlib
 import functools
 import inspect
+import logging
+import re
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -31,18 +34,26 @@ class Splitting:
     """What DDPOptimizer did to one graph. It has no `optimizer` if DDPOptimizer did not run."""
 
     optimizer: Any = None
-    code: list[str] = field(default_factory=list)  # of each split
+    code: list[str] = field(default_factory=list)  # of each split, in the order they run
+    order: list[int] = field(default_factory=list)  # their places in the graph, if it was cut
 
     @property
     def caps(self) -> tuple[int, int]:
         return self.optimizer.first_bucket_cap, self.optimizer.bucket_bytes_cap
 
     def splits(self) -> Iterator[tuple[Split, list[fx.Node], list[str]]]:
-        """Each split in forward order, with its nodes and the names of its parameter inputs."""
+        """Each split in the order they run, with its nodes and its parameter inputs' names.
+
+        The names are in the order they were counted, from the end.
+        """
         buckets = self.optimizer.buckets
-        for each, code in zip(buckets, [*self.code, *[""] * len(buckets)], strict=False):
+        caps = vars(self.optimizer).get("caps_by_split") or (min(self.caps), self.caps[1])
+        order = self.order if len(self.order) == len(buckets) else range(len(buckets))
+        for place, code in zip(order, [*self.code, *[""] * len(buckets)], strict=False):
+            each, cap = buckets[place], caps[min(len(buckets) - 1 - place, len(caps) - 1)]
             extended = each.opcount_increased_to_capture_external_output
-            yield Split((), each.size, len(each.nodes), extended, code), each.nodes, each.params
+            split = Split((), each.size, len(each.nodes), extended, code, cap)
+            yield split, each.nodes, each.params
 
 
 @contextlib.contextmanager
@@ -83,9 +94,14 @@ def around_compile(wrapper: Callable[..., Any]) -> None:
 
         optimizer.backend_compile_fn = compile_split
         try:
-            return original(optimizer, *args, **kwargs)
+            whole = original(optimizer, *args, **kwargs)
         finally:
             optimizer.backend_compile_fn = backend
+        # Splits that do not depend on each other may run in another order than the graph's.
+        if len(optimizer.buckets) > 1 and isinstance(whole, fx.GraphModule):
+            calls = (str(node.target) for node in whole.graph.nodes if node.op == "call_module")
+            splitting.order = list(map(int, re.findall(r"submod_(\d+)", " ".join(calls))))
+        return whole
 
 
 def on_unsupported(callback: Callable[[str, Any, bool], None]) -> None:
@@ -112,6 +128,7 @@ def override_caps(choose: Callable[[], tuple[Sequence[int], Collection[int]] | N
             return
         caps, counted = chosen
         original(optimizer, **{**kwargs, "bucket_bytes_cap": caps[0], "first_bucket_cap": caps[0]})
+        optimizer.caps_by_split = caps
         add_param, seen = optimizer.add_param, list[Any]()
 
         def add(bucket: Any, *args: Any) -> None:
@@ -149,6 +166,25 @@ def compile_count() -> int:
     return int(utils.counters["frames"]["total"]) if utils else 0
 
 
+def cause_of(error: BaseException) -> tuple[BaseException, list[traceback.FrameSummary]] | None:
+    """For an error that came of compiling: what was first raised, and the frames being traced."""
+    errors = sys.modules.get("torch._dynamo.exc")
+    if errors is None or not isinstance(error, errors.TorchDynamoException):
+        return None
+    traced, cause = list(getattr(error, "real_stack", None) or ()), error
+    if isinstance(error, errors.TorchRuntimeError):  # an operation refused its arguments
+        while isinstance(cause, errors.TorchDynamoException) and cause.__context__:
+            cause = cause.__context__
+    return getattr(cause, "inner_exception", cause), traced
+
+
+def quieten_fake_tensor_errors() -> None:
+    """Stop a traceback from being logged when an operation refuses fake tensors. It is raised."""
+    logging.getLogger("torch._subclasses.fake_tensor").addFilter(
+        lambda record: "failed while attempting to run meta" not in str(record.msg)
+    )
+
+
 def optimize_ddp_mode() -> str:
     return str(_module("utils").get_optimize_ddp_mode())
 
@@ -179,6 +215,16 @@ def backend_of(compiled: Any) -> Any:
     if hasattr(frames, "innermost_backend"):
         return frames.innermost_backend(callback)
     return frames.innermost_fn(callback, "_torchdynamo_orig_backend")  # torch 2.10
+
+
+def options_of(compiled: Any) -> dict[str, Any]:
+    """`torch.compile`'s keywords that would make this module again. The backend has the mode."""
+    options = {"backend": backend_of(compiled)}
+    context = compiled.dynamo_ctx
+    options |= (
+        {"dynamic": context._dynamic} if getattr(context, "_dynamic", None) is not None else {}
+    )
+    return options | ({"fullgraph": True} if getattr(context, "fullgraph", False) else {})
 
 
 def missing_cpp_compiler() -> bool:

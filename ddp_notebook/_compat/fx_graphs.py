@@ -17,6 +17,7 @@ _NOT_THE_USERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
 )
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(?: {4}(.*))?')
+_LIBRARY = re.compile(r"(?:site|dist)-packages/(\w+)")
 _PATH_STEP = re.compile(r"\['?([^]']+)'?\]|\.(\w+)")
 
 
@@ -72,7 +73,8 @@ def break_at(reason: str, stack: Iterable[Any]) -> Break | None:
     if not frames:
         return None
     last = frames[-1]
-    return Break(reason.strip().partition("\n")[0], _place(last.filename, last.lineno, last.line))
+    place, library = _place(last.filename, last.lineno, last.line), _LIBRARY.search(last.filename)
+    return Break(reason.strip().partition("\n")[0], place, library[1] if library else "")
 
 
 @functools.lru_cache(maxsize=4096)

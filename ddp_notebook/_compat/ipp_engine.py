@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import functools
 import json
 import os
 import sys
@@ -46,7 +45,7 @@ def run(
             # Only a newer ipykernel sets these. Without them rich draws no progress bar.
             os.environ.update(FORCE_COLOR="1", CLICOLOR_FORCE="1")
             loop = asyncio.get_running_loop()
-            attach(self.shell, functools.partial(loop.call_soon_threadsafe, start))
+            attach(self.shell, lambda payload: loop.call_soon_threadsafe(start, payload))
             self.shell_handlers[ipp_client.REQUEST_TYPE] = receive
             return super().start()
 

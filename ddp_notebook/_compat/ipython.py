@@ -2,8 +2,8 @@
 
 import contextlib
 import tokenize
-from collections.abc import Callable
-from types import SimpleNamespace
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import IPython
@@ -51,9 +51,33 @@ def _wrap_kernel(kernel: Any, complete: Complete) -> None:
     kernel.do_complete = do_complete
 
 
-def evaluates_to_complete() -> bool:
-    """Whether IPython's completer runs properties, as in ``a.b.``, ``a.b[`` and ``a.b(``."""
-    return IPython.version_info < (8, 8)
+def add_inspector(shell: Any, describe: Callable[[str, int, int], dict[str, str] | None]) -> None:
+    """Have Shift+Tab ask `describe(code, cursor, detail)` first. None leaves it to the kernel."""
+    if (kernel := getattr(shell, "kernel", None)) is None:
+        return
+
+    def do_inspect(code: str, cursor_pos: int, detail_level: int = 0, *more: Any, **k: Any) -> Any:
+        if (data := describe(code, cursor_pos, detail_level)) is None:
+            return type(kernel).do_inspect(kernel, code, cursor_pos, detail_level, *more, **k)
+        return {"status": "ok", "found": bool(data), "data": data, "metadata": {}}
+
+    kernel.do_inspect = do_inspect
+
+
+@contextlib.contextmanager
+def harmless_completer(shell: Any) -> Iterator[Any]:
+    """The shell's completer, which within the block runs no property and is quick."""
+    own = shell.Completer
+    own.use_jedi = False  # it takes seconds to read torch, and the next cell would wait
+    before = own.namespace, own.global_namespace
+    if IPython.version_info < (8, 8):  # it evaluates what is typed, so it gets only plain values
+        plain = (dict, str, list, ModuleType, FunctionType)
+        values = {name: v if type(v) in plain else None for name, v in shell.user_ns.items()}
+        own.namespace = own.global_namespace = values
+    try:
+        yield own
+    finally:
+        own.namespace, own.global_namespace = before
 
 
 def is_dict_key(completion: completer.Completion) -> bool:

@@ -60,9 +60,52 @@ def active_ddp() -> DistributedDataParallel | None:
     return ddp
 
 
-def switches_on(ddp: Any) -> list[str]:
-    """DDP's keywords that are off by default, and that this wrapper has on."""
-    return [name for name in _SWITCHES if getattr(ddp, name, False)]
+def changed_keywords(ddp: Any) -> dict[str, Any]:
+    """The keywords that a wrapper was given, apart from its devices, its caps and its group."""
+    found: dict[str, Any] = {name: True for name in _SWITCHES if getattr(ddp, name, False)}
+    if not ddp.broadcast_buffers:
+        found["broadcast_buffers"] = False
+    found |= {"dim": ddp.dim} if ddp.dim else {}
+    return found | ({"mixed_precision": ddp.mixed_precision} if ddp.mixed_precision else {})
+
+
+def unportable_settings(ddp: Any) -> list[str]:
+    """The keywords that a wrapper was given, and does not remember well enough to hand on."""
+    return ["delay_all_reduce_named_params"] * bool(ddp._delay_all_reduce_params)
+
+
+def comm_hooks(ddp: Any) -> list[tuple[Any, Any]]:
+    """The user's communication hook with its state. Mixed precision registers one of its own."""
+    return [] if ddp.mixed_precision else list(ddp._comm_hooks)
+
+
+def steps_an_optimizer(hook: Any) -> bool:
+    """Whether this is one of torch's hooks that run an optimizer after the all-reduce."""
+    module = getattr(hook, "__module__", None) or ""
+    return module.endswith(("optimizer_overlap_hooks", "ddp_zero_hook"))
+
+
+def has_hooks(ddp: Any) -> bool:
+    plain = ddp._forward_hooks or ddp._forward_pre_hooks or hasattr(ddp, "buffer_hook")
+    return bool(plain or comm_hooks(ddp) or _builtin_hook(ddp) is not None)
+
+
+def copy_plain_hooks(old: Any, new: Any) -> None:
+    """Give a new wrapper the hooks that need no copy of a state: forward, buffer and built-in."""
+    for name, hooks in vars(old).items():
+        if name.startswith("_forward_") and "hooks" in name:
+            vars(new)[name].update(hooks)
+    if hasattr(old, "buffer_hook"):
+        new.buffer_hook = old.buffer_hook
+    if (builtin := _builtin_hook(old)) is not None:
+        new._register_builtin_comm_hook(builtin)
+
+
+def _builtin_hook(ddp: Any) -> Any:
+    logged = ddp._get_ddp_logging_data().get("comm_hook") if has_reducer(ddp) else None
+    name = logged or vars(ddp).get("_comm_hook_name")
+    kinds = torch.distributed.BuiltinCommHookType.__members__.values()
+    return next((kind for kind in kinds if str(kind) == name), None)
 
 
 def bucket_caps(ddp: Any) -> tuple[int, ...]:
@@ -207,9 +250,8 @@ def build_reducer(ddp: Any, arguments: tuple[Any, ...]) -> None:
     hooks, ddp._comm_hooks = ddp._comm_hooks, []
     for hook, state in hooks:
         ddp.register_comm_hook(state, hook)
-    for builtin in torch.distributed.BuiltinCommHookType.__members__.values():
-        if vars(ddp).get("_comm_hook_name") == str(builtin):
-            ddp._register_builtin_comm_hook(builtin)
+    if (builtin := _builtin_hook(ddp)) is not None and not hooks:
+        ddp._register_builtin_comm_hook(builtin)
 
 
 def swap_hook_states(ddp: Any, swaps: Mapping[int, Any]) -> None:

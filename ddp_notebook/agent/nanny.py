@@ -44,8 +44,6 @@ _BOOT = (
 )
 _GATHER_MS = 10  # text waits this long for more text
 _MACHINERY = re.compile(r" in run_statement$|^Extension modules")
-# torch 2.10 prints this each time that a group is formed, and has no switch for it.
-_GLOO_GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\..*\n")
 _READ_BYTES = 1 << 20
 
 
@@ -119,7 +117,7 @@ class Nanny:
         self._output_open = bool(data)
         if len(data) < _READ_BYTES // 32:
             self._read_after = time.monotonic() + _GATHER_MS / 1000
-        if text := _GLOO_GREETING.sub("", self._decoder.decode(data)):
+        if text := self._decoder.decode(data):
             self._outbox.append(channel.dumps(Text(text)))
 
     def _relay_message(self, link: Connection) -> None:

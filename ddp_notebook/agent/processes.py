@@ -148,7 +148,8 @@ def _descendants() -> set[psutil.Process]:
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
             if pid != nanny.pid and os.getsid(pid) == nanny.pid:
-                found |= {member := process(pid), *member.children(recursive=True)}
+                member = process(pid)
+                found |= {member, *member.children(recursive=True)}
     return found
 
 
@@ -157,6 +158,8 @@ def _running(members: Iterable[psutil.Process]) -> set[psutil.Process]:
     found = set()
     for member in members:
         with contextlib.suppress(psutil.Error):
-            if member.is_running() and member.status() != psutil.STATUS_ZOMBIE:
+            # One whose main thread has ended looks like a zombie too.
+            ended = member.status() == psutil.STATUS_ZOMBIE and member.num_threads() < 2
+            if member.is_running() and not ended:
                 found.add(member)
     return found

@@ -20,10 +20,10 @@ from ddp_notebook.records import requests
 from ddp_notebook.records.errors import NOT_RUNNING, ArgumentError, ClusterError
 from ddp_notebook.records.jobs import Cell, Completions
 from ddp_notebook.records.launch import DEVICE_VARIABLE, Settings
-from ddp_notebook.records.requests import JobRequest
 from ddp_notebook.reports.metrics import Metrics
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.reports.profile import Profile
+from ddp_notebook.reports.rank_error import RankError
 from ddp_notebook.reports.splits import Splits
 from ddp_notebook.reports.status import Status
 from ddp_notebook.views.frontend import prompt_number, show
@@ -34,6 +34,8 @@ _NO_STEPS = (
     "No step was profiled. The cell must run a DDP model's forward and backward, with no other "
     "profiler on. A model's first step, and those that compile, are left out: run a few more."
 )
+
+_READ_SECONDS = 120.0  # for a rank to read its profiler's events
 
 _current: "Cluster | None" = None
 
@@ -90,6 +92,11 @@ def current() -> "Cluster":
     if _current is None:
         raise ClusterError(NOT_RUNNING)
     return _current
+
+
+def current_session() -> Session:
+    """The running cluster's session, for what the magics need and the public API lacks."""
+    return current()._session  # noqa: SLF001
 
 
 class Cluster:
@@ -166,16 +173,21 @@ class Cluster:
             raise ArgumentError(f"run takes code as text, not {code!r:.60}.")
         first_line = config.integer(first_line, "first_line")
         cell, timeout = Cell(code, self._label(), first_line), config.seconds(timeout, "--timeout")
-        work: JobRequest[Any] = requests.profile_cell(cell) if profile else requests.run_cell(cell)
-        outcomes, outputs = runner.run(work, chosen, timeout, rank0_first=rank0_first)
+        work = requests.profile_cell(cell) if profile else requests.run_cell(cell)
         model = None
         if profile:
-            found = overlap({rank: each.value for rank, each in outcomes.items() if each.value})
-            self._profile, model = (Profile(found), found.model) if found else (None, None)
-            show(self._profile) if self._profile else print(_NO_STEPS, file=sys.stderr)
+            self._profile = None
+        try:
+            outcomes, outputs = runner.run(work, chosen, timeout, rank0_first=rank0_first)
+        except (RankError, KeyboardInterrupt):
+            if profile:
+                self._show_profile(cell, chosen)
+            raise
+        if profile and not (model := self._show_profile(cell, chosen)):
+            print(_NO_STEPS, file=sys.stderr)
         if model or any(outcome.compiled for outcome in outcomes.values()):
             with contextlib.suppress(ArgumentError, ClusterError):  # the cell itself has succeeded
-                self.splits(model)._show_closed()  # noqa: SLF001
+                self._splits(model, unnamed_too=True)._show_closed()  # noqa: SLF001
         return outputs
 
     def wrap(self, *names: str) -> None:
@@ -189,10 +201,7 @@ class Cluster:
 
         If a value cannot be pickled or loaded, it raises ValueError and assigns nothing anywhere.
         """
-        session, chosen = self._session, chosen_ranks(ranks, self.world_size)
-        rpc = session.ready()
-        session.runner.update(chosen)
-        push_pull.push(rpc, values, chosen)
+        self._session.push(values, chosen_ranks(ranks, self.world_size))
 
     def pull(self, name: str, *, rank: int = 0) -> Any:
         """A copy of one `rank`'s variable `name`, as in `cluster.pull("model")`.
@@ -239,18 +248,18 @@ class Cluster:
     def splits(self, name: str | None = None) -> Splits:
         """What DDPOptimizer and the reducer did to a model, as in `cluster.splits("model")`.
 
-        With no `name`, it is the model that was compiled last.
+        With no `name`, it is the model that was compiled last, of those that variables hold.
         """
         config.variable_names([] if name is None else [name])
-        rpc = self._session.ready()
-        calls = rpc.call_main(rpc.ranks, requests.splits(name))
-        # A replacement rank, or one outside the model's group, does not have it.
-        return Splits(calls.results_within(None) or calls.results())
+        return self._splits(name, unnamed_too=False)
 
     def profile(self) -> Profile:
         """Where the last profiled cell's steps spent their time: `cluster.profile().plot()`."""
         if self._profile is None:
-            raise ClusterError("There is no profile. Run a training loop under %%ddp --profile.")
+            raise ClusterError(
+                "There is no profile: no cell has been profiled, or the last one measured no step. "
+                "Run a training loop under %%ddp --profile."
+            )
         return self._profile
 
     def metrics(self) -> Metrics:
@@ -258,7 +267,7 @@ class Cluster:
         return Metrics(self._last.rpc.transcripts.metrics.read())
 
     def status(self) -> Status:
-        """The ranks, their devices, their memory and their backend: `cluster.status()`."""
+        """The ranks, their memory and backend, and the last cell's outcome: `cluster.status()`."""
         return self._session.status()
 
     def logs(self, rank: int | None = None) -> str:
@@ -316,6 +325,22 @@ class Cluster:
         if _current is not self:
             raise ClusterError("These ranks were stopped. Start new ones with %ddp start.")
         return self._last
+
+    def _splits(self, name: str | None, *, unnamed_too: bool) -> Splits:
+        rpc = self._session.ready()
+        calls = rpc.call_main(rpc.ranks, requests.splits(name, unnamed_too))
+        # A replacement rank, or one outside the model's group, does not have it.
+        return Splits(calls.results_within(None) or calls.results())
+
+    def _show_profile(self, cell: Cell, ranks: Sequence[int]) -> str | None:
+        """Keep and show the steps that a cell measured. Returns their model's name, if any."""
+        rpc = self._last.rpc
+        free = [rank for rank in ranks if rank in rpc.living and not rpc.workers[rank].busy]
+        taken = rpc.call_side(free, requests.take_profile(cell.label)).results_within(_READ_SECONDS)
+        if found := overlap({rank: each for rank, each in taken.items() if each}):
+            self._profile = Profile(found)
+            show(self._profile)
+        return found.model if found else None
 
     def _start(self, settings: Settings) -> None:
         global _current

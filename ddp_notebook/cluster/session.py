@@ -1,8 +1,9 @@
 """Starts a set of ranks, and holds the objects that serve them until they stop."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ddp_notebook import logs
 from ddp_notebook.cluster.config import container, environment, resources
@@ -13,6 +14,7 @@ from ddp_notebook.cluster.launch import startup
 from ddp_notebook.cluster.launch.worker_group import WorkerGroup
 from ddp_notebook.cluster.rpc.client import RpcClient
 from ddp_notebook.cluster.rpc.waiting import WaitLimit
+from ddp_notebook.cluster.transfer import push_pull
 from ddp_notebook.records import requests
 from ddp_notebook.records.launch import RankStatus, Settings
 from ddp_notebook.records.requests import MainRequest, T
@@ -74,12 +76,24 @@ class Session:
         free = [rank] if rank in self.rpc.living and not self.rpc.workers[rank].busy else []
         return self.rpc.call_main(free, request).results_within(_ANSWER_SECONDS).get(rank)
 
+    def describe(self, code: str, cursor: int, rank: int, detail: int) -> dict[str, str] | None:
+        """Shift+Tab's help at `code[cursor]` by MIME type, or None on a busy rank."""
+        return self.call_if_free(rank, requests.describe(code, cursor, detail))
+
+    def push(self, values: Mapping[str, Any], ranks: Sequence[int], *, say: bool = False) -> None:
+        rpc = self.ready()
+        self.runner.update(ranks)
+        push_pull.push(rpc, values, ranks, say=say)
+
     def status(self) -> Status:
-        rpc, plan, rows = self.rpc, self.plan, []
+        rpc, plan, new, rows = self.rpc, self.plan, self.runner.replacements, []
         memory = rpc.call_side(rpc.living, requests.memory()).results_within(_ANSWER_SECONDS)
         for rank, device in enumerate(plan.placement.devices):
             worker, host = rpc.workers[rank], plan.nodes[plan.node_of(rank)].name
             state = "busy" if worker.busy else "idle"
+            state += ", replaced and not synced" * (rank in new.incomplete)
             state = f"died: {ending(worker.exit_code)}" if worker.dead else state
             rows.append(RankStatus(rank, host, worker.pid, device, state, memory.get(rank)))
-        return Status(rows, plan.placement.backend, plan.placement.reason, plan.notes)
+        notes, last = [*plan.notes, *new.reminder()], self.runner.last_cell
+        backend, reason = plan.placement.backend, plan.placement.reason
+        return Status(rows, backend, reason, notes, last, sorted(new.incomplete))

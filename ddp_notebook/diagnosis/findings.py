@@ -8,8 +8,8 @@ from ddp_notebook.records.graphs import Finding, ModelSplits
 from ddp_notebook.views.explorer import flows
 from ddp_notebook.views.words import count, ranks_text, size
 
-_USE_WRAP = "Use ddp_notebook.wrap(model)"
 _LISTED = 3
+_SMALL_BYTES = 4 << 20
 
 
 def findings(
@@ -34,6 +34,10 @@ def findings(
     return found
 
 
+def _run(model: ModelSplits) -> str:
+    return f"run: {model.line.text()}"
+
+
 def _compilation(model: ModelSplits) -> Iterator[Finding]:
     fix = "Set torch._dynamo.config.optimize_ddp = True and wrap the model again."
     if model.optimize_ddp.startswith("python_reducer"):
@@ -51,7 +55,7 @@ def _compilation(model: ModelSplits) -> Iterator[Finding]:
         yield Finding(
             "reused",
             "These splits come from an earlier compile with other settings, since Dynamo's cache "
-            f"ignores DDP's. {_USE_WRAP}, or call torch._dynamo.reset() before compiling.",
+            f"ignores DDP's. Call torch._dynamo.reset() before compiling, or {_run(model)}",
         )
 
 
@@ -59,17 +63,17 @@ def _why_not(model: ModelSplits) -> str:
     if not model.forwards:
         return "The model has not run yet, and its first forward compiles it. Run a training step."
     if model.wrapping == "eager":
-        return f"This is plain DDP. {_USE_WRAP} to compile it."
+        return f"This is plain DDP. To compile it, {_run(model)}"
     if model.refused_bfloat16:
         return "Inductor has refused this model's bfloat16."
     if model.breaks:
-        return "Dynamo gave up on forward, as it does at a graph break inside a loop. Remove it."
+        return "Dynamo gave up on forward, as it does at a graph break inside a loop."
     if model.root and model.wrapping != "wrap":
-        return f"torch.compile silently skips a bare nn.{model.root} here. {_USE_WRAP} instead."
+        return f"torch.compile silently skips a bare nn.{model.root} here. Instead, {_run(model)}"
     if model.cached_elsewhere:
         return (
             "Dynamo reused code from when this class was compiled without DDP, which is not split. "
-            f"{_USE_WRAP}, or call torch._dynamo.reset() before compiling."
+            f"Call torch._dynamo.reset() before compiling, or {_run(model)}"
         )
     return (
         "Dynamo is disabled, skipped forward, or has reached its recompile limit. "
@@ -82,39 +86,57 @@ def _cuts(model: ModelSplits) -> Iterator[Finding]:
     if not model.graphs or not all(graph.caps for graph in model.graphs):
         return
     if len(splits) == len(model.graphs):
-        largest = max(split.bytes for split in splits)
-        yield Finding(
-            "single-split",
-            f"Too small to split: no graph holds more than one cap's worth ({size(largest)} of "
-            f"parameters; the first cap is {size(model.graphs[0].caps[0])}). Communication this "
-            "small rarely matters. To overlap it anyway, wrap with a smaller bucket_cap_mb.",
-        )
+        yield Finding("single-split", _why_uncut(model))
     distances = flows.boundary_distances(model) if model.final else []
-    if far := [distance for distance in distances if distance > max(model.caps) / 10]:
+    far = [distance for distance in distances if distance > max(model.caps) / 10]
+    waiting = [flow for flow in flows.flows(model) if flow.waits_for is not None]
+    if far and waiting:
         if not model.rebuilds:
             fix = "With find_unused_parameters, buckets follow the order in which parameters were "
             fix += "defined. Add static_graph=True if every step uses the same ones."
         elif model.wrapping != "wrap":
-            fix = f"{_USE_WRAP}, which lines them up."
+            fix = f"To line them up, {_run(model)}"
         elif not model.cap_list:
             fix = "Before torch 2.11 all buckets but the first share one cap, so they follow only "
             fix += "splits of about the same size. Try another bucket_cap_mb."
         else:
             fix = "This graph allows no better at this cap. Try another bucket_cap_mb."
+        buckets, early = len({f.bucket for f in waiting}), sum(flow.bytes for flow in waiting)
         yield Finding(
             "misaligned",
-            f"{len(far)} of {count(len(model.buckets), 'bucket')} end inside a split, up to "
-            f"{size(max(far))} from a cut. Gradients that are ready then wait for more of "
-            f"backward. {fix}",
+            f"In {buckets} of {count(len(model.buckets), 'bucket')}, "
+            f"gradients that are ready wait for more of backward: {size(early)} in all. "
+            f"A bucket ends up to {size(max(far))} from a cut. {fix}",
         )
+
+
+def _why_uncut(model: ModelSplits) -> str:
+    largest = max(flows.all_splits(model), key=lambda split: split.bytes)
+    what = "The graph" if len(model.graphs) == 1 else f"The largest of {len(model.graphs)} graphs"
+    text = f"DDPOptimizer made no cut. {what} has {size(largest.bytes)} of parameters"
+    cap = size(largest.cap or model.graphs[0].caps[0])
+    if largest.filled_by:
+        text += f". Filled from the end, it reached the {cap} cap only with {largest.filled_by}, "
+        text += "and no operation with parameters could be cut off before that."
+    else:
+        text += f", which is under the {cap} cap."
+    if len(model.graphs) > 1 and len(model.buckets) > 1:
+        return f"{text} The graph breaks divide backward instead, so buckets leave between them."
+    if sum(bucket.bytes for bucket in model.buckets) < _SMALL_BYTES and len(model.buckets) < 3:
+        text += " Communication this small rarely matters."
+    return f"{text} To overlap communication with backward, wrap with a smaller bucket_cap_mb."
 
 
 def _tracing(model: ModelSplits) -> Iterator[Finding]:
     for each in model.breaks[:_LISTED]:
+        whose, fix = "Your code", "Move that line out of forward, if you can."
+        if each.library:
+            whose = f"Code in {each.library}"
+            fix = "That line is not yours, but an argument or a setting of the model may avoid it."
         yield Finding(
             "graph-break",
-            f"Your code breaks the graph at {each.source} ({each.reason}). Each graph is split by "
-            "itself. Move that line out of forward; compile={'fullgraph': True} says more.",
+            f"{whose} breaks the graph at {each.source} ({each.reason}). Each graph is split by "
+            f"itself. {fix} With compile={{'fullgraph': True}}, Dynamo explains it in full.",
         )
     if len(model.breaks) > _LISTED:
         yield Finding("graph-break", f"There are {len(model.breaks) - _LISTED} more graph breaks.")

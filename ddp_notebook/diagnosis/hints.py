@@ -74,8 +74,8 @@ def of(evidence: Evidence, kind: str, notebook_names: Collection[str]) -> tuple[
                 if new.source is not None
                 else f"%ddp sync could not copy {missing[1]} to rank {rank}, a new process."
             )
-        elif missing and (name := missing[1]) in notebook_names:
-            found.append(f"{name!r} exists only in the notebook. Send it with %ddp push {name}")
+        elif missing:
+            found += _only_in_notebook([missing[1], *failure.missing], notebook_names)
         found += _for_failure(failure)
     if kind == "deadlock":
         for blockage in evidence.blockages:
@@ -126,6 +126,15 @@ def awaited_parameters(failure: Failure) -> list[str]:
     return _named(failure, r"indices which did not receive grad for rank \d+: ([\d ]+)")
 
 
+def _only_in_notebook(missing: Sequence[str], notebook_names: Collection[str]) -> Iterator[str]:
+    if names := [name for name in dict.fromkeys(missing) if name in notebook_names]:
+        verb, them = ("exists", "it") if len(names) == 1 else ("exist", "them")
+        yield (
+            f"{', '.join(map(repr, names))} {verb} only in the notebook. "
+            f"Send {them} with %ddp push {' '.join(names)}"
+        )
+
+
 def _for_stage(stage: str, *, training: bool) -> Iterator[str]:
     if stage in _BY_STAGE:
         yield _BY_STAGE[stage]
@@ -138,7 +147,7 @@ def _for_stage(stage: str, *, training: bool) -> Iterator[str]:
 
 
 def _for_failure(failure: Failure) -> Iterator[str]:
-    message = failure.message
+    message = f"{failure.message}\n{failure.from_compiler}"
     yield from (hint for pattern, hint in _BY_MESSAGE.items() if re.search(pattern, message))
 
     if "Expected to have finished reduction" in message:

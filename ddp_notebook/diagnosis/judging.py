@@ -63,7 +63,7 @@ def _part_of(rank: int, evidence: Evidence, kind: str, culprits: list[int]) -> R
     elif blockage and not (kind == "timeout" and rank in culprits):
         state, summary = "waiting", _waiting(blockage, at)
     elif rank not in evidence.chosen:
-        state, summary = "left out", evidence.absence(rank)
+        state, summary = "left out" if evidence.is_cell else "idle", evidence.absence(rank)
     elif rank in evidence.finished:
         state, summary = "absent" if rank in culprits else "finished", "finished the cell"
     elif kind == "timeout" or rank in evidence.unstopped:
@@ -75,7 +75,10 @@ def _part_of(rank: int, evidence: Evidence, kind: str, culprits: list[int]) -> R
         detail = consequence.traceback if consequence else detail
     freed_by = consequence.traceback if consequence and state == "waiting" else ""
     output = evidence.output.get(rank, "")
-    return RankVerdict(rank, state, summary, detail, freed_by, output, snapshot.operations)
+    unfolded = evidence.failures[rank].unfolded if state == "raised" else ""
+    return RankVerdict(
+        rank, state, summary, detail, freed_by, output, snapshot.operations, unfolded
+    )
 
 
 def _waiting(blockage: Blockage, at: str) -> str:

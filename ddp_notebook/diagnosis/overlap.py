@@ -4,9 +4,11 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
 
-from ddp_notebook.records.profiles import Overlap, RankProfile, Span, StepTrace, Times
+from ddp_notebook.records.profiles import Overlap, RankProfile, Span, Stall, StepTrace, Times
+from ddp_notebook.views.words import alike, count, ranks_text
 
 _NOTABLE = 0.15  # of a step
+_SHORTEST_STALL_MS = 20  # the scheduler alone can delay a process by less
 
 
 def covered(spans: Iterable[Span]) -> float:
@@ -19,35 +21,48 @@ def covered(spans: Iterable[Span]) -> float:
 
 
 def times_of(step: StepTrace) -> Times:
-    backward, reducing = step.of("backward"), step.of("all_reduce")
+    backward, reducing, others = step.of("backward"), step.of("all_reduce"), step.of("collective")
     exposed = covered([*backward, *reducing]) - covered(backward)
+    # A collective in forward, such as the broadcast of buffers, is waiting and not compute.
+    working = [*step.of("forward", "backward", "optimizer"), *others]
+    compute, busy = covered(working) - covered(others), covered([*working, *reducing])
     return Times(
-        step_ms=step.end - step.start,
-        compute_ms=covered(step.of("forward", "backward", "optimizer")),
+        step_ms=step.length,
+        compute_ms=compute,
         hidden_comm_ms=max(0.0, covered(reducing) - exposed),
         exposed_comm_ms=exposed,
-        collectives_ms=covered(step.of("all_reduce", "collective")),
+        collectives_ms=covered([*reducing, *others]),
+        waiting_ms=busy - compute,
+        outside_ms=max(0.0, step.length - busy),
     )
 
 
 def overlap(profiles: Mapping[int, RankProfile]) -> Overlap | None:
     """The summary, or None if there is no step that every rank has measured."""
-    if not profiles:
+    numbers = [{step.number for step in each.steps} for each in profiles.values()]
+    if not (numbers and (shared := set.intersection(*numbers))):
         return None
-    shared = set.intersection(*({step.number for step in p.steps} for p in profiles.values()))
     steps = {r: [s for s in profiles[r].steps if s.number in shared] for r in sorted(profiles)}
-    # Under no_sync() nothing is sent, and such steps would hide those that send.
-    sending = {step.number for own in steps.values() for step in own if step.of("all_reduce")}
-    steps = {r: [s for s in own if s.number in (sending or shared)] for r, own in steps.items()}
-    if not shared:
-        return None
-    by_rank = {rank: _median(list(map(times_of, own))) for rank, own in steps.items()}
-    whole = _median([times_of(step) for own in steps.values() for step in own])
-    lengths = [step.end - step.start for step in steps[min(steps)]]
-    first = profiles[min(profiles)]
-    straggler, advice = _straggler(by_rank, whole)[0], _advice(first, whole, by_rank)
-    typical = lengths.index(statistics.median_low(lengths))
-    return Overlap(first.model, steps, typical, whole, by_rank, straggler, advice)
+    times = {rank: list(map(times_of, own)) for rank, own in steps.items()}
+    by_rank = {rank: _mean(own) for rank, own in times.items()}
+    most = max(by_rank, key=lambda rank: by_rank[rank].exposed_comm_ms)
+    distances = [abs(step.length - by_rank[most].step_ms) for step in steps[most]]
+    first, stalls = profiles[min(profiles)], _stalls(times)
+    parameters = {f"split {n}": names for n, names in enumerate(first.splits)}
+    parameters |= {f"bucket {n}": names for n, names in enumerate(first.buckets)}
+    return Overlap(
+        model=first.model,
+        steps=steps,
+        typical=distances.index(min(distances)),
+        most_exposed=most,
+        by_rank=by_rank,
+        straggler=_straggler(by_rank)[0],
+        stalls=stalls,
+        advice=_stall_advice(stalls, len(shared), by_rank[most]) or _advice(first, most, by_rank),
+        parameters=parameters,
+        later_steps=first.later_steps,
+        later_step_ms=first.later_step_ms,
+    )
 
 
 def offsets(steps: Mapping[int, StepTrace]) -> dict[int, float]:
@@ -61,22 +76,59 @@ def offsets(steps: Mapping[int, StepTrace]) -> dict[int, float]:
     return {rank: end - lead for rank, end in ends.items()}
 
 
-def _median(times: Sequence[Times]) -> Times:
-    return Times(*map(statistics.median, zip(*map(astuple, times), strict=True)))
+def _mean(times: Sequence[Times]) -> Times:
+    return Times(*map(statistics.fmean, zip(*map(astuple, times), strict=True)))
 
 
-def _straggler(by_rank: Mapping[int, Times], whole: Times) -> tuple[int | None, float]:
-    """The rank that others wait for, and for how long. It spends the least time in collectives."""
-    last, *others = sorted(by_rank, key=lambda rank: by_rank[rank].collectives_ms)
+def _lower_quartile(values: Iterable[float]) -> float:
+    ordered = sorted(values)
+    return ordered[len(ordered) // 4]
+
+
+def _stalls(times: Mapping[int, Sequence[Times]]) -> tuple[Stall, ...]:
+    """For each rank that loses a notable time so, the steps that its own work at least doubled."""
+    found = []
+    for rank, own in times.items():
+        work = [each.step_ms - each.waiting_ms for each in own]
+        usual, outside = _lower_quartile(work), _lower_quartile(t.outside_ms for t in own)
+        least = max(_lower_quartile(each.step_ms for each in own), _SHORTEST_STALL_MS)
+        extra = {position: ms - usual for position, ms in enumerate(work) if ms - usual > least}
+        if (lost := sum(extra.values())) > _NOTABLE / 2 * sum(each.step_ms for each in own):
+            lost_outside = sum(own[position].outside_ms - outside for position in extra)
+            found.append(Stall(rank, tuple(extra), lost / len(extra), lost_outside > lost / 2))
+    return tuple(sorted(found, key=lambda each: -each.extra_ms * len(each.positions)))
+
+
+def _stall_advice(stalls: Sequence[Stall], steps: int, whole: Times) -> str:
+    """What to do about the worst stall, if it is the largest loss of time."""
+    if not stalls:
+        return ""
+    worst = stalls[0]
+    lost = worst.extra_ms * len(worst.positions) / steps
+    if lost < max(_NOTABLE * whole.step_ms, whole.waiting_ms / 2):
+        return ""
+    ranks = alike({each.rank: each.positions for each in stalls})[worst.positions]
+    cause = "unusual batches, and at other work on its device"
+    cause = "data loading, logging, evaluation and saving" if worst.outside else cause
+    return (
+        f"In {len(worst.positions)} of {count(steps, 'step')}, {ranks_text(ranks)} stalled for "
+        f"{worst.extra_ms:.0f} ms, which is {lost / whole.step_ms:.0%} of all the time: "
+        f"look at {cause}."
+    )
+
+
+def _straggler(by_rank: Mapping[int, Times]) -> tuple[int | None, float]:
+    """The rank that others wait for, and for what share of their step. It waits the least."""
+    last, *others = sorted(by_rank, key=lambda rank: by_rank[rank].waiting_ms)
     if not others:
         return None, 0.0
-    usual = statistics.median(by_rank[rank].collectives_ms for rank in others)
-    wait = usual - by_rank[last].collectives_ms
-    return (last if wait > _NOTABLE * whole.step_ms else None), wait
+    least = by_rank[last].waiting_ms
+    wait = statistics.median((by_rank[r].waiting_ms - least) / by_rank[r].step_ms for r in others)
+    return (last if wait > _NOTABLE else None), wait
 
 
-def _advice(profile: RankProfile, whole: Times, by_rank: Mapping[int, Times]) -> str:
-    straggler, wait = _straggler(by_rank, whole)
+def _advice(profile: RankProfile, most_exposed: int, by_rank: Mapping[int, Times]) -> str:
+    (straggler, wait), whole = _straggler(by_rank), by_rank[most_exposed]
 
     def share(milliseconds: float) -> str:
         return f"{milliseconds / whole.step_ms:.0%} of the step"
@@ -84,21 +136,26 @@ def _advice(profile: RankProfile, whole: Times, by_rank: Mapping[int, Times]) ->
     if straggler is not None:
         slower = by_rank[straggler].compute_ms - min(t.compute_ms for t in by_rank.values())
         cause = "its data loading and whatever else it does between steps"
-        cause = "its device and the size of its batches" if slower > wait / 2 else cause
-        return f"The others wait for rank {straggler} for {share(wait)}: look at {cause}."
-    between = whole.step_ms - whole.compute_ms - whole.exposed_comm_ms
-    if whole.exposed_comm_ms > max(between, _NOTABLE * whole.step_ms):
-        if profile.buckets == 1 or profile.splits == 1:
+        if slower > wait * whole.step_ms / 2:
+            cause = "its device and the size of its batches"
+        return f"The others wait for rank {straggler} for {wait:.0%} of the step: look at {cause}."
+    if whole.waiting_ms > max(whole.outside_ms, _NOTABLE * whole.step_ms):
+        if (others := whole.waiting_ms - whole.exposed_comm_ms) > whole.exposed_comm_ms:
+            return (
+                f"Collectives other than DDP's all-reduces take {share(others)}: look at barriers, "
+                "at metrics that are reduced in every step, and at broadcast_buffers."
+            )
+        if len(profile.buckets) == 1 or len(profile.splits) == 1:
             cure = "it starts only when backward ends, so try a lower bucket_cap_mb, or tune()"
         else:
             cure = "try larger batches, accumulating under no_sync(), or a compression hook"
         return (
             f"Communication limits the step, with {share(whole.exposed_comm_ms)} exposed: {cure}."
         )
-    if between > 2 * _NOTABLE * whole.step_ms:
+    if whole.outside_ms > 2 * _NOTABLE * whole.step_ms:
         return (
-            f"Work outside the model takes {share(between)}: try more DataLoader workers, and "
-            "less logging or evaluation between steps."
+            f"Work outside the model takes {share(whole.outside_ms)}: try more DataLoader "
+            "workers, and less logging or evaluation between steps."
         )
     return (
         f"Compute limits the step, with only {share(whole.exposed_comm_ms)} spent on exposed "

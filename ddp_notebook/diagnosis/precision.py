@@ -2,7 +2,8 @@
 
 # From Inductor, ptxas, autocast, and libraries that check for themselves.
 ERRORS = (
-    r"BF16 is not supported|bf16[\w.]*' requires \.target sm_80|does(n't| not) support b(f|float)16"
+    r"BF16 is not supported|bf16[\w.]*' requires \.target sm_80"
+    r"|CUDA Device does not support bfloat16|setup doesn't support bf16/gpu"
 )
 
 NO_BFLOAT16 = (

@@ -24,6 +24,7 @@ from ddp_notebook.engine.distributed.rollback import Rollback
 from ddp_notebook.engine.interrupts import Aborted, Interrupts
 from ddp_notebook.engine.ipython import debugging, tracebacks
 from ddp_notebook.engine.ipython.console import Console
+from ddp_notebook.engine.ipython.missing_names import missing_names
 from ddp_notebook.engine.monitor.collectives import OperationTracker
 from ddp_notebook.engine.monitor.observer import Observer
 from ddp_notebook.engine.monitor.stream_hooks import nccl_aborts_by_itself
@@ -221,6 +222,8 @@ class Executor:
 
     def _describe(self, error: BaseException) -> Failure:
         failure = tracebacks.describe(error)
+        if failure.unfolded:
+            _log.info("The error with every frame:\n%s", failure.unfolded)
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         inside = [ddp for ddp in map(torch_frames.ddp_starting_forward, frames) if ddp is not None]
         watched = watching.find(inside[-1]) if inside else _last_used()
@@ -229,6 +232,8 @@ class Executor:
                 names = tuple(each.name for each in watched.wrapped.reduced)
                 changes = tuple(watched.changes().items())
                 failure = replace(failure, parameters=names, changes=changes)
+        with observing("the cell's names"):
+            failure = replace(failure, missing=missing_names(error))
         missing = _ON_WRAPPER.search(failure.message)
         if missing and any(hasattr(each.ddp.module, missing[1]) for each in watching.live()):
             failure = replace(failure, hidden_attribute=missing[1])

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+import ddp_notebook
 from ddp_notebook import channel
-from ddp_notebook._compat import c10d, features
+from ddp_notebook._compat import c10d, dynamo, features
 from ddp_notebook.engine.distributed import gil, rebinding, scripts
 from ddp_notebook.engine.distributed.device import Accelerator
 from ddp_notebook.engine.distributed.device_state import DeviceState
@@ -36,7 +37,7 @@ from ddp_notebook.engine.state.variables import Variables
 from ddp_notebook.engine.transfer import spawning
 from ddp_notebook.engine.transfer.exchange import Exchange
 from ddp_notebook.engine.transfer.state_sync import StateSync
-from ddp_notebook.logs import marking_bugs
+from ddp_notebook.logs import contained, marking_bugs
 from ddp_notebook.records import requests as r
 from ddp_notebook.records.jobs import CatchUp, Cell, Outcome
 from ddp_notebook.records.launch import RankSpec
@@ -57,6 +58,7 @@ def assemble(
     shell.before_statement = interrupts.check
     for feature in (watching, scripts, spawning, widgets, debugging):
         feature.install()
+    dynamo.quieten_fake_tensor_errors()
     scalars.recorder.sink = nanny.send
     watching.before_forward.append(lambda _: interrupts.at_boundary())
     accelerator = Accelerator(device := torch.device(spec.device))
@@ -84,18 +86,30 @@ def assemble(
     exchange = Exchange(variables, device, executor.before_read)
     drills = Drills(accelerator, tracker)
     numbers = {"rank": spec.rank, "local_rank": spec.local_rank, "world_size": spec.world_size}
-    shell.given = {**numbers, "device": device, "torch": torch, "dist": dist}
+    # Hints name our package in full, however the user has imported it.
+    modules = {"torch": torch, "dist": dist, "ddp_notebook": ddp_notebook}
+    shell.given = {**numbers, "device": device, **modules}
     shell.user_ns.update(shell.given)
 
     async def run_job(job: int, changes: CatchUp, work: JobRequest[Any]) -> Outcome[Any]:
         call = functools.partial(channel.call, dict(handlers), work)
         return await executor.run(job, changes, call, keep_last_error=work.where == "utility")
 
-    async def profile_cell(cell: Cell) -> RankProfile | None:
+    profilers: dict[str, Profiler] = {}  # by the label of a cell that has ended
+
+    async def profile_cell(cell: Cell) -> None:
+        profilers.clear()
         profiler = Profiler(variables, device)
-        with profiler.following():
-            await shell.run_user_cell(cell)
-        return profiler.result()
+        try:
+            with profiler.following():
+                await shell.run_user_cell(cell)
+        finally:
+            profilers[cell.label] = profiler
+
+    def take_profile(label: str) -> RankProfile | None:
+        with contained("read the profiler's events"):
+            return profilers.pop(label).result() if label in profilers else None
+        return None
 
     def leave_groups() -> LeftGroups:
         left, models = executor.leave(), objects.models()
@@ -117,6 +131,7 @@ def assemble(
         r.run_job.handled_by(run_job),
         r.run_cell.handled_by(shell.run_user_cell),
         r.profile_cell.handled_by(profile_cell),
+        r.take_profile.handled_by(take_profile),
         r.wrap.handled_by(variables.wrap),
         r.debug.handled_by(lambda: debugging.post_mortem(executor.last_error)),
         r.leave_groups.handled_by(leave_groups),
@@ -137,6 +152,7 @@ def assemble(
         r.stage.handled_by(exchange.stage),
         r.splits.handled_by(variables.splits),
         r.complete.handled_by(lambda code, cursor: completer.complete(shell, code, cursor)),
+        r.describe.handled_by(functools.partial(completer.describe, shell)),
         r.names.handled_by(lambda: list(variables.public())),
         r.widget.handled_by(widgets.receive),
         r.examine.handled_by(lambda: examining.examine(device)),

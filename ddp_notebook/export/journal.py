@@ -1,7 +1,8 @@
 """Remembers the latest version of each cell that has touched the ranks since they started."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,14 +29,28 @@ class Step:
         return repr(replace(self, label="", ending=""))
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     """A cell of the notebook."""
 
     steps: list[Step]
     last_run: int
-    first_run: int | None = None  # that did not raise, which is the best guess at its place
+    first_run: int
     runs: int = 0  # that did not raise
+    cell_id: str | None = None
+    sources: tuple[str, ...] = ()  # the cell's text as it ran, and as it ran again for a repair
+    time: float = 0.0  # of its last run, on the clock that files' times are on
+    deleted: float | None = None  # when the front end said so
+    replaced_only: bool = False  # it ran on none but ranks that had replaced dead ones
+    notes: tuple[str, ...] = ()  # for the script's reader
+
+    @property
+    def label(self) -> str:
+        return self.steps[0].label
+
+    @property
+    def raised(self) -> bool:
+        return all(step.ending == "raised" for step in self.steps)
 
 
 class Journal:
@@ -45,13 +60,17 @@ class Journal:
         self._entries: dict[str, Entry] = {}
         self._clock = itertools.count()
         self._cell_id: str | None = None
+        self._source = ""
         self._earlier: Entry | None = None
+        self.pushed: dict[str, str | None] = {}  # the latest literal of each pushed name
 
-    def begin_cell(self, cell_id: str | None, deleted: Iterable[str] = ()) -> None:
+    def begin_cell(
+        self, cell_id: str | None, deleted: Iterable[str] = (), source: str = ""
+    ) -> None:
         """Forget a cell that is about to run, until it records a step again."""
-        for each in deleted:
-            self._entries.pop(each, None)
-        self._cell_id = cell_id
+        for each in self._entries.keys() & deleted:
+            self._entries[each].deleted = time.time()
+        self._cell_id, self._source = cell_id, source
         self._earlier = self._entries.pop(cell_id, None) if cell_id else None
 
     def keep_cell(self) -> None:
@@ -60,25 +79,33 @@ class Journal:
             self._entries.setdefault(self._cell_id, self._earlier)
 
     def clear(self) -> None:
-        self._entries, self._earlier = {}, None
+        self._entries, self._earlier, self.pushed = {}, None, {}
 
-    def record(self, step: Step) -> None:
+    def record(self, step: Step, replaced: Collection[int] = ()) -> None:
+        """Add a step of the running cell. The `replaced` ranks have taken dead ones' places."""
         now, key = next(self._clock), self._cell_id or step.text
+        self.pushed |= step.pushed
+        replaced_only = bool(step.ranks) and all(rank in replaced for rank in step.ranks or ())
+        earlier = self._earlier or self._entries.get(key)
         if self._cell_id and key in self._entries:  # one cell with several magics
-            entry = self._entries[key]
-            entry.steps.append(step)
+            self._entries[key].steps.append(step)
+        elif replaced_only and earlier and not earlier.raised and _is_wider(earlier, step):
+            note = "it ran again on a replaced rank alone. Here it is as it ran before that."
+            earlier.sources, earlier.notes = (earlier.sources[0], self._source), (note,)
+            self._entries[key] = earlier
         else:
-            entry = self._earlier or self._entries.get(key) or Entry([], now)
-            entry.steps, entry.last_run = [step], now
-            entry.runs += step.ending != "raised"
-            self._entries[key] = entry
-        if entry.first_run is None and step.ending != "raised":
-            entry.first_run = now
+            first = earlier.first_run if earlier and earlier.runs else now
+            runs = (earlier.runs if earlier else 0) + (step.ending != "raised")
+            entry = Entry([step], now, first, runs, self._cell_id, (self._source,), time.time())
+            self._entries[key] = replace(entry, replaced_only=replaced_only)
 
     def entries(self) -> list[Entry]:
-        """The cells, in the order they first ran to some effect."""
-        entries = self._entries.values()
-        return sorted(entries, key=lambda e: e.last_run if e.first_run is None else e.first_run)
+        """The cells, in the order of their latest runs."""
+        return sorted(self._entries.values(), key=lambda entry: entry.last_run)
+
+
+def _is_wider(earlier: Entry, step: Step) -> bool:
+    return any(s.ranks is None or set(s.ranks) > set(step.ranks or ()) for s in earlier.steps)
 
 
 def literals(values: Mapping[str, Any]) -> dict[str, str | None]:

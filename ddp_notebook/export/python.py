@@ -8,6 +8,7 @@ import tokenize
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ddp_notebook import global_names
 from ddp_notebook._compat import ipython
 
 FLAG = "# CHECK:"
@@ -74,6 +75,12 @@ def names(code: str) -> tuple[set[str], set[str]]:
                 writes = symbol.is_assigned() or symbol.is_imported()
                 (bound if writes else read).add(symbol.get_name())
     return bound, {name for name in read - bound if not name.startswith(("__", "."))}
+
+
+def needs(code: str) -> set[str]:
+    """The globals that code reads before it has assigned them."""
+    compiled = compile(code, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    return set(global_names.needed(compiled))
 
 
 def only_defines(code: str) -> bool:

@@ -1,8 +1,7 @@
-"""Writes the journal's cells as a script for torchrun."""
+"""Writes the chosen cells as a script for torchrun."""
 
 import ast
 import builtins
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -19,15 +18,11 @@ class Script:
     """The file's text, and what to tell the user."""
 
     text: str
-    command: str
-    cells: int
     flags: list[str]
-    left_out: list[str]
 
 
 @dataclass(eq=False)
 class _Section:
-    entry: Entry
     label: str
     code: str = ""
     futures: list[str] = field(default_factory=list)
@@ -36,18 +31,19 @@ class _Section:
     reads: set[str] = field(default_factory=set)
 
 
-def write(entries: Sequence[Entry], name: str, settings: Settings, placement: Placement) -> Script:
-    kept = [entry for entry in entries if any(step.ending != "raised" for step in entry.steps)]
-    sections = _in_working_order(list(map(_section, kept)))
+def write(
+    entries: Sequence[Entry], commands: Sequence[str], settings: Settings, placement: Placement
+) -> Script:
+    """The script of these cells, in this order. Its heading has the `commands` that start it."""
+    sections = list(map(_section, entries))
     for section in sections[:-1]:
         if not python.only_defines(section.code):
             section.code += f"\n{_BARRIER}  # the next cell waited for every rank"
     opening = _opening(settings, placement, sections)
     _flag_missing_names(sections, python.names(opening)[0])
-    command = shlex.join(["torchrun", f"--nproc-per-node={len(placement.devices)}", name])
     # Their values may be secrets, and a script is for sharing.
     variables = f" The ranks also had {', '.join(settings.env)} set." if settings.env else ""
-    heading = f"Exported from a notebook.{variables} Run it with:\n\n    {command}"
+    heading = "\n    ".join([f"Exported from a notebook.{variables} Run it with:\n", *commands])
     parts = [
         "\n".join(f"# {line}".rstrip() for line in heading.splitlines()),
         "\n".join(dict.fromkeys(line for section in sections for line in section.futures)),
@@ -60,18 +56,17 @@ def write(entries: Sequence[Entry], name: str, settings: Settings, placement: Pl
     ]
     return Script(
         text="\n\n".join(filter(None, parts)) + "\n",
-        command=command,
-        cells=len(sections),
         flags=[f"{section.label}: {flag}" for section in sections for flag in section.flags],
-        left_out=[s.label for entry in entries for s in entry.steps if s.ending == "raised"],
     )
 
 
 def _section(entry: Entry) -> _Section:
-    section = _Section(entry, entry.steps[0].label)
+    section = _Section(entry.label, flags=list(entry.notes))
     if entry.runs > 1:
         section.flags.append(f"it ran {entry.runs} times, and here its last version runs once.")
     steps = [step for step in entry.steps if step.ending != "raised"]
+    if len(steps) < len(entry.steps):
+        section.flags.append("a part of it raised, and is left out.")
     section.code = "\n".join(filter(None, (_code(step, section) for step in steps)))
     try:
         section.binds, section.reads = python.names(section.code)
@@ -111,25 +106,6 @@ def _on(ranks: tuple[int, ...] | None, code: str) -> str:
         return code
     test = f"== {ranks[0]}" if len(ranks) == 1 else f"in {ranks}"
     return f"if {_RANK} {test}:\n{python.indent(code)}"
-
-
-def _in_working_order(sections: list[_Section]) -> list[_Section]:
-    """The sections, with a cell that was edited to use a newer cell's names after that one."""
-    ordered: list[_Section] = []
-    waiting = list(sections)
-
-    def place(section: _Section) -> None:
-        waiting.remove(section)
-        for other in list(waiting):
-            missing = section.reads.difference(*(each.binds for each in ordered))
-            ran_before = other.entry.last_run < section.entry.last_run
-            if other in waiting and ran_before and missing & other.binds:
-                place(other)
-        ordered.append(section)
-
-    while waiting:
-        place(waiting[0])
-    return ordered
 
 
 def _flag_missing_names(sections: Sequence[_Section], given: set[str]) -> None:

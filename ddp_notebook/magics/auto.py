@@ -23,7 +23,7 @@ def is_plain(cell: str) -> bool:
 
 def without_local_line(lines: list[str]) -> list[str]:
     """Turn a leading ``%%local`` into a comment, so that IPython runs the cell as usual."""
-    if not lines or lines[0].strip() != "%%local":
+    if not lines or lines[0].partition("#")[0].strip() != "%%local":
         return lines
     # Another cell magic must be on the first line.
     return lines[1:] if "".join(lines[1:2]).startswith("%%") else [f"#{lines[0]}", *lines[1:]]

@@ -2,9 +2,7 @@
 
 import ast
 import contextlib
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -13,17 +11,17 @@ import ddp_notebook as dn  # its names load on first use, so `%load_ext` is inst
 from ddp_notebook.cluster.config import settings as config
 from ddp_notebook.cluster.config.settings import chosen_ranks, without_own_names
 from ddp_notebook.cluster.rpc.keyboard import raised_interrupts
-from ddp_notebook.export import script
 from ddp_notebook.export.journal import Journal, Step, literals
 from ddp_notebook.magics import flags
 from ddp_notebook.magics.auto import Auto
 from ddp_notebook.magics.flags import Flag, command
 from ddp_notebook.records.errors import NOT_RUNNING, ArgumentError, ClusterError
 from ddp_notebook.views.frontend import prompt_number, show
-from ddp_notebook.views.words import count, ranks_text, unknown_name
+from ddp_notebook.views.words import ranks_text, unknown_name
 
 if TYPE_CHECKING:
     from ddp_notebook.cluster.config.planning import Plan
+    from ddp_notebook.cluster.session import Session
 
 _NAMES: dict[str, Any] = {"action": flags.Names, "default": []}
 _PAIRS: dict[str, Any] = {"type": flags.assignment, "action": "append", "default": []}
@@ -59,7 +57,7 @@ class Commands:
 
     @command("%ddp status")
     def status(self) -> None:
-        """List the ranks, their memory and their backend. So does a bare %ddp."""
+        """List the ranks and their memory, and say how the last cell ended. So does a bare %ddp."""
         show(cluster.status()) if (cluster := _running()) else print(NOT_RUNNING)
 
     @command("%ddp stop")
@@ -90,7 +88,7 @@ class Commands:
         """Copy the notebook's variables to the ranks: all of them, or on an error none."""
         values, cluster = self._values(names), _running() or dn.start()
         with self._recorded(pushed=literals(without_own_names(values, cluster.world_size))):
-            cluster.push(values)
+            _session().push(values, range(cluster.world_size), say=True)
 
     @command(
         "%ddp pull",
@@ -142,33 +140,18 @@ class Commands:
         else:
             print("Plain cells now run in the notebook.")
 
-    @command("%ddp export", Flag("FILE.py", "", dest="file"), Flag("--force", "Overwrite it."))
-    def export(self, file: str, force: bool) -> None:
-        """Write the cells that have run on the ranks as a script for torchrun."""
+    @command(
+        "%ddp export",
+        Flag("FILE.py", "", dest="file"),
+        Flag("--notebook FILE.ipynb", "Take the cells from there. Default: this notebook's file."),
+        Flag("--force", "Overwrite the script."),
+    )
+    def export(self, file: str, notebook: str | None, force: bool) -> None:
+        """Write the cells that run on the ranks as a script for torchrun."""
+        from ddp_notebook.magics.exporting import export
+
         self._reset_journal_if_restarted()
-        path = Path(os.path.expanduser(file))
-        if path.suffix != ".py":
-            raise ArgumentError(f"{file!r} must end in .py, as in %ddp export train.py")
-        plan, entries = self._plan, self._journal.entries()
-        made = script.write(entries, str(path), plan.settings, plan.placement) if plan else None
-        if made is None or not made.cells:
-            raise ArgumentError(
-                "No %%ddp cell has succeeded since the ranks started. Run them first."
-            )
-        try:
-            with path.open("w" if force else "x", encoding="utf-8") as output:
-                output.write(made.text)
-        except FileExistsError:
-            raise ArgumentError(f"{file} exists. Add --force to overwrite it.") from None
-        except OSError as error:
-            raise ArgumentError(
-                f"Cannot write {file}: {error.strerror}. Choose another path."
-            ) from None
-        print(f"Wrote {count(made.cells, 'cell')} to {file}. Run it with: {made.command}")
-        if made.left_out:
-            print(f"Left out, since they raised: {', '.join(made.left_out)}.")
-        if made.flags:
-            print("Marked CHECK in the file:", *made.flags, sep="\n  ")
+        export(self._shell, self._journal, self._plan, file, notebook, force=force)
 
     @command(
         "%ddp help", Flag("COMMAND", "A subcommand, or %%ddp.", "commands", dest="name", nargs="?")
@@ -206,7 +189,7 @@ class Commands:
     ) -> None:
         """Run this cell on the ranks, starting them if need be.
 
-        Every rank has rank, local_rank, world_size, device, torch and dist defined.
+        Every rank has rank, local_rank, world_size, device, torch, dist and ddp_notebook defined.
         ddp_notebook has wrap, unwrap, loader, log, check and tune for the training loop.
         """
         __tracebackhide__ = True
@@ -277,13 +260,20 @@ class Commands:
             step.ending = "interrupted"
             raise
         finally:
-            self._journal.record(step)
+            replaced = _session().runner.replacements.ever if _running() else ()
+            self._journal.record(step, replaced)
 
 
 def _running() -> "dn.Cluster | None":
     with contextlib.suppress(ClusterError):
         return dn.current()
     return None
+
+
+def _session() -> "Session":
+    from ddp_notebook.cluster.api import current_session
+
+    return current_session()
 
 
 class _Verbatim(str):

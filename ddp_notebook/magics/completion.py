@@ -1,4 +1,4 @@
-"""Tab completion for the magics' lines, and inside cells that run on the ranks."""
+"""Tab completion for the magics' lines. Tab and Shift+Tab in cells that run on the ranks."""
 
 import contextlib
 import re
@@ -24,21 +24,36 @@ def register(shell: InteractiveShell, auto: Auto) -> None:
             return _complete(shell, auto, code, cursor)
         return None
 
+    def describe(code: str, cursor: int, detail: int) -> dict[str, str] | None:
+        from ddp_notebook.cluster.api import current_session  # late, so that %load_ext is instant
+
+        with contextlib.suppress(Refusal, UsageError):
+            if not _MAGIC.match(code[:cursor].rpartition("\n")[2]) and (
+                place := _on_rank(auto, code, cursor)
+            ):
+                return current_session().describe(*place, detail)
+        return None
+
     ipython.add_completer(shell, complete)
+    ipython.add_inspector(shell, describe)
 
 
 def _complete(shell: InteractiveShell, auto: Auto, code: str, cursor: int) -> Completions | None:
-    *above, before = code[:cursor].split("\n")
+    before = code[:cursor].rpartition("\n")[2]
     if magic := _MAGIC.match(before):
         return _on_magics_line(shell, before[magic.end() :], is_cell=magic[1] == "%%")
-    head, rank = next(filter(str.strip, above), ""), 0
-    if head.split()[:1] == ["%%ddp"]:
-        if ranks := flags.COMMANDS["%%ddp"].parse(flags.split(head)[1:])["ranks"]:
-            rank = min(numbers(ranks, "--ranks"))
-        code, cursor = code.replace(head, "", 1), cursor - len(head)
-    elif not (auto.on and is_plain(code)):
-        return None
-    return dn.current().complete(code, cursor, rank=rank)
+    place = _on_rank(auto, code, cursor)
+    return dn.current().complete(*place[:2], rank=place[2]) if place else None
+
+
+def _on_rank(auto: Auto, code: str, cursor: int) -> tuple[str, int, int] | None:
+    """For a cell that runs on the ranks: its code there, the cursor in that, and its first rank."""
+    head, rank = next(filter(str.strip, code[:cursor].split("\n")[:-1]), ""), 0
+    if head.split()[:1] != ["%%ddp"]:
+        return (code, cursor, rank) if auto.on and is_plain(code) else None
+    if ranks := flags.COMMANDS["%%ddp"].parse(flags.split(head)[1:])["ranks"]:
+        rank = min(numbers(ranks, "--ranks"))
+    return code.replace(head, "", 1), cursor - len(head), rank
 
 
 def _on_magics_line(shell: InteractiveShell, text: str, *, is_cell: bool) -> Completions | None:

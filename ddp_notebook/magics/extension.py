@@ -83,4 +83,4 @@ class DDPMagics(Magics):
     def _begin_cell(self, info: Any) -> None:
         self._auto.begin_cell(info)
         if info.store_history:  # else it is one that a magic or the front end runs
-            self._journal.begin_cell(*ipython.cell_ids(self._shell, info))
+            self._journal.begin_cell(*ipython.cell_ids(self._shell, info), info.raw_cell)

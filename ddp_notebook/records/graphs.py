@@ -37,19 +37,23 @@ class Split:
     ops: int
     extended: int = 0  # operations added beyond the cap, so that it has an output
     code: str = ""
+    cap: int = 0  # the bytes at which DDPOptimizer would close it, or 0 if it did not run
+    filled_by: str = ""  # the parameter that took it to its cap, if one did
+    filled_to: int = 0  # its bytes with that parameter
 
 
 @dataclass(frozen=True)
 class Break:
-    """A place in the user's code that Dynamo could not trace."""
+    """A place in the model's code that Dynamo could not trace."""
 
     reason: str
     source: str
+    library: str = ""  # the installed package that the place is in, if it is not the user's code
 
 
 @dataclass(frozen=True)
 class Graph:
-    """One of Dynamo's graphs, with its splits in forward order."""
+    """One of Dynamo's graphs, with its splits in the order they run."""
 
     splits: tuple[Split, ...]
     nodes: tuple[Node, ...] = ()
@@ -72,6 +76,7 @@ class Parameter:
     bytes: int
     role: str  # reduced, ignored, frozen or buffer
     aliases: tuple[str, ...] = ()  # its other names, if it is tied
+    since: str = ""  # "frozen" or "unfrozen", if it has been since the model was wrapped
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,25 @@ class Bucket:
 
     params: tuple[str, ...]
     bytes: int
+
+
+@dataclass(frozen=True)
+class WrapLine:
+    """The names for a line of code that wraps a model again."""
+
+    targets: tuple[str, ...] = ("model",)  # each holds the model. The first is passed to `wrap`.
+    package: str = "ddp_notebook"  # the variable that holds this package, if one does
+    wrapped: bool = False  # so it has settings to keep
+    fixed: tuple[str, ...] = ()  # they hold it too, and cannot be assigned to
+
+    def text(self, keywords: str = "") -> str:
+        """The line, with these keywords, as in ``text("bucket_cap_mb=2")``."""
+        if not self.targets:
+            return f"# No variable holds this model. Where you wrap it, use wrap(…, {keywords})"
+        given = [self.targets[0], keywords, "keep_settings=True" * self.wrapped]
+        call = f"{self.package or 'ddp_notebook'}.wrap({', '.join(filter(None, given))})"
+        line = "import ddp_notebook; " * (not self.package) + " = ".join([*self.targets, call])
+        return line + f"  # then make {', '.join(self.fixed)} again" * bool(self.fixed)
 
 
 @dataclass(frozen=True)
@@ -100,7 +124,7 @@ class ModelSplits:
     cached_elsewhere: bool = False  # its forward has compiled code that we did not see made
     optimize_ddp: str = "ddp_optimizer"
     rebuilds: bool = True
-    wrap_arguments: str = ""  # wrap's keywords that keep its other settings
+    line: WrapLine = WrapLine()
     cap_list: bool = True  # the reducer takes a cap for each bucket, as from torch 2.11
     refused_bfloat16: bool = False  # Inductor did, since the GPU has none
 

@@ -57,6 +57,9 @@ class Failure:
     message: str
     traceback: str
     place: str  # the innermost line of a cell
+    unfolded: str = ""  # Python's own traceback, if `traceback` leaves out libraries' frames
+    from_compiler: str = ""  # the compiler's own message, if `message` is that of its cause
+    missing: tuple[str, ...] = ()  # after a NameError, all the names that the cell lacks
     refused: bool = False  # a mistake in what we were asked to do
     transport: bool = False  # it came from the backend's connections
     parameters: tuple[str, ...] = ()  # names for the indices in DDP's messages

@@ -29,12 +29,16 @@ class Span:
 
 @dataclass(frozen=True)
 class StepTrace:
-    """One DDP forward, and all that followed until the next."""
+    """All that ran from the end of one optimizer step to the end of the next."""
 
     number: int  # within the cell
     start: float
     end: float
     spans: tuple[Span, ...]
+
+    @property
+    def length(self) -> float:
+        return self.end - self.start
 
     def of(self, *kinds: str) -> list[Span]:
         return [span for span in self.spans if span.kind in kinds]
@@ -46,29 +50,51 @@ class RankProfile:
 
     model: str
     steps: tuple[StepTrace, ...]
-    splits: int
-    buckets: int
+    splits: tuple[tuple[str, ...], ...]  # each one's parameters
+    buckets: tuple[tuple[str, ...], ...]
+    later_steps: int = 0  # those after the profiler stopped, which only a clock timed
+    later_step_ms: float = 0.0
 
 
 @dataclass(frozen=True)
 class Times:
-    """Median milliseconds in a step."""
+    """Milliseconds in a step. Compute, waiting and outside add up to the step."""
 
     step_ms: float
     compute_ms: float
     hidden_comm_ms: float
     exposed_comm_ms: float
-    collectives_ms: float  # in any collective, waiting included
+    collectives_ms: float  # in any collective, hidden or not
+    waiting_ms: float  # in exposed all-reduces, and in other collectives
+    outside_ms: float  # loading data, logging and so on
+
+
+@dataclass(frozen=True)
+class Stall:
+    """Steps in which one rank's own work took far longer than usual."""
+
+    rank: int
+    positions: tuple[int, ...]  # among the measured steps
+    extra_ms: float  # in such a step, on average
+    outside: bool  # the time went mostly outside forward, backward and the optimizer
 
 
 @dataclass(frozen=True)
 class Overlap:
-    """The summary of all ranks' steps."""
+    """The summary of all ranks' steps. Its times are means."""
 
     model: str
     steps: dict[int, list[StepTrace]]  # by rank, those that all have
-    typical: int  # the position of the step whose length is the median
-    whole: Times
+    typical: int  # the position of the step whose length is nearest to the mean
+    most_exposed: int  # the rank with the most exposed communication
     by_rank: dict[int, Times]
     straggler: int | None
+    stalls: tuple[Stall, ...]
     advice: str
+    parameters: dict[str, tuple[str, ...]]  # of "bucket 0", "split 0" and so on
+    later_steps: int
+    later_step_ms: float
+
+    @property
+    def whole(self) -> Times:
+        return self.by_rank[self.most_exposed]

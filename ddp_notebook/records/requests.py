@@ -96,8 +96,13 @@ def run_cell(cell: Cell) -> None:
 
 
 @request("cell")
-def profile_cell(cell: Cell) -> RankProfile | None:
+def profile_cell(cell: Cell) -> None:
     """Run the user's code, and time its training steps."""
+
+
+@request("side")
+def take_profile(label: str) -> RankProfile | None:
+    """The steps that the cell with this label measured, however it ended."""
 
 
 @request("job")
@@ -254,13 +259,21 @@ def finish_transfer(keep: bool) -> None:
 
 
 @request("main")
-def splits(name: str | None) -> ModelSplits:
-    """What the compiler and the reducer did to a model: by default, the one compiled last."""
+def splits(name: str | None, unnamed_too: bool = False) -> ModelSplits:
+    """What the compiler and the reducer did to a model.
+
+    With no name it is the one compiled last: of those that variables hold, unless `unnamed_too`.
+    """
 
 
 @request("main")
 def complete(code: str, cursor: int) -> Completions:
     """What Tab would offer at the cursor."""
+
+
+@request("main")
+def describe(code: str, cursor: int, detail: int) -> dict[str, str]:
+    """What Shift+Tab would show at the cursor, by MIME type."""
 
 
 @request("main")

@@ -43,6 +43,7 @@ class Evidence:
     timeout: float | None = None  # the limit, if it passed
     output: dict[int, str] = field(default_factory=dict)
     out_of_turn: set[int] = field(default_factory=set)  # under --rank0-first
+    is_cell: bool = False  # and not one of our own jobs, or the time between two
     trained: set[int] = field(default_factory=set)  # the ranks that trained in the job
     unsynced: Unsynced | None = None
 
@@ -53,6 +54,8 @@ class Evidence:
 
     def absence(self, rank: int) -> str:
         """Why a rank was not chosen."""
+        if not self.is_cell:
+            return "idle"
         if rank not in self.out_of_turn:
             return "left out by --ranks"
         return "held back by --rank0-first" if rank else "has had its turn under --rank0-first"
@@ -63,12 +66,13 @@ class RankVerdict:
     """One rank's part in a failure."""
 
     rank: int
-    state: str  # raised, died, waiting, absent, running, stopped, finished or left out
+    state: str  # raised, died, waiting, absent, running, stopped, finished, left out or idle
     summary: str
     detail: str  # its traceback or its stack
     consequence: str  # the error with which it was freed
     output: str
     operations: tuple[Operation, ...]
+    unfolded: str = ""  # its whole traceback, if `detail` leaves frames out
 
 
 @dataclass(frozen=True)
@@ -81,3 +85,12 @@ class Verdict:
     ranks: tuple[RankVerdict, ...]
     hints: tuple[str, ...] = ()
     repairs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CellEnding:
+    """How a cell ended, for a page that did not see it."""
+
+    label: str
+    outcome: str  # "finished", or a verdict's kind
+    report: str  # what was shown: the verdict, or notes on the replicas

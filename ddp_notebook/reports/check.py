@@ -8,7 +8,7 @@ from typing import Any
 from ddp_notebook.records.trials import Difference
 from ddp_notebook.reports.base import Report
 from ddp_notebook.views.tables import Part, Table
-from ddp_notebook.views.words import count, spans
+from ddp_notebook.views.words import count, not_kept, spans
 
 _LISTED = 20
 
@@ -21,6 +21,7 @@ class Check(Report):
     _compiled: bool
     _repeatable: bool | None
     _unsplit_ok: bool | None
+    _not_kept: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self._failed = [each for each in self._compared if each.too_large]
@@ -42,6 +43,9 @@ class Check(Report):
         }
 
     def _parts(self) -> list[Part]:
+        return [*self._result(), *not_kept(self._not_kept)]
+
+    def _result(self) -> list[Part]:
         gradients = count(len(self._compared) - 1, "gradient")
         if not self._compiled:
             return ["Not checked: Dynamo compiled none of the model. %ddp splits says why."]

@@ -16,14 +16,25 @@ from ddp_notebook.views.tables import Part, Table, as_html
 from ddp_notebook.views.timeline import timeline
 from ddp_notebook.views.words import count
 
+_DIFFERENT = 0.1  # of a step
+_FEW_STEPS = 12
+_COLUMNS = {
+    "step": "step_ms",
+    "compute": "compute_ms",
+    "waiting": "waiting_ms",
+    "outside the model": "outside_ms",
+    "all-reduce hidden": "hidden_comm_ms",
+    "all-reduce exposed": "exposed_comm_ms",
+}
+
 
 class Profile(ChartReport):
-    """Where a cell's training steps spent their time. Every figure is a median over the steps."""
+    """Where a cell's training steps spent their time. Every figure is a mean over the steps."""
 
     def __init__(self, overlap: Overlap) -> None:
         self._overlap = overlap
         typical = {rank: steps[overlap.typical] for rank, steps in overlap.steps.items()}
-        self._chart = timeline.chart(typical, offsets(typical))
+        self._chart = timeline.chart(typical, offsets(typical), overlap.parameters)
 
     def to_dict(self) -> dict[str, Any]:
         """The model's and each rank's times in ms, with the advice: `r.to_dict()["step_ms"]`."""
@@ -33,6 +44,10 @@ class Profile(ChartReport):
             "steps": len(overlap.steps[min(overlap.steps)]),
             **asdict(overlap.whole),
             "straggler": overlap.straggler,
+            "stalls": [
+                {"rank": each.rank, "steps": len(each.positions), "extra_ms": each.extra_ms}
+                for each in overlap.stalls
+            ],
             "advice": overlap.advice,
             "ranks": {str(rank): asdict(times) for rank, times in overlap.by_rank.items()},
         }
@@ -48,29 +63,45 @@ class Profile(ChartReport):
         return [self._chart], self._headline(), ""
 
     def _repr_html_(self) -> str:
+        notes = "".join(f"<br>{escape(line)}" for line in self._notes())
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(self._headline())}</b><br>'
-            f"{escape(self._overlap.advice)}</p>{timeline.html(self._overlap.model, self._chart)}"
+            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(self._headline())}</b>'
+            f"{notes}</p>{timeline.html(self._overlap, self._chart)}"
             f"<details><summary>By rank</summary>{as_html([self._table()])}</details></div>"
         )
 
     def _parts(self) -> list[Part]:
-        return [f"{self._headline()}\n{self._overlap.advice}", self._table()]
+        return ["\n".join([self._headline(), *self._notes()]), self._table()]
 
     def _headline(self) -> str:
-        whole, straggler = self._overlap.whole, self._overlap.straggler
-        waits = "" if straggler is None else f" The others wait for rank {straggler}."
+        overlap, whole = self._overlap, self._overlap.whole
+        least, times = min(overlap.by_rank.items(), key=lambda item: item[1].exposed_comm_ms)
+        where = ""
+        if whole.exposed_comm_ms - times.exposed_comm_ms > _DIFFERENT * whole.step_ms:
+            where = f" on rank {overlap.most_exposed}"
+            where += f", and {times.exposed_comm_ms:.1f} ms on rank {least}"
         return (
-            f"{self._overlap.model}: {whole.step_ms:.1f} ms a step. All-reduce: "
-            f"{whole.hidden_comm_ms:.1f} ms hidden, {whole.exposed_comm_ms:.1f} ms exposed.{waits}"
+            f"{overlap.model}: {whole.step_ms:.1f} ms a step. All-reduce: "
+            f"{whole.hidden_comm_ms:.1f} ms hidden, {whole.exposed_comm_ms:.1f} ms exposed{where}."
         )
 
+    def _notes(self) -> Iterator[str]:
+        overlap, measured = self._overlap, self._overlap.whole.step_ms
+        yield overlap.advice
+        steps, later = overlap.later_steps, overlap.later_step_ms
+        if steps >= _FEW_STEPS and abs(later - measured) > _DIFFERENT * later:
+            why = (
+                "The profiler slows short steps."
+                if later < measured
+                else "Something that is rare, or starts later, slows them."
+            )
+            yield f"The cell's next {count(steps, 'step')} took {later:.1f} ms each. {why}"
+
     def _table(self) -> Table:
-        rows: list[list[object]] = [["rank", "step", "compute", "hidden", "exposed"]]
+        rows: list[list[object]] = [["rank", *_COLUMNS]]
         for rank, times in self._overlap.by_rank.items():
-            shown = (times.step_ms, times.compute_ms, times.hidden_comm_ms, times.exposed_comm_ms)
-            rows.append([rank, *(f"{ms:.1f}" for ms in shown)])
-        return Table(f"Medians of {count(self.to_dict()['steps'], 'step')}, in ms", rows)
+            rows.append([rank, *(f"{getattr(times, name):.1f}" for name in _COLUMNS.values())])
+        return Table(f"Means of {count(self.to_dict()['steps'], 'optimizer step')}, in ms", rows)
 
     def _trace(self) -> Iterator[dict[str, Any]]:
         """The steps in Chrome's trace event format, with a process for each rank."""

@@ -11,7 +11,7 @@ from ddp_notebook.views.explorer import flows, pages
 from ddp_notebook.views.explorer.overview import overview
 from ddp_notebook.views.explorer.overview_chart import chart
 from ddp_notebook.views.frontend import notebook_shell
-from ddp_notebook.views.tables import Part, Table, as_html
+from ddp_notebook.views.tables import Names, Part, Table, as_html
 from ddp_notebook.views.words import size
 
 
@@ -70,22 +70,18 @@ class Splits(ChartReport):
             rows: list[list[object]] = [["split", "size", "ops", "parameters"]]
             for split in graph.splits:
                 ops = f"{split.ops}{' (extended)' * bool(split.extended)}"
-                rows.append([next(numbers), size(split.bytes), ops, _few(split.params)])
+                rows.append([next(numbers), size(split.bytes), ops, Names(split.params)])
             after = ", after a graph break" if parts else ""
-            parts.append(Table(f"Splits, in forward order{after}", rows))
+            parts.append(Table(f"Splits, in the order they run{after}", rows))
         waiting = (flow for flow in flows.flows(model) if flow.waits_for is not None)
         waits = {flow.bucket: f"split {flow.waits_for}" for flow in waiting}
         rows = [["bucket", "size", "waits for", "parameters"]]
         for number, bucket in enumerate(model.buckets):
-            rows.append([number, size(bucket.bytes), waits.get(number, "-"), _few(bucket.params)])
+            rows.append([number, size(bucket.bytes), waits.get(number, "-"), Names(bucket.params)])
         parts.append(Table("Buckets, in the order they are reduced", rows))
         marked: dict[str, list[str]] = {}
         for name, marks in flows.marks(model).items():
             for mark in marks:
                 marked.setdefault(mark, []).append(name)
-        return [*parts, *(f"{mark.capitalize()}: {_few(names)}" for mark, names in marked.items())]
-
-
-def _few(names: Sequence[str]) -> str:
-    n = len(names)
-    return ", ".join(names) if n <= 4 else f"{names[0]} … {names[-1]} ({n} in all)"
+        rows = [["mark", "names"], *([mark, Names(names)] for mark, names in marked.items())]
+        return [*parts, *[Table("Marked", rows)] * bool(marked)]

@@ -5,26 +5,38 @@ from dataclasses import asdict
 from typing import Any
 
 from ddp_notebook.records.launch import Memory, RankStatus
+from ddp_notebook.records.verdicts import CellEnding
 from ddp_notebook.reports.base import Report
-from ddp_notebook.views.tables import Part, Table
+from ddp_notebook.views.tables import Part, Table, Verbatim
 from ddp_notebook.views.words import count, size
+
+_ENDINGS = {"finished": "finished", "interrupted": "was interrupted"}
 
 
 class Status(Report):
-    """The ranks, their backend, and why it was chosen."""
+    """The ranks, their backend and why it was chosen, and how the last cell ended."""
 
     def __init__(
-        self, ranks: Sequence[RankStatus], backend: str, reason: str, notes: Sequence[str]
+        self,
+        ranks: Sequence[RankStatus],
+        backend: str,
+        reason: str,
+        notes: Sequence[str],
+        last_cell: CellEnding | None = None,
+        unsynced: Sequence[int] = (),
     ) -> None:
         self._ranks, self._backend, self._reason, self._notes = ranks, backend, reason, notes
+        self._last_cell, self._unsynced = last_cell, unsynced
 
     def to_dict(self) -> dict[str, Any]:
-        """`backend`, `reason`, `notes` and `ranks`, as in `r.to_dict()["ranks"][0]["pid"]`."""
+        """`backend`, `reason`, `notes`, `ranks`, `last_cell` and `unsynced`: `r.to_dict()`."""
         return {
             "backend": self._backend,
             "reason": self._reason,
             "notes": list(self._notes),
             "ranks": [asdict(rank) for rank in self._ranks],
+            "last_cell": asdict(self._last_cell) if self._last_cell else None,
+            "unsynced": list(self._unsynced),
         }
 
     def _parts(self) -> list[Part]:
@@ -32,7 +44,12 @@ class Status(Report):
         heading = ["rank", "host", "pid", "device", "memory", "state"]
         devices, hosts = [r.device for r in self._ranks], len({r.host for r in self._ranks})
         title = headline(devices, hosts, self._backend, self._reason)
-        return [Table(title, [heading, *rows]), *self._notes]
+        parts: list[Part] = [Table(title, [heading, *rows]), *self._notes]
+        if last := self._last_cell:
+            ended = _ENDINGS.get(last.outcome, "failed")
+            parts.append(f"The last cell, {last.label}, {ended}.{' It said:' * bool(last.report)}")
+            parts += [Verbatim(last.report)] * bool(last.report)
+        return parts
 
 
 def headline(devices: Sequence[str], hosts: int, backend: str, reason: str) -> str:

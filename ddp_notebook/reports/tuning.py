@@ -5,12 +5,14 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from ddp_notebook.records.graphs import WrapLine
 from ddp_notebook.records.trials import Timing
 from ddp_notebook.reports.base import ChartReport
+from ddp_notebook.views.chart import panel
 from ddp_notebook.views.drawing.marks import Chart
-from ddp_notebook.views.drawing.svg import svg
-from ddp_notebook.views.tables import Part, Table, as_html
+from ddp_notebook.views.tables import Part, Table, Verbatim, as_html
 from ddp_notebook.views.timings import chart
+from ddp_notebook.views.words import not_kept
 
 _STANDARD_ERRORS = 2.5
 
@@ -18,8 +20,10 @@ _STANDARD_ERRORS = 2.5
 class Tuning(ChartReport):
     """How long a step takes, by the way the model is wrapped. `best` is `wrap`'s keywords."""
 
-    def __init__(self, timings: Sequence[Timing]) -> None:
-        self._timings = timings
+    def __init__(
+        self, timings: Sequence[Timing], line: WrapLine | None = None, not_kept: Sequence[str] = ()
+    ) -> None:
+        self._timings, self._names, self._not_kept = timings, line or WrapLine(), not_kept
         self._fastest = min(timings, key=lambda each: statistics.median(each.seconds))
         self.best = dict(self._fastest.keywords)
 
@@ -43,8 +47,8 @@ class Tuning(ChartReport):
         return [chart(self._timings)], "", ""
 
     def _repr_html_(self) -> str:
-        root = {"aria-label": "A bar for each median, a dot for each round"}
-        return as_html(self._parts()) + svg(chart(self._timings), root)
+        label = "A bar for each median, a dot for each round"
+        return as_html(self._parts()) + panel.html([chart(self._timings)], label)
 
     def _is_close(self, timing: Timing) -> bool:
         """Whether its difference from the fastest, round by round, could be chance."""
@@ -53,15 +57,13 @@ class Tuning(ChartReport):
         return statistics.mean(gaps) <= _STANDARD_ERRORS * error
 
     def _line(self) -> str:
-        def shown(value: Any) -> str:
-            if isinstance(value, dict):
-                return "{" + ", ".join(f"{k!r}: {shown(v)}" for k, v in value.items()) + "}"
-            name = getattr(value, "compiler_name", None)
-            return repr(name) if name else getattr(value, "__name__", repr(value))
-
-        given = {k: v for k, v in self.best.items() if (k, v) != ("compile", True)}
-        keywords = "".join(f", {key}={shown(value)}" for key, value in given.items())
-        return f"model = ddp_notebook.wrap(model{keywords})"
+        """The line changes the cap or turns compiling off. It keeps every other setting."""
+        if self.best.get("compile") is False:
+            return self._names.text("compile=False")
+        keep = ", keep_settings=True" * (self.best.get("compile", True) is not True)
+        return self._names.text(
+            f"bucket_cap_mb={self.best['bucket_cap_mb']}{keep * (not self._names.wrapped)}"
+        )
 
     def _parts(self) -> list[Part]:
         fastest, rows = statistics.median(self._fastest.seconds), []
@@ -76,4 +78,5 @@ class Tuning(ChartReport):
         rounds, heading = len(self._fastest.seconds), ["way", "ms", "quartiles", "ratio", ""]
         caption = f"Forward and backward on the slowest rank, over {rounds} rounds"
         headline = f"Fastest: {self._fastest.label}.{doubt}"
-        return [headline, self._line(), Table(caption, [heading, *rows])]
+        table = Table(caption, [heading, *rows])
+        return [headline, Verbatim(self._line()), table, *not_kept(self._not_kept)]

@@ -38,7 +38,8 @@ def snapped_caps(
         graph = call.compiled.graph
         tensors = dict(zip(call.compiled.state, call.state, strict=True))
         sizes = [0] * len(graph.splits)
-        for node in graph.nodes:  # a gradient is whole after its parameter's first use
+        # A gradient is whole after its parameter's first use.
+        for node in sorted(graph.nodes, key=lambda each: each.split):
             sizes[node.split] += sum(waiting.pop(id(tensors.get(i)), 0) for i in node.reads)
         finished += sizes
     if waiting or len(finished) < 2 or len({(p.dtype, p.device) for p in parameters}) > 1:

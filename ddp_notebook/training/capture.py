@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from ddp_notebook._compat import dynamo, features, fx_graphs, torch_ddp, torch_nn
-from ddp_notebook.records.graphs import Break, Graph, Split
+from ddp_notebook.records.graphs import Break, Graph, Input, Split
 
 _REMEMBERED_GRAPHS = 64
 _compiles = itertools.count(1)
@@ -27,6 +27,7 @@ class Compiled:
 
     graph: Graph
     counted: tuple[tuple[int, ...], ...]  # for each split, the inputs that DDPOptimizer counted
+    fillers: tuple[int | None, ...]  # for each split, the input that took it to its cap
     state: tuple[int, ...]  # the inputs that are parameters or buffers
     settings: tuple[object, ...]
 
@@ -50,6 +51,7 @@ class Capture:
     ddp: Callable[[], Any]  # a weak reference
     reduced: frozenset[int]  # the ids of the parameters that its reducer averages
     compiled: int = 0  # higher for a model that was compiled later
+    adopted: int = 0  # the same, for when it first ran a graph, which may be from Dynamo's cache
     calls: list[GraphCall] = field(default_factory=list)  # those of the latest forward
     history: dict[Compiled, GraphCall] = field(default_factory=dict)
     breaks: dict[str, Break] = field(default_factory=dict)  # by source line
@@ -134,10 +136,15 @@ def _captured(
         homes = {node: number for number, own in enumerate(members) for node in own}
         nodes = {node: replace(read, split=homes.get(node, 0)) for node, read in nodes.items()}
         # DDPOptimizer lists a parameter once for each use.
-        counted = [{positions[name] for name in own if name in positions} for own in params]
+        used = [[positions[name] for name in own if name in positions] for own in params]
+        counted = list(map(set, used))
+        fills = [_fill(s, own, inputs) for s, own in zip(splits, used, strict=True)]
+        splits = tuple(replace(s, filled_to=n) for s, (_, n) in zip(splits, fills, strict=True))
+        fillers = tuple(position for position, _ in fills)
     else:
         counted = [{i for i in state if id(example_inputs[i]) in capture.reduced}]
         splits = (Split((), sum(inputs[i].bytes for i in counted[0]), len(nodes), code=code),)
+        fillers = (None,)
 
     frame, number, why_again = dynamo.present_compile()
     graph = Graph(
@@ -147,7 +154,7 @@ def _captured(
         frame=frame,
         compile=number,
         recompile_reason=re.sub(r"^\S+: |\s+#.*", "", why_again.partition("\n")[0]),
-        ends_at=fx_graphs.break_at(*found) if (found := ending()) else None,
+        ends_at=_ending(capture, ending()),
         caps=splitting.caps if splitting.optimizer else (),
     )
     if graph.ends_at:
@@ -156,7 +163,24 @@ def _captured(
     if not any(isinstance(example_inputs[i], torch.nn.Parameter) for i in state):
         return function
     ordered = tuple(tuple(sorted(each)) for each in counted)
-    return _recording(active, function, Compiled(graph, ordered, state, settings_of(capture.ddp())))
+    compiled = Compiled(graph, ordered, fillers, state, settings_of(capture.ddp()))
+    return _recording(active, function, compiled)
+
+
+def _fill(split: Split, counted: list[int], inputs: Sequence[Input]) -> tuple[int | None, int]:
+    """The input with which a split reached its cap, and the split's bytes then."""
+    totals = zip(counted, itertools.accumulate(inputs[i].bytes for i in counted), strict=True)
+    return next(((position, n) for position, n in totals if n >= split.cap), (None, 0))
+
+
+def _ending(capture: Capture, ending: Any) -> Break | None:
+    """The break that ends a graph. Where Dynamo gives only its own label, look for the reason."""
+    found = fx_graphs.break_at(*ending) if ending else None
+    if found and found.reason.isidentifier():
+        earlier = (capture.breaks.get(found.source), capture.last_unsupported)
+        reasons = (each.reason for each in earlier if each and each.source == found.source)
+        return replace(found, reason=next(reasons, "Dynamo could not trace it"))
+    return found
 
 
 def _recording(
@@ -166,6 +190,7 @@ def _recording(
         if capture := active():
             call = GraphCall(compiled, [args[i] for i in compiled.state])
             capture.calls.append(call)
+            capture.adopted = capture.adopted or next(_compiles)
             if len(capture.history) < _REMEMBERED_GRAPHS:
                 capture.history.setdefault(compiled, call)
         return function(*args)

@@ -53,20 +53,25 @@ def check(model: torch.nn.Module, step: Step) -> Check:
             by_name = zip(*trials.gathered(list(_compare(eager, run))), strict=True)
             return [max(by_rank, key=lambda each: each.error) for by_rank in by_name], run
 
-        found, run = differences(trials.compile_options)
+        found, run = differences(trials.settings.compile_options)
         repeatable = unsplit_ok = None
         if any(each.too_large for each in found):
             repeatable = not any(d.too_large for d in differences(False)[0])
         if repeatable:
             with dynamo.without_ddp_optimizer():
-                unsplit_ok = not any(d.too_large for d in differences(trials.compile_options)[0])
+                unsplit_ok = not any(
+                    d.too_large for d in differences(trials.settings.compile_options)[0]
+                )
         homes = trials.gathered(run.homes)[0]
         found = [replace(each, split=homes.get(each.name)) for each in found]
-        return Check(found, all(trials.gathered(run.compiled)), repeatable, unsplit_ok)
+        compiled = all(trials.gathered(run.compiled))
+        return Check(found, compiled, repeatable, unsplit_ok, sorted(trials.not_kept))
 
 
 def _run(trials: Trials, compile: Any) -> _Run:
-    ddp = trials.wrapped_copy({"compile": compile, **trials.switches, **trials.caps})
+    ddp = trials.wrapped_copy(
+        {"compile": compile, **trials.settings.switches, **trials.settings.caps}
+    )
     kinds = {p.dtype for p in ddp.parameters()}
     if compile is False:
         for module in ddp.modules():  # a model may turn autocast on by itself

@@ -1,26 +1,32 @@
 """Builds a model's `ModelSplits` from what was captured, under the model's own parameter names."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from ddp_notebook._compat import dynamo, torch_ddp, torch_nn
 from ddp_notebook._compat.fx_graphs import value_text
-from ddp_notebook.records.graphs import Bucket, Graph, ModelSplits, Parameter
+from ddp_notebook.records.graphs import Bucket, Graph, ModelSplits, Parameter, WrapLine
 from ddp_notebook.training import capture, watching
 from ddp_notebook.training.capture import is_ours
 
 
-def record(watched: watching.Watched, name: str | None, compiled_outside: bool) -> ModelSplits:
+def record(
+    watched: watching.Watched,
+    name: str | None,
+    compiled_outside: bool,
+    line: WrapLine | None = None,
+    calls: Collection[capture.GraphCall] = (),
+) -> ModelSplits:
+    """The record of the forward that made these `calls`, or else of the latest."""
     ddp = watched.ddp
     inner = torch_nn.uncompiled(ddp.module)
     parameters = _parameters(watched)
     names = {key: parameter.name for key, parameter in parameters.items()}
     settings = capture.settings_of(ddp)
     # A graph that runs in a loop over the same parameters is shown once.
-    calls = {(call.compiled, *map(id, call.state)): call for call in watched.capture.calls}.values()
+    calls = {(c.compiled, *map(id, c.state)): c for c in calls or watched.capture.calls}.values()
     current = {call.compiled for call in calls}
     graphs = tuple(_named(call, names, settings) for call in calls)
     breaks = {g.ends_at.source: g.ends_at for g in graphs if g.ends_at} | watched.capture.breaks
@@ -55,7 +61,7 @@ def record(watched: watching.Watched, name: str | None, compiled_outside: bool) 
         and dynamo.has_compiled_code(type(inner).forward),
         optimize_ddp=mode,
         rebuilds=ddp.static_graph or not ddp.find_unused_parameters,
-        wrap_arguments=_wrap_arguments(ddp),
+        line=line or WrapLine(),
         cap_list=torch_ddp.takes_cap_list(),
         refused_bfloat16=watched.capture.refused_bfloat16
         or (not graphs and type(inner) in capture.refused_bfloat16),
@@ -69,6 +75,7 @@ def _bytes(tensor: torch.Tensor) -> int:
 def _parameters(watched: watching.Watched) -> dict[int, Parameter]:
     module, reduced = watched.ddp.module, set(map(id, watched.parameters))
     ignored = set(map(torch_nn.plain_name, watched.ddp.parameters_to_ignore))
+    changes = {name: how for name, how in watched.changes().items() if how.endswith("frozen")}
     found: dict[int, Parameter] = {}
     for listing in (module.named_parameters, module.named_buffers):
         for full_name, tensor in listing(remove_duplicate=False):
@@ -79,7 +86,8 @@ def _parameters(watched: watching.Watched) -> dict[int, Parameter]:
             role = "ignored" if name in ignored else "frozen"
             role = "reduced" if id(tensor) in reduced else role
             role = role if listing == module.named_parameters else "buffer"
-            found[id(tensor)] = Parameter(name, value_text(tensor), _bytes(tensor), role)
+            value, since = value_text(tensor), changes.get(name, "")
+            found[id(tensor)] = Parameter(name, value, _bytes(tensor), role, since=since)
     return found
 
 
@@ -100,14 +108,13 @@ def _named(call: capture.GraphCall, names: Mapping[int, str], settings: object) 
     starts = (owner.removesuffix(path) for owner, path in owners if owner.endswith(path))
     start, reused = min(starts, key=len, default="").rstrip("."), compiled.settings != settings
     splits = tuple(
-        replace(split, params=tuple(inputs[position].name for position in positions))
-        for split, positions in zip(graph.splits, compiled.counted, strict=True)
+        replace(
+            split,
+            params=tuple(inputs[position].name for position in positions),
+            filled_by="" if filler is None else inputs[filler].name,
+        )
+        for split, positions, filler in zip(
+            graph.splits, compiled.counted, compiled.fillers, strict=True
+        )
     )
     return replace(graph, inputs=tuple(inputs), splits=splits, module=start, reused=reused)
-
-
-def _wrap_arguments(ddp: Any) -> str:
-    options = ddp._compile_options if is_ours(ddp) else {}
-    shown = ", ".join(f"{key!r}: {getattr(v, '__name__', repr(v))}" for key, v in options.items())
-    switches = "".join(f", {name}=True" for name in torch_ddp.switches_on(ddp))
-    return (f", compile={{{shown}}}" if shown else "") + switches

@@ -2,29 +2,45 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from ddp_notebook._compat import kineto
 from ddp_notebook.records.profiles import Event, Span, StepTrace
 
-MARK = "ddp_notebook step "
+MARK = "ddp_notebook forward "
 
 
-def steps(events: Sequence[Event], splits: int, buckets: int) -> list[StepTrace]:
-    """The steps that had a backward. Each begins at a mark."""
+def steps(
+    events: Sequence[Event], splits: int, buckets: int, stepped: Collection[int] = ()
+) -> list[StepTrace]:
+    """The steps, each numbered as its last forward. Every forward begins at a mark.
+
+    A step ends after each of the forwards that are `stepped`, with the optimizer. If there are
+    none, it ends with a backward's all-reduces. The first step starts at its first forward.
+    """
     host = sorted((e for e in events if e.launched is None), key=lambda e: e.start)
     clock = _Clock([e for e in events if e.launched is not None], host)
     marks = [position for position, event in enumerate(host) if event.name.startswith(MARK)]
-    found = [
-        (host[first], list(_spans(host[first:last], clock, splits, buckets)))
+    by_forward = {
+        int(host[first].name.removeprefix(MARK)): [
+            *_spans(host[first:last], clock, splits, buckets)
+        ]
         for first, last in itertools.pairwise([*marks, len(host)])
-    ]
-    starts = [spans[0].start if spans else mark.start for mark, spans in found]
-    return [
-        StepTrace(int(mark.name.removeprefix(MARK)), start, end or max(s.end for s in own), (*own,))
-        for (mark, own), start, end in zip(found, starts, [*starts[1:], None], strict=False)
-        if own
-    ]
+    }
+    if not stepped:
+        kinds = {number: {span.kind for span in own} for number, own in by_forward.items()}
+        stepped = [number for number, own in kinds.items() if "all_reduce" in own]
+        stepped = stepped or [number for number, own in kinds.items() if "backward" in own]
+    spans = sorted(itertools.chain(*by_forward.values()), key=lambda span: span.start)
+    starts, found = [span.start for span in spans], list[StepTrace]()
+    for number in sorted(by_forward.keys() & stepped):
+        start = found[-1].end if found else starts[0]
+        end = max(span.end for span in by_forward[number] if span.kind != "collective")
+        own = spans[bisect.bisect_left(starts, start) : bisect.bisect_left(starts, end)]
+        cut = tuple(replace(span, end=min(span.end, end)) for span in own)
+        found += [StepTrace(number, start, end, cut)] * (end > start)
+    return found
 
 
 class _Clock:
@@ -60,11 +76,11 @@ class _Clock:
 
 def _spans(events: Sequence[Event], clock: _Clock, splits: int, buckets: int) -> Iterator[Span]:
     nodes = [event for event in events if event.name.startswith(kineto.NODE)]
-    if not nodes:
-        return
-    began, ended = nodes[0].start, max(node.end for node in nodes)
+    began = nodes[0].start if nodes else events[-1].end  # several forwards may share a backward
+    ended = max((node.end for node in nodes), default=0)
     yield Span("forward", *clock.compute(events[0].start, began))
-    yield Span("backward", *clock.compute(began, ended))
+    if nodes:
+        yield Span("backward", *clock.compute(began, ended))
     compiled = [node for node in nodes if node.name.startswith(kineto.COMPILED_NODE)]
     for position, node in enumerate(compiled):
         number = splits - 1 - position if len(compiled) == splits else None

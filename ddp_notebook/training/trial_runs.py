@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_notebook._compat import dynamo, torch_ddp, torch_nn
+from ddp_notebook._compat import torch_nn
 from ddp_notebook.training import process, watching
-from ddp_notebook.training.capture import is_ours
+from ddp_notebook.training.wrapper_settings import WrapperSettings
 from ddp_notebook.training.wrapping import unwrap, wrap
 
 Step = Callable[[Any], torch.Tensor]
@@ -37,30 +37,11 @@ class Trials(contextlib.ExitStack):
         self._caller, self._step = caller, step
         self.device = process.local_device()
         self.module = unwrap(model)
-        watched = watching.find(model)
-        self._ddp = watched.ddp if watched else torch_nn.uncompiled(model)
-        if not isinstance(self._ddp, DistributedDataParallel):
-            self._ddp = None
-        self.group = self._ddp.process_group if self._ddp else None
-        self.compile_options = _compile_options(model, self._ddp)
+        self.settings = WrapperSettings.of(model)
+        self.group = self.settings.group
+        self.not_kept: set[str] = set()  # of the user's hooks and settings
         self.reseed = _random_state(self.device)
         self.callback(self.reseed)
-
-    @property
-    def switches(self) -> dict[str, Any]:
-        """The DDP keywords that the user's wrapper was given, apart from its caps and its group."""
-        found = dict.fromkeys(torch_ddp.switches_on(self._ddp), True)
-        if not getattr(self._ddp, "broadcast_buffers", True):
-            found["broadcast_buffers"] = False
-        return found
-
-    @property
-    def caps(self) -> dict[str, Any]:
-        """The keywords that give the user's wrapper's caps."""
-        if self._ddp is None or self._ddp.bucket_bytes_cap_default:
-            return {}
-        caps = [cap / 2**20 for cap in torch_ddp.bucket_caps(self._ddp)]
-        return {"bucket_cap_mb_list": caps} if len(caps) > 1 else {"bucket_cap_mb": caps[0]}
 
     def wrapped_copy(
         self, keywords: Mapping[str, Any], weights_of: torch.nn.Module | None = None
@@ -70,6 +51,7 @@ class Trials(contextlib.ExitStack):
         pairs = zip(self.module.parameters(), lent, strict=False)
         shared = {id(own): torch.nn.Parameter(p.data, own.requires_grad) for own, p in pairs}
         ddp = wrap(copy.deepcopy(self.module, shared), process_group=self.group, **keywords)
+        self.not_kept.update(self.settings.give_hooks(ddp, trial=True))
         if watched := watching.of(ddp):
             self.callback(setattr, watched, "replaced", True)
         return ddp
@@ -102,14 +84,6 @@ class Trials(contextlib.ExitStack):
 def stance(compiled: bool) -> Any:
     """A context in which, unless `compiled`, even the user's compiled submodules run eagerly."""
     return contextlib.nullcontext() if compiled else torch.compiler.set_stance("force_eager")
-
-
-def _compile_options(model: torch.nn.Module, ddp: Any) -> dict[str, Any]:
-    """What the user's model is compiled with. For one that is not, `wrap`'s default."""
-    if is_ours(ddp):
-        return dict(ddp._compile_options)
-    compiled = (m for m in (model, getattr(ddp, "module", None)) if torch_nn.uncompiled(m) is not m)
-    return next(({"backend": dynamo.backend_of(each)} for each in compiled), {})
 
 
 def _random_state(device: torch.device) -> Callable[[], None]:

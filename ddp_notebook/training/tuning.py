@@ -1,8 +1,10 @@
 """`tune`: times several ways to wrap a model."""
 
 import math
+import sys
 import time
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from tqdm.auto import tqdm
 
 from ddp_notebook.records.trials import Timing
 from ddp_notebook.reports.tuning import Tuning
-from ddp_notebook.training import watching
+from ddp_notebook.training import lines, watching
 from ddp_notebook.training.trial_runs import Step, Trials, stance
 
 _WARM_STEPS = 3  # one compiles, one rebuilds the buckets
@@ -71,7 +73,14 @@ def tune(model: torch.nn.Module, step: Step, *, caps: Iterable[float] | None = N
         by_rank = trials.gathered(seconds)
     # A round takes as long as its slowest rank.
     rounds = (tuple(map(max, zip(*each, strict=True))) for each in zip(*by_rank, strict=True))
-    return Tuning(list(map(Timing, ways, ways.values(), rounds)))
+    caller, own = sys._getframe(1), trials.settings
+    line = lines.wrap_line(model, caller.f_globals)
+    if not line.targets:
+        line = lines.wrap_line(model, {**caller.f_globals, **caller.f_locals})
+    # Hooks and a group are not among the ways' keywords.
+    more = {"keep_settings": True} if own.has_hooks or own.group else {}
+    timings = list(map(Timing, ways, (way | more for way in ways.values()), rounds))
+    return Tuning(timings, line, sorted(trials.not_kept))
 
 
 def _ways(trials: Trials, caps: Iterable[float] | None) -> dict[str, dict[str, Any]]:
@@ -80,12 +89,17 @@ def _ways(trials: Trials, caps: Iterable[float] | None) -> dict[str, dict[str, A
     size = sum(p.numel() * p.element_size() for _, p in used if p.requires_grad) / 2**20
     if caps is None:
         caps = (float(f"{size / buckets:.2g}") for buckets in (2, 4, 8))
-    chosen = list(caps) if isinstance(caps, Iterable) else [caps]
-    if not chosen or not all(type(cap) in (int, float) and 0 < cap < math.inf for cap in chosen):
+    given = caps.tolist() if hasattr(caps, "tolist") else caps  # NumPy's and torch's, of any shape
+    chosen = list(given) if isinstance(given, Iterable) else [given]
+    chosen = [cap.item() if hasattr(cap, "item") else cap for cap in chosen]
+    numbers = all(isinstance(cap, Real) and not isinstance(cap, bool) for cap in chosen)
+    if not (chosen and numbers and all(0 < cap < math.inf for cap in chosen)):
         raise ValueError(f"tune: caps={chosen!r:.60}. Give sizes in MiB above 0, such as [5, 25].")
-    compiled = {"compile": trials.compile_options or True, **trials.switches}
+    chosen = [cap if type(cap) is int else float(f"{float(cap):.6g}") for cap in chosen]
+    own = trials.settings
+    compiled = {"compile": own.compile_options or True, **own.switches}
     return {
-        "eager": {"compile": False, **trials.switches, **trials.caps},
+        "eager": {"compile": False, **own.switches, **own.caps},
         "compiled, one split": {**compiled, "bucket_cap_mb": math.ceil(size) * 100},
         **{f"compiled, {cap:g} MiB": {**compiled, "bucket_cap_mb": cap} for cap in chosen},
     }

@@ -54,7 +54,7 @@ class Watched:
     @property
     def recency(self) -> tuple[int, int]:
         """A key that orders models by their last compile, and then by when they were made."""
-        return self.capture.compiled, self.made
+        return max(self.capture.compiled, self.capture.adopted), self.made
 
     def renew_reducer(self) -> None:
         """Replace the reducer with a new one. All ranks must do so together."""

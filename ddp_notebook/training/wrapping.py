@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddp_notebook._compat import dynamo, features, torch_ddp, torch_nn
 from ddp_notebook.training import alignment, process, watching
+from ddp_notebook.training.wrapper_settings import WrapperSettings
 
 _serial = itertools.count(1)
 _backends: dict[tuple[int, tuple[int, ...]], Callable[..., Any]] = {}
@@ -84,7 +85,11 @@ def _apart_from_others(options: Mapping[str, Any], caps: tuple[int, ...]) -> dic
 
 
 def wrap(
-    model: torch.nn.Module, *, compile: bool | Mapping[str, Any] = True, **ddp_kwargs: Any
+    model: torch.nn.Module,
+    *,
+    compile: bool | Mapping[str, Any] = True,
+    keep_settings: bool = False,
+    **ddp_kwargs: Any,
 ) -> DistributedDataParallel:
     """Move a module to this rank's device, wrap it in DDP and compile it through DDPOptimizer.
 
@@ -94,6 +99,8 @@ def wrap(
     Args:
         model: The module.
         compile: True, False, or a dict of `torch.compile`'s arguments.
+        keep_settings: Keep the earlier wrapper's compile options, DDP keywords, group and hooks,
+            except for those given here.
         ddp_kwargs: `DistributedDataParallel`'s keywords, such as `bucket_cap_mb`.
 
     Raises:
@@ -110,9 +117,14 @@ def wrap(
             f"compile={compile!r}: give True, False or a dict of torch.compile's arguments, "
             "such as {'backend': 'aot_eager'}."
         )
+    kept = WrapperSettings.of(model) if keep_settings else WrapperSettings(None, {})
     model = unwrap(model)
     device = process.local_device()
-    options = dict(compile) if isinstance(compile, Mapping) else {}
+    options = dict(compile) if isinstance(compile, Mapping) else kept.compile_options
+    own_caps = ddp_kwargs.keys() & {"bucket_cap_mb", "bucket_cap_mb_list"}
+    ddp_kwargs = {**kept.switches, **({} if own_caps else kept.caps), **ddp_kwargs}
+    if kept.group and "device_mesh" not in ddp_kwargs:
+        ddp_kwargs.setdefault("process_group", kept.group)
     if compile is not False:
         torch.compile(_forward, **options)  # refuses bad options before anything has changed
         if options.get("backend", "inductor") == "inductor" and not options.get("disable"):
@@ -135,6 +147,8 @@ def wrap(
         ddp = CompiledDDP(model, **ddp_kwargs)
         ddp._compile_options = options
         ddp._prepare()
+    if lost := kept.give_hooks(ddp, trial=False):
+        warnings.warn(f"wrap could not keep {'; '.join(lost)}. Give it again.", stacklevel=2)
     for each, wrapper in zip(earlier, wrappers, strict=True):
         torch_ddp.detach_reducer(wrapper)
         each.replaced = True

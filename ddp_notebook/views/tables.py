@@ -15,6 +15,26 @@ class Table:
     rows: Sequence[Sequence[object]]
 
 
+class Verbatim(str):
+    """A paragraph whose spaces and lines matter, such as code."""
+
+
+@dataclass(frozen=True)
+class Names:
+    """A table's cell with a list of names. A long one is shortened, and in HTML can be opened."""
+
+    names: Sequence[str]
+
+    def __str__(self) -> str:
+        names, n = self.names, len(self.names)
+        return ", ".join(names) if n <= 4 else f"{names[0]} … {names[-1]} ({n} in all)"
+
+    def html(self) -> str:
+        short, whole = escape(str(self)), escape(", ".join(self.names))
+        summary = f'<summary style="display:list-item">{short}</summary>'
+        return short if short == whole else f"<details>{summary}{whole}</details>"
+
+
 Part = str | Table
 
 
@@ -28,7 +48,8 @@ def table_html(rows: Sequence[Sequence[object]]) -> str:
     """A table whose first row is the heading. Every cell is escaped."""
 
     def row(cells: Sequence[object], tag: str) -> str:
-        inner = "".join(f'<{tag} style="text-align:left">{escape(str(c))}</{tag}>' for c in cells)
+        texts = (c.html() if isinstance(c, Names) else escape(str(c)) for c in cells)
+        inner = "".join(f'<{tag} style="text-align:left">{text}</{tag}>' for text in texts)
         return f"<tr>{inner}</tr>"
 
     body = "".join(row(cells, "td") for cells in rows[1:])
@@ -37,12 +58,14 @@ def table_html(rows: Sequence[Sequence[object]]) -> str:
 
 def as_html(parts: Sequence[Part]) -> str:
     """Plain markup that takes the front end's own theme."""
-    html = "".join(
-        f"<p>{escape(part)}</p>"
-        if isinstance(part, str)
-        else f"<p><b>{escape(part.caption)}</b></p>{table_html(part.rows)}"
-        for part in parts
-    )
+
+    def one(part: Part) -> str:
+        if isinstance(part, Table):
+            return f"<p><b>{escape(part.caption)}</b></p>{table_html(part.rows)}"
+        tag = "pre" if isinstance(part, Verbatim) else "p"
+        return f'<{tag} style="white-space:pre-wrap">{escape(part)}</{tag}>'
+
+    html = "".join(map(one, parts))
     # Keeps MathJax from reading dollar signs in names as formulas.
     return f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
 

@@ -134,6 +134,14 @@ def test_the_nccl_backend_has_what_we_call(group):
     assert hasattr(c10d.native, "_dump_nccl_trace")
 
 
+def test_gloo_says_nothing_of_a_new_group(group, capfd):
+    capfd.readouterr()
+    with c10d.without_gloos_greeting():
+        dist.new_group()
+        os.write(1, b"kept\n")
+    assert capfd.readouterr().out == "kept\n"
+
+
 def test_the_flight_recorder_describes_a_collective(group, restore):
     restore(dist.ProcessGroup, *c10d.collective_methods())
     recorder = flight_recorder.Recorder()

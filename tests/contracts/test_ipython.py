@@ -44,11 +44,27 @@ def test_a_key_is_told_from_other_completions():
     InteractiveShell.clear_instance()
 
 
-def test_only_an_old_completer_runs_a_property(kernel):
-    kernel.run("class Loud:\n    text = property(lambda _: runs.append(1) or '')")
-    kernel.run("loud, runs = Loud(), []; get_ipython().Completer.use_jedi = False")
-    kernel.completions("loud.text.spl")
-    assert kernel.value("bool(runs)") == ipython.evaluates_to_complete()
+HARMLESS = """
+from IPython.core.completer import provisionalcompleter
+class Loud:
+    text = property(lambda _: runs.append(1) or '')
+loud, runs, found = Loud(), [], []
+with provisionalcompleter(), ipython.harmless_completer(get_ipython()) as own:
+    for code in ('loud.text.spl', 'loud .text(k', 'loud.text["', 'other.item() + le'):
+        found += [each.text for each in own.completions(code, len(code))]
+"""
+
+
+def test_the_completer_runs_no_property(kernel):
+    kernel.run(HARMLESS)
+    assert kernel.value("(runs, 'len' in found)") == ([], True)
+
+
+def test_an_inspector_may_answer_or_pass(kernel):
+    ours = "lambda code, *_: {'text/plain': 'our help'} if code == 'ours' else None"
+    kernel.run(f"ipython.add_inspector(get_ipython(), {ours})")
+    assert kernel.help("ours") == "our help"
+    assert "number of items" in kernel.help("len")
 
 
 def test_a_widgets_messages_are_diverted_and_delivered(kernel):

@@ -1,4 +1,4 @@
-"""A short test of each area, on one set of ranks. CI runs these on Colab's and Kaggle's packages."""
+"""A short test of each area, on one set of ranks. CI runs them on Colab's and Kaggle's packages."""
 
 import ast
 import re
@@ -16,7 +16,9 @@ def ranks(tmp_path_factory):
 
 
 def test_output_and_charts(ranks):
-    cell = ranks.ddp("word = !echo shared\nprint(word[0])\nprint('own', rank)\n'hidden';")
+    cell = ranks.ddp(
+        "word = !echo shared # 2024_data\nprint(word[0])\nprint('own', rank)\n'hidden';"
+    )
     assert cell.lines == ["shared", *(f"[rank {rank}] own {rank}" for rank in ranks.all)]
     assert len(ranks.ddp("for i in range(5): dn.log(loss=i)").bundles("image/png")) == 1
 

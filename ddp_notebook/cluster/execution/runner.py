@@ -27,7 +27,7 @@ from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.replicas import Delivery
 from ddp_notebook.records.requests import JobRequest, T
 from ddp_notebook.records.snapshots import Snapshot
-from ddp_notebook.records.verdicts import Verdict
+from ddp_notebook.records.verdicts import CellEnding, Verdict
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.reports.rank_error import RankError
 from ddp_notebook.views.frontend import notebook_names, show_verdict
@@ -55,6 +55,7 @@ class Runner:
         self._repairer: Repairer | None = None  # until the last job's replicas have been compared
         self._replaced: dict[int, int | None] = {}  # exit codes, since the last report
         self.failed: list[int] = []  # the ranks on which the last cell raised, root causes first
+        self.last_cell: CellEnding | None = None
         self.replacements = Replacements(self._rpc)
 
     @property
@@ -81,6 +82,7 @@ class Runner:
                 for turn in [ranks[:1], ranks[1:]] if rank0_first and len(ranks) > 1 else [ranks]:
                     job = (supervisor := self.begin(work, turn, timeout)).job
                     job.evidence.out_of_turn = set(ranks) - set(turn)
+                    job.evidence.is_cell = work.where == "cell"
                     supervisor.wait(interrupts)
                     verdict, more = self._conclude(job, WaitLimit(interrupts, job.deadline))
                     outcomes, notes = outcomes | job.outcomes, notes + more
@@ -94,6 +96,10 @@ class Runner:
                 raise ArgumentError(f"On rank {rank}: {failure.message}")
         if work.where != "utility":
             self.failed = sorted(failures) + sorted(job.evidence.consequences)
+        if work.where == "cell":
+            report = verdict_text(verdict) if verdict else "\n".join(notes)
+            outcome = verdict.kind if verdict else "finished"
+            self.last_cell = CellEnding(work.args[0].label, outcome, report)
         self._announce(verdict, notes, interrupted=interrupts.count > 0)
         return outcomes, outputs
 

@@ -15,9 +15,11 @@ class Replacements:
         self._rpc = rpc
         self.empty: set[int] = set()
         self.incomplete: set[int] = set()
+        self.ever: set[int] = set()  # synced since or not
         self.unsynced: Unsynced | None = None  # what a NameError on a new rank may be about
 
     def add(self, ranks: Collection[int]) -> None:
+        self.ever.update(ranks)
         self.empty.update(ranks)
         self.incomplete.update(ranks)
 
@@ -25,6 +27,15 @@ class Replacements:
         """Note that the new ranks now have every variable, except the `uncopied` ones."""
         self.unsynced = Unsynced(frozenset(self.incomplete), frozenset(uncopied), None)
         self.empty, self.incomplete = set(), set()
+
+    def reminder(self) -> list[str]:
+        """The note for `%ddp status` while some rank lacks variables, or no note."""
+        if not (self.incomplete and self.unsynced and self.unsynced.source is not None):
+            return []
+        return [
+            f"A new process replaced {ranks_text(self.incomplete)}. To send your variables there, "
+            f"run: %ddp sync --from {self.unsynced.source}"
+        ]
 
     def advice(self, new: Collection[int]) -> str:
         """The note that says these ranks were started, with the `%ddp sync` line to run."""

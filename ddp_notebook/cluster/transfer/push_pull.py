@@ -23,15 +23,16 @@ from ddp_notebook.serialization.packing import pack
 from ddp_notebook.serialization.pickling import SerializationError
 from ddp_notebook.serialization.unpacking import Arrival
 from ddp_notebook.views.output.presenters import presenter_for
-from ddp_notebook.views.words import size
+from ddp_notebook.views.words import listed, ranks_text, size
 
 _CHUNK_BYTES = 8 << 20
 _CHUNKS_IN_FLIGHT = 3
+_MOST_NAMES = 20
 _QUIET_SECONDS = 0.5  # a transfer that takes longer shows its progress
 
 
-def push(rpc: RpcClient, values: Mapping[str, Any], ranks: Sequence[int]) -> None:
-    """Assign all the values on all these ranks, or nothing anywhere."""
+def push(rpc: RpcClient, values: Mapping[str, Any], ranks: Sequence[int], *, say: bool) -> None:
+    """Assign all the values on all these ranks, or nothing anywhere. `say` lists what was sent."""
     if not isinstance(values, Mapping):
         raise ArgumentError(f"push takes a mapping such as {{'x': x}}, not {values!r:.60}.")
     for name in values:
@@ -57,13 +58,18 @@ def push(rpc: RpcClient, values: Mapping[str, Any], ranks: Sequence[int]) -> Non
             return rpc.call_side(ranks, requests.write(start, chunk))
 
         rpc.call_main(ranks, requests.expect(manifest)).results()
-        _transfer_chunks(manifest, "Push", send, lambda start, answers: None)
+        _transfer_chunks(manifest, "Push", send, lambda start, answers: None, summary=not say)
         rpc.call_main(ranks, requests.stage()).results()
     try:
         with keyboard.held_interrupts(rpc.wake) as count, rpc.limited(WaitLimit(count)):
             rpc.call_main(ranks, requests.finish_transfer(keep=True)).results()
     except GaveUp as error:
         raise interruption(f"{error} The push takes effect there once it does answer.") from None
+    if say and values:
+        sent = listed((f"{name} ({_kind(value)})" for name, value in values.items()), _MOST_NAMES)
+        print(f"Pushed {sent} to {ranks_text(ranks)}: {size(manifest.size)}.")
+        if manifest.needed:
+            print(f"Its code uses {listed(manifest.needed, _MOST_NAMES)}, which went with it.")
     if manifest.borrowed:
         print(f"The pushed code uses the ranks' own {', '.join(manifest.borrowed)}.")
     for name in _lone_optimizers(values):
@@ -72,6 +78,15 @@ def push(rpc: RpcClient, values: Mapping[str, Any], ranks: Sequence[int]) -> Non
             "Push the two together, or make it in a %%ddp cell.",
             file=sys.stderr,
         )
+
+
+def _kind(value: object) -> str:
+    torch = sys.modules.get("torch")
+    if torch and type(value) in (torch.Tensor, torch.nn.Parameter):
+        tensor: Any = value
+        shape = "nested" if tensor.is_nested else list(tensor.shape)
+        return f"{str(tensor.dtype).removeprefix('torch.')}{shape}"
+    return "class" if isinstance(value, type) else type(value).__name__
 
 
 def _lone_optimizers(values: Mapping[str, Any]) -> list[str]:
@@ -133,6 +148,8 @@ def _transfer_chunks(
     verb: str,
     ask: Callable[[int, int], Calls[T]],
     take: Callable[[int, Mapping[int, T]], None],
+    *,
+    summary: bool = True,
 ) -> None:
     """Transfer the bytes with a few chunks in flight at a time, and show the progress."""
     total, names = manifest.size, ", ".join(n for n in manifest.names if n not in manifest.needed)
@@ -152,7 +169,7 @@ def _transfer_chunks(
             if time.monotonic() - began > _QUIET_SECONDS:
                 bar = f"|{'█' * round(20 * start / total):20}|"
                 presenter.refresh(f"{verb}ing {names} {bar} {size(start)} of {size(total)}")
-        if (seconds := time.monotonic() - began) > _QUIET_SECONDS:
+        if summary and (seconds := time.monotonic() - began) > _QUIET_SECONDS:
             presenter.finish(f"{verb}ed {names}: {size(total)} in {seconds:.1f} s.")
     finally:
         presenter.finish()

@@ -96,7 +96,8 @@ class GlooSockets:
 
     def _noting(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         before = set(_open_sockets().values())
-        made = original(*args, **kwargs)
+        with c10d.without_gloos_greeting():
+            made = original(*args, **kwargs)
         now = _open_sockets()
         new = {descriptor: inode for descriptor, inode in now.items() if inode not in before}
         sockets = {fd: inode for fd, inode in self._sockets.items() if now.get(fd) == inode}

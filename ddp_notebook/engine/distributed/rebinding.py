@@ -9,9 +9,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ddp_notebook._compat import torch_ddp
-from ddp_notebook.engine.state import search
 from ddp_notebook.engine.state.variables import Variables, reachable
-from ddp_notebook.training import watching
+from ddp_notebook.training import search, watching
 
 
 def rebind(successors: Mapping[Any, Any], variables: Variables) -> list[str]:

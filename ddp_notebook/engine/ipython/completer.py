@@ -1,4 +1,4 @@
-"""Tab completion from a rank's live objects."""
+"""Tab completion and Shift+Tab's help, from a rank's live objects."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from IPython.core.completer import provisionalcompleter, rectify_completions
 from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.tokenutil import token_at_cursor
 
 from ddp_notebook._compat import ipython
 from ddp_notebook.records.jobs import Completions
@@ -24,12 +25,7 @@ def complete(shell: InteractiveShell, code: str, cursor: int) -> Completions:
     if dotted := _DOTTED.search(line):
         with contextlib.suppress(Exception):
             return _attributes(_resolve(shell, dotted[1]), dotted[2])
-    if ipython.evaluates_to_complete() and (dotted or not _resolvable(shell, line)):
-        word = re.split(r"[^\w.]", line)[-1]
-        return Completions(word, {n: "" for n in shell.user_ns if word and n.startswith(word)})
-    completer = shell.Completer
-    completer.use_jedi = False  # it takes seconds to read torch, and the next cell would wait
-    with provisionalcompleter():
+    with provisionalcompleter(), ipython.harmless_completer(shell) as completer:
         found = list(rectify_completions(code, completer.completions(code, cursor)))
     if keys := list(filter(ipython.is_dict_key, found)):
         found = keys  # IPython 7 would offer every name and magic beside them
@@ -43,14 +39,14 @@ def _resolve(shell: InteractiveShell, path: str) -> Any:
     return functools.reduce(_look_up, rest, shell.user_ns[first])
 
 
-def _resolvable(shell: InteractiveShell, line: str) -> bool:
-    """Whether every path that the line calls or indexes can be followed without running code."""
-    try:
-        for path in re.findall(r"([^\W\d]\w*(?:\.\w+)+)\s*[(\[]", line):
-            _resolve(shell, path)
-    except Exception:
-        return False
-    return True
+def describe(shell: InteractiveShell, code: str, cursor: int, detail: int) -> dict[str, str]:
+    """The help on the name at the cursor, by MIME type, or nothing. No property is run."""
+    name = token_at_cursor(code, cursor)
+    with contextlib.suppress(Exception):
+        if name.partition(".")[0] in shell.user_ns:
+            _resolve(shell, name)
+        return {"text/plain": str(shell.object_inspect_text(name, detail))}
+    return {}
 
 
 def _look_up(owner: Any, name: str) -> Any:

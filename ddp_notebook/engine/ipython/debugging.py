@@ -6,13 +6,9 @@ import sys
 from types import FrameType, TracebackType
 from typing import Any
 
-import torch.distributed as dist
-
 from ddp_notebook.engine.ipython import tracebacks
 from ddp_notebook.engine.ipython.shell import RankShell
 from ddp_notebook.records.errors import ArgumentError
-
-_DISTRIBUTED = os.path.dirname(dist.__file__)
 
 
 class _Debugger(pdb.Pdb):
@@ -29,10 +25,10 @@ class _Debugger(pdb.Pdb):
         stack = [e for e in whole[cell:] if not tracebacks.is_hidden(e[0].f_code.co_filename)]
         if f is not None:
             return (stack, stack.index(whole[index])) if whole[index] in stack else (whole, index)
-        # torch.distributed's frames have had their variables cleared, since they held the group.
-        files = [frame.f_code.co_filename for frame, _ in stack]
-        kept = (i for i, file in enumerate(files) if not file.startswith(_DISTRIBUTED))
-        return stack, max(kept, default=0)
+        own = (
+            i for i, (each, _) in enumerate(stack) if tracebacks.is_users(each.f_code.co_filename)
+        )
+        return stack, max(own, default=0)
 
     def stop_here(self, frame: FrameType) -> bool:
         return (

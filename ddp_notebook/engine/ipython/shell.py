@@ -107,13 +107,13 @@ class RankShell(ZMQInteractiveShell):
         assert isinstance(self.compile, _Compiler)
         assert isinstance(self.displayhook, _ResultHook)
         self.compile.next_name = cell.filename
-        self.displayhook.source = cell.code
         self._error, self._in_cell = None, True
         self.user_ns.update({name: v for name, v in self.given.items() if name not in self.user_ns})
         try:
             # IPython drops leading blank lines. Put back enough to match the editor's numbers.
             blank = cell.code[: len(cell.code) - len(cell.code.lstrip())].count("\n")
             source = "\n" * (cell.first_line - 1 + blank) + self.transform_cell(cell.code)
+            self.displayhook.source = source
             self.dependence.follow(source)
             # Unlike `run_cell`, this keeps no copy of the output, and allows top-level await.
             result = await self.run_cell_async(cell.code, transformed_cell=source)

@@ -1,23 +1,29 @@
-"""Formats errors and stacks with the user's frames, and without ours or IPython's."""
+"""Formats errors and stacks with the user's frames, libraries' folded, and none of ours."""
 
+import itertools
 import linecache
 import os
 import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from types import FrameType
 
 import ipykernel
 import IPython
 
+from ddp_notebook._compat import dynamo
 from ddp_notebook.engine.monitor.stacks import FrameInfo
 from ddp_notebook.logs import BUG, PACKAGE, is_our_mistake, mark_as_bug
 from ddp_notebook.records.jobs import CELL_FILE, Failure
+from ddp_notebook.views.words import count
 
 _HIDDEN = (PACKAGE, *(f"{m.__path__[0]}{os.sep}" for m in (IPython, ipykernel)), "<decorator-gen-")
 _CELL_IN_TEXT = re.compile(rf'File "{CELL_FILE.pattern}"')
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_NOT_USERS = ("-packages/", "/torchinductor_")
+_FOLDED = "<folded>"  # the file name of a frame that stands for several
 _LONGEST = 30_000
 
 scripts: set[str] = set()  # the files that %run has run
@@ -32,7 +38,8 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 def is_users(filename: str) -> bool:
     """Whether a file is a cell or the user's own module, rather than a library."""
-    library = filename.startswith((*_LIBRARIES, *_HIDDEN, "<")) or "site-packages" in filename
+    library = filename.startswith((*_LIBRARIES, *_HIDDEN, "<"))
+    library = library or any(part in filename for part in _NOT_USERS)
     return not library or bool(CELL_FILE.fullmatch(filename))
 
 
@@ -62,29 +69,93 @@ def describe(error: BaseException) -> Failure:
     if is_our_mistake(error):
         mark_as_bug(error)
     summary = traceback.TracebackException.from_exception(error, compact=True)
-    if BUG not in getattr(error, "__notes__", ()):
-        _hide_frames(summary)
-    return Failure(
-        type=type(error).__name__,
-        message=_shortened(str(summary)),
-        traceback=_shortened(_with_cell_names(summary.format())),
-        place=users_place((frame.filename, frame.lineno) for frame in reversed(summary.stack)),
-    )
+    if BUG in getattr(error, "__notes__", ()):
+        return _failure(error, summary)
+    for each in _linked(summary):
+        each.stack[:] = [frame for frame in each.stack if not is_hidden(frame.filename)]
+    whole = _failure(error, summary)
+    if compiling := dynamo.cause_of(error):
+        return _while_compiling(whole, summary.stack, *compiling)
+    for each in _linked(summary):
+        each.stack[:] = _folded(each.stack)
+    folded = _failure(error, summary).traceback
+    return whole if folded == whole.traceback else _with_unfolded(whole, folded)
 
 
 def is_hidden(filename: str) -> bool:
     return filename.startswith(_HIDDEN)
 
 
-def _hide_frames(summary: traceback.TracebackException) -> None:
-    summary.stack[:] = [frame for frame in summary.stack if not is_hidden(frame.filename)]
+def _failure(error: BaseException, summary: traceback.TracebackException) -> Failure:
+    return Failure(
+        type=type(error).__name__,
+        message=_shortened(str(summary)),
+        traceback=_shortened(_with_cell_names(summary.format())),
+        place=_place(summary.stack),
+    )
+
+
+def _with_unfolded(whole: Failure, folded: str) -> Failure:
+    return replace(whole, traceback=folded, unfolded=whole.traceback)
+
+
+def _place(stack: Sequence[traceback.FrameSummary]) -> str:
+    return users_place((frame.filename, frame.lineno) for frame in reversed(stack))
+
+
+def _while_compiling(
+    whole: Failure,
+    running: Sequence[traceback.FrameSummary],
+    cause: BaseException,
+    traced: Sequence[traceback.FrameSummary],
+) -> Failure:
+    """The cause first, and then the frames down to the line that Dynamo was tracing."""
+    kind, message = type(cause).__name__, _shortened(str(cause).partition("\nfrom user code:")[0])
+    stack = [*running, *(frame for frame in traced if not is_hidden(frame.filename))]
+    shown = traceback.StackSummary.from_list(_folded(stack, keep_last=bool(traced)))
+    frames = _with_cell_names(shown.format())
+    text = f"{kind}: {message.strip()}\n\nRaised while compiling (most recent call last):\n{frames}"
+    found = replace(_with_unfolded(whole, _shortened(text)), from_compiler=whole.message)
+    return replace(found, type=kind, message=message.strip(), place=_place(stack))
+
+
+def _linked(summary: traceback.TracebackException) -> Iterator[traceback.TracebackException]:
+    yield summary
     for other in (summary.__cause__, summary.__context__, *(summary.exceptions or ())):
         if other is not None:
-            _hide_frames(other)
+            yield from _linked(other)
+
+
+def _folded(
+    stack: Sequence[traceback.FrameSummary], *, keep_last: bool = True
+) -> list[traceback.FrameSummary]:
+    """The stack with one line for each run of libraries' frames.
+
+    After the user's last frame, the last one of each library stays: one of them has the mistake.
+    """
+    users = [n for n, frame in enumerate(stack) if is_users(frame.filename)]
+    after = range(max(users, default=-1) + 1, len(stack))
+    kept = {*users, *{_library(stack[n].filename): n for n in after if keep_last}.values()}
+    shown = []
+    for is_kept, group in itertools.groupby(range(len(stack)), kept.__contains__):
+        run = [stack[n] for n in group]
+        if not is_kept and len(run) > 1:
+            libraries = ", ".join(dict.fromkeys(_library(frame.filename) for frame in run))
+            text = f"{count(len(run), 'frame')} in {libraries}"
+            run = [traceback.FrameSummary(_FOLDED, 0, text, line="")]
+        shown += run
+    return shown
+
+
+def _library(filename: str) -> str:
+    if installed := re.search(r".*-packages/(\w+)", filename):
+        return installed[1]
+    return "Python" if filename.startswith((*_LIBRARIES, "<frozen")) else "generated code"
 
 
 def _with_cell_names(lines: Iterable[str]) -> str:
     text = _CELL_IN_TEXT.sub(r"Cell \1", "".join(lines))
+    text = re.sub(rf'File "{_FOLDED}", line 0, in (.*)', r"… \1 …", text)
     return re.sub(r"(?m)^(\s*Cell .*), in <module>$", r"\1", text).rstrip()
 
 

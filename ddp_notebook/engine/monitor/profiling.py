@@ -1,20 +1,30 @@
 """`%%ddp --profile`: runs torch's profiler over a few of a cell's steps."""
 
 import contextlib
+import itertools
+import time
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.profiler import ProfilerActivity, record_function
 
-from ddp_notebook._compat import dynamo, kineto, torch_ddp
+from ddp_notebook._compat import dynamo, kineto
+from ddp_notebook._compat.patching import never_compile
 from ddp_notebook.engine.state.variables import Variables
+from ddp_notebook.logs import observing
+from ddp_notebook.records.graphs import ModelSplits
 from ddp_notebook.records.profiles import RankProfile
-from ddp_notebook.training import tracing, watching
+from ddp_notebook.training import split_records, tracing, watching
+from ddp_notebook.training.capture import GraphCall
 from ddp_notebook.training.watching import Watched
+from ddp_notebook.views.explorer import flows
 
-STEPS = 20
+STEPS = 24  # a multiple of most short periods, so that what happens every few steps gets its share
+# The profiler keeps every operation. These bound its memory while no optimizer steps.
+_MOST_FORWARDS, _MOST_SYNCING_FORWARDS = 1024, 4 * STEPS
 
 
 class Profiler:
@@ -23,58 +33,107 @@ class Profiler:
     def __init__(self, variables: Variables, device: torch.device) -> None:
         self._variables, self._device = variables, device
         self._watched: Watched | None = None
+        self._ddp: object = None  # kept alive, since it may be a function's variable
         self._session: Any = None
-        self._running = False
-        self._forwards = 0
-        self._compiles: dict[int, int] = {}  # Dynamo's count at the start of each marked step
+        self._running = self._training = False
+        self._forwards = self._syncing_forwards = 0
+        self._calls: list[GraphCall] = []  # of the last whole forward that trained
+        self._model: ModelSplits | None = None
+        # Dynamo's count of compiles as each traced forward began, and as its optimizer step ended.
+        self._compiles: dict[int, int] = {}
+        self._stepped: dict[int, int] = {}
+        self._last_later: tuple[int, int, float] | None = None  # forward, compiles and time
+        self._later_steps, self._later_seconds = 0, 0.0
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         kineto.silence()
         watching.before_forward.append(self._before_forward)
         try:
-            yield
+            with register_optimizer_step_post_hook(self._after_optimizer_step):
+                yield
         finally:
             watching.before_forward.remove(self._before_forward)
             self._stop()
 
     def result(self) -> RankProfile | None:
         """The steps in which nothing was compiled."""
-        watched = self._watched
-        if watched is None or self._session is None or watched.reference() is None:
+        if self._model is None:
             return None
-        splits = sum(len(call.compiled.graph.splits) for call in watched.capture.calls)
-        buckets = len(torch_ddp.reducer_buckets(watched.ddp, watched.parameters))
-        steps = tuple(
-            step
-            for step in tracing.steps(kineto.events_of(self._session), splits, buckets)
-            if self._compiles.get(step.number + 1) == self._compiles[step.number]
+        splits = tuple(split.params for split in flows.all_splits(self._model))
+        buckets = tuple(bucket.params for bucket in self._model.buckets)
+        events = kineto.events_of(self._session)
+        found = tracing.steps(events, len(splits), len(buckets), self._stepped)
+        # The first step only gives the second its start: the ranks did not begin it together.
+        pairs = itertools.pairwise(found)
+        steps = [step for last, step in pairs if not self._compiled(last.number, step.number)]
+        if len(found) == 1 and len(set(self._compiles.values())) == 1:
+            steps = found
+        later_ms = 1000 * self._later_seconds / (self._later_steps or 1)
+        return RankProfile(
+            self._model.name, tuple(steps[:STEPS]), splits, buckets, self._later_steps, later_ms
         )
-        name = self._variables.name_of(watched) or type(watched.ddp.module).__name__
-        return RankProfile(name, steps, splits, buckets)
+
+    def _compiled(self, after: int, until: int) -> bool:
+        """Whether Dynamo may have compiled between the ends of these two forwards' steps."""
+        before = self._stepped.get(after, self._compiles[after])
+        return before != self._stepped.get(until, self._compiles[until + 1])
 
     def _before_forward(self, watched: Watched) -> None:
-        if not torch.is_grad_enabled() or self._watched not in (None, watched):
+        if self._watched not in (None, watched):
+            return
+        if self._training and self._running:
+            self._calls = watched.capture.calls
+        self._training = torch.is_grad_enabled()
+        if not self._training:
             return
         self._watched, self._forwards = watched, self._forwards + 1
         # A model's first step compiles, and has one provisional bucket.
         if self._session is None and watched.forwards and not kineto.is_profiling():
-            names = {"CPU", self._device.type.upper()} & set(ProfilerActivity.__members__)
-            activities = [getattr(ProfilerActivity, name) for name in names]
-            self._session = torch.profiler.profile(activities=activities)
-            with warnings.catch_warnings():  # torch 2.11 warns of cycles even if there is only one
-                warnings.filterwarnings("ignore", ".*Profiler clears events")
-                self._session.start()
-            self._running = True
+            self._start(watched)
+        if not self._running:
+            return
+        self._syncing_forwards += watched.ddp.require_backward_grad_sync
+        without_optimizer = not self._stepped and self._syncing_forwards > _MOST_SYNCING_FORWARDS
+        if len(self._stepped) > STEPS or without_optimizer or self._forwards > _MOST_FORWARDS:
+            self._stop()
+            return
+        self._compiles[self._forwards] = dynamo.compile_count()
+        with record_function(f"{tracing.MARK}{self._forwards}"):
+            pass
+
+    @never_compile
+    def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if self._watched is None or torch.compiler.is_compiling():
+            return
+        reduced = self._watched.capture.reduced
+        if not any(id(p) in reduced for group in optimizer.param_groups for p in group["params"]):
+            return
+        compiles, now, last = dynamo.compile_count(), time.perf_counter(), self._last_later
         if self._running:
-            self._compiles[self._forwards] = dynamo.compile_count()
-            with record_function(f"{tracing.MARK}{self._forwards}"):
-                pass
-            if len(self._compiles) > STEPS:
-                self._stop()
+            self._stepped[self._forwards] = compiles
+        elif self._session and (last is None or last[0] != self._forwards):
+            self._last_later = self._forwards, compiles, now
+            if last and last[1] == compiles:
+                self._later_steps += 1
+                self._later_seconds += now - last[2]
+
+    def _start(self, watched: Watched) -> None:
+        names = {"CPU", self._device.type.upper()} & set(ProfilerActivity.__members__)
+        activities = [getattr(ProfilerActivity, name) for name in names]
+        self._session = torch.profiler.profile(activities=activities)
+        with warnings.catch_warnings():  # torch 2.11 warns of cycles even if there is only one
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            self._session.start()
+        self._running, self._ddp = True, watched.ddp
 
     def _stop(self) -> None:
-        if self._running:
-            self._running = False
-            self._compiles[self._forwards + 1] = dynamo.compile_count()
-            self._session.stop()
+        if not (self._running and self._watched):
+            return
+        self._running = False
+        self._compiles[max(self._compiles, default=0) + 1] = dynamo.compile_count()
+        self._session.stop()
+        with observing("a profiled model's splits"):
+            name = self._variables.name_of(self._watched)
+            self._model = split_records.record(self._watched, name, False, calls=self._calls)
+        self._ddp, self._calls = None, []

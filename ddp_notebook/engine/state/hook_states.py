@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 
 from ddp_notebook._compat import torch_ddp, torch_nn
-from ddp_notebook.engine.state.search import attributes
-
-_POWER_SGD_TENSORS = ("error_dict", "p_memory_dict", "q_memory_dict")
+from ddp_notebook.training.search import attributes
+from ddp_notebook.training.wrapper_settings import POWER_SGD_TENSORS
 
 
 def state_of(ddp: Any) -> Any:
@@ -46,7 +45,7 @@ def drop_compression_memory(state: Any) -> bool:
     if not torch_nn.is_instance(state, "PowerSGDState"):
         return False
     had = has_tensors(state)
-    for name in _POWER_SGD_TENSORS:
+    for name in POWER_SGD_TENSORS:
         getattr(state, name).clear()
     state.rng.seed(state.iter)  # the ranks must draw the same projections
     return had

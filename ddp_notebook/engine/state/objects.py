@@ -8,11 +8,11 @@ import torch
 from torch.optim import Optimizer
 
 from ddp_notebook._compat import torch_nn
-from ddp_notebook.engine.state import hook_states, search
+from ddp_notebook.engine.state import hook_states
 from ddp_notebook.engine.state.registry import ObjectRegistry
 from ddp_notebook.engine.state.variables import Variables, kind_of
 from ddp_notebook.logs import observing
-from ddp_notebook.training import watching
+from ddp_notebook.training import search, watching
 from ddp_notebook.training.watching import Watched
 from ddp_notebook.training.wrapped_parameters import parameters_of
 

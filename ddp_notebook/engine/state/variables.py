@@ -11,12 +11,11 @@ from IPython.core.interactiveshell import InteractiveShell
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_notebook._compat import features, torch_nn
-from ddp_notebook.engine.state import search
 from ddp_notebook.engine.state.rank_dependence import RankDependence
 from ddp_notebook.records.errors import ArgumentError, ClusterError
 from ddp_notebook.records.graphs import ModelSplits
 from ddp_notebook.records.jobs import Epoch
-from ddp_notebook.training import loading, split_records, watching, wrapping
+from ddp_notebook.training import lines, loading, search, split_records, watching, wrapping
 from ddp_notebook.views.words import unknown_name
 
 _IPYTHONS = re.compile(r"_+|_i*\d*|_[iod]h|__\w+__|_exit_code")
@@ -114,11 +113,14 @@ class Variables:
                 found = path
         return found
 
-    def splits(self, name: str | None) -> ModelSplits:
+    def splits(self, name: str | None, unnamed_too: bool = False) -> ModelSplits:
         if lack := features.unavailable("splits"):
             raise ClusterError(lack)
         if name is None:
-            watched = max(watching.live(), key=lambda each: each.recency, default=None)
+            # A wrapper that nothing holds any more lives on until it is collected.
+            newest = sorted(watching.live(), key=lambda each: each.recency, reverse=True)
+            held = (each for each in newest if unnamed_too or self.name_of(each))
+            watched = next(held, newest[0] if newest else None)
             if watched is None:
                 raise ArgumentError(
                     "there is no DDP model yet. Make one with ddp_notebook.wrap in a %%ddp cell."
@@ -134,7 +136,8 @@ class Variables:
         # A compiled module that is not itself the wrapper's module has the wrapper inside it.
         others = (value for value in self.trainers().values() if value is not watched.ddp)
         outside = any(torch_nn.uncompiled(value) is watched.ddp for value in others)
-        return split_records.record(watched, name or self.name_of(watched), outside)
+        line = lines.wrap_line(watched.ddp, self.public())
+        return split_records.record(watched, name or self.name_of(watched), outside, line)
 
     def epochs(self) -> dict[str, Epoch]:
         return {key: sampler.next_epoch for key, sampler in self._samplers().items()}

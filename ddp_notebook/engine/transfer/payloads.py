@@ -16,11 +16,10 @@ from torch.utils.data import DistributedSampler
 
 from ddp_notebook._compat import c10d, torch_ddp, torch_nn
 from ddp_notebook.engine.distributed.device import bytes_of
-from ddp_notebook.engine.state import search
 from ddp_notebook.engine.state.variables import kind_of
 from ddp_notebook.engine.transfer import process_bound
 from ddp_notebook.serialization.pickling import Pickler, Unpickler, keep_sources
-from ddp_notebook.training import watching
+from ddp_notebook.training import search, watching
 
 Reference = tuple[Any, ...]  # names something that the receiver has its own of
 Resolve = Callable[[Reference], Any]

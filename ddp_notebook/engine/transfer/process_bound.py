@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from ddp_notebook._compat import torch_nn
-from ddp_notebook.engine.state import search
+from ddp_notebook.training import search
 
 # The attributes in which frameworks keep a rank's number, and the variable that has the same.
 _NUMBERS = {

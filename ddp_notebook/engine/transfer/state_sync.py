@@ -9,7 +9,7 @@ import torch
 
 from ddp_notebook._compat import torch_ddp, torch_nn
 from ddp_notebook.engine.distributed.group import Group
-from ddp_notebook.engine.state import search, states
+from ddp_notebook.engine.state import states
 from ddp_notebook.engine.state.objects import Found, TrainingObjects, optimized
 from ddp_notebook.engine.state.variables import Variables, kind_of
 from ddp_notebook.engine.transfer import payloads
@@ -18,7 +18,7 @@ from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.replicas import Delivery, NotSent, Variable
 from ddp_notebook.serialization import definitions
 from ddp_notebook.serialization.pickling import SerializationError
-from ddp_notebook.training import watching
+from ddp_notebook.training import search, watching
 from ddp_notebook.training.wrapping import unwrap
 
 _STATE = "the training state"  # travels beside the variables, and is no variable's name

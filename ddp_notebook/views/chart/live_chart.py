@@ -1,7 +1,6 @@
 """The chart under a running cell."""
 
 import base64
-import io
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -45,11 +44,11 @@ class LiveChart:
 
         try:
             made = figures.figure(panels.charts(metrics), caption=panels.caption(metrics))
-            made.savefig(file := io.BytesIO(), format="png", dpi=144, facecolor="white")
+            png = figures.png_for_any_theme(made)
         except (ValueError, OverflowError):  # values too far apart for matplotlib's ticks
             self._publish(metrics, {"text/html": panels.html(metrics)}, {})
         else:
-            image = {"image/png": base64.b64encode(file.getvalue()).decode()}
+            image = {"image/png": base64.b64encode(png).decode()}
             width = round(made.get_figwidth() * figures.PIXELS_PER_INCH)
             self._publish(metrics, image, {"image/png": {"width": width}})
 

@@ -48,9 +48,14 @@ def _chart(series: Series, most_points: float) -> Chart:
     if band != band[::-1]:  # the ranks differ
         marks.insert(0, Mark("area", band, BLUE))
     x, values = (line[0][0], line[-1][0]), [value for _, value in band] or [0]
-    y, title = (max(values), min(values)), f"{series.name}  {series.mean[-1]:.4g}"
+    y, title = (max(values), min(values)), f"{_short(series.name)}  {series.mean[-1]:.4g}"
     ticks = {step: f"{step:,}" for step in x}, {value: f"{value:.3g}" for value in y if band}
     return Chart(marks, x, y, (340, 170), (58, 24, 8, 22), title, *ticks)
+
+
+def _short(name: str) -> str:
+    """A name without its middle, if it would push the value out of the panel."""
+    return name if len(name) <= 24 else f"{name[:9]}…{name[-14:]}"
 
 
 def _averaged(points: Sequence[tuple[float, ...]]) -> tuple[float, ...]:

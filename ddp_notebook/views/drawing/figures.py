@@ -1,10 +1,12 @@
 """Draws `Chart`s with matplotlib. pyplot is not told, so a figure needs no closing."""
 
+import io
 import logging
 import math
 from collections.abc import Sequence
 from typing import Literal
 
+from ddp_notebook.views.drawing.labels import fitted
 from ddp_notebook.views.drawing.marks import Chart, Mark
 
 # With a read-only home it would warn of its cache under some cell. The start has said so already.
@@ -14,12 +16,14 @@ try:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
+    from matplotlib.text import Text
     from matplotlib.ticker import MaxNLocator
 finally:
     _log.disabled = _was_disabled
 
 PIXELS_PER_INCH = 96
 _COLUMNS = 3
+_NEUTRAL = "#7c828b"
 
 
 def figure(charts: Sequence[Chart], title: str = "", caption: str = "") -> Figure:
@@ -29,8 +33,9 @@ def figure(charts: Sequence[Chart], title: str = "", caption: str = "") -> Figur
     made = Figure((max(5, width * columns), (height + 0.3) * rows + 0.4), layout="constrained")
     for position, chart in enumerate(charts, 1):
         axes = made.add_subplot(rows, columns, position, xlabel=chart.unit)
-        for mark in chart.marks:
-            _draw(axes, mark)
+        for mark, shown in fitted(chart):
+            if shown:
+                _draw(axes, mark)
         side: Literal["left", "right"] = "left" if title else "right"
         axes.set_title(title or chart.title, loc=side, size=9, weight="bold", parse_math=False)
         axes.tick_params(labelsize=8)
@@ -46,6 +51,17 @@ def figure(charts: Sequence[Chart], title: str = "", caption: str = "") -> Figur
             made.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     made.supxlabel(caption, size=8, color="#555555", visible=bool(caption))
     return made
+
+
+def png_for_any_theme(made: Figure) -> bytes:
+    """The figure with no background, in a grey that reads on a light and on a dark page."""
+    for text in made.findobj(Text):
+        text.set_color(_NEUTRAL)
+    for axes in made.axes:
+        axes.tick_params(colors=_NEUTRAL)
+        axes.spines[:].set_color(_NEUTRAL)
+    made.savefig(file := io.BytesIO(), format="png", dpi=144, transparent=True)
+    return file.getvalue()
 
 
 def _draw(axes: Axes, mark: Mark) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 BLUE, GREEN, ORANGE, GREY = "#2f81d6", "#10a372", "#e8830c", "#808080"  # for light and dark pages
+RED = "#e5484d"
 Point = tuple[float, float]
 
 
@@ -18,6 +19,8 @@ class Mark:
     text: str = ""  # inside a box, or for the last three kinds, aligned so at the point
     tooltip: str = ""
     attributes: Mapping[str, object] = field(default_factory=dict)  # in SVG, for CSS and scripts
+    labels: Sequence[Sequence[str]] = ()  # for each line of a box's text, its forms, longest first
+    priority: int | None = None  # a text that has one gives way to those with lower numbers
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,19 @@
 """Draws a `Chart` as inline SVG, which is quick, small, and takes the page's text colour."""
 
+import base64
+import json
 import math
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from html import escape
+from typing import Any
 
+from ddp_notebook.views.drawing.labels import fitted
 from ddp_notebook.views.drawing.marks import Chart, Mark
 
 _LINE_PIXELS = 14
+Pixel = tuple[float, float]
 
 
 def svg(chart: Chart, attributes: Mapping[str, object]) -> str:
@@ -15,39 +21,77 @@ def svg(chart: Chart, attributes: Mapping[str, object]) -> str:
     (width, height), (left, top, right, bottom) = chart.size, chart.margins
     right, bottom = round(width) - right, round(height) - bottom
 
-    def pixel(x: float, y: float) -> tuple[int, int]:
-        return _scaled(x, *chart.x, left, right), _scaled(y, *chart.y, top, bottom)
+    def pixel(x: float, y: float) -> Pixel:
+        return _scaled(x, *chart.x, left, right, digits), _scaled(y, *chart.y, top, bottom, 0)
 
+    # Boxes may be stretched by a zoom, and lines are many.
+    digits = 2 if any(mark.kind == "box" for mark in chart.marks) else 0
     parts = [_text(left, 14, chart.title, "start", {"font-size": 12, "font-weight": "bold"})]
     if chart.x_ticks:
-        axes = {"d": f"M{left} {top}V{bottom}H{right}", "fill": "none", "stroke": "currentColor"}
-        parts.append(_element("path", {**axes, "opacity": 0.4}))
-    for value, label in chart.x_ticks.items():
-        anchor = {chart.x[0]: "start", chart.x[1]: "end"}.get(value, "middle")
-        parts.append(_text(pixel(value, chart.y[0])[0], bottom + _LINE_PIXELS, label, anchor, {}))
-    for value, label in chart.y_ticks.items():
-        parts.append(_text(left - 4, pixel(chart.x[0], value)[1] + 4, label, "end", {}))
+        axes = {"points": f"{left} {top} {left} {bottom} {right} {bottom}", "fill": "none"}
+        parts.append(_element("polyline", {**axes, "stroke": "currentColor", "opacity": 0.4}))
+    for tick, shown in fitted(replace(chart, marks=_ticks(chart))):
+        place = pixel(*tick.points[0])[0], bottom + _LINE_PIXELS
+        parts.append(_text(*place, tick.text, tick.kind, _extras(tick, shown)))
     hatch = {mark.colour: uuid.uuid4().hex for mark in chart.marks if mark.kind == "hatched"}
     for colour, name in hatch.items():
         parts.append(
             f'<pattern id="hatch-{name}" width="7" height="7" patternUnits="userSpaceOnUse" '
             f'patternTransform="rotate(45)"><rect width="3" height="7" fill="{colour}"/></pattern>'
         )
-    for mark in chart.marks:
+    for mark, shown in fitted(chart):
         if points := [pixel(x, y) for x, y in mark.points if math.isfinite(y)]:
-            parts.append(_shape(mark, points, hatch))
+            parts.append(_shape(replace(mark, attributes=_extras(mark, shown)), points, hatch))
+    for value, label in chart.y_ticks.items():
+        y = pixel(chart.x[0], value)[1] + 4
+        parts.append(_text(left - 4, y, label, "end", {"class": "ddpn-row ddpn-halo"}))
     root = {"viewBox": f"0 0 {width:.0f} {height:.0f}", "width": f"{width:.0f}", "role": "img"}
-    root |= {"font-size": "11", "fill": "currentColor"}
+    root |= {"font-size": "11", "fill": "currentColor", "data-left": str(left)}
     return _element("svg", {**root, **attributes}, "".join(parts))
 
 
-def _shape(mark: Mark, points: list[tuple[int, int]], hatch: Mapping[str, str]) -> str:
+def image(chart: Chart, description: str) -> str:
+    """The chart as an `img`, for where a sanitiser would leave only the words of inline SVG."""
+    style = "background:#fff;color:#1f2328;font-family:sans-serif"
+    halo = "<style>.ddpn-halo{paint-order:stroke;stroke:#fff;stroke-width:7px}</style>"
+    still = [
+        replace(mark, tooltip="", labels=(), priority=None)
+        for mark, shown in fitted(chart)
+        if shown
+    ]
+    root = {"xmlns": "http://www.w3.org/2000/svg", "style": style}
+    drawing = svg(replace(chart, marks=still), root).replace("</svg>", f"{halo}</svg>")
+    source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}"
+    return f'<img src="{source}" alt="{escape(description)}">'
+
+
+def _ticks(chart: Chart) -> list[Mark]:
+    """The labels of the x axis. Every second one gives way first, then every fourth, and so on."""
+    found = []
+    for n, (value, label) in enumerate(chart.x_ticks.items()):
+        kind: Any = {chart.x[0]: "start", chart.x[1]: "end"}.get(value, "middle")
+        rank = -(n & -n) if kind == "middle" else -len(chart.x_ticks)
+        found.append(Mark(kind, [(value, chart.y[0])], text=label, priority=rank))
+    return found
+
+
+def _extras(mark: Mark, shown: bool) -> dict[str, object]:
+    """A mark's attributes, with what `interactive/zoom.js` needs to label it again."""
+    found = dict(mark.attributes)
+    if mark.labels:
+        found["data-labels"] = json.dumps(mark.labels, separators=(",", ":"))
+    if mark.priority is not None:
+        found |= {"data-priority": mark.priority, "display": "inline" if shown else "none"}
+    return found
+
+
+def _shape(mark: Mark, points: list[Pixel], hatch: Mapping[str, str]) -> str:
     colour, (x, y) = mark.colour or "currentColor", points[0]
     tooltip = f"<title>{escape(mark.tooltip)}</title>" if mark.tooltip else ""
     style: dict[str, object] = {"points": " ".join(f"{x} {y}" for x, y in points)}
     match mark.kind:
         case "box":
-            width, height = max(points[1][0] - x, 1), points[1][1] - y
+            width, height = max(round(points[1][0] - x, 2), 0.1), points[1][1] - y
             style = {"x": x, "y": y, "width": width, "height": height, "fill": colour}
             parts, lines = [tooltip, _element("rect", {**style, "fill-opacity": 0.45})], mark.text
             top = y + (height - _LINE_PIXELS * lines.count("\n")) // 2 + 4
@@ -66,12 +110,13 @@ def _shape(mark: Mark, points: list[tuple[int, int]], hatch: Mapping[str, str]) 
     return _text(x, y + 4, mark.text, mark.kind, mark.attributes)
 
 
-def _scaled(value: float, first: float, last: float, start: int, end: int) -> int:
+def _scaled(value: float, first: float, last: float, start: int, end: int, digits: int) -> float:
     span = last / 2 - first / 2  # in halves, or the difference of huge values would overflow
-    return round(start + (end - start) * ((value / 2 - first / 2) / span if span else 0.5))
+    exact = start + (end - start) * ((value / 2 - first / 2) / span if span else 0.5)
+    return round(exact, digits or None)
 
 
-def _text(x: int, y: int, words: str, anchor: str, attributes: Mapping[str, object]) -> str:
+def _text(x: float, y: float, words: str, anchor: str, attributes: Mapping[str, object]) -> str:
     place = {"x": x, "y": y, "text-anchor": anchor}
     return words and _element("text", {**place, **attributes}, escape(words))
 

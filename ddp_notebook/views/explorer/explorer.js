@@ -1,4 +1,5 @@
 import { button, element, menu, refill, soft } from "../interactive/dom.js";
+import { Zoomable } from "../interactive/zoom.js";
 import { Canvas } from "./canvas.js";
 import { bucketFacts, parameterFacts, parameterTable, rowFacts, splitFacts } from "./panels.js";
 import { preview } from "./preview.js";
@@ -14,8 +15,8 @@ class Explorer {
     Object.assign(this, { split: 0, bucket: null, older: null, lit: new Set() });
     this.tab = this.splits.length ? "Graph" : "Parameters";
 
-    this.picture = element("div");
-    this.picture.innerHTML = model.picture; // our own markup, escaped where it was made
+    const overview = new Zoomable(model.picture);
+    this.picture = overview.pane;
     for (const box of this.picture.querySelectorAll(".ddpx-box")) this.activate(box);
     this.menus = element("span", { class: "ddpx-bar ddpx-grow" });
     this.tabs = element("div", { class: "ddpx-bar" });
@@ -39,6 +40,7 @@ class Explorer {
       "div",
       {},
       this.picture,
+      element("p", { class: "ddpx-key" }, model.key, overview.controls()),
       element("ul", { class: "ddpx-findings" }, findings),
       this.splits.length > 0 && preview(model),
       element("div", { class: "ddpx-section" }, heading, this.results, this.tabs, columns),
@@ -95,7 +97,8 @@ class Explorer {
       node.reads.some((input) => graph.inputs[input].name === parameter.name);
     if (!this.showFirst(reads)) this.showBucket(null);
     this.light([parameter]);
-    refill(this.facts, parameterFacts(parameter));
+    const readers = this.model.graphs.flatMap((g) => g.nodes.filter((node) => reads(g, node)));
+    refill(this.facts, parameterFacts(parameter, readers));
   }
 
   /** Go to the first operation that matches. Returns whether there is one. */
@@ -141,12 +144,8 @@ class Explorer {
       ...[...splits].map((n) => `split ${n}`),
       ...[...buckets].map((n) => `bucket ${n}`),
     ];
-    for (const timeline of document.querySelectorAll(".ddpn-timeline")) {
-      if (timeline.dataset.model !== this.model.name) continue;
-      for (const bar of timeline.querySelectorAll("[data-link]")) {
-        bar.classList.toggle("ddpx-chosen", links.includes(bar.dataset.link));
-      }
-    }
+    const detail = { model: this.model.name, links }; // for a timeline in the same page
+    document.dispatchEvent(new CustomEvent("ddpn-select", { detail }));
     for (const chip of this.pane.querySelectorAll(".ddpx-chip")) {
       chip.classList.toggle("ddpx-chosen", this.lit.has(chip.title));
     }
@@ -234,7 +233,9 @@ class Explorer {
   }
 
   search(text) {
-    const matching = (name) => text && name.toLowerCase().includes(text);
+    // Names are the bare model's. Those from a wrapper's state_dict have more in front.
+    const plain = text.replaceAll("_orig_mod.", "").replace(/^(module\.)+/, "");
+    const matching = (name) => plain && name.toLowerCase().includes(plain);
     const modules = new Set(
       this.model.graphs.flatMap((graph) => graph.nodes.map((node) => node.module)),
     );

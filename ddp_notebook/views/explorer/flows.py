@@ -14,7 +14,7 @@ def homes(model: ModelSplits) -> dict[str, int]:
     found: dict[str, int] = {}
     offset = 0
     for graph in model.graphs:
-        for node in graph.nodes:
+        for node in sorted(graph.nodes, key=lambda each: each.split):
             for position in node.reads:
                 found.setdefault(graph.inputs[position].name, offset + node.split)
         offset += len(graph.splits)
@@ -55,6 +55,7 @@ def marks(model: ModelSplits) -> dict[str, list[str]]:
     found = {}
     for parameter in model.parameters:
         own = [] if parameter.role == "reduced" else [parameter.role]
+        own += [f"{parameter.since} since wrapping"] if parameter.since else []
         own += ["tied"] if parameter.aliases else []
         if model.graphs and parameter.name not in home and parameter.role != "buffer":
             own.append("unused" if whole else "in no graph")

@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 
 from ddp_notebook.records.graphs import Flow, ModelSplits, Split
 from ddp_notebook.views.explorer import flows
-from ddp_notebook.views.words import count, size
+from ddp_notebook.views.words import block_of, count, module_labels, size
 
 WIDTH = 940.0
-HEIGHT = 268.0
-SPLITS_Y, BUCKETS_Y, BOX_HEIGHT = 52.0, 164.0, 48.0
+HEIGHT = 296.0
+SPLITS_Y, BUCKETS_Y, BOX_HEIGHT = 66.0, 190.0, 60.0
 _NARROWEST_BOX = 26.0
-_NARROWEST_FLOW = 4.0
 Span = tuple[float, float]  # a left edge and a width
 
 
@@ -26,7 +25,7 @@ class Box:
     number: int
     x: float
     width: float
-    lines: tuple[str, ...]
+    lines: tuple[tuple[str, ...], ...]  # each line's forms, from the longest
     description: str
     waits: bool = False
 
@@ -59,16 +58,19 @@ class Overview:
     boxes: list[Box] = field(default_factory=list)
     ribbons: list[Ribbon] = field(default_factory=list)
     cuts: list[tuple[float, bool]] = field(default_factory=list)  # True for a graph break
+    blocks: list[tuple[float, str]] = field(default_factory=list)  # where each module begins
     rulers: list[Ruler] = field(default_factory=list)
 
 
 def overview(model: ModelSplits) -> Overview:
-    """Lay a model out. Widths go by bytes, except that nothing is too narrow to select."""
+    """Lay a model out. Widths go by bytes, except that the smallest are widened."""
     found, splits, homes = flows.flows(model), flows.all_splits(model), flows.homes(model)
     columns: list[int | None] = [None] if any(flow.split is None for flow in found) else []
     columns += range(len(splits))
     by_split = {column: [f for f in reversed(found) if f.split == column] for column in columns}
-    widths, scale = _widths(found, by_split)
+    narrowest = min(_NARROWEST_BOX, WIDTH / 3 / max(len(columns), len(model.buckets), 1))
+    widths, scale = _widths(found, by_split, narrowest)
+    order = {name: position for position, name in enumerate(homes)}  # as forward reads them
 
     picture = Overview()
     firsts = {sum(len(g.splits) for g in model.graphs[:i]) for i in range(len(model.graphs))}
@@ -81,8 +83,12 @@ def overview(model: ModelSplits) -> Overview:
             tops[flow], gaps[flow] = x, gap
             x += widths[flow]
         if not own:  # all its parameters are tied to an earlier split's
-            x, gap = x + 2 * _NARROWEST_BOX, gap + 2 * _NARROWEST_BOX
-        picture.boxes.append(_split_box(splits, homes, column, own, (left, x - left)))
+            x, gap = x + 2 * narrowest, gap + 2 * narrowest
+        picture.boxes.append(_split_box(splits, homes, column, own, (left, x - left), order))
+        if column is not None and (names := _in_order(own, order)):
+            block = block_of(names[0].rpartition(".")[0] or names[0])
+            if not picture.blocks or picture.blocks[-1][1] != block:
+                picture.blocks.append((left, block))
     picture.width = max(x, 1.0)
 
     x, gap, rights = 0.0, 0.0, {}
@@ -93,7 +99,7 @@ def overview(model: ModelSplits) -> Overview:
         for flow in own:
             picture.ribbons.append(Ribbon(flow, tops[flow], x, widths[flow]))
             x += widths[flow]
-        picture.boxes.append(_bucket_box(model, number, own, left, x - left))
+        picture.boxes.append(_bucket_box(model, number, own, (left, x - left), order))
         rights[number] = x
 
     for number, cap in enumerate(model.caps[: max(2, len(rights))]):
@@ -104,54 +110,72 @@ def overview(model: ModelSplits) -> Overview:
     # The usual cause of misalignment: stock DDPOptimizer has a first cap of its own.
     for cap in model.graphs[-1].caps[:1] if model.graphs else ():
         if cap != model.caps[0]:
-            picture.rulers.append(Ruler(f"first cap {size(cap)}", x, cap * scale, SPLITS_Y - 26))
+            picture.rulers.append(Ruler(f"first cap {size(cap)}", x, cap * scale, SPLITS_Y - 40))
     return picture
 
 
 def _widths(
-    found: list[Flow], by_split: dict[int | None, list[Flow]]
+    found: list[Flow], by_split: dict[int | None, list[Flow]], narrowest: float
 ) -> tuple[dict[Flow, float], float]:
     by_bucket = defaultdict(list)
     for flow in found:
         by_bucket[flow.bucket].append(flow)
     total = sum(flow.bytes for flow in found) or 1
-    room = WIDTH - 2 * _NARROWEST_BOX * sum(not own for own in by_split.values())
+    room = WIDTH - 2 * narrowest * sum(not own for own in by_split.values())
     scale = max(room, WIDTH / 2) / total
     for _ in range(4):  # what the narrowest take comes off the others
-        widths = {flow: max(_NARROWEST_FLOW, flow.bytes * scale) for flow in found}
+        widths = {flow: max(narrowest / 6, flow.bytes * scale) for flow in found}
         for own in filter(None, (*by_split.values(), *by_bucket.values())):
-            short = _NARROWEST_BOX - sum(map(widths.__getitem__, own))
+            short = narrowest - sum(map(widths.__getitem__, own))
             widths[max(own, key=widths.__getitem__)] += max(0.0, short)
         used, scale = scale, scale * max(0.7, room / (sum(widths.values()) or 1))
     return widths, used
 
 
+def _in_order(own: list[Flow], order: dict[str, int]) -> list[str]:
+    return sorted((name for flow in own for name in flow.params), key=lambda n: order.get(n, -1))
+
+
 def _split_box(
-    splits: list[Split], homes: dict[str, int], number: int | None, own: list[Flow], span: Span
+    splits: list[Split],
+    homes: dict[str, int],
+    number: int | None,
+    own: list[Flow],
+    span: Span,
+    order: dict[str, int],
 ) -> Box:
     (x, width), finished = span, sum(flow.bytes for flow in own)
     if number is None:
         what = "in no graph" if splits else "not compiled"
-        return Box("outside", -1, x, width, (what, size(finished)), f"{size(finished)} {what}")
+        text = (what, "-"), (size(finished),)
+        return Box("outside", -1, x, width, text, f"{size(finished)} {what}")
     split = splits[number]
     notes = ["extended"] if split.extended else []
-    description = f"split {number}: {size(split.bytes)} of parameters"
+    modules = tuple(module_labels(_in_order(own, order) or split.params))
+    description = (
+        f"split {number}{f' ({modules[0]})' if modules else ''}: {size(split.bytes)} of parameters"
+    )
     description += f", {count(split.ops, 'operation')}"
     if split.extended:
         description += f", extended by {count(split.extended, 'operation')} to get an output"
     if any(homes.get(name, number) != number for name in split.params):
         notes.append("tied")
         description += ", with a weight that an earlier split also uses"
-    lines = (f"split {number}", size(split.bytes), ", ".join(notes) or count(split.ops, "op"))
+    last = ", ".join(notes) or count(split.ops, "op")
+    lines = (f"split {number}", str(number)), modules, (size(split.bytes),), (last,)
     return Box("split", number, x, width, lines, description)
 
 
-def _bucket_box(model: ModelSplits, number: int, own: list[Flow], x: float, width: float) -> Box:
+def _bucket_box(
+    model: ModelSplits, number: int, own: list[Flow], span: Span, order: dict[str, int]
+) -> Box:
     bucket = model.buckets[number]
     awaited = next((flow.waits_for for flow in own if flow.waits_for is not None), None)
     note = "" if awaited is None else f"waits for split {awaited}"
     note = note if model.final else "provisional"
     description = f"bucket {number}: {size(bucket.bytes)}, {count(len(bucket.params), 'gradient')}"
-    lines = (f"bucket {number}", size(bucket.bytes), note)
+    notes = (note, note.replace(" split", ""), note.partition(" ")[0])
+    modules = tuple(module_labels(_in_order(own, order)))
+    lines = (f"bucket {number}", str(number)), modules, (size(bucket.bytes),), notes
     description += f", {note}" if note else ""
-    return Box("bucket", number, x, width, lines, description, awaited is not None)
+    return Box("bucket", number, *span, lines, description, awaited is not None)

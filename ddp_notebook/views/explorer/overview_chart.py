@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ddp_notebook.views.drawing.marks import BLUE, GREEN, GREY, ORANGE, Chart, Mark
+from ddp_notebook.views.drawing.marks import BLUE, GREEN, GREY, ORANGE, RED, Chart, Mark
 from ddp_notebook.views.explorer.overview import (
     BOX_HEIGHT,
     BUCKETS_Y,
@@ -15,48 +15,59 @@ from ddp_notebook.views.explorer.overview import (
 )
 from ddp_notebook.views.words import count, size
 
+_BUCKETS = "Buckets: gradients sent in one all-reduce"
 _GAP = 1
-_RED = "#e5484d"
+_ZIGZAG_PIXELS = 12  # for each cut, below which a graph break is a straight line too
 
 
 def chart(layout: Overview) -> Chart:
     width, bold, low = layout.width, {"class": "ddpx-title"}, HEIGHT - 10
+    crowded = len(layout.cuts) * _ZIGZAG_PIXELS > width
     marks = [
-        Mark("start", [(0, 9)], "", "Splits: the parts of the compiled graph", "", bold),
-        Mark("end", [(width, 9)], "", "forward →"),
-        Mark("start", [(0, low)], "", "Buckets: gradients sent in one all-reduce", "", bold),
-        Mark("end", [(width, low)], "", "← backward finishes a split, then its bucket can leave"),
+        Mark(
+            "start", [(0, 9)], "", "Splits: the parts of the compiled graph", "", bold, priority=0
+        ),
+        Mark("end", [(width, 9)], "", "forward →", priority=1),
+        Mark("start", [(0, low)], "", _BUCKETS, "", bold, priority=0),
+        Mark(
+            "end",
+            [(width, low)],
+            "",
+            "← backward finishes a split, then its bucket can leave",
+            priority=1,
+        ),
         *map(_ribbon, layout.ribbons),
         *map(_box, layout.boxes),
-        *(mark for x, is_break in layout.cuts for mark in _cut(x, is_break)),
+        *(mark for x, is_break in layout.cuts for mark in _cut(x, is_break, crowded)),
+        *(_block(number, x, name) for number, (x, name) in enumerate(layout.blocks)),
         *(mark for ruler in layout.rulers for mark in _ruler(ruler)),
     ]
     return Chart(marks, (-2, width + 2), (0, HEIGHT), (width + 4, HEIGHT), (0, 0, 0, 0))
 
 
+def _block(number: int, x: float, name: str) -> Mark:
+    """The name of the module that begins here. Every second one gives way first, and so on."""
+    priority = 20 - (number & -number).bit_length() if number else 2
+    return Mark(
+        "start", [(x + 1, SPLITS_Y - 9)], "", name, "", {"class": "ddpx-block"}, (), priority
+    )
+
+
 def _box(box: Box) -> Mark:
-    """A box with as much of its text as its width holds."""
-    room, lines = (box.width - 6) / 6.6, []
-    for number, line in enumerate(box.lines):
-        shorter = [line, line.replace("waits for split", "waits for")]
-        shorter += ["waits"] * line.startswith("waits")
-        last_resort = "" if number else "-" if box.kind == "outside" else str(box.number)
-        lines.append(next((each for each in shorter if len(each) <= room), last_resort))
-    y = BUCKETS_Y if box.kind == "bucket" else SPLITS_Y
-    corners = [(box.x + _GAP, y), (box.x + box.width - _GAP, y + BOX_HEIGHT)]
+    y, gap = BUCKETS_Y if box.kind == "bucket" else SPLITS_Y, min(_GAP, box.width / 20)
+    corners = [(box.x + gap, y), (box.x + box.width - gap, y + BOX_HEIGHT)]
     colour = ORANGE if box.waits else {"split": BLUE, "bucket": GREEN}.get(box.kind, GREY)
     classes = f"ddpx-box ddpx-{box.kind}{' ddpx-waits' * box.waits}"
     attributes = {"class": classes, "data-kind": box.kind, "data-number": box.number}
-    return Mark("box", corners, colour, "\n".join(filter(None, lines)), box.description, attributes)
+    return Mark("box", corners, colour, "", box.description, attributes, box.lines)
 
 
 def _ribbon(ribbon: Ribbon) -> Mark:
     flow, top, shift = ribbon.flow, SPLITS_Y + BOX_HEIGHT, ribbon.bottom - ribbon.top
     steps = [step / 8 for step in range(9)] if shift else [0, 1]  # of an S-curve down its side
     side = [(ribbon.top + shift * t * t * (3 - 2 * t), top + (BUCKETS_Y - top) * t) for t in steps]
-    outline = [(x + _GAP, y) for x, y in side] + [
-        (x + ribbon.width - _GAP, y) for x, y in side[::-1]
-    ]
+    gap = min(_GAP, ribbon.width / 20)
+    outline = [(x + gap, y) for x, y in side] + [(x + ribbon.width - gap, y) for x, y in side[::-1]]
     tooltip = f"{count(len(flow.params), 'gradient')}, {size(flow.bytes)}"
     split = -1 if flow.split is None else flow.split
     attributes = {"class": "ddpx-ribbon", "data-split": split, "data-bucket": flow.bucket}
@@ -66,11 +77,14 @@ def _ribbon(ribbon: Ribbon) -> Mark:
     return Mark("hatched", outline, ORANGE, "", tooltip, attributes)
 
 
-def _cut(x: float, is_break: bool) -> Iterator[Mark]:
-    top, style = SPLITS_Y - 6, {"class": "ddpx-break" if is_break else "ddpx-cut"}
-    zigzag = [(x + (0, 3, 0, -3)[step % 4], top + 3 * step) for step in range(19)]
-    yield Mark("line", zigzag[:: 1 if is_break else 18], _RED if is_break else GREY, "", "", style)
-    yield Mark("middle", [(x, top - 8)], "", "graph break" if is_break else "cut", "", style)
+def _cut(x: float, is_break: bool, crowded: bool) -> Iterator[Mark]:
+    top, style = SPLITS_Y - 3, {"class": "ddpx-break" if is_break else "ddpx-cut"}
+    zigzag = [(x + (0, 3, 0, -3)[step % 4], top + 3 * step) for step in range(23)]
+    line = zigzag if is_break and not crowded else zigzag[::22]
+    if is_break or not crowded:
+        yield Mark("line", line, RED if is_break else GREY, "", "", {**style, "data-anchored": ""})
+    text, priority = ("graph break", 2) if is_break else ("cut", 30)
+    yield Mark("middle", [(x, SPLITS_Y - 25)], "", text, "", style, priority=priority)
 
 
 def _ruler(ruler: Ruler) -> Iterator[Mark]:
@@ -81,4 +95,12 @@ def _ruler(ruler: Ruler) -> Iterator[Mark]:
     yield Mark("line", [*line, (tip, y + 4)], GREY, "", "", {"class": "ddpx-ruler"})
     inside = right - left > 7 * len(ruler.label) + 16
     x = (left + right) / 2 if inside else max(left - 5, 7.0 * len(ruler.label))
-    yield Mark("middle" if inside else "end", [(x, y)], "", ruler.label, "", {"class": "ddpx-halo"})
+    yield Mark(
+        "middle" if inside else "end",
+        [(x, y)],
+        "",
+        ruler.label,
+        "",
+        {"class": "ddpn-halo"},
+        priority=3,
+    )

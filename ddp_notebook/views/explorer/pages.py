@@ -1,22 +1,31 @@
 """The split explorer's data and HTML."""
 
-import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Any
 
 from ddp_notebook.records.graphs import Finding, Graph, ModelSplits
-from ddp_notebook.views.drawing.svg import svg
+from ddp_notebook.views.drawing.svg import image, svg
 from ddp_notebook.views.explorer import flows
 from ddp_notebook.views.explorer.overview import overview
 from ddp_notebook.views.explorer.overview_chart import chart
 from ddp_notebook.views.interactive import embedding
 from ddp_notebook.views.words import count, ranks_text
 
+_DESCRIPTION = "Splits above, buckets below"
+_CAP = "CAP"  # stands for the number in the slider's line
 _VIEW = embedding.View(
     "explorer",
-    ("predict.js", "preview.js", "outline.js", "canvas.js", "panels.js", "explorer.js"),
+    (
+        "../interactive/zoom.js",
+        "predict.js",
+        "preview.js",
+        "outline.js",
+        "canvas.js",
+        "panels.js",
+        "explorer.js",
+    ),
     ("overview.css", "explorer.css"),
 )
 
@@ -46,7 +55,7 @@ def html(variants: Sequence[Variant], tables: str, *, opened: bool) -> str:
     notes = "".join(f"<li><b>{f.code}</b> {escape(f.message)}</li>" for f in first.findings)
     fallback = (
         f"<details{' open' * opened}><summary>{escape(first.summary)}</summary>"
-        f"{_image(first.model)}<ul>{notes}</ul>{tables}</details>"
+        f"{image(chart(overview(first.model)), _DESCRIPTION)}<ul>{notes}</ul>{tables}</details>"
     )
     return embedding.html(_VIEW, {"variants": [*map(data, variants)], "opened": opened}, fallback)
 
@@ -60,10 +69,10 @@ def data(variant: Variant) -> dict[str, Any]:
         "name": model.name,
         "ranks": ranks_text(variant.ranks),
         "summary": variant.summary,
-        "picture": _picture(model),
+        **_picture(model),
         "findings": [vars(finding) for finding in variant.findings],
         "caps": model.caps,
-        "wrapArguments": model.wrap_arguments,
+        "line": model.line.text(f"bucket_cap_mb={_CAP}").split(f"={_CAP}"),
         "graphs": list(map(_graph, model.graphs)),
         "otherGraphs": list(map(_graph, model.other_graphs)),
         "parameters": [
@@ -73,24 +82,13 @@ def data(variant: Variant) -> dict[str, Any]:
     }
 
 
-def _image(model: ModelSplits) -> str:
-    """The overview as an image, since a sanitiser would leave only the words of inline SVG."""
-    style = "background:#fff;color:#1f2328;font-family:sans-serif"
-    drawing = svg(chart(overview(model)), {"xmlns": "http://www.w3.org/2000/svg", "style": style})
-    halo = "<style>.ddpx-halo{paint-order:stroke;stroke:#fff;stroke-width:8px}</style>"
-    drawing = drawing.replace("</svg>", f"{halo}</svg>")
-    source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}"
-    return f'<img src="{source}" alt="Splits above, buckets below">'
-
-
-def _picture(model: ModelSplits) -> str:
+def _picture(model: ModelSplits) -> dict[str, str]:
     picture = overview(model)
     waits = any(ribbon.flow.waits_for is not None for ribbon in picture.ribbons)
     key = "Widths are bytes. A ribbon is gradients on their way from a split to a bucket."
     key += " Hatched ones are ready early, but wait for the rest of their bucket." * waits
-    root = {"class": "ddpx-overview", "role": "group", "aria-label": "Splits above, buckets below"}
-    drawing = svg(chart(picture), {**root, "style": f"min-width:{picture.width * 0.75:.0f}px"})
-    return f'<div class="ddpx-scroll">{drawing}</div><p class="ddpx-key">{key}</p>'
+    root = {"class": "ddpx-overview", "role": "group", "aria-label": _DESCRIPTION}
+    return {"picture": svg(chart(picture), root), "key": key}
 
 
 def _graph(graph: Graph) -> dict[str, Any]:
@@ -99,7 +97,7 @@ def _graph(graph: Graph) -> dict[str, Any]:
             dict(vars(n), module=f"{graph.module}.{n.module}".strip(".")) for n in graph.nodes
         ],
         "inputs": [vars(each) for each in graph.inputs],
-        "splits": [{k: vars(s)[k] for k in ("bytes", "extended", "code")} for s in graph.splits],
+        "splits": [{k: v for k, v in vars(s).items() if k != "params"} for s in graph.splits],
         "frame": graph.frame,
         "compile": graph.compile,
         "recompileReason": graph.recompile_reason,

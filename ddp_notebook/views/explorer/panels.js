@@ -5,6 +5,8 @@ const MOST_LISTED = 12;
 const MEANINGS = {
   ignored: "DDP was told to ignore it, so it is in no bucket",
   frozen: "it needs no gradient, so it is in no bucket",
+  "frozen since wrapping": "DDP still waits for its gradient, until you wrap the model again",
+  "unfrozen since wrapping": "DDP does not average its gradient, until you wrap the model again",
   buffer: "it has no gradient, so it is in no bucket",
   unused: "the latest forward did not read it",
   "in no graph": "it ran eagerly, or not at all",
@@ -32,19 +34,33 @@ export function splitFacts(graph, split, title) {
     lines(positions.map((p) => `${graph.nodes[p].name}: ${graph.nodes[p].value}`));
   const { bytes, extended } = graph.splits[split];
   const ops = graph.nodes.filter((node) => node.split === split).length;
-  let end = "DDPOptimizer's cut";
-  if (split === graph.splits.length - 1) {
-    const { reason, source } = graph.endsAt ?? {};
-    end = graph.endsAt ? `Your graph break: ${reason}. ${source}` : "the end of the graph";
-  }
+  const last = graph.nodes.at(-1)?.split === split;
+  const { reason, source, library } = (last && graph.endsAt) || {};
+  const whose = library ? `a graph break in ${library}` : "your graph break";
   return facts(title, [
     ["Holds", `${count(ops, "operation")}, ${size(bytes)} of parameters`],
+    ["Why it is cut here", whyCut(graph, split)],
     ["Extended", extended && `by ${count(extended, "operation")} past the cap, to get an output`],
     ["Takes across the cut", values(arriving)],
     ["Hands on", values(leaving)],
-    ["Ends at", end],
+    ["Ends at", last && (reason ? `${whose}: ${reason}. ${source}` : "the end of the graph")],
     ["Recompiled because", graph.recompileReason],
   ]);
+}
+
+/** Why a split begins where it does. DDPOptimizer fills splits from the end of the graph. */
+function whyCut(graph, split) {
+  const { bytes, cap, filled_by, filled_to } = graph.splits[split];
+  if (!cap) return "DDPOptimizer did not run, so the graph is whole.";
+  if (!filled_by) {
+    const what = graph.splits.length > 1 ? "what was left at the graph's start" : "the whole graph";
+    return `It is ${what}: ${size(bytes)}, under the ${size(cap)} cap.`;
+  }
+  const first =
+    graph.nodes[0].split === split ? " No parameter before it was left to cut off." : "";
+  const reach = filled_to > cap ? "past" : "which is";
+  const effect = ` took it to ${size(filled_to)}, ${reach} the ${size(cap)} cap.${first}`;
+  return ["Filled from the end; ", element("code", {}, filled_by), effect];
 }
 
 export function bucketFacts(number, members) {
@@ -59,11 +75,12 @@ export function bucketFacts(number, members) {
   ]);
 }
 
-export function parameterFacts(parameter) {
+export function parameterFacts(parameter, readers) {
   const meaning = (mark) => MEANINGS[mark] ?? `the same tensor as ${parameter.aliases.join(", ")}`;
   return facts(parameter.name, [
     ["Value", `${parameter.value}, ${size(parameter.bytes)}`],
     ["First read in", parameter.split !== null && `split ${parameter.split}`],
+    ["Source", lines([...new Set(readers.map((node) => node.source))].filter(Boolean))],
     ["Reduced in", parameter.bucket !== null && `bucket ${parameter.bucket}`],
     ...parameter.marks.map((mark) => [mark, meaning(mark)]),
   ]);

@@ -1,5 +1,5 @@
 import { count, element, refill, size, soft } from "../interactive/dom.js";
-import { predict } from "./predict.js";
+import { predict, wouldBeReduced } from "./predict.js";
 
 const MIB = 2 ** 20;
 const CAPS = [
@@ -9,7 +9,7 @@ const CAPS = [
 
 /** The slider that predicts the splits at other bucket sizes. */
 export function preview(model) {
-  const parameters = model.parameters.filter((each) => each.role === "reduced");
+  const parameters = model.parameters.filter(wouldBeReduced);
   const reduced = new Set(parameters.map((each) => each.name));
   const total = parameters.reduce((sum, each) => sum + each.bytes, 0) / MIB;
   const present = Number((Math.max(...model.caps) / MIB).toPrecision(4));
@@ -42,8 +42,7 @@ export function preview(model) {
         ),
       ),
     );
-    const name = /^\w+$/.test(model.name) ? model.name : "model";
-    const line = `${name} = dn.wrap(${name}, bucket_cap_mb=${cap}${model.wrapArguments})`;
+    const line = model.line.join(`=${cap}`);
     slider.setAttribute("aria-valuetext", `${cap} MiB`);
     refill(
       reading,

@@ -11,7 +11,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
-from importlib.resources import files
+from pathlib import Path
 
 _MODULE_SYNTAX = re.compile(r'^import [^;]* from "[./\w]+\.js";\n|^export ', re.MULTILINE)
 
@@ -57,4 +57,4 @@ def _program(view: View) -> tuple[str, str]:
 
 
 def _read(folder: str, name: str) -> str:
-    return files("ddp_notebook.views").joinpath(folder, name).read_text(encoding="utf-8")
+    return (Path(__file__).parents[1] / folder / name).read_text(encoding="utf-8")

@@ -1,16 +1,18 @@
-"""The timeline of one step, with a row for each rank."""
+"""The timeline of one step, with a row for each rank, and the chart of every step's length."""
 
-from collections.abc import Mapping
-from importlib.resources import files
+from collections.abc import Mapping, Sequence
 
-from ddp_notebook.records.profiles import Span, StepTrace
-from ddp_notebook.views.drawing.marks import GREEN, ORANGE, Chart, Mark
-from ddp_notebook.views.drawing.svg import svg
+from ddp_notebook.records.profiles import Overlap, Span, StepTrace
+from ddp_notebook.views.chart import panel
+from ddp_notebook.views.drawing.marks import BLUE, GREEN, ORANGE, RED, Chart, Mark
+from ddp_notebook.views.words import module_labels
 
 _COLOURS = {"forward": "#8b95a5", "backward": "#7aa7f0", "split": "#3b82f6"}
 _COLOURS |= {"all_reduce": GREEN, "collective": "#b59b3c", "optimizer": "#9b6fd6"}
-_KEY = "Above: compute. Below: communication, underlined in orange where no backward hides it."
+_KEY = "Above: compute. Below: communication, underlined in orange where no backward hides it. "
+_KEY += "Click a bucket or a split for its parameters."
 _LEFT, _WIDTH, _TRACK, _ROW = 56, 940, 17, 64  # pixels
+_TICKS = 64
 
 
 def label(span: Span) -> str:
@@ -21,38 +23,77 @@ def label(span: Span) -> str:
 
 def tracks(step: StepTrace) -> list[tuple[Span, int]]:
     """Each span with its track: 0 for compute, and 1 or 2 for collectives, which may overlap."""
-    sent = step.of("all_reduce", "collective")
-    return [(span, 1 + sent.index(span) % 2 if span in sent else 0) for span in step.spans]
+    sent = {id(span): 1 + n % 2 for n, span in enumerate(step.of("all_reduce", "collective"))}
+    return [(span, sent.get(id(span), 0)) for span in step.spans]
 
 
-def chart(steps: Mapping[int, StepTrace], offsets: Mapping[int, float]) -> Chart:
-    """These steps by rank, with each rank's offset subtracted from its times."""
+def chart(
+    steps: Mapping[int, StepTrace], offsets: Mapping[int, float], names: Mapping[str, Sequence[str]]
+) -> Chart:
+    """These steps by rank, with each rank's offset subtracted from its times.
+
+    `names` has the parameters of "bucket 0", "split 0" and so on.
+    """
     total = max(step.end - offsets[rank] for rank, step in steps.items()) or 1
     marks, rows, legend = [], dict[float, str](), {}
     for row, (rank, step) in enumerate(steps.items()):
         top, shift = row * _ROW, offsets[rank]
         rows[top + _TRACK / 2] = f"rank {rank}"
         for span, track in tracks(step):
-            name, y, pixels = label(span), top + track * _TRACK, span.length / total * _WIDTH
-            number = "" if span.number is None else str(span.number)
-            text = name if pixels > 6.6 * len(name) else number * (pixels > 15)
-            text = "" if span.kind == "backward" and step.of("split") else text  # those cover it
+            y = top + track * _TRACK
             corners = [(span.start - shift, y), (span.end - shift, y + _TRACK - 1)]
-            colour = legend[span.kind.replace("_", "-")] = _COLOURS[span.kind]
-            tooltip, link = f"{name}: {span.length:.3g} ms", {"data-link": name} if number else {}
-            marks.append(Mark("box", corners, colour, text, tooltip, link))
-        start = max(span.end for span in step.of("backward")) - shift
-        end, y = max([start, *(s.end - shift for s in step.of("all_reduce"))]), top + 3 * _TRACK
-        marks.append(Mark("box", [(start, y), (end, y + 4)], ORANGE, "", "", {"class": "exposed"}))
-    ticks = {total * quarter / 4: f"{total * quarter / 4:.4g} ms" for quarter in range(5)}
+            legend[span.kind.replace("_", "-")] = _COLOURS[span.kind]
+            covered = span.kind == "backward" and bool(step.of("split"))
+            marks.append(_bar(span, corners, names.get(label(span), ()), labelled=not covered))
+        for start, end in _exposed(step):
+            corners = [(start - shift, top + 3 * _TRACK), (end - shift, top + 3 * _TRACK + 4)]
+            marks.append(Mark("box", corners, ORANGE, "", "", {"class": "exposed"}))
+    ticks = {total * n / _TICKS: f"{total * n / _TICKS:.4g} ms" for n in range(_TICKS + 1)}
     height, legend["exposed"] = len(steps) * _ROW, ORANGE
     frame = (0, total), (0, height), (_WIDTH, height + 18), (_LEFT, 0, 0, 18)
     return Chart(marks, *frame, "", ticks, rows, "ms", legend)
 
 
-def html(model: str, picture: Chart) -> str:
-    """The markup. The explorer finds it by the model's name, to mark what is selected there."""
-    style = files(__package__).joinpath("timeline.css").read_text()
-    root = {"class": "ddpn-timeline", "data-model": model, "aria-label": "One step on each rank"}
-    key = f'<div style="font-size:11px;opacity:.75">{_KEY}</div>'
-    return f"<style>{style}</style>{svg(picture, root)}{key}"
+def html(overlap: Overlap, picture: Chart) -> str:
+    return panel.html([picture, _lengths(overlap)], _KEY, overlap.model, overlap.parameters)
+
+
+def _bar(
+    span: Span, corners: Sequence[tuple[float, float]], names: Sequence[str], *, labelled: bool
+) -> Mark:
+    name, modules = label(span), module_labels(names)
+    choices = [*(f"{name}: {each}" for each in modules), *modules[-1:], name]
+    choices += [] if span.number is None else [str(span.number)]
+    tooltip = f"{name}{f' ({modules[0]})' if modules else ''}: {span.length:.3g} ms"
+    link = {} if span.number is None else {"data-link": name}
+    labels = [sorted(choices, key=len, reverse=True)] * labelled
+    return Mark("box", corners, _COLOURS[span.kind], "", tooltip, link, labels)
+
+
+def _exposed(step: StepTrace) -> list[tuple[float, float]]:
+    """For each backward, from its end to the end of the all-reduces that it began."""
+    found = []
+    for backward in step.of("backward"):
+        later = min((s.start for s in step.of("forward") if s.start > backward.start), default=None)
+        own = (s for s in step.of("all_reduce") if later is None or s.start < later)
+        if (end := max((s.end for s in own), default=0)) > backward.end:
+            found.append((backward.end, end))
+    return found
+
+
+def _lengths(overlap: Overlap) -> Chart:
+    """A bar for each step's length: on the first rank, or on one that stalled in it."""
+    stalled = {position: s.rank for s in overlap.stalls for position in s.positions}
+    marks, lengths = [], []
+    for position, own in enumerate(zip(*overlap.steps.values(), strict=True)):
+        length, colour, note = own[0].length, BLUE, ""
+        if position in stalled:
+            length = overlap.steps[stalled[position]][position].length
+            colour, note = RED, f", stalled on rank {stalled[position]}"
+        lengths.append(length)
+        corners = [(position + 0.1, length), (position + 0.9, 0.0)]
+        marks.append(Mark("box", corners, colour, "", f"{length:.4g} ms{note}"))
+    title = "Each measured step" + ". Red: a rank stalled" * bool(stalled)
+    top = max(lengths)
+    frame = (0, max(len(lengths), 12)), (top, 0), (_WIDTH, 76), (_LEFT, 22, 0, 4)
+    return Chart(marks, *frame, title, {}, {top: f"{top:.4g} ms", 0: "0"})

@@ -42,6 +42,7 @@ def _panel(verdict: Verdict, part: RankVerdict) -> str:
     rows = lined_up({each.rank: each.operations for each in verdict.ranks}, rank)
     sections = [
         ("Traceback" if part.state == "raised" else "Stack", _pre(part.detail), True),
+        ("With every frame", _pre(part.unfolded), False),
         ("Last output", _pre(part.output), part.state == "died"),
         ("Last collectives", table_html(rows) if rows else "", verdict.kind == "deadlock"),
         ("The error that freed it, a consequence", _pre(part.consequence), False),

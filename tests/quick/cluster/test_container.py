@@ -18,7 +18,7 @@ TWO_GPUS = Hardware("cuda", 2, "cuda", {"cuda": "nccl", "cpu": "gloo"}, ("gloo",
     ("membership", "files", "cores", "free"),
     [
         ("0::/", {"cpu.max": "250000 100000", "memory.max": 900}, 2, 900),
-        ("0::/", {"cpu.max": "50000 100000", "memory.max": 900, "memory.current": 1000}, 1, 0),
+        ("0::/", {"cpu.max": "50000 100000", "memory.max": 900, "memory.current": 890}, 1, 900),
         (
             "0::/jobs/mine",
             {

@@ -53,6 +53,19 @@ def walk(variables: Mapping[str, Any], inside: set[int] | None = None) -> Iterat
         level = inner
 
 
+def holders(variables: Mapping[str, Any]) -> Iterator[tuple[str, bool, Any]]:
+    """Every path to each object that `walk` reaches, and whether that path can be assigned to."""
+    yield from ((name, True, value) for name, value in variables.items())
+    unspoken: list[str] = []  # paths that Python cannot evaluate, such as those into a closure
+    for path, holder in walk(variables):
+        hidden = type(holder) is types.FunctionType or issubclass(type(holder), set | frozenset)
+        unspoken += [f"{path}.", f"{path}["] * hidden
+        fixed = issubclass(type(holder), tuple | types.MethodType)
+        for suffix, value in _members(holder):
+            whole = path + suffix
+            yield whole, not (fixed or "[#" in whole or whole.startswith(tuple(unspoken))), value
+
+
 def attributes(value: Any) -> dict[str, Any]:
     """An object's own attributes, those in slots included."""
     found: dict[str, Any] = {}

@@ -1,0 +1,94 @@
+"""Finds and reads the notebook's file, and works out what its cells would do on the ranks."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+
+from ddp_notebook.cluster.config.settings import numbers
+from ddp_notebook.export.journal import Step
+from ddp_notebook.export.selection import SavedCell
+from ddp_notebook.magics import flags
+from ddp_notebook.magics.auto import is_plain
+from ddp_notebook.records.errors import ArgumentError
+
+_LINE_MAGIC = re.compile(r"^\s*%ddp +(\w+)(.*)", re.MULTILINE)
+
+
+def named_by_front_end(shell: InteractiveShell) -> Path | None:
+    """The file that VS Code or Jupyter's server says this kernel is for, if it exists."""
+    names = (shell.user_ns.get("__vsc_ipynb_file__"), os.environ.get("JPY_SESSION_NAME"))
+    paths = (Path(name) for name in names if isinstance(name, str) and name.endswith(".ipynb"))
+    # An older server gives the path from its own root. The kernel began in the notebook's folder.
+    paths = (path if path.is_absolute() else Path(shell.starting_dir, path.name) for path in paths)
+    return next(filter(Path.is_file, paths), None)
+
+
+class SavedNotebook:
+    """A notebook's code `cells`, and the flags of its last `%ddp start`."""
+
+    def __init__(self, path: Path, literals: Mapping[str, str | None]) -> None:
+        """`literals` has the last value that was pushed under each name, as source code."""
+        import nbformat  # late: it is slow to load
+
+        self._literals, self._auto = literals, False
+        self.path, self.start_flags = path, dict[str, Any]()
+        try:
+            self.saved_at = path.stat().st_mtime
+            cells = [
+                (c.get("id"), c.cell_type, c.source, c.metadata)
+                for c in nbformat.read(path, 4).cells
+            ]
+        except Exception as error:  # nbformat raises many kinds for a file that is not a notebook
+            why = error.strerror if isinstance(error, OSError) else f"{error!s:.200}"
+            raise ArgumentError(
+                f"Cannot read the notebook {path}: {why}. Name a saved .ipynb with --notebook."
+            ) from None
+        self.cells = [
+            self._cell(f"cell {number}", metadata.get("id") or cell_id, source)  # Colab's is first
+            for number, (cell_id, kind, source, metadata) in enumerate(cells, 1)
+            if kind == "code"
+        ]
+
+    def _cell(self, label: str, cell_id: str | None, source: str) -> SavedCell:
+        head, _, code = source.lstrip().partition("\n")
+        if head.split()[:1] == ["%%ddp"]:
+            return SavedCell(cell_id, source, [self._on_ranks(label, head, code)])
+        if self._auto and is_plain(source):
+            return SavedCell(cell_id, source, [Step(label, source, ending="finished")])
+        steps, restarts = [], False
+        for name, given in _line_magics(source):
+            if name == "push":
+                steps.append(Step(label, pushed=self._pushed(given["names"]), ending="finished"))
+            elif name == "auto":
+                self._auto = given["state"] == "on"
+            elif name == "start":
+                self.start_flags = given
+            elif name == "stop" or (name == "restart" and given.pop("ranks") is None):
+                restarts = True
+                self.start_flags |= {key: value for key, value in given.items() if value}
+        return SavedCell(cell_id, source, steps, restarts)
+
+    def _on_ranks(self, label: str, head: str, code: str) -> Step:
+        try:
+            given = flags.COMMANDS["%%ddp"].parse(flags.split(head)[1:])
+            ranks = None if given["ranks"] is None else numbers(given["ranks"], "--ranks")
+        except (UsageError, ArgumentError):
+            return Step(label)  # it would raise
+        pushed, wrapped = self._pushed(given["push"]), tuple(given["wrap"])
+        return Step(label, code, ranks, given["rank0_first"], pushed, wrapped, ending="finished")
+
+    def _pushed(self, names: list[str]) -> dict[str, str | None]:
+        return {name: self._literals.get(name) for name in names}
+
+
+def _line_magics(source: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The subcommand and the flags of each valid `%ddp` line."""
+    for name, rest in _LINE_MAGIC.findall(source):
+        with contextlib.suppress(UsageError):
+            yield name, flags.subcommand(name).parse(flags.split(rest))
