@@ -173,7 +173,7 @@ def cause_of(error: BaseException) -> tuple[BaseException, list[traceback.FrameS
         return None
     traced, cause = list(getattr(error, "real_stack", None) or ()), error
     if isinstance(error, errors.TorchRuntimeError):  # an operation refused its arguments
-        while isinstance(cause, errors.TorchDynamoException) and cause.__context__:
+        while "Dynamo failed to run FX node" in str(cause) and cause.__context__:
             cause = cause.__context__
     return getattr(cause, "inner_exception", cause), traced
 

@@ -10,6 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks.optimizer_overlap_hooks import _hook_then_optimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ddp_notebook._compat import torch_ddp, torch_frames
@@ -42,13 +44,30 @@ def test_the_settings_can_be_read(group):
     plain, chosen = DDP(nn.Linear(1, 1)), DDP(nn.Linear(1, 1), bucket_cap_mb=2, static_graph=True)
     assert torch_ddp.bucket_caps(plain) == (2**20, 25 * 2**20)
     assert torch_ddp.bucket_caps(chosen) == (2 * 2**20,)
-    assert (torch_ddp.switches_on(plain), torch_ddp.switches_on(chosen)) == ([], ["static_graph"])
+    assert torch_ddp.changed_keywords(plain) == {}
+    assert torch_ddp.changed_keywords(chosen) == {"static_graph": True}
+    assert torch_ddp.unportable_settings(plain) == []
     assert plain._use_python_reducer is torch_ddp.uses_python_reducer(plain) is False
     assert not torch_ddp.finalizes_by_hand(plain)
     assert {"reducer", "logger"} <= vars(plain).keys() - torch_ddp.wrapper_attributes(plain).keys()
     plain.device_ids = [0]
     torch_ddp.move_wrapper(plain, torch.device("cuda", 1))
     assert (plain.device_ids, plain.output_device) == ([1], 1)
+
+
+def test_hooks_can_be_read_and_handed_on(group):
+    old, new, built_in, also = (DDP(nn.Linear(512, 1)) for _ in range(4))
+    assert not torch_ddp.has_hooks(old)
+    old.register_comm_hook(group, default_hooks.allreduce_hook)
+    assert torch_ddp.comm_hooks(old) == [(default_hooks.allreduce_hook, group)]
+    assert not torch_ddp.steps_an_optimizer(default_hooks.allreduce_hook)
+    assert torch_ddp.steps_an_optimizer(_hook_then_optimizer(default_hooks.allreduce_hook, None))
+    old.register_forward_hook(lambda *_: "replaced")
+    torch_ddp.copy_plain_hooks(old, new)
+    assert new(X) == "replaced"
+    built_in._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    torch_ddp.copy_plain_hooks(built_in, also)
+    assert torch_ddp.has_hooks(also)
 
 
 def test_the_buckets_are_rebuilt_once_and_can_be_read_at_any_step(ddp):

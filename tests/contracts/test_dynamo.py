@@ -1,5 +1,7 @@
 """The private parts of Dynamo, DDPOptimizer, Inductor and the profiler."""
 
+import logging
+
 import pytest
 import torch
 from torch import nn
@@ -141,8 +143,34 @@ def test_the_profiler_names_its_events_as_we_expect(ddp, restore, monkeypatch):
         assert kineto.is_profiling()
         torch.compile(lambda x: model(x) * 2, backend="aot_eager")(X).sum().backward()
         optimizer.step()
+        # Gloo's thread ends its event after it has woken us. One that ran two has ended the first.
+        for _ in range(3):
+            torch.distributed.barrier()
     assert not kineto.is_profiling()
     events = kineto.events_of(session)
     assert all(event.start <= event.end and event.launched is None for event in events)
     for prefix in (kineto.COMPILED_NODE, kineto.ALL_REDUCE, kineto.GLOO, kineto.STEP):
         assert any(event.name.startswith(prefix) for event in events), prefix
+
+
+def test_a_compiled_module_gives_its_options(restore):
+    options = dynamo.options_of(torch.compile(nn.Linear(1, 1), backend="eager", dynamic=True))
+    assert options["dynamic"] is True
+    assert torch.compile(lambda x: x + 1, **options)(torch.ones(1)) == 2
+
+
+def test_an_error_while_tracing_has_its_cause_and_the_users_frames(restore, caplog):
+    def product(x):
+        return x @ x
+
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.addHandler(caplog.handler)
+    dynamo.quieten_fake_tensor_errors()
+    with pytest.raises(RuntimeError) as raised:
+        torch.compile(product, backend="eager")(X)
+    logger.removeHandler(caplog.handler)
+    cause, frames = dynamo.cause_of(raised.value)
+    assert (type(cause), frames[-1].name) == (RuntimeError, "product")
+    assert str(cause).startswith("a and b must have same reduction dim")
+    assert "Traceback" not in caplog.text
+    assert dynamo.cause_of(cause) is None

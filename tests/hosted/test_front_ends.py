@@ -56,8 +56,8 @@ def use_the_grid(area):
 
 
 def see_the_timeline(area):
-    expect(area.locator(".ddpn-timeline")).to_be_visible()
-    expect(area.locator(".ddpn-timeline rect").first).to_have_css("stroke-opacity", "0.35")
+    expect(area.locator(".ddpn-panel")).to_be_visible()
+    expect(area.locator(".ddpn-panel rect").first).to_have_css("stroke-opacity", "0.35")
 
 
 def use_every_view(page, output):
@@ -143,7 +143,7 @@ def test_each_output_in_a_frame_of_its_own(saved, page, theme):
     style += f"color:{text};background:{paper};font-family:sans-serif"
     cells = nbformat.read(saved, 4).cells
     for index, mark, check in [
-        (1, 'class="ddpn-timeline"', see_the_timeline),
+        (1, 'class="ddpn-panel"', see_the_timeline),
         (3, "data-packed", use_the_explorer),
         (4, "data-packed", use_the_grid),
     ]:

@@ -80,8 +80,8 @@ manual.require_manual_backward_finalization = True""")
         ranks.ddp("manual.finalize_backward()")
         ranks.assert_equal("manual.module.layers[0].bias.grad.tolist()")
         ranks.fault("if rank: dist.barrier()", "deadlock", [0])
-    switches = "sys.modules['ddp_notebook._compat.torch_ddp'].switches_on(manual)"
-    assert ranks.assert_equal(switches) == ["batched_grad_copy"]
+    switches = "sys.modules['ddp_notebook._compat.torch_ddp'].changed_keywords(manual)"
+    assert ranks.assert_equal(switches) == {"batched_grad_copy": True}
     ranks.ddp("del manual")
 
 

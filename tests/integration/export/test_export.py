@@ -40,6 +40,7 @@ for x in dn.loader(torch.arange(4.0 * n).reshape(-1, 2) / 9, shuffle=True):
     said = kernel.run("%ddp export train.py").text
     text = (kernel.cwd / "train.py").read_text()
     assert "Wrote 7 cells" in said
+    assert "from the latest runs" in said
     assert "Left out, since they raised" in said
     for flag in ("lr was pushed", "table was pushed", "was interrupted", "ran 2 times"):
         assert flag in said

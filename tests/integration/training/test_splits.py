@@ -1,6 +1,7 @@
 """Splits and buckets of real models on real ranks, held to what torch itself says."""
 
 import json
+import re
 import shutil
 import subprocess
 from importlib import metadata
@@ -125,10 +126,10 @@ def predicted(data, cap):
     if not shutil.which("node"):
         pytest.skip("node is needed to run the prediction")
     script = f"""
-    import {{ predict }} from {json.dumps((STATIC / "predict.js").as_uri())};
+    import {{ predict, wouldBeReduced }} from {json.dumps((STATIC / "predict.js").as_uri())};
     import {{ readFileSync }} from "node:fs";
     const model = JSON.parse(readFileSync(0));
-    const reduced = new Set(model.parameters.filter(p => p.role === "reduced").map(p => p.name));
+    const reduced = new Set(model.parameters.filter(wouldBeReduced).map(p => p.name));
     const cap = {int(cap * MIB)};
     console.log(JSON.stringify(model.graphs.map(graph => predict(graph, reduced, cap))));
     """
@@ -264,6 +265,73 @@ model = dn.wrap(Mutating(), compile=QUICK, bucket_cap_mb=1); steps(model)""")
     assert [split["ops"] for split in predicted(explorer_data(pair), 1)[0]] == ops
 
 
+def test_splits_are_in_the_order_they_run(pair):
+    pair.ddp("""
+ran = []
+def backend(gm, inputs):
+    def run(*args):
+        ran.append([name for name, p in net.named_parameters() if any(p is a for a in args)])
+        return gm(*args)
+    return run
+normed = nn.utils.parametrizations.spectral_norm
+net = nn.Sequential(*[normed(nn.Linear(512, 512)) for _ in range(3)])
+model = dn.wrap(net, compile={'backend': backend}, bucket_cap_mb=1)
+for _ in range(3): ran.clear(); steps(model, 1)""")
+    data, found = explorer_data(pair), report(pair)["graphs"][0]["splits"]
+    assert [set(s["params"]) for s in found] == list(map(set, pair.values("ran")[0]))
+    nodes = data["graphs"][0]["nodes"]
+    assert all(nodes[arg]["split"] <= node["split"] for node in nodes for arg in node["args"])
+    assert [each["ops"] for each in predicted(data, 1)[0]] == [each["ops"] for each in found]
+
+
+def test_each_cut_names_the_parameter_that_filled_it(pair):
+    pair.ddp("model = dn.wrap(MLP(), compile=QUICK, bucket_cap_mb=2.5); steps(model)")
+    splits = explorer_data(pair)["graphs"][0]["splits"]
+    assert [(s["filled_by"], round(s["filled_to"] / MIB), s["cap"] / MIB) for s in splits] == [
+        ("layers.0.weight", 3, 2.5),
+        ("layers.3.weight", 3, 2.5),
+    ]
+
+
+def test_a_layer_that_is_frozen_after_wrapping_is_marked_and_predicted(pair):
+    pair.ddp("model = dn.wrap(MLP(), compile=QUICK, bucket_cap_mb=2); steps(model)")
+    pair.ddp("model.module.layers[4].requires_grad_(False);")
+    data = explorer_data(pair)
+    marked = [p["name"] for p in data["parameters"] if p["marks"] == ["frozen since wrapping"]]
+    assert marked == ["layers.4.weight", "layers.4.bias"]
+    pair.ddp("=2".join(data["line"]) + "\nsteps(model)")
+    assert sizes(predicted(data, 2)[0]) == sizes(report(pair)["graphs"][0]["splits"]) == [1, 2, 2]
+
+
+def test_with_no_name_it_is_the_live_model(pair):
+    making = "model = DDP(torch.compile(MLP(), **QUICK)); steps(model)"
+    pair.ddp(f"import gc; gc.disable(); torch._dynamo.reset()\n{making}\nmodel.cycle = [model]")
+    pair.ddp(making)
+    assert pair.value("_dn.current().splits().to_dict()['name']") == "model"
+    pair.ddp("gc.enable()")
+
+
+def test_findings_agree_with_the_picture(pair):
+    pair.ddp("torch._dynamo.reset()")
+    pair.ddp("model = torch.compile(DDP(MLP(), bucket_cap_mb=2), **QUICK); steps(model)")
+    waiting = re.findall(r"^\d+ .* split \d+ ", pair.run("%ddp splits").text, re.MULTILINE)
+    assert findings(pair)["misaligned"].startswith(f"In {len(waiting)} of 3 buckets")
+
+
+def test_a_graph_break_in_a_library_is_not_called_the_users(pair):
+    pair.ddp("""
+source = 'def activate(x):\\n    x = x.sin()\\n    print(end="")\\n    return x.cos()'
+library, path = {}, os.path.dirname(torch.__path__[0]) + '/elsewhere/layers.py'
+exec(compile(source, path, 'exec'), library)
+activate = library['activate']
+class Using(MLP):
+    def forward(self, x): return self.run(activate(self.layers[0](x)), self.layers[1:])
+model = dn.wrap(Using(), compile=QUICK); steps(model)""")
+    messages = [f["message"] for f in report(pair)["findings"] if f["code"] == "graph-break"]
+    assert messages
+    assert all(text.startswith("Code in elsewhere breaks") for text in messages)
+
+
 def test_a_change_of_batch_shape(pair):
     pair.ddp("model = dn.wrap(MLP(), compile=QUICK); steps(model); steps(model, rows=7)")
     assert "size mismatch" in findings(pair)["recompiled"]
@@ -306,7 +374,7 @@ def test_a_change_of_batch_shape(pair):
         (
             "model = torch.compile(DDP(MLP(), bucket_cap_mb=2), **QUICK); steps(model)",
             "misaligned",
-            "ddp_notebook.wrap",
+            "model = dn.wrap(model",
         ),
         (
             "for cap in (2, 3): model = torch.compile(DDP(MLP(), bucket_cap_mb=cap), **QUICK); "

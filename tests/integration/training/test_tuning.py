@@ -1,6 +1,7 @@
 """--profile, check and tune."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -54,13 +55,14 @@ def test_a_profile_names_the_slow_rank_and_has_every_form(two):
     assert "There is no profile" in two.fail("_dn.current().profile()", "ClusterError").traceback
     cell = two.ddp("train(model, opt, 30, pause=0.08 * rank)", "--profile")
     found = profile(two)
-    assert (found["steps"], found["straggler"], found["model"]) == (20, 1, "model")
+    assert (found["steps"], found["straggler"], found["model"]) == (24, 1, "model")
     assert "wait for rank 1" in found["advice"]
-    assert 'data-link="bucket 2"' in cell.bundles("text/html")[0]
+    assert re.search(r"exposed on rank 0, and [\d.]+ ms on rank 1", cell.text)
+    assert found["exposed_comm_ms"] == found["ranks"]["0"]["exposed_comm_ms"]
     assert two.run("_dn.current().profile().plot()").bundles("image/png")
     two.run("for name in ('p.json', 'p.html'): _dn.current().profile().save(name)")
     events = json.loads((two.cwd / "p.json").read_text())["traceEvents"]
-    first = [e for e in events if e["ph"] == "X" and e["pid"] == 1 and e["args"]["step"] == 1]
+    first = [e for e in events if e["ph"] == "X" and e["pid"] == 1 and e["args"]["step"] == 2]
     assert {e["name"] for e in first} - {"collective"} == {
         *("forward", "backward", "optimizer"),
         *(f"{kind} {number}" for kind in ("split", "bucket") for number in range(3)),
@@ -84,10 +86,42 @@ def test_a_profile_skips_compiles_and_changes_nothing(two):
     expected = two.values("result")
     two.ddp(run, "--profile")
     assert two.values("result") == expected
-    assert profile(two)["steps"] == 4
+    assert profile(two)["steps"] == 3
     assert two.values("torch.autograd._profiler_enabled()") == [False] * 2
     assert "No step was profiled" in two.ddp("pass", "--profile").text
-    two.fail("%%ddp --profile\ntrain(model, opt, 2); 1 / 0")
+    assert "There is no profile" in two.fail("_dn.current().profile()", "ClusterError").traceback
+
+
+@pytest.mark.parametrize("optimizer", ["opt.step()", "pass"])
+def test_a_profile_counts_optimizer_steps_and_agrees_with_the_clock(two, optimizer):
+    two.ddp(
+        f"""
+        ends = []
+        for i in range(7):
+            time.sleep(0.6 if rank == 1 and i % 3 == 2 else 0)
+            with model.no_sync():
+                for _ in range(3): step(model).backward()
+            step(model).backward(); {optimizer}
+            ends.append(time.perf_counter())
+            opt.zero_grad()""",
+        "--profile",
+    )
+    found, clock = profile(two), two.values("(ends[-1] - ends[0]) / 6 * 1000")[0]
+    assert (found["steps"], found["step_ms"]) == (6, pytest.approx(clock, rel=0.1))
+    assert found["stalls"][0]["rank"] == 1
+    assert "rank 1" in found["advice"]
+    assert int(re.search(r"(\d+)%", found["advice"])[1]) <= 100
+
+
+def test_a_failed_or_interrupted_cell_keeps_its_steps(two):
+    cell = two.fail("%%ddp --profile\ntrain(model, opt, 4)\n1 / rank\ntrain(model, opt, 1)")
+    assert "ms a step" in cell.text
+    assert profile(two)["steps"] == 3
+    code = "train(model, opt, 6); print('ready')\nwhile True: time.sleep(0.01)"
+    cell = two.begin(f"%%ddp --profile\n{code}").wait_for("ready")
+    two.interrupt()
+    assert cell.finish().error["ename"] == "KeyboardInterrupt"
+    assert profile(two)["steps"] in (4, 5)  # a rank may be stopped before its last one has ended
     assert two.values("torch.autograd._profiler_enabled()") == [False] * 2
 
 

@@ -184,7 +184,7 @@ def test_the_timeline_follows_the_explorer(notebook):
         profile = [nb.run(index) for index in range(3)][-1]
         profile.locator(".ddpx > details > summary").click()
         profile.locator(".ddpx-box[role=button][data-kind=bucket][data-number='1']").click()
-        chosen = profile.locator(".ddpn-timeline .ddpx-chosen[data-link^=bucket]")
+        chosen = profile.locator(".ddpn-panel .ddpx-chosen[data-link^=bucket]")
         expect(chosen).to_have_count(2)
         expect(chosen.first).to_have_attribute("data-link", "bucket 1")
         expect(nb.run(3)).to_contain_text("The others wait for rank 1")

@@ -5,6 +5,7 @@ import re
 
 import pytest
 from browser import jupyter
+from harness import until
 from playwright.sync_api import expect
 
 from ddp_notebook.records.graphs import Bucket, Graph, Input, ModelSplits, Node, Parameter, Split
@@ -102,7 +103,7 @@ def test_in_jupyterlab(notebook):
             re.compile("Prediction, not compiled: [78] splits")
         )
         expect(view.locator(".ddpx-preview code")).to_have_text(
-            "model = dn.wrap(model, bucket_cap_mb=1)"
+            "model = dn.wrap(model, bucket_cap_mb=1, keep_settings=True)"
         )
         nb.photograph("explorer-predicting", view)
 
@@ -170,3 +171,98 @@ def large(operations):
 def test_a_large_graph_stays_small():
     report = large(5000)
     assert len(json.dumps([report._repr_html_(), repr(report)])) < 1_000_000
+
+
+DEEP = """%%ddp
+import ddp_notebook as dn, time
+from torch import nn
+class Deep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.h = nn.ModuleList(nn.Sequential(nn.Linear(64, 64), nn.ReLU()) for _ in range(40))
+    def forward(self, x):
+        for block in self.h[:30]: x = block(x)
+        print(end='')
+        for block in self.h[30:]: x = block(x)
+        return x
+model = dn.wrap(Deep(), compile={'backend': 'aot_eager'}, bucket_cap_mb=0.015)
+opt = torch.optim.SGD(model.parameters())
+def train(steps):
+    for step in range(steps):
+        time.sleep(0.3 * (rank == 1 and step == 2))
+        model(torch.randn(8, 64)).sum().backward(); opt.step()
+train(2)"""
+WIDE = """
+from ddp_notebook.records.graphs import *
+from ddp_notebook.reports.splits import Splits
+names = [f'transformer.h.{i // 4}.mlp.{i % 4}.weight' for i in range(500)]
+nodes = [Node('y', 'linear', n[:-7], 'float32[8]', '', (i - 1,)[:i], (i,), (i,), i, False)
+         for i, n in enumerate(names)]
+splits = [Split((n,), 4096, 1, cap=4096, filled_by=n, filled_to=4096) for n in names]
+inputs = tuple(Input(n, 'float32[1024]', 4096) for n in names)
+graph = Graph(tuple(splits), tuple(nodes), inputs, caps=(4096, 4096))
+buckets = tuple(Bucket((n,), 4096) for n in reversed(names))
+parameters = tuple(Parameter(n, 'float32[1024]', 4096, 'reduced') for n in names)
+Splits({0: ModelSplits('wide', (graph,), buckets, parameters, (4096,), forwards=2)})"""
+OVERPRINTED = """svg => {
+  const boxes = [...svg.querySelectorAll('text')]
+    .map(t => [t.textContent, t.getBoundingClientRect()])
+    .filter(([, b]) => b.width);
+  const meet = (a, b) => a.left < b.right - 1 && b.left < a.right - 1
+    && a.top < b.bottom - 3 && b.top < a.bottom - 3;
+  return boxes.flatMap(([s, a], i) =>
+    boxes.slice(0, i).filter(([, b]) => meet(a, b)).map(([t]) => [s, t]));
+}"""
+
+
+def test_many_splits_in_a_narrow_page(notebook):
+    long = "%%ddp\nfor i in range(9): dn.log(**{'a_very_long_name_' * 5: i / 7})"
+    cells = ["%load_ext ddp_notebook\n%ddp start -n 2 --device cpu", DEEP, "%ddp splits"]
+    with notebook("many", [*cells, WIDE, "%%ddp --profile\ntrain(6)", long]) as nb:
+        outputs = [nb.run(index) for index in range(6)]
+        deep, wide, profile = outputs[2:5]
+        expect(deep.locator(".ddpx-split")).to_have_count(40)
+        expect(wide.locator(".ddpx-split")).to_have_count(500)
+        for width in (1200, 600):
+            nb.page.set_viewport_size({"width": width, "height": 1500})
+            for number, output in enumerate(outputs[2:], 2):
+                nb.photograph(f"many-{number}-{width}", output)
+            for output in (deep, wide, profile):
+                pane = output.locator(".ddpn-zoomable").first
+                until(lambda: pane.evaluate("p => p.scrollWidth <= p.clientWidth"), "it to fit")  # noqa: B023
+                assert pane.locator("svg").evaluate(OVERPRINTED) == []
+
+        deep.get_by_role("searchbox").fill("module._orig_mod.h.7.0.weight")
+        deep.get_by_role("searchbox").press("Enter")
+        expect(deep.locator(".ddpx-facts")).to_contain_text("x = block(x)")
+        deep.locator(".ddpx-split[data-number='7']").click()
+        expect(deep.locator(".ddpx-facts")).to_contain_text(
+            "Filled from the end; h.7.0.weight took it to 16 KiB, past the 15.36 KiB cap."
+        )
+        for output, label, times in ((deep, "h.7", 3), (wide, "h.62", 7), (profile, "h.", 5)):
+            if output is wide:
+                wide.locator(".ddpx-split[data-number='250']").press("Enter")
+            for _ in range(times):
+                output.get_by_role("button", name="Show less, larger").first.click()
+            expect(output.locator("svg g > text").filter(has_text=label).first).to_be_visible()
+            assert output.locator(".ddpn-zoomable svg").first.evaluate(OVERPRINTED) == []
+        profile.locator("[data-link='bucket 39']").first.click()
+        expect(profile.locator(".ddpn-facts")).to_contain_text("h.0.0.weight")
+        for number, output in enumerate(outputs[2:5], 2):
+            nb.photograph(f"many-{number}-zoomed", output)
+
+
+def test_explorers_stay_after_many_others_and_after_reopening_in_the_same_page(notebook):
+    many = (
+        WIDE.replace("500", "3").replace("\nSplits(", "\nfor _ in range(33): display(Splits(") + ")"
+    )
+    with notebook("stay", [many]) as nb:
+        explorers = nb.run(0).locator(".ddpx-overview:visible")
+        expect(explorers).to_have_count(33)
+        nb.save()
+        nb.shut_down()
+        nb.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
+        expect(explorers).to_have_count(0)
+        nb.command("docmanager:open", path="stay.ipynb")
+        expect(explorers).to_have_count(33)
+        nb.wait_until_idle()

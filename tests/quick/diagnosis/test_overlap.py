@@ -1,10 +1,13 @@
 """The arithmetic of the profile and of `tune`."""
 
+import re
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_notebook.diagnosis.overlap import covered, times_of
-from ddp_notebook.records.profiles import Event, Span
+from ddp_notebook.diagnosis.overlap import covered, overlap, times_of
+from ddp_notebook.records.profiles import Event, RankProfile, Span, StepTrace
 from ddp_notebook.records.trials import Timing
 from ddp_notebook.reports.tuning import Tuning
 from ddp_notebook.training.tracing import MARK, steps
@@ -34,3 +37,44 @@ def test_on_a_device_spans_are_when_the_kernels_ran():
     assert step.of("split") == [Span("split", 20, 30, 1), Span("split", 30, 40, 0)]
     times = times_of(step)
     assert (times.step_ms, times.hidden_comm_ms, times.exposed_comm_ms) == (37, 8, 7)
+
+
+def ranks_that_sleep(sleeps):
+    """The summary of ranks that compute for 20 ms a step, after these pauses, and the clock."""
+    traces, now = [[] for _ in sleeps[0]], 0
+    for number, pauses in enumerate(sleeps):
+        sent = now + max(pauses) + 22
+        for own, pause in zip(traces, pauses, strict=True):
+            at = now + pause
+            spans = [Span("forward", at, at + 10), Span("backward", at + 10, at + 20)]
+            spans += [Span("all_reduce", at + 15, sent), Span("optimizer", sent, sent + 2)]
+            own.append(StepTrace(number, now, sent + 2, tuple(spans)))
+        now = sent + 2
+    profiles = {rank: RankProfile("m", tuple(own), (), ()) for rank, own in enumerate(traces)}
+    return overlap(profiles), now
+
+
+@given(st.lists(st.tuples(*[st.sampled_from([0, 0, 3, 80, 600])] * 3), min_size=1, max_size=9))
+def test_the_parts_add_up_to_the_clock(sleeps):
+    found, clock = ranks_that_sleep(sleeps)
+    for times in found.by_rank.values():
+        assert times.step_ms * len(sleeps) == pytest.approx(clock)
+        assert times.compute_ms + times.waiting_ms + times.outside_ms == pytest.approx(
+            times.step_ms
+        )
+        assert times.exposed_comm_ms <= found.whole.exposed_comm_ms
+    assert all(int(share) <= 100 for share in re.findall(r"(\d+)%", found.advice))
+
+
+@pytest.mark.parametrize(
+    ("third", "others", "advice"),
+    [
+        ((0, 600), (0, 0), "In 4 of 12 steps, rank 1 stalled for 600 ms"),
+        ((600, 600), (0, 0), "In 4 of 12 steps, ranks 0-1 stalled for 600 ms"),
+        ((0, 80), (0, 80), "The others wait for rank 1"),
+        ((80, 80), (80, 80), "Work outside the model"),
+        ((0, 0), (0, 0), "Compute limits the step"),
+    ],
+)
+def test_a_stall_is_told_from_a_slow_rank(third, others, advice):
+    assert ranks_that_sleep([others, others, third] * 4)[0].advice.startswith(advice)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_notebook.export import python, script
+from ddp_notebook.export import python, script, selection
 from ddp_notebook.export.journal import Journal, Step, literals
 from ddp_notebook.records.launch import Placement, Settings
 
@@ -19,7 +19,8 @@ def exported(*runs):
         if step is not None:
             fields = step if isinstance(step, dict) else {"code": step}
             journal.record(Step(cell_id or "cell", **{"ending": "finished", **fields}))
-    return script.write(journal.entries(), "t.py", Settings(), Placement(("cpu",) * 2, "gloo", ""))
+    entries = selection.from_runs(journal.entries()).entries
+    return script.write(entries, ["torchrun t.py"], Settings(), Placement(("cpu",) * 2, "gloo", ""))
 
 
 def statements(made):
@@ -40,13 +41,25 @@ def test_each_cells_latest_version_in_a_working_order():
         ("moved", None),
     )
     assert statements(made) == ["c = 3", "a = c", "b = a"]
-    assert made.left_out == ["broken"]
     assert made.flags == ["defines: it ran 2 times, and here its last version runs once."]
+
+
+@given(st.lists(st.permutations("abcd"), min_size=1, max_size=3))
+def test_the_last_run_of_all_cells_gives_the_order(sweeps):
+    made = exported(*((name, f"{name} = 1") for sweep in sweeps for name in sweep))
+    assert [line[0] for line in statements(made)] == list(sweeps[-1])
+
+
+@pytest.mark.parametrize("again", ["make", "define", "wrap"])
+def test_a_cell_that_ran_again_stays_before_those_that_need_it(again):
+    cells = {"define": "def f(): return model", "make": "model = [f]", "wrap": "model += [f]"}
+    made = exported(*cells.items(), (again, cells[again]))
+    assert statements(made) == list(cells.values())
 
 
 def test_without_ids_cells_are_told_by_their_text():
     made = exported((None, "a = 1"), (None, "a += 1"), (None, "a += 2"), (None, "a += 1"))
-    assert statements(made) == ["a = 1", "a += 1", "a += 2"]
+    assert statements(made) == ["a = 1", "a += 2", "a += 1"]
     assert len(made.flags) == 1
 
 

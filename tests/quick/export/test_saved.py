@@ -1,0 +1,134 @@
+"""Export from a saved notebook, with a real IPython shell and no ranks."""
+
+import os
+import re
+import time
+
+import nbformat
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+
+from ddp_notebook.export.journal import Journal, Step
+from ddp_notebook.magics import commands  # noqa: F401  (it declares the flags)
+from ddp_notebook.magics.exporting import export
+from ddp_notebook.records.errors import ArgumentError
+
+
+class Notebook:
+    def __init__(self, folder, capsys):
+        self.folder, self.capsys, self.journal = folder, capsys, Journal()
+
+    def run(self, cell_id, code, ranks=None, deleted=(), replaced=()):
+        flag = f" --ranks {ranks[0]}" if ranks else ""
+        self.journal.begin_cell(cell_id, deleted, f"%%ddp{flag}\n{code}")
+        self.journal.record(Step(cell_id, code, ranks, ending="finished"), replaced)
+
+    def save(self, age=-1, **cells):
+        """A cell's text gets a %%ddp line unless it has a magic. One named raw is a Raw cell."""
+        made = []
+        for name, code in cells.items():
+            new = nbformat.v4.new_raw_cell if name == "raw" else nbformat.v4.new_code_cell
+            made.append(new(code if code[0] in "%#" else f"%%ddp\n{code}", id=name))
+        nbformat.write(nbformat.v4.new_notebook(cells=made), path := self.folder / "n.ipynb")
+        os.utime(path, (time.time() - age,) * 2)
+
+    def export(self, notebook=None):
+        """The script's statements, and what was said."""
+        path = self.folder / "t.py"
+        export(InteractiveShell.instance(), self.journal, None, str(path), notebook, force=True)
+        body = path.read_text().partition("# ---- ")[2].splitlines()[1:-2]
+        return [
+            line for line in body if line and not re.match("#|.*barrier", line)
+        ], self.capsys.readouterr().out
+
+
+@pytest.fixture
+def nb(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("JPY_SESSION_NAME", str(tmp_path / "n.ipynb"))
+    monkeypatch.chdir(tmp_path)
+    notebook = Notebook(tmp_path, capsys)
+    for cell_id, code in {"first": "lr = 0.1", "raw": "lr *= 2", "train": "w = lr"}.items():
+        notebook.run(cell_id, code)
+    yield notebook
+    InteractiveShell.clear_instance()
+
+
+def test_the_file_gives_the_cells_and_their_order(nb):
+    nb.run("new", "lr = 0.2")
+    nb.run("other", "z = 1", deleted=["first"])
+    nb.save(pasted="lr = 0.1", new="lr = 0.2", raw="lr *= 2", train="w = lr", here="# local")
+    statements, said = nb.export()
+    assert statements == ["lr = 0.1", "lr = 0.2", "w = lr"]
+    assert "order are from n.ipynb" in said
+    assert "not code cells of the notebook: other, raw." in said
+    assert "CHECK" not in said
+
+
+def test_text_that_did_not_run_is_named(nb):
+    nb.save(first="lr = 0.3", never="%%ddp --ranks 1\nq = 1", train="w = lr")
+    statements, said = nb.export()
+    assert statements == [
+        "lr = 0.3",
+        "if torch.distributed.get_rank() == 1:",
+        "    q = 1",
+        "w = lr",
+    ]
+    assert "cell 1: its text is not what ran as first" in said
+    assert "cell 2: this text has not run" in said
+
+
+def test_what_ran_after_the_save_is_newer_unless_the_user_names_the_file(nb):
+    nb.save(age=60, first="lr = 0.3", train="w = lr")
+    statements, said = nb.export()
+    assert statements == ["lr = 0.1", "lr *= 2", "w = lr"]
+    assert "first: its saved text is not what ran" in said
+    assert "raw: it is not in the saved notebook" in said
+    assert nb.export("n.ipynb")[0] == ["lr = 0.3", "w = lr"]
+
+
+@pytest.mark.parametrize("saved", [True, False])
+def test_the_repair_of_a_replaced_rank_is_not_the_program(nb, saved):
+    nb.run("first", "lr = 0.1", ranks=(1,), replaced=[1])
+    nb.run("copy", "w = 0.2", ranks=(1,), replaced=[1])
+    nb.run("own", "mine = w", ranks=(1,), replaced=[1])
+    if saved:
+        one = {"first": "lr = 0.1", "train": "", "copy": "w = 0.2", "own": "mine = w"}
+        nb.save(**{k: f"%%ddp --ranks 1\n{v}" if v else "w = lr" for k, v in one.items()})
+    statements, said = nb.export()
+    assert statements[0] == "lr = 0.1"
+    assert statements[-3:] == ["w = lr", "if torch.distributed.get_rank() == 1:", "    mine = w"]
+    assert "what the others had: copy." in said
+
+
+def test_without_a_file_it_says_so_and_the_advice_works(nb):
+    nb.run("train", "w = lr", deleted=["raw"])
+    statements, said = nb.export()
+    assert statements == ["lr = 0.1", "w = lr"]
+    assert re.search("from the latest runs.*--notebook.*\n.*deleted or cut.*: raw", said)
+    nb.save(unrelated="x = 1")
+    assert "none of them is saved in n.ipynb" in nb.export()[1]
+    assert nb.export("n.ipynb")[0] == ["x = 1"]
+
+
+@pytest.mark.parametrize("text", [None, "", "{}", "[1]", '{"nbformat": 4, "cells": 3}'])
+def test_a_file_that_is_no_notebook(nb, text):
+    if text is not None:
+        (nb.folder / "n.ipynb").write_text(text)
+    with pytest.raises(ArgumentError, match=r"Cannot read the notebook n\.ipynb"):
+        nb.export("n.ipynb")
+    assert "from the latest runs" in nb.export()[1]
+
+
+def test_a_notebook_that_has_never_run(nb):
+    nb.journal.clear()
+    nb.save(
+        old="gone = 1",
+        start="%ddp restart --hosts me@a:2,b:1 --gpus 1,3\n%ddp auto on",
+        plain="# on the ranks\nx = 1",
+        local="%%local\ny = 1",
+        end="%ddp stop",
+    )
+    statements, said = nb.export("n.ipynb")
+    assert statements == ["x = 1"]
+    line = "CUDA_VISIBLE_DEVICES=1,3 torchrun --nproc-per-node=1 --nnodes=2 --node-rank=1 "
+    assert f"{line}--master-addr=a " in said
