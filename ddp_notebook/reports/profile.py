@@ -80,10 +80,15 @@ class Profile(ChartReport):
         if whole.exposed_comm_ms - times.exposed_comm_ms > _DIFFERENT * whole.step_ms:
             where = f" on rank {overlap.most_exposed}"
             where += f", and {times.exposed_comm_ms:.1f} ms on rank {least}"
-        return (
+        text = (
             f"{overlap.model}: {whole.step_ms:.1f} ms a step. All-reduce: "
             f"{whole.hidden_comm_ms:.1f} ms hidden, {whole.exposed_comm_ms:.1f} ms exposed{where}."
         )
+        others = {rank: t.waiting_ms - t.exposed_comm_ms for rank, t in overlap.by_rank.items()}
+        rank = max(others, key=others.__getitem__)
+        if others[rank] > _DIFFERENT * whole.step_ms:
+            text += f" Rank {rank} waits {others[rank]:.1f} ms in other collectives."
+        return text
 
     def _notes(self) -> Iterator[str]:
         overlap, measured = self._overlap, self._overlap.whole.step_ms

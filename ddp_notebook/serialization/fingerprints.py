@@ -7,6 +7,7 @@ shown, as with a value that is very large or cannot be read, they are not.
 import contextlib
 import copyreg
 import enum
+import functools
 import hashlib
 import math
 import sys
@@ -83,6 +84,8 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from (value.fget, value.fset)
     elif kind in (staticmethod, classmethod):
         yield value.__func__
+    elif kind is functools.partial:  # its reduction shows whether its empty __dict__ was ever read
+        yield from (value.func, value.args, value.keywords, vars(value))
     elif kind.__name__ == "cached_property":
         yield value.func
     elif kind.__name__ == "_lru_cache_wrapper":

@@ -143,7 +143,7 @@ def test_each_output_in_a_frame_of_its_own(saved, page, theme):
     style += f"color:{text};background:{paper};font-family:sans-serif"
     cells = nbformat.read(saved, 4).cells
     for index, mark, check in [
-        (1, 'class="ddpn-panel"', see_the_timeline),
+        (1, "data-packed", see_the_timeline),
         (3, "data-packed", use_the_explorer),
         (4, "data-packed", use_the_grid),
     ]:

@@ -23,7 +23,10 @@ def label(span: Span) -> str:
 
 def tracks(step: StepTrace) -> list[tuple[Span, int]]:
     """Each span with its track: 0 for compute, and 1 or 2 for collectives, which may overlap."""
-    sent = {id(span): 1 + n % 2 for n, span in enumerate(step.of("all_reduce", "collective"))}
+    sent, busy_until = {}, {1: step.start, 2: step.start}
+    for span in sorted(step.of("all_reduce", "collective"), key=lambda each: each.start):
+        track = sent[id(span)] = min(busy_until, key=busy_until.__getitem__)
+        busy_until[track] = max(busy_until[track], span.end)
     return [(span, sent.get(id(span), 0)) for span in step.spans]
 
 

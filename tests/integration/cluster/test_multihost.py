@@ -1,16 +1,19 @@
 """Ranks on other hosts, through real SSH, Open MPI and Slurm."""
 
 import ast
+import contextlib
 import os
 import re
 import shlex
+import subprocess
 import sys
 
+import nbformat
 import psutil
 import pytest
 from faults import MODEL, SETUP
 from harness import Kernel, connections, until
-from hosts import Network, require, sh, slurm
+from hosts import Network, end, require, sh, slurm
 
 pytestmark = pytest.mark.multihost
 
@@ -77,6 +80,23 @@ def test_ranks_and_addresses_come_out_right(four, network):
     ]
     assert four.value("[r['host'] for r in _dn.current().status().to_dict()['ranks']]") == [*"aabb"]
     assert four.values(f"os.listdir({str(network.notebook_folder)!r})") == [[]] * 4
+
+
+def test_an_exports_launch_lines_work(four, network):
+    code = "%%ddp\nt = torch.tensor(rank); dist.all_reduce(t); print(f'rank {rank} has {t}')"
+    saved, script = network.folder / "sum.ipynb", network.folder / "sum.py"
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)]), saved)
+    said = four.run(f"%ddp export {script} --notebook {saved}").text
+    # These hosts' names do not resolve, so Gloo cannot find its interface by itself.
+    setup = f"export GLOO_SOCKET_IFNAME=net0 PATH={os.path.dirname(sys.executable)}:$PATH"
+    with contextlib.ExitStack() as stack:
+        runs = []
+        for line, host in re.findall(r"(torchrun .*# on (\w+))", said):
+            command = ["ssh", "-F", network.config, host, f"{setup}; {line}"]
+            runs.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+            stack.callback(end, runs[-1])
+        printed = [sorted(re.findall(r"(\d) has 6", r.communicate(None, 120)[0])) for r in runs]
+    assert printed == [["0", "1"], ["2", "3"]]
 
 
 def test_cells_transfers_verdicts_and_splits(four):

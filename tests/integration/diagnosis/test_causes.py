@@ -35,7 +35,7 @@ def test_a_wrong_shape(pair, making, cause, innermost):
     assert re.search(r"in step\n(.*\n)+.* frames in torch …\n.*in forward\n", cell.traceback)
     assert "_call_impl" in pair.run("%ddp logs").text
     debugger = pair.begin("%ddp debug")
-    pair.answer("p [name for name in ('width', 'self') if name in locals()]", "q")
+    pair.answer("p list({'width', 'self'} & set(locals()))", "q")
     assert f"){innermost}()" in debugger.finish().text
     assert str(["width" if innermost == "step" else "self"]) in debugger.lines
 

@@ -76,6 +76,9 @@ def test_chosen_gpus_and_a_users_own_settings(kernel):
     kernel.run(f"%ddp start --gpus {last},0")
     assert contexts(kernel) == dict(zip(kernel.pids(), [{last}, {0}], strict=True))
     assert kernel.values(static) == [False, False]
+    kernel.ddp("pass")
+    line = f"CUDA_VISIBLE_DEVICES={last},0 torchrun --nproc-per-node=2 train.py"
+    assert line in kernel.run("%ddp export train.py").text
     assert f"{launcher}=1 is kept" in kernel.run(f"%ddp restart --env {launcher}=1").text
     assert kernel.values(static) == [True, True]
 

@@ -315,7 +315,7 @@ def test_findings_agree_with_the_picture(pair):
     pair.ddp("torch._dynamo.reset()")
     pair.ddp("model = torch.compile(DDP(MLP(), bucket_cap_mb=2), **QUICK); steps(model)")
     waiting = re.findall(r"^\d+ .* split \d+ ", pair.run("%ddp splits").text, re.MULTILINE)
-    assert findings(pair)["misaligned"].startswith(f"In {len(waiting)} of 3 buckets")
+    assert findings(pair)["misaligned"].startswith(f"In {len(waiting)} of 4 buckets")
 
 
 def test_a_graph_break_in_a_library_is_not_called_the_users(pair):

@@ -57,8 +57,8 @@ def test_a_profile_names_the_slow_rank_and_has_every_form(two):
     found = profile(two)
     assert (found["steps"], found["straggler"], found["model"]) == (24, 1, "model")
     assert "wait for rank 1" in found["advice"]
-    assert re.search(r"exposed on rank 0, and [\d.]+ ms on rank 1", cell.text)
-    assert found["exposed_comm_ms"] == found["ranks"]["0"]["exposed_comm_ms"]
+    assert re.search(r"Rank 0 waits [\d.]+ ms in other collectives", cell.text)  # for the buffers
+    assert found["exposed_comm_ms"] == max(r["exposed_comm_ms"] for r in found["ranks"].values())
     assert two.run("_dn.current().profile().plot()").bundles("image/png")
     two.run("for name in ('p.json', 'p.html'): _dn.current().profile().save(name)")
     events = json.loads((two.cwd / "p.json").read_text())["traceEvents"]

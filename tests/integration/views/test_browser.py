@@ -192,3 +192,25 @@ def test_the_timeline_follows_the_explorer(notebook):
         expect(nb.run(5).locator("svg circle")).to_have_count(4 * 12)
         for index in range(2, 6):
             nb.photograph(f"tuning-{index}", nb.output(index))
+
+
+def test_export_follows_the_page(notebook):
+    def act(index, *commands):
+        nb.page.evaluate("i => {jupyterapp.shell.currentWidget.content.activeCellIndex = i}", index)
+        for command in commands:
+            nb.page.evaluate("name => jupyterapp.commands.execute(`notebook:${name}`)", command)
+
+    start = "%load_ext ddp_notebook\n%ddp start -n 1 --device cpu"
+    cells = [start, *(f"%%ddp\nword = '{word}'" for word in ("a", "b", "raw", "gone", "c"))]
+    with notebook("export", [*cells, "%ddp export moved.py"]) as nb:
+        for index in range(len(cells)):
+            nb.run(index)
+        act(4, "delete-cell")
+        act(3, "change-cell-to-raw")
+        act(1, "move-cell-down")
+        nb.save()
+        nb.page.reload()
+        nb.wait_until_idle()
+        act(5, "run-cell")
+        expect(nb.output(4)).to_contain_text("are from export.ipynb")
+        assert re.findall(r"word = '(\w+)'", (nb.path.parent / "moved.py").read_text()) == [*"bac"]
