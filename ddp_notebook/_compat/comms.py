@@ -16,6 +16,7 @@ def divert(publish: Publish) -> None:
     def send(
         comm: Any, kind: str, data: Any = None, metadata: Any = None, buffers: Any = None, **_: Any
     ) -> None:
+        comm.kernel = Kernel.instance()  # ipywidgets sends no update over a comm that has none
         publish(comm.target_name, comm.comm_id, kind, data, buffers)
 
     module: Any = ipykernel.comm.comm

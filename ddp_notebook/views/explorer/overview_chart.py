@@ -83,8 +83,8 @@ def _cut(x: float, is_break: bool, crowded: bool) -> Iterator[Mark]:
     line = zigzag if is_break and not crowded else zigzag[::22]
     if is_break or not crowded:
         yield Mark("line", line, RED if is_break else GREY, "", "", {**style, "data-anchored": ""})
-    text, priority = ("graph break", 2) if is_break else ("cut", 30)
-    yield Mark("middle", [(x, SPLITS_Y - 25)], "", text, "", style, priority=priority)
+        text, priority = ("graph break", 2) if is_break else ("cut", 30)
+        yield Mark("middle", [(x, SPLITS_Y - 25)], "", text, "", style, priority=priority)
 
 
 def _ruler(ruler: Ruler) -> Iterator[Mark]:

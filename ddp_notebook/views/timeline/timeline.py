@@ -1,5 +1,6 @@
 """The timeline of one step, with a row for each rank, and the chart of every step's length."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from ddp_notebook.records.profiles import Overlap, Span, StepTrace
@@ -12,7 +13,7 @@ _COLOURS |= {"all_reduce": GREEN, "collective": "#b59b3c", "optimizer": "#9b6fd6
 _KEY = "Above: compute. Below: communication, underlined in orange where no backward hides it. "
 _KEY += "Click a bucket or a split for its parameters."
 _LEFT, _WIDTH, _TRACK, _ROW = 56, 940, 17, 64  # pixels
-_TICKS = 64
+_FEWEST_TICKS = 16
 
 
 def label(span: Span) -> str:
@@ -51,7 +52,8 @@ def chart(
         for start, end in _exposed(step):
             corners = [(start - shift, top + 3 * _TRACK), (end - shift, top + 3 * _TRACK + 4)]
             marks.append(Mark("box", corners, ORANGE, "", "", {"class": "exposed"}))
-    ticks = {total * n / _TICKS: f"{total * n / _TICKS:.4g} ms" for n in range(_TICKS + 1)}
+    unit = 10.0 ** math.floor(math.log10(total / _FEWEST_TICKS))
+    ticks = {unit * n: f"{unit * n:g} ms" for n in range(int(total / unit) + 1)}
     height, legend["exposed"] = len(steps) * _ROW, ORANGE
     frame = (0, total), (0, height), (_WIDTH, height + 18), (_LEFT, 0, 0, 18)
     return Chart(marks, *frame, "", ticks, rows, "ms", legend)

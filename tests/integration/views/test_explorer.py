@@ -204,8 +204,9 @@ graph = Graph(tuple(splits), tuple(nodes), inputs, caps=(4096, 4096))
 buckets = tuple(Bucket((n,), 4096) for n in reversed(names))
 parameters = tuple(Parameter(n, 'float32[1024]', 4096, 'reduced') for n in names)
 Splits({0: ModelSplits('wide', (graph,), buckets, parameters, (4096,), forwards=2)})"""
+# A row's name stays in view over whatever scrolls under it, and covers that.
 OVERPRINTED = """svg => {
-  const boxes = [...svg.querySelectorAll('text')]
+  const boxes = [...svg.querySelectorAll('text:not(.ddpn-row)')]
     .map(t => [t.textContent, t.getBoundingClientRect()])
     .filter(([, b]) => b.width);
   const meet = (a, b) => a.left < b.right - 1 && b.left < a.right - 1
