@@ -209,9 +209,15 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return isinstance(module, wrapper) or module._compiled_call_impl is not None
 
 
+def _context_of(compiled: Any) -> Any:
+    if isinstance(compiled, _module("eval_frame").OptimizedModule):
+        return compiled.dynamo_ctx
+    return inspect.getclosurevars(compiled._compiled_call_impl).nonlocals["self"]
+
+
 def backend_of(compiled: Any) -> Any:
-    """The backend, with its options, of a module that `torch.compile` returned."""
-    frames, callback = _module("eval_frame"), compiled.dynamo_ctx.callback
+    """The backend, with its options, of a module for which `is_compiled` is true."""
+    frames, callback = _module("eval_frame"), _context_of(compiled).callback
     if hasattr(frames, "innermost_backend"):
         return frames.innermost_backend(callback)
     return frames.innermost_fn(callback, "_torchdynamo_orig_backend")  # torch 2.10
@@ -220,7 +226,7 @@ def backend_of(compiled: Any) -> Any:
 def options_of(compiled: Any) -> dict[str, Any]:
     """`torch.compile`'s keywords that would make this module again. The backend has the mode."""
     options = {"backend": backend_of(compiled)}
-    context = compiled.dynamo_ctx
+    context = _context_of(compiled)
     options |= (
         {"dynamic": context._dynamic} if getattr(context, "_dynamic", None) is not None else {}
     )

@@ -70,8 +70,9 @@ def changed_keywords(ddp: Any) -> dict[str, Any]:
 
 
 def unportable_settings(ddp: Any) -> list[str]:
-    """The keywords that a wrapper was given, and does not remember well enough to hand on."""
-    return ["delay_all_reduce_named_params"] * bool(ddp._delay_all_reduce_params)
+    """What a wrapper was given, and does not remember well enough to hand on."""
+    lost = ["delay_all_reduce_named_params"] * bool(ddp._delay_all_reduce_params)
+    return lost + ["a load_state_dict pre-hook"] * bool(ddp._load_state_dict_pre_hooks)
 
 
 def comm_hooks(ddp: Any) -> list[tuple[Any, Any]]:
@@ -86,15 +87,20 @@ def steps_an_optimizer(hook: Any) -> bool:
 
 
 def has_hooks(ddp: Any) -> bool:
-    plain = ddp._forward_hooks or ddp._forward_pre_hooks or hasattr(ddp, "buffer_hook")
+    plain = any(_module_hooks(ddp).values()) or hasattr(ddp, "buffer_hook")
     return bool(plain or comm_hooks(ddp) or _builtin_hook(ddp) is not None)
 
 
+def _module_hooks(ddp: Any) -> dict[str, dict[int, Any]]:
+    kinds = ("_forward_", "_backward_", "_state_dict_", "_load_state_dict_post_")
+    return {name: v for name, v in vars(ddp).items() if name.startswith(kinds) and "hooks" in name}
+
+
 def copy_plain_hooks(old: Any, new: Any) -> None:
-    """Give a new wrapper the hooks that need no copy of a state: forward, buffer and built-in."""
-    for name, hooks in vars(old).items():
-        if name.startswith("_forward_") and "hooks" in name:
-            vars(new)[name].update(hooks)
+    """Give a new wrapper the hooks that need no copy of a state: module, buffer and built-in."""
+    for name, hooks in _module_hooks(old).items():
+        vars(new)[name].update(hooks)
+    new._is_full_backward_hook = old._is_full_backward_hook
     if hasattr(old, "buffer_hook"):
         new.buffer_hook = old.buffer_hook
     if (builtin := _builtin_hook(old)) is not None:

@@ -91,7 +91,6 @@ class Session:
         for rank, device in enumerate(plan.placement.devices):
             worker, host = rpc.workers[rank], plan.nodes[plan.node_of(rank)].name
             state = "busy" if worker.busy else "idle"
-            state += ", replaced and not synced" * (rank in new.incomplete)
             state = f"died: {ending(worker.exit_code)}" if worker.dead else state
             rows.append(RankStatus(rank, host, worker.pid, device, state, memory.get(rank)))
         notes, last = [*plan.notes, *new.reminder()], self.runner.last_cell

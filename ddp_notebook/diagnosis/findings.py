@@ -123,7 +123,7 @@ def _why_uncut(model: ModelSplits) -> str:
     if len(model.graphs) > 1 and len(model.buckets) > 1:
         return f"{text} The graph breaks divide backward instead, so buckets leave between them."
     if sum(bucket.bytes for bucket in model.buckets) < _SMALL_BYTES and len(model.buckets) < 3:
-        text += " Communication this small rarely matters."
+        return f"{text} Communication this small rarely matters."
     return f"{text} To overlap communication with backward, wrap with a smaller bucket_cap_mb."
 
 

@@ -42,6 +42,7 @@ class Entry:
     time: float = 0.0  # of its last run, on the clock that files' times are on
     deleted: float | None = None  # when the front end said so
     replaced_only: bool = False  # it ran on none but ranks that had replaced dead ones
+    unsynced_only: bool = False  # and none of them had been synced since
     notes: tuple[str, ...] = ()  # for the script's reader
 
     @property
@@ -81,8 +82,13 @@ class Journal:
     def clear(self) -> None:
         self._entries, self._earlier, self.pushed = {}, None, {}
 
-    def record(self, step: Step, replaced: Collection[int] = ()) -> None:
-        """Add a step of the running cell. The `replaced` ranks have taken dead ones' places."""
+    def record(
+        self, step: Step, replaced: Collection[int] = (), unsynced: Collection[int] = ()
+    ) -> None:
+        """Add a step of the running cell.
+
+        The `replaced` ranks have taken dead ones' places. The `unsynced` ones still lack variables.
+        """
         now, key = next(self._clock), self._cell_id or step.text
         self.pushed |= step.pushed
         replaced_only = bool(step.ranks) and all(rank in replaced for rank in step.ranks or ())
@@ -97,7 +103,9 @@ class Journal:
             first = earlier.first_run if earlier and earlier.runs else now
             runs = (earlier.runs if earlier else 0) + (step.ending != "raised")
             entry = Entry([step], now, first, runs, self._cell_id, (self._source,), time.time())
-            self._entries[key] = replace(entry, replaced_only=replaced_only)
+            entry.replaced_only = replaced_only
+            entry.unsynced_only = replaced_only and set(step.ranks or ()) <= set(unsynced)
+            self._entries[key] = entry
 
     def entries(self) -> list[Entry]:
         """The cells, in the order of their latest runs."""

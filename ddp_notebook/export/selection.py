@@ -7,6 +7,11 @@ from dataclasses import dataclass, field, replace
 from ddp_notebook.export import python
 from ddp_notebook.export.journal import Entry, Step
 
+_OUT_OF_ORDER = (
+    "since the save it ran before {}, which the file has above it. "
+    "If you have moved either, save and export again."
+)
+
 
 @dataclass(frozen=True)
 class SavedCell:
@@ -58,7 +63,11 @@ def from_notebook(
 ) -> Selection:
     """The notebook's cells in its order. What ran after `saved_at` is newer than the file."""
     found, chosen = matches(cells, entries), Selection()
-    for n in _on_the_present_ranks(cells, found):
+    present, above = _on_the_present_ranks(cells, found), None
+    for entry in dict.fromkeys(found.values()):
+        if all(found.get(n) is not entry for n in present):
+            chosen.leave_out(entry, "a cell that restarts or stops the ranks is below them")
+    for n in present:
         cell, entry = cells[n], found.get(n)
         if entry is None or not _ran_as(entry, cell):
             entry = _with_other_text(cell, entry, saved_at)
@@ -66,6 +75,10 @@ def from_notebook(
             entry = _noted(entry, "it was deleted or moved after the notebook was saved.")
         elif list(found.values()).count(entry) >= entry.runs:  # once for each cell with its text
             entry = replace(entry, runs=1)
+        if entry and entry.time > saved_at:
+            if above and above.last_run > entry.last_run:
+                entry = _noted(entry, _OUT_OF_ORDER.format(above.label))
+            above = entry
         if entry:
             _take(chosen, entry, entries)
     for entry in reversed([entry for entry in entries if entry not in found.values()]):
@@ -124,20 +137,25 @@ def _take(
     if entry.raised:
         chosen.leave_out(entry, "they raised")
     elif _is_repair(entry, entries):
-        chosen.leave_out(entry, "they only gave a replaced rank what the others had")
+        chosen.leave_out(entry, "they only defined on a replaced rank what other cells define")
     else:
+        if entry.replaced_only:
+            entry = _noted(entry, "it ran on a replaced rank alone. If it was a repair, remove it.")
         chosen.entries.insert(len(chosen.entries) if position is None else position, entry)
 
 
 def _is_repair(entry: Entry, entries: Sequence[Entry]) -> bool:
-    """Whether it ran on replaced ranks alone, and assigned only what other cells had assigned."""
+    """Whether it repeats another cell on replaced ranks, or defines again what they lacked."""
     if not entry.replaced_only:
         return False
     others = [each for each in entries if not (each.replaced_only or each.raised)]
     codes = {step.code.strip() for each in others for step in each.steps}
-    binds = _names(entry)[0]
-    repeats = all(step.code.strip() in codes for step in entry.steps)
-    return repeats or (bool(binds) and not binds.difference(*(_names(o)[0] for o in others)))
+    if all(step.code.strip() in codes for step in entry.steps):
+        return True
+    binds, needs = _names(entry)
+    extra = binds.difference(*(_names(other)[0] for other in others))
+    used = any(extra & _names(other)[1] for other in entries if other is not entry)
+    return entry.unsynced_only and extra < binds and not (used or binds & needs)
 
 
 def _names(entry: Entry) -> tuple[set[str], set[str]]:

@@ -260,8 +260,8 @@ class Commands:
             step.ending = "interrupted"
             raise
         finally:
-            replaced = _session().runner.replacements.ever if _running() else ()
-            self._journal.record(step, replaced)
+            new = _session().runner.replacements if _running() else None
+            self._journal.record(step, new.ever if new else (), new.incomplete if new else ())
 
 
 def _running() -> "dn.Cluster | None":

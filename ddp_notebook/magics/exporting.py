@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from ddp_notebook.cluster.config.placement import VISIBILITY
+from ddp_notebook.cluster.config.placement import CPU_RANKS, VISIBILITY
 from ddp_notebook.cluster.config.settings import checked
 from ddp_notebook.export import script, selection, torchrun
 from ddp_notebook.export.journal import Journal
@@ -113,7 +113,8 @@ def _hosts_asked_for(settings: Settings) -> list[Host]:
     gpus, hosts = settings.gpus or (), settings.hosts or (("", None),)
     variable = VISIBILITY.get(settings.device or "cuda", ("",))[-1]
     visible = {variable: ",".join(map(str, gpus))} if gpus else {}
-    each = (settings.n or 0) // len(hosts) or len(gpus) or "auto"
+    default = CPU_RANKS if settings.device == "cpu" and not settings.hosts else "auto"
+    each = (settings.n or 0) // len(hosts) or len(gpus) or default
     return [Host(name, n or each, visible) for name, n in hosts]
 
 

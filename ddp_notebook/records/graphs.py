@@ -99,7 +99,8 @@ class WrapLine:
     def text(self, keywords: str = "") -> str:
         """The line, with these keywords, as in ``text("bucket_cap_mb=2")``."""
         if not self.targets:
-            return f"# No variable holds this model. Where you wrap it, use wrap(…, {keywords})"
+            given = ["…", keywords]
+            return f"wrap({', '.join(filter(None, given))})  # in the code that makes this model"
         given = [self.targets[0], keywords, "keep_settings=True" * self.wrapped]
         call = f"{self.package or 'ddp_notebook'}.wrap({', '.join(filter(None, given))})"
         line = "import ddp_notebook; " * (not self.package) + " = ".join([*self.targets, call])

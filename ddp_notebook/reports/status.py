@@ -41,6 +41,8 @@ class Status(Report):
 
     def _parts(self) -> list[Part]:
         rows = [[r.rank, r.host, r.pid, r.device, _memory(r.memory), r.state] for r in self._ranks]
+        for rank in self._unsynced:
+            rows[rank][-1] = f"{rows[rank][-1]}, replaced and not synced"
         heading = ["rank", "host", "pid", "device", "memory", "state"]
         devices, hosts = [r.device for r in self._ranks], len({r.host for r in self._ranks})
         title = headline(devices, hosts, self._backend, self._reason)

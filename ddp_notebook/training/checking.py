@@ -1,6 +1,7 @@
 """`check`: whether the compiled model computes what the eager one does."""
 
 import math
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from ddp_notebook._compat import dynamo, features, torch_nn
 from ddp_notebook.records.trials import Difference
 from ddp_notebook.reports.check import Check
-from ddp_notebook.training import split_records, watching
+from ddp_notebook.training import lines, split_records, watching
 from ddp_notebook.training.trial_runs import Step, Trials, stance
 from ddp_notebook.views.explorer import flows
 
@@ -45,7 +46,7 @@ def check(model: torch.nn.Module, step: Step) -> Check:
     Example:
         >>> assert check(model, lambda m: loss_fn(m(x), y))
     """
-    with Trials("check", model, step) as trials:
+    with Trials("check", lines.as_called(model, sys._getframe(1).f_globals), step) as trials:
         eager = _run(trials, False)
 
         def differences(compile: Any) -> tuple[list[Difference], _Run]:

@@ -1,6 +1,7 @@
 """Searches the user's variables for what they hold, without running any of the user's code."""
 
 import contextlib
+import re
 import types
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,7 @@ from ddp_notebook._compat import torch_nn
 _DEPTH = 6
 _OBJECTS = 3000  # under one variable
 _MEMBERS = 256  # a longer container is data
+_PATH = re.compile(r"""\w+(\.(?!\d)\w+|\[(-?\d+|'[^']*'|"[^"]*")\])*""")  # that is valid Python
 _SKIPPED = (int, float, str, bytes, bool, type(None), torch.Tensor, torch.nn.Parameter)
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
 _NOT_ENTERED: tuple[type, ...] = (type, types.ModuleType, BaseException, torch.utils.data.Dataset)
@@ -60,10 +62,12 @@ def holders(variables: Mapping[str, Any]) -> Iterator[tuple[str, bool, Any]]:
     for path, holder in walk(variables):
         hidden = type(holder) is types.FunctionType or issubclass(type(holder), set | frozenset)
         unspoken += [f"{path}.", f"{path}["] * hidden
-        fixed = issubclass(type(holder), tuple | types.MethodType)
+        frozen = getattr(getattr(type(holder), "__dataclass_params__", None), "frozen", False)
+        fixed = frozen or issubclass(type(holder), tuple | types.MethodType)
         for suffix, value in _members(holder):
             whole = path + suffix
-            yield whole, not (fixed or "[#" in whole or whole.startswith(tuple(unspoken))), value
+            spoken = bool(_PATH.fullmatch(whole)) and not whole.startswith(tuple(unspoken))
+            yield whole, spoken and not fixed, value
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -85,7 +89,9 @@ def slots(value: Any) -> Iterator[tuple[str, Any, Any]]:
 
 def _members(value: Any) -> list[tuple[str, Any]]:
     kind = type(value)
-    if issubclass(kind, _NOT_ENTERED):
+    if issubclass(kind, _NOT_ENTERED) or any(
+        k.__name__ == "InteractiveShell" for k in kind.__mro__
+    ):
         return []
     if issubclass(kind, torch.nn.Module):
         return _module_members(value)
@@ -120,5 +126,13 @@ def _module_members(module: torch.nn.Module) -> list[tuple[str, Any]]:
     elif issubclass(type(module), torch.nn.ModuleDict) or any(
         isinstance(each, DistributedDataParallel) for each in torch_nn.submodules([module])
     ):
-        found += [(f".{name}", item) for name, item in children.items()]
+        found += [(_child_path(module, name), item) for name, item in children.items()]
     return found
+
+
+def _child_path(module: torch.nn.Module, name: str) -> str:
+    if name.isidentifier():
+        return f".{name}"
+    if issubclass(type(module), torch.nn.Sequential):
+        return f"[{list(torch_nn.children(module) or ()).index(name)}]"
+    return f"[{name!r}]" if issubclass(type(module), torch.nn.ModuleDict) else f".{name}"

@@ -39,7 +39,8 @@ def tune(model: torch.nn.Module, step: Step, *, caps: Iterable[float] | None = N
     Example:
         >>> model = wrap(model, **tune(model, lambda m: loss_fn(m(x), y), caps=[5, 25]).best)
     """
-    with Trials("tune", model, step) as trials:
+    caller = sys._getframe(1)
+    with Trials("tune", lines.as_called(model, caller.f_globals), step) as trials:
         ways = _ways(trials, caps)
         quiet = dist.get_rank(trials.group) != 0
         progress = trials.enter_context(
@@ -73,8 +74,7 @@ def tune(model: torch.nn.Module, step: Step, *, caps: Iterable[float] | None = N
         by_rank = trials.gathered(seconds)
     # A round takes as long as its slowest rank.
     rounds = (tuple(map(max, zip(*each, strict=True))) for each in zip(*by_rank, strict=True))
-    caller, own = sys._getframe(1), trials.settings
-    line = lines.wrap_line(model, caller.f_globals)
+    own, line = trials.settings, lines.wrap_line(model, caller.f_globals)
     if not line.targets:
         line = lines.wrap_line(model, {**caller.f_globals, **caller.f_locals})
     # Hooks and a group are not among the ways' keywords.

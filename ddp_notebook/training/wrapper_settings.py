@@ -31,8 +31,7 @@ class WrapperSettings:
         if is_ours(ddp):
             return cls(ddp, dict(vars(ddp)["_compile_options"]))
         layers = (m for m in (model, ddp, getattr(ddp, "module", None)) if m is not None)
-        compiled = (m for m in layers if torch_nn.uncompiled(m) is not m)
-        return cls(ddp, next(map(dynamo.options_of, compiled), {}))
+        return cls(ddp, next(map(dynamo.options_of, filter(dynamo.is_compiled, layers)), {}))
 
     @property
     def switches(self) -> dict[str, Any]:

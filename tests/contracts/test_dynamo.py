@@ -156,6 +156,8 @@ def test_the_profiler_names_its_events_as_we_expect(ddp, restore, monkeypatch):
 def test_a_compiled_module_gives_its_options(restore):
     options = dynamo.options_of(torch.compile(nn.Linear(1, 1), backend="eager", dynamic=True))
     assert options["dynamic"] is True
+    (in_place := nn.Linear(1, 1)).compile(backend="eager", dynamic=True)
+    assert dynamo.options_of(in_place) == options
     assert torch.compile(lambda x: x + 1, **options)(torch.ones(1)) == 2
 
 

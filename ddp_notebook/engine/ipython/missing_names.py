@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import dis
 import linecache
 import traceback
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from typing import Any
 
 from ddp_notebook import global_names
 from ddp_notebook.records.jobs import CELL_FILE
+
+_STORES = ("STORE_NAME", "STORE_GLOBAL")
 
 
 def missing_names(error: BaseException) -> tuple[str, ...]:
@@ -23,7 +26,8 @@ def missing_names(error: BaseException) -> tuple[str, ...]:
         cell = compile("".join(source), "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     except SyntaxError:  # IPython compiles statement by statement, and had not come that far
         cell = frames[0].f_code
-    own = set(cell.co_names).difference(names := global_names.needed(cell))
+    names = global_names.needed(cell)
+    own = {each.argval for each in dis.get_instructions(cell) if each.opname.startswith(_STORES)}
     pieces = [frame.f_code for frame in frames[1:]]
     for name in names:  # it grows
         pieces += _code_of(namespace.get(name), namespace)

@@ -56,6 +56,9 @@ def sliders_line(pair, name, cap):
         ("trainer = types.SimpleNamespace(model={wrap})", "trainer.model", "trainer.model"),
         ("runs = {{'a': [{wrap}]}}", "runs['a'][0]", "runs['a'][0]"),
         ("ddp = DDP(Net(), **OWN); fast = torch.compile(ddp, backend=backend)", "ddp", "fast"),
+        ("pipe = nn.Sequential(nn.Identity(), {wrap})", "pipe[1]", "pipe[1]"),
+        ("nets = nn.ModuleDict({{'gen-a': {wrap}}})", "nets['gen-a']", "nets['gen-a']"),
+        ("own = DDP(Net(), **OWN); own.compile(backend=backend)", "own", "own"),
         ("inside = DDP(torch.compile(Net(), backend=backend), **OWN)", "inside", "inside"),
     ],
 )
@@ -90,7 +93,8 @@ seen.clear(); tuned = ddp_notebook.tune(holder.m, step, caps=numpy.array([1.0]))
 assert 'hooked' in seen and state['calls'] == calls
 if rank == 0: print(tuned)""")
     assert "compiled, 1 MiB" in cell.text
-    pair.ddp(re.search(r"holder\.m = .*", cell.text)[0])
+    pair.ddp(re.search(r"holder\.m = ddp_notebook.*", cell.text)[0])
+    assert "get_ipython" not in cell.text
     cap, eager = pair.values("(tuned.best['bucket_cap_mb'], tuned.best['compile'] is False)")[0]
     assert pair.values("settings(holder.m)")[0] == (
         ["compiled", "hooked"][eager:],
@@ -119,3 +123,16 @@ locked = ddp_notebook.wrap(Net(), compile={'backend': backend})
 locked.register_comm_hook({'calls': 0, 'lock': threading.Lock()}, hook)
 ddp_notebook.check(locked, step)""")
     assert "The copies ran without the communication hook hook" in cell.text
+
+
+def test_a_wrapper_that_is_compiled_from_outside_keeps_its_backend_and_module_hooks(pair):
+    pair.ddp("""
+import dataclasses
+plain = DDP(Net()); outer = torch.compile(plain, backend=backend)
+frozen = dataclasses.make_dataclass('Run', ['model'], frozen=True)(outer)
+seen.clear(); assert ddp_notebook.check(plain, step) and 'compiled' in seen
+settings(outer); plain.register_state_dict_post_hook(lambda m, saved, *_: saved.update(mark=1));""")
+    line = sliders_line(pair, "plain", 1)
+    assert line.endswith("# then make frozen.model again")
+    pair.ddp(line)
+    assert pair.values("outer.state_dict()['mark']") == [1, 1]

@@ -18,10 +18,11 @@ class Notebook:
     def __init__(self, folder, capsys):
         self.folder, self.capsys, self.journal = folder, capsys, Journal()
 
-    def run(self, cell_id, code, ranks=None, deleted=(), replaced=()):
+    def run(self, cell_id, code, ranks=None, deleted=(), replaced=(), synced=False):
+        unsynced = () if synced else replaced
         flag = f" --ranks {ranks[0]}" if ranks else ""
         self.journal.begin_cell(cell_id, deleted, f"%%ddp{flag}\n{code}")
-        self.journal.record(Step(cell_id, code, ranks, ending="finished"), replaced)
+        self.journal.record(Step(cell_id, code, ranks, ending="finished"), replaced, unsynced)
 
     def save(self, age=-1, **cells):
         """A cell's text gets a %%ddp line unless it has a magic. One named raw is a Raw cell."""
@@ -97,7 +98,38 @@ def test_the_repair_of_a_replaced_rank_is_not_the_program(nb, saved):
     statements, said = nb.export()
     assert statements[0] == "lr = 0.1"
     assert statements[-3:] == ["w = lr", "if torch.distributed.get_rank() == 1:", "    mine = w"]
-    assert "what the others had: copy." in said
+    assert "what other cells define: copy." in said
+    assert "own: it ran on a replaced rank alone" in said
+
+
+@pytest.mark.parametrize(
+    ("code", "synced", "kept"),
+    [
+        ("from math import pi; w = pi", False, False),
+        ("w = w * 2", False, True),
+        ("w = 3", True, True),
+        ("w = lr", True, False),
+    ],
+)
+def test_work_on_a_replaced_rank_is_kept_and_marked(nb, code, synced, kept):
+    nb.run("late", code, ranks=(0,), replaced=[0], synced=synced)
+    statements, said = nb.export()
+    assert (f"    {code}" in statements, "late: it ran on a replaced" in said) == (kept, kept)
+
+
+def test_cells_that_were_swapped_and_run_since_the_save_are_marked(nb):
+    nb.save(age=60, first="lr = 0.1", second="lr = 0.2", train="w = lr")
+    for cell_id, code in {"second": "lr = 0.2", "first": "lr = 0.1", "train": "w = lr"}.items():
+        nb.run(cell_id, code, deleted=["raw"])
+    assert "second: since the save it ran before first" in nb.export()[1]
+    nb.save(second="lr = 0.2", first="lr = 0.1", train="w = lr")
+    statements, said = nb.export()
+    assert (statements, "since the save" in said) == (["lr = 0.2", "lr = 0.1", "w = lr"], False)
+
+
+def test_a_cell_above_a_restart_is_named(nb):
+    nb.save(first="lr = 0.1", scratch="%ddp restart", train="w = lr")
+    assert "restarts or stops the ranks is below them: first." in nb.export()[1]
 
 
 def test_without_a_file_it_says_so_and_the_advice_works(nb):
