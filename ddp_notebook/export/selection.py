@@ -64,9 +64,9 @@ def from_notebook(
     """The notebook's cells in its order. What ran after `saved_at` is newer than the file."""
     found, chosen = matches(cells, entries), Selection()
     present, above = _on_the_present_ranks(cells, found), None
-    for entry in dict.fromkeys(found.values()):
-        if all(found.get(n) is not entry for n in present):
-            chosen.leave_out(entry, "a cell that restarts or stops the ranks is below them")
+    for ran in dict.fromkeys(found.values()):
+        if all(found.get(n) is not ran for n in present):
+            chosen.leave_out(ran, "a cell that restarts or stops the ranks is below them")
     for n in present:
         cell, entry = cells[n], found.get(n)
         if entry is None or not _ran_as(entry, cell):

@@ -18,7 +18,7 @@ def as_called(model: torch.nn.Module, variables: Mapping[str, Any]) -> torch.nn.
     """The `torch.compile` of this model's wrapper if a variable holds one, and else the model."""
     if not isinstance(model, torch.nn.Module) or torch_nn.uncompiled(model) is not model:
         return model
-    held = (value for _, _, value in _holders(model, variables)[1])
+    held: list[torch.nn.Module] = [value for _, _, value in _holders(model, variables)[1]]
     return next((value for value in held if torch_nn.uncompiled(value) is not value), model)
 
 

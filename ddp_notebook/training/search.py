@@ -89,9 +89,8 @@ def slots(value: Any) -> Iterator[tuple[str, Any, Any]]:
 
 def _members(value: Any) -> list[tuple[str, Any]]:
     kind = type(value)
-    if issubclass(kind, _NOT_ENTERED) or any(
-        k.__name__ == "InteractiveShell" for k in kind.__mro__
-    ):
+    # IPython's shell holds the variables themselves.
+    if issubclass(kind, _NOT_ENTERED) or "InteractiveShell" in (k.__name__ for k in kind.__mro__):
         return []
     if issubclass(kind, torch.nn.Module):
         return _module_members(value)
