@@ -142,13 +142,9 @@ def test_each_output_in_a_frame_of_its_own(saved, page, theme):
     style = f"--colab-primary-text-color:{text};--colab-primary-surface-color:{paper};"
     style += f"color:{text};background:{paper};font-family:sans-serif"
     cells = nbformat.read(saved, 4).cells
-    for index, mark, check in [
-        (1, "data-packed", see_the_timeline),
-        (3, "data-packed", use_the_explorer),
-        (4, "data-packed", use_the_grid),
-    ]:
+    for index, check in [(1, see_the_timeline), (3, use_the_explorer), (4, use_the_grid)]:
         pieces = [each.get("data", {}).get("text/html", "") for each in cells[index].outputs]
-        [html] = [piece for piece in pieces if mark in piece]
+        html = next(piece for piece in pieces if "data-packed" in piece)
         page.set_content('<iframe sandbox="allow-scripts" width=1000 height=690></iframe>')
         document = f'<!doctype html><body style="{style}">{html}'
         page.locator("iframe").evaluate("(frame, text) => { frame.srcdoc = text }", document)

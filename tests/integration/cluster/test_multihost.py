@@ -143,6 +143,7 @@ def test_a_host_that_crashes_is_started_again(four, network):
     follow_the_report(four, cell.traceback)
 
 
+@pytest.mark.slow
 def test_a_cut_link_gives_a_verdict_and_the_work_is_kept(four, network):
     code = "%%ddp\nkept = rank\ndist.barrier(); print('ready')\nwhile True: dist.barrier()"
     cell = four.begin(code).wait_for("ready")

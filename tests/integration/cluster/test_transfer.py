@@ -222,6 +222,7 @@ def test_odd_tensors_survive_and_are_each_ranks_own(pair):
         assert odd['array'].flags.writeable""")
 
 
+@pytest.mark.slow
 def test_a_value_over_four_gibibytes_with_progress_and_an_interrupt(pair):
     if psutil.virtual_memory().available < 12 << 30:
         pytest.skip("needs 12 GiB of free memory")

@@ -71,6 +71,7 @@ def test_log_in_a_compiled_step_in_a_failing_cell_and_with_bad_values(pair):
         assert words in pair.fail(f"%%ddp\ndn.log({given_})").traceback
 
 
+@pytest.mark.slow
 def test_a_million_steps_stay_small(pair):
     cell = pair.ddp("for step in range(1_000_000): dn.log(loss=step)", "--ranks 0")
     loss = pair.value("_dn.current().metrics().to_dict()['loss']")

@@ -15,6 +15,7 @@ def run(name, folder=EXAMPLES):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_quickstart():
     text = run("quickstart.ipynb")
     losses = [float(loss) for loss in re.findall(r"^epoch \d: loss (\S+)$", text, re.MULTILINE)]
@@ -32,6 +33,7 @@ def test_the_readmes_first_example_runs_as_pasted(kernel):
     assert "model: 2 splits, 2 buckets" in cells[1].text
 
 
+@pytest.mark.slow
 def test_debugging():
     text = run("debugging.ipynb")
     assert text.count("RankError") == 4
@@ -40,6 +42,7 @@ def test_debugging():
     assert "have diverged" in text
 
 
+@pytest.mark.slow
 def test_splits():
     text = run("splits.ipynb")
     assert re.search(r"^stock: .*\(misaligned\)$", text, re.MULTILINE)
@@ -47,6 +50,7 @@ def test_splits():
     assert "(graph-break)" in text
 
 
+@pytest.mark.slow
 def test_to_script(tmp_path):
     shutil.copy(EXAMPLES / "to_script.ipynb", tmp_path)
     text = run("to_script.ipynb", tmp_path)
@@ -55,6 +59,7 @@ def test_to_script(tmp_path):
     assert pulled == on_rank == under_torchrun
 
 
+@pytest.mark.slow
 def test_finetune(monkeypatch):
     monkeypatch.setenv("STEPS", "6")
     text = run("finetune.ipynb")

@@ -8,6 +8,7 @@ from faults import gpus
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     command = [sys.executable, BENCHMARKS / "soak.py", "--faults", "30", "--ranks", "3"]
     assert "30 faults passed" in subprocess.check_output(command, text=True)

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[3]
 PROGRAM = """\
 from ddp_notebook.cluster.execution.runner import Runner
@@ -33,6 +35,7 @@ def caller(rpc: RpcClient, runner: Runner) -> None:
 """
 
 
+@pytest.mark.slow
 def test_mypy_rejects_each_wrong_request_and_no_right_one(tmp_path):
     (program := tmp_path / "program.py").write_text(PROGRAM)
     command = [sys.executable, "-m", "mypy", "--cache-dir", tmp_path / "cache", program]

@@ -215,6 +215,7 @@ def test_wrap_lines_splits_up_with_buckets(pair, arguments, expected):
     assert [set(s["params"]) for s in splits] == [set(b["params"]) for b in found["buckets"]]
 
 
+@pytest.mark.slow
 def test_wrapping_again_and_again(pair):
     pair.ddp("""
 other = torch.compile(DDP(Broken()), **QUICK); steps(other)

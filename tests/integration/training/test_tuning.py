@@ -161,6 +161,7 @@ def test_check_blames_a_step_that_changes_and_refuses_a_wrong_one(two):
         assert words in two.fail(f"%%ddp\ndn.{call}").traceback
 
 
+@pytest.mark.slow
 def test_check_passes_bert_with_dropout_under_inductor_in_one_process():
     code = """
 import torch, transformers as t, ddp_notebook as dn

@@ -177,6 +177,7 @@ def test_comforts(notebook):
             nb.photograph(f"comforts-{index}", nb.output(index))
 
 
+@pytest.mark.slow
 def test_the_timeline_follows_the_explorer(notebook):
     example = nbformat.read(Path(__file__).parents[3] / "examples" / "tuning.ipynb", 4)
     cells = [cell.source for cell in example.cells if cell.cell_type == "code"]
