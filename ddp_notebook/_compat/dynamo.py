@@ -178,6 +178,16 @@ def cause_of(error: BaseException) -> tuple[BaseException, list[traceback.FrameS
     return getattr(cause, "inner_exception", cause), traced
 
 
+def sizes_in(error: BaseException) -> dict[str, int]:
+    """The value in this call of each symbol, such as "s27", in the error's fake tensors' shapes."""
+    fake, sizes = torch._subclasses.FakeTensor, {}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        for tensor in (value for value in list(frame.f_locals.values()) if type(value) is fake):
+            symbols = (size.node for size in tensor.shape if isinstance(size, torch.SymInt))
+            sizes |= {str(node.expr): node.hint for node in symbols if node.hint is not None}
+    return sizes
+
+
 def quieten_fake_tensor_errors() -> None:
     """Stop a traceback from being logged when an operation refuses fake tensors. It is raised."""
     logging.getLogger("torch._subclasses.fake_tensor").addFilter(

@@ -1,6 +1,6 @@
 """Compares a model's replicas, and chooses the rank to copy from if a fault made them differ."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from ddp_notebook.diagnosis import hints
@@ -96,6 +96,19 @@ def divergence(name: str, replicas: Replicas, *, unfinished: bool = False) -> st
         f"The replicas of {name} have diverged: {parameter} on {ranks_text(unequal[parameter])} is "
         f"not what it is on rank {first}. {cause} {advice} %ddp sync --from {furthest}"
     )
+
+
+def untrained(replicas: Iterable[Replica]) -> list[str]:
+    """A warning for unfrozen parameters that no step moved: a compiled graph still skips them."""
+    idle = {
+        name: change
+        for each in replicas
+        if each.steps and each.sums != each.sums_before
+        for name, change in each.changes.items()
+        if change == "unfrozen" and each.sums.get(name) == each.sums_before.get(name)
+    }
+    text = "These parameters did not train: {} An optimizer must have them, too."
+    return [text.format(hints.wrap_again(idle))] if idle else []
 
 
 def _differences(sums: Mapping[int, Mapping[str, int]]) -> dict[str, list[int]]:

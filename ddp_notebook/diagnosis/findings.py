@@ -28,6 +28,11 @@ def findings(
         found.append(
             Finding("ranks-differ", f"{text} Look for a branch on the rank or on its data.")
         )
+    if unfrozen := [each.name for each in model.parameters if each.since == "unfrozen"]:
+        text = f"{unfrozen[0]}{f' and {len(unfrozen) - 1} more' * (len(unfrozen) > 1)} became "
+        text += "trainable after the model was wrapped. DDP does not average such gradients, and "
+        text += f"a graph that was compiled earlier may not compute them. To mend it, {_run(model)}"
+        found.append(Finding("unfrozen", text))
     if not model.final:
         text = "The buckets are provisional: the reducer settles them in the second training step."
         found.append(Finding("provisional", f"{text} Run two steps, then look again."))

@@ -58,6 +58,8 @@ def export(
     _write(path, made.text, force=force)
     lines = f" {commands[0]}" if len(commands) == 1 else "\n  ".join(["", *commands])
     print(f"Wrote {count(len(chosen.entries), 'cell')} to {file}. Run it with:{lines}")
+    if settings.env:  # their values may be secrets
+        print(f"Set {', '.join(settings.env)} for that command too, as --env did for the ranks.")
     print(origin)
     for reason, labels in chosen.left_out.items():
         print(f"Left out, since {reason}: {', '.join(labels)}.")

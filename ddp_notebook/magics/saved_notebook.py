@@ -18,6 +18,7 @@ from ddp_notebook.magics.auto import is_plain
 from ddp_notebook.records.errors import ArgumentError
 
 _LINE_MAGIC = re.compile(r"^\s*%ddp +(\w+)(.*)", re.MULTILINE)
+_TIMING = re.compile(r"\A(\s*%%(time|capture)\b.*\n)+")  # they run the cell magic under them
 
 
 def named_by_front_end(shell: InteractiveShell) -> Path | None:
@@ -56,7 +57,7 @@ class SavedNotebook:
         ]
 
     def _cell(self, label: str, cell_id: str | None, source: str) -> SavedCell:
-        head, _, code = source.lstrip().partition("\n")
+        head, _, code = _TIMING.sub("", source).lstrip().partition("\n")
         if head.split()[:1] == ["%%ddp"]:
             return SavedCell(cell_id, source, [self._on_ranks(label, head, code)])
         if self._auto and is_plain(source):

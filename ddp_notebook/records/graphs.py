@@ -95,6 +95,7 @@ class WrapLine:
     package: str = "ddp_notebook"  # the variable that holds this package, if one does
     wrapped: bool = False  # so it has settings to keep
     fixed: tuple[str, ...] = ()  # they hold it too, and cannot be assigned to
+    renames: bool = False  # its state_dict keys have torch.compile's prefix, which wrap's lack
 
     def text(self, keywords: str = "") -> str:
         """The line, with these keywords, as in ``text("bucket_cap_mb=2")``."""
@@ -104,7 +105,9 @@ class WrapLine:
         given = [self.targets[0], keywords, "keep_settings=True" * self.wrapped]
         call = f"{self.package or 'ddp_notebook'}.wrap({', '.join(filter(None, given))})"
         line = "import ddp_notebook; " * (not self.package) + " = ".join([*self.targets, call])
-        return line + f"  # then make {', '.join(self.fixed)} again" * bool(self.fixed)
+        notes = ["state_dict keys lose _orig_mod."] * self.renames
+        notes += [f"then make {', '.join(self.fixed)} again"] * bool(self.fixed)
+        return "  # ".join([line, *notes])
 
 
 @dataclass(frozen=True)

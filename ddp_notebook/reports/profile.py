@@ -92,15 +92,16 @@ class Profile(ChartReport):
 
     def _notes(self) -> Iterator[str]:
         overlap, measured = self._overlap, self._overlap.whole.step_ms
-        yield overlap.advice
         steps, later = overlap.later_steps, overlap.later_step_ms
-        if steps >= _FEW_STEPS and abs(later - measured) > _DIFFERENT * later:
-            why = (
-                "The profiler slows short steps."
-                if later < measured
-                else "Something that is rare, or starts later, slows them."
-            )
-            yield f"The cell's next {count(steps, 'step')} took {later:.1f} ms each. {why}"
+        differs = steps >= _FEW_STEPS and abs(later - measured) > _DIFFERENT * later
+        timed = f"The cell's next {count(steps, 'step')} took {later:.1f} ms each."
+        if differs and later > measured:
+            yield f"{timed} Something that is rare, or starts later, slows them."
+            yield f"In the steps that were measured: {overlap.advice}"
+            return
+        yield overlap.advice
+        if differs:
+            yield f"{timed} The profiler slows short steps."
 
     def _table(self) -> Table:
         rows: list[list[object]] = [["rank", *_COLUMNS]]

@@ -49,4 +49,6 @@ def wrap_line(model: torch.nn.Module, variables: Mapping[str, Any]) -> WrapLine:
     fixed = [path for path, assignable, _ in holders if wrapped and not assignable]
     package = sys.modules[_PACKAGE]
     aliases = sorted((name for name, v in _own(variables).items() if v is package), key=len)
-    return WrapLine(tuple(targets), next(iter(aliases), ""), wrapped, tuple(fixed))
+    held = [layer for _, _, value in holders for layer in (value, getattr(value, "module", None))]
+    renames = any(torch_nn.uncompiled(layer) is not layer for layer in held)
+    return WrapLine(tuple(targets), next(iter(aliases), ""), wrapped, tuple(fixed), renames)

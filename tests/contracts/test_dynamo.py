@@ -176,3 +176,7 @@ def test_an_error_while_tracing_has_its_cause_and_the_users_frames(restore, capl
     assert str(cause).startswith("a and b must have same reduction dim")
     assert "Traceback" not in caplog.text
     assert dynamo.cause_of(cause) is None
+    with pytest.raises(RuntimeError) as raised:
+        torch.compile(product, backend="eager", dynamic=True)(torch.ones(5, 7))
+    cause = dynamo.cause_of(raised.value)[0]
+    assert {size for name, size in dynamo.sizes_in(cause).items() if name in str(cause)} == {5, 7}

@@ -8,7 +8,7 @@ from ddp_notebook.cluster.rpc.client import RanksGone, RpcClient
 from ddp_notebook.cluster.rpc.waiting import GaveUp
 from ddp_notebook.diagnosis import companions, hints
 from ddp_notebook.diagnosis.companions import Ranks
-from ddp_notebook.diagnosis.divergence import RepairPlan, divergence, plan_repair
+from ddp_notebook.diagnosis.divergence import RepairPlan, divergence, plan_repair, untrained
 from ddp_notebook.diagnosis.matching import Counterparts, differing, match
 from ddp_notebook.records import requests
 from ddp_notebook.records.jobs import Outcome
@@ -45,7 +45,7 @@ class Repairer:
         if not any(outcome.trained for outcome in outcomes.values()):
             return []
         if not (self._failed or self._unreduced) and _replicas_agree(outcomes):
-            return []
+            return untrained(r for each in outcomes.values() for r in each.replicas.values())
         summaries = self._summarize(outcomes)
         groups = match({rank: summary.parts for rank, summary in summaries.items()})
         models = [(model, _replicas(model, summaries)) for model in groups]

@@ -111,6 +111,8 @@ def _while_compiling(
 ) -> Failure:
     """The cause first, and then the frames down to the line that Dynamo was tracing."""
     kind, message = type(cause).__name__, _shortened(str(cause).partition("\nfrom user code:")[0])
+    sizes = dynamo.sizes_in(cause)
+    message = re.sub(r"\bs\d+\b", lambda symbol: str(sizes.get(symbol[0], symbol[0])), message)
     stack = [*running, *(frame for frame in traced if not is_hidden(frame.filename))]
     shown = traceback.StackSummary.from_list(_folded(stack, keep_last=bool(traced)))
     frames = _with_cell_names(shown.format())

@@ -40,6 +40,12 @@ def test_a_wrong_shape(pair, making, cause, innermost):
     assert str(["width" if innermost == "step" else "self"]) in debugger.lines
 
 
+def test_a_wrong_shape_after_a_right_one_has_numbers_and_no_symbols(pair):
+    pair.ddp(f"{NET}\nmodel = dn.wrap(Net(), compile={{'backend': 'aot_eager'}})")
+    pair.ddp("step(model, 8).sum().backward()")
+    assert "[4, 5] X [8, 3]" in pair.fail("%%ddp\nstep(model, 5)").traceback
+
+
 def test_a_name_error_lists_all_that_the_notebook_has_and_push_says_what_it_sent(pair):
     pair.run("""import torch
 lr, data, scale, later, unused = 0.5, torch.ones(4, 3), 2, 'stale', 0

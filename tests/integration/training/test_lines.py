@@ -78,6 +78,7 @@ torch._dynamo.reset()
 stock = torch.compile(DDP(Net(), **OWN), backend='aot_eager'); settings(stock)""")
     [finding] = pair.value("_dn.current().splits('stock').to_dict()['findings']")
     assert finding["code"] == "misaligned"
+    assert finding["message"].endswith("# state_dict keys lose _orig_mod.")
     pair.ddp(finding["message"].partition("run: ")[2])
     assert pair.values("settings(stock)") == [([], 2, False, True)] * 2
     assert pair.value("_dn.current().splits('stock').to_dict()['findings']") == []
@@ -107,7 +108,7 @@ if rank == 0: print(tuned)""")
 def test_power_sgd_goes_on_with_other_buckets(pair):
     # Each model has one bucket when it compresses: with more, torch's hook deadlocks on Gloo.
     pair.ddp("""
-small = ddp_notebook.wrap(Net(), compile=False, bucket_cap_mb=25)
+small = ddp_notebook.wrap(Net(), compile={'backend': backend}, bucket_cap_mb=25)
 power = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
 small.register_comm_hook(power, powerSGD_hook.powerSGD_hook); settings(small); settings(small)
 before = len(power.error_dict[0]); small.module.layers[0].requires_grad_(False)""")

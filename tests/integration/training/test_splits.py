@@ -304,6 +304,21 @@ def test_a_layer_that_is_frozen_after_wrapping_is_marked_and_predicted(pair):
     assert sizes(predicted(data, 2)[0]) == sizes(report(pair)["graphs"][0]["splits"]) == [1, 2, 2]
 
 
+def test_a_layer_that_is_unfrozen_after_wrapping_trains_after_the_findings_line(pair):
+    pair.ddp("""net = MLP(); net.layers[0].requires_grad_(False)
+model = dn.wrap(net, compile=QUICK); steps(model); net.requires_grad_(True);""")
+    train = "steps(model); torch.optim.SGD(net.parameters()).step()"
+    said = pair.ddp(train).text
+    assert "layers.0.weight, layers.0.bias were unfrozen" in said
+    assert findings(pair)["unfrozen"].startswith("layers.0.weight and 1 more became trainable")
+    pair.ddp(
+        findings(pair)["unfrozen"].partition("run: ")[2] + "\nbefore = net.layers[0].bias.clone()"
+    )
+    assert "unfrozen" not in pair.ddp(train).text
+    assert pair.values("net.layers[0].bias.equal(before)") == [False] * 2
+    assert "unfrozen" not in findings(pair)
+
+
 def test_with_no_name_it_is_the_live_model(pair):
     making = "model = DDP(torch.compile(MLP(), **QUICK)); steps(model)"
     pair.ddp(f"import gc; gc.disable(); torch._dynamo.reset()\n{making}\nmodel.cycle = [model]")

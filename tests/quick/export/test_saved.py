@@ -155,12 +155,14 @@ def test_a_notebook_that_has_never_run(nb):
     nb.journal.clear()
     nb.save(
         old="gone = 1",
-        start="%ddp restart --hosts me@a:2,b:1 --gpus 1,3\n%ddp auto on",
+        start="%ddp restart --hosts me@a:2,b:1 --gpus 1,3 --env SCALE=3\n%ddp auto on",
         plain="# on the ranks\nx = 1",
+        timed="%%time\n%%ddp\nx += 1",
         local="%%local\ny = 1",
         end="%ddp stop",
     )
     statements, said = nb.export("n.ipynb")
-    assert statements == ["x = 1"]
+    assert statements == ["x = 1", "x += 1"]
+    assert "Set SCALE for that command too" in said
     line = "CUDA_VISIBLE_DEVICES=1,3 torchrun --nproc-per-node=1 --nnodes=2 --node-rank=1 "
     assert f"{line}--master-addr=a " in said
