@@ -180,7 +180,8 @@ def cause_of(error: BaseException) -> tuple[BaseException, list[traceback.FrameS
 
 def sizes_in(error: BaseException) -> dict[str, int]:
     """The value in this call of each symbol, such as "s27", in the error's fake tensors' shapes."""
-    fake, sizes = torch._subclasses.FakeTensor, {}
+    fake: Any = torch._subclasses.FakeTensor
+    sizes: dict[str, int] = {}
     for frame, _ in traceback.walk_tb(error.__traceback__):
         for tensor in (value for value in list(frame.f_locals.values()) if type(value) is fake):
             symbols = (size.node for size in tensor.shape if isinstance(size, torch.SymInt))
