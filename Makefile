@@ -23,7 +23,8 @@ NCCL_PARTS ?= $(GPU_PARTS) nccl_main t4 simulator soak
 # For test-gpu. Each part should take well under ten minutes.
 BUNDLE ?= .bundle
 BUNDLE_PYTHON ?= 3.12
-GPU_PARTS ?= gpu verdicts repair changed_models training_state deaths hints advice nccl_verdicts nccl_weights nccl_modes
+GPU_PARTS ?= gpu verdicts repair changed_models training_state deaths hints advice \
+	loaders mistakes sharded nccl_verdicts nccl_weights nccl_modes
 
 .PHONY: demo lab wheel test test-quick test-hosted test-nccl soak-nccl bundle test-gpu test-matrix bench lint
 
@@ -132,6 +133,7 @@ bench: $(READY)
 	PYTHONPATH="$(abspath $(VENV)/peers)" $(BIN)/python benchmarks/peers.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/explorer.py
+	$(BIN)/python benchmarks/compiles.py
 	if [ $$(id -u) = 0 ]; then $(BIN)/python benchmarks/overlap.py; else echo "overlap.py needs root"; fi
 
 node_modules: package.json

@@ -48,6 +48,7 @@ def build(kind, way, backend):
     return model
 """
 BACKEND = os.environ.get("BACKEND", "inductor")
+ROUNDS = int(os.environ.get("ROUNDS", 60))
 WAYS = ("wrap", "eager", "unsplit", "stock DDPOptimizer")
 
 
@@ -62,7 +63,7 @@ def model(kind: str) -> None:
         kernel.time(SETUP)
         kernel.time(f"%%ddp\nways = {{way: build({kind}, way, {BACKEND!r}) for way in {WAYS}}}")
         ways = {w: functools.partial(measure, kernel, f"steps(ways[{w!r}], 2)") for w in WAYS}
-        compare(f"A step of {kind}, {BACKEND}", ways, 8)
+        compare(f"A step of {kind}, {BACKEND}", ways, ROUNDS)
 
         def exposed() -> float:
             kernel.time("%%ddp --profile\nsteps(ways['wrap'], 5)")

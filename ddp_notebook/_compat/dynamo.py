@@ -11,7 +11,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
@@ -209,9 +209,28 @@ def present_compile() -> tuple[int, int, str]:
     return identity.frame_id or 0, identity.frame_compile_id or 0, str(reason or "")
 
 
-def has_compiled_code(function: Any) -> bool:
+def compiled_versions(function: Any) -> int:
+    """How many compiled versions of a function Dynamo has."""
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return bool(code and _module("eval_frame")._debug_get_cache_entry_list(code))
+    return len(_module("eval_frame")._debug_get_cache_entry_list(code)) if code else 0
+
+
+def forget_compiled_code() -> None:
+    """Have everything compile again. This does not import Dynamo."""
+    if "torch._dynamo.eval_frame" in sys.modules:
+        torch.compiler.reset()
+
+
+def config_hashes() -> tuple[bytes, bytes]:
+    """Digests of Dynamo's and Inductor's settings, on most of which no guard depends."""
+    return _module("config").get_hash(), import_module("torch._inductor.config").get_hash()
+
+
+def as_a_first_compile(options: Mapping[str, Any]) -> Any:
+    """A context in which a recompile does not make what has changed dynamic."""
+    if options.get("dynamic") is not None:
+        return contextlib.nullcontext()
+    return _module("config").patch(automatic_dynamic_shapes=False)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """What differs between IPython 7, which Colab and Kaggle have, and later versions."""
 
 import contextlib
+import importlib
 import tokenize
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -10,7 +11,7 @@ import IPython
 from IPython.core import completer, inputtransformer2
 from IPython.core.displayhook import DisplayHook
 
-from ddp_notebook.records.jobs import Completions
+from ddp_notebook.records.jobs import Autoreload, Completions
 
 # It gets a cell's code and the cursor's offset in it. None leaves the completion to IPython.
 Complete = Callable[[str, int], Completions | None]
@@ -101,6 +102,36 @@ def ends_with_semicolon(source: str) -> bool:
     history = SimpleNamespace(input_hist_parsed=[source])  # IPython 7 looks only there
     hook: Any = SimpleNamespace(shell=SimpleNamespace(history_manager=history))
     return bool(DisplayHook.quiet(hook))
+
+
+def autoreload_of(
+    shell: Any, times: dict[str, float], earlier: Autoreload | None = None
+) -> Autoreload:
+    """What `%autoreload` does in a shell. It updates `times`, to tell next what was reloaded."""
+    magics = shell and shell.magics_manager.registry.get("AutoreloadMagics")
+    if not magics:
+        return Autoreload()
+    own, reloaded = magics._reloader, dict(earlier.reloaded if earlier else {})
+    if own.modules_mtimes != times:
+        reloaded |= {name: t for name, t in own.modules_mtimes.items() if times.get(name, t) != t}
+        times.update(own.modules_mtimes)
+    return Autoreload(
+        everything=own.enabled and own.check_all,
+        chosen=frozenset(own.modules if own.enabled else ()),
+        skipped=frozenset(own.skip_modules),
+        adds_names=getattr(own, "autoload_obj", False),
+        reloaded=reloaded,
+    )
+
+
+def reload(module: ModuleType, old_objects: dict[Any, Any], shell: Any = None) -> None:
+    """Reload a module, and update its old classes, their objects and its old functions.
+
+    A `shell` gets the module's new names as variables, which needs IPython 8.
+    """
+    from IPython.extensions.autoreload import superreload
+
+    superreload(module, importlib.reload, old_objects, *filter(None, [shell]))
 
 
 def keep_code_names(shell: Any) -> None:

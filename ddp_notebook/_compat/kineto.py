@@ -15,6 +15,12 @@ _RUNTIMES = ("cu", "hip", "ur", "ze")
 COLLECTIVE, ALL_REDUCE, GLOO, STEP = "c10d::", "c10d::allreduce", "gloo:", "Optimizer.step#"
 
 
+def sharding_collective(event_name: str) -> str:
+    """The name of the collective, if the event is of a kind that FSDP issues."""
+    kinds = {"allgather_base": "all-gather", "reduce_scatter_base": "reduce-scatter"}
+    return next((name for part, name in kinds.items() if part in event_name), "")
+
+
 def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 

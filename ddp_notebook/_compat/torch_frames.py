@@ -31,6 +31,14 @@ def ddp_starting_forward(frame: FrameType) -> object:
     return frame.f_locals.get("self") if frame.f_code.co_name == "_pre_forward" else None
 
 
+def ddp_inputs(frame: FrameType | None) -> object:
+    """The arguments of the DDP forward that this frame is inside, or None."""
+    while frame and frame.f_code.co_name != "_run_ddp_forward":
+        frame = frame.f_back
+    own = frame.f_locals if frame else {}
+    return (own["inputs"], own["kwargs"]) if own.keys() >= {"inputs", "kwargs"} else None
+
+
 def is_unsafe_to_interrupt(stack: Sequence[CodeType]) -> bool:
     """Whether an exception now would leave an optimizer, a group or Dynamo half updated."""
     # Dynamo's frame switches global state, but stays on the stack while the user's code runs.

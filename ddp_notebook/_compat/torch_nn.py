@@ -11,7 +11,13 @@ from ddp_notebook._compat.patching import around
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
-LazyClass = Literal["DeviceMesh", "PowerSGDState", "ZeroRedundancyOptimizer", "_BaseDataLoaderIter"]
+LazyClass = Literal[
+    "DeviceMesh",
+    "FullyShardedDataParallel",
+    "PowerSGDState",
+    "ZeroRedundancyOptimizer",
+    "_BaseDataLoaderIter",
+]
 CUDNN_LAYERS = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
 
 around_storage_pickling = around(torch.UntypedStorage, "_write_file")
@@ -42,6 +48,17 @@ def is_instance(value: Any, name: LazyClass) -> bool:
 
 def is_shard(parameter: torch.Tensor) -> bool:
     return type(parameter).__name__ in ("DTensor", "FlatParameter", "ShardedTensor")
+
+
+def is_whole_parameter(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary parameter, and no shard of one, as the first FSDP's are."""
+    return type(tensor) is torch.nn.Parameter and not hasattr(tensor, "_fsdp_flattened")
+
+
+def global_hook_count() -> int:
+    """How many forward hooks are registered for all modules."""
+    module = torch.nn.modules.module
+    return len(module._global_forward_hooks) + len(module._global_forward_pre_hooks)
 
 
 def local_part(tensor: Any) -> Any:

@@ -20,6 +20,7 @@ from ddp_notebook.records import requests
 from ddp_notebook.records.errors import NOT_RUNNING, ArgumentError, ClusterError
 from ddp_notebook.records.jobs import Cell, Completions
 from ddp_notebook.records.launch import DEVICE_VARIABLE, Settings
+from ddp_notebook.records.profiles import Overlap
 from ddp_notebook.reports.metrics import Metrics
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.reports.profile import Profile
@@ -31,8 +32,8 @@ from ddp_notebook.views.output.presenters import presenter_for
 from ddp_notebook.views.words import ranks_text
 
 _NO_STEPS = (
-    "No step was profiled. The cell must run a DDP model's forward and backward, with no other "
-    "profiler on. A model's first step, and those that compile, are left out: run a few more."
+    "No step was profiled. The cell must run a DDP or FSDP2 model's forward and backward, with no "
+    "other profiler on. A model's first step, and those that compile, are left out: run a few more."
 )
 
 _READ_SECONDS = 120.0  # for a rank to read its profiler's events
@@ -174,7 +175,7 @@ class Cluster:
         first_line = config.integer(first_line, "first_line")
         cell, timeout = Cell(code, self._label(), first_line), config.seconds(timeout, "--timeout")
         work = requests.profile_cell(cell) if profile else requests.run_cell(cell)
-        model = None
+        measured = None
         if profile:
             self._profile = None
         try:
@@ -183,8 +184,9 @@ class Cluster:
             if profile:
                 self._show_profile(cell, chosen)
             raise
-        if profile and not (model := self._show_profile(cell, chosen)):
+        if profile and not (measured := self._show_profile(cell, chosen)):
             print(_NO_STEPS, file=sys.stderr)
+        model = measured.model if measured and not measured.sharded else None
         if model or any(outcome.compiled for outcome in outcomes.values()):
             with contextlib.suppress(ArgumentError, ClusterError):  # the cell itself has succeeded
                 self._splits(model, unnamed_too=True)._show_closed()  # noqa: SLF001
@@ -206,8 +208,8 @@ class Cluster:
     def pull(self, name: str, *, rank: int = 0) -> Any:
         """A copy of one `rank`'s variable `name`, as in `cluster.pull("model")`.
 
-        It is on the CPU, and has no DDP or compile wrappers. It raises ValueError if the variable
-        does not exist, is sharded or cannot be pickled.
+        It is whole, on the CPU, and has no DDP, FSDP or compile wrappers. It raises ValueError if
+        the variable does not exist or cannot be pickled.
         """
         return self.pull_many([name], rank=rank)[name]
 
@@ -221,7 +223,7 @@ class Cluster:
         # When no cell can run, the survivors' work can still be saved.
         rescue = session.runner.unfinished and rank in session.rpc.living
         rpc = session.rpc if rescue else session.ready()
-        return push_pull.pull(rpc, names, rank, side_thread=rescue)
+        return push_pull.pull(rpc, names, rank, None if rescue else session.runner.run)
 
     def gather(self, name: str) -> list[Any]:
         """What `pull` gives for `name`, from every rank in turn, as in `cluster.gather("loss")`."""
@@ -262,9 +264,12 @@ class Cluster:
             )
         return self._profile
 
-    def metrics(self) -> Metrics:
-        """The last cell's `log` values, even after `stop`: `cluster.metrics().plot()`."""
-        return Metrics(self._last.rpc.transcripts.metrics.read())
+    def metrics(self, run: str | None = None) -> Metrics:
+        """The values given to `log`, even after `stop`, as in `cluster.metrics().plot()`.
+
+        Those are all the named runs' and the last cell's, or only one `run`'s.
+        """
+        return Metrics(self._last.rpc.transcripts.metrics(), run)
 
     def status(self) -> Status:
         """The ranks, their memory and backend, and the last cell's outcome: `cluster.status()`."""
@@ -332,15 +337,15 @@ class Cluster:
         # A replacement rank, or one outside the model's group, does not have it.
         return Splits(calls.results_within(None) or calls.results())
 
-    def _show_profile(self, cell: Cell, ranks: Sequence[int]) -> str | None:
-        """Keep and show the steps that a cell measured. Returns their model's name, if any."""
+    def _show_profile(self, cell: Cell, ranks: Sequence[int]) -> Overlap | None:
+        """Keep and show the steps that a cell measured. Returns them, if there are any."""
         rpc = self._last.rpc
         free = [rank for rank in ranks if rank in rpc.living and not rpc.workers[rank].busy]
         taken = rpc.call_side(free, requests.take_profile(cell.label)).results_within(_READ_SECONDS)
         if found := overlap({rank: each for rank, each in taken.items() if each}):
             self._profile = Profile(found)
             show(self._profile)
-        return found.model if found else None
+        return found
 
     def _start(self, settings: Settings) -> None:
         global _current

@@ -56,7 +56,7 @@ class Session:
                 stop_others()
                 logs.write_to(workers.folder, "notebook")
                 _log.info("Starting %s", plan.headline)
-                follower = Follower(remote=bool(settings.launcher))
+                follower = self.follower = Follower(settings, rpc.transcripts.next_steps)
                 follower.started(range(len(plan.placement.devices)))
                 startup.launch(plan, workers, progress)
                 missing = rpc.call_main(rpc.ranks, requests.missing_features()).results().values()

@@ -21,8 +21,9 @@ def covered(spans: Iterable[Span]) -> float:
 
 
 def times_of(step: StepTrace) -> Times:
-    backward, reducing, others = step.of("backward"), step.of("all_reduce"), step.of("collective")
-    exposed = covered([*backward, *reducing]) - covered(backward)
+    reducing, others = step.of("all_reduce"), step.of("collective")
+    hiding = step.of("backward", *["forward"] * any(span.name for span in reducing))  # FSDP's
+    exposed = covered([*hiding, *reducing]) - covered(hiding)
     # A collective in forward, such as the broadcast of buffers, is waiting and not compute.
     working = [*step.of("forward", "backward", "optimizer"), *others]
     compute, busy = covered(working) - covered(others), covered([*working, *reducing])
@@ -62,6 +63,7 @@ def overlap(profiles: Mapping[int, RankProfile]) -> Overlap | None:
         parameters=parameters,
         later_steps=first.later_steps,
         later_step_ms=first.later_step_ms,
+        sharded=first.sharded,
     )
 
 
@@ -141,11 +143,15 @@ def _advice(profile: RankProfile, most_exposed: int, by_rank: Mapping[int, Times
         return f"The others wait for rank {straggler} for {wait:.0%} of the step: look at {cause}."
     if whole.waiting_ms > max(whole.outside_ms, _NOTABLE * whole.step_ms):
         if (others := whole.waiting_ms - whole.exposed_comm_ms) > whole.exposed_comm_ms:
+            own = "FSDP's" if profile.sharded else "DDP's all-reduces"
+            also = "gradient clipping" if profile.sharded else "broadcast_buffers"
             return (
-                f"Collectives other than DDP's all-reduces take {share(others)}: look at barriers, "
-                "at metrics that are reduced in every step, and at broadcast_buffers."
+                f"Collectives other than {own} take {share(others)}: look at barriers, "
+                f"at metrics that are reduced in every step, and at {also}."
             )
-        if len(profile.buckets) == 1 or len(profile.splits) == 1:
+        if profile.sharded:
+            cure = "try larger batches, or fully_shard(..., reshard_after_forward=False)"
+        elif len(profile.buckets) == 1 or len(profile.splits) == 1:
             cure = "it starts only when backward ends, so try a lower bucket_cap_mb, or tune()"
         else:
             cure = "try larger batches, accumulating under no_sync(), or a compression hook"
@@ -157,7 +163,8 @@ def _advice(profile: RankProfile, most_exposed: int, by_rank: Mapping[int, Times
             f"Work outside the model takes {share(whole.outside_ms)}: try more DataLoader "
             "workers, and less logging or evaluation between steps."
         )
+    buckets = not profile.sharded
     return (
         f"Compute limits the step, with only {share(whole.exposed_comm_ms)} spent on exposed "
-        "communication: try mixed precision, since other buckets will gain little."
+        f"communication: try mixed precision{', since other buckets will gain little' * buckets}."
     )

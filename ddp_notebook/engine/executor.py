@@ -7,7 +7,6 @@ import gc
 import logging
 import os
 import re
-import sys
 import threading
 import time
 import traceback
@@ -19,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from ddp_notebook._compat import torch_ddp, torch_frames
+from ddp_notebook.engine.catching_up import CatchingUp
 from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.distributed.rollback import Rollback
 from ddp_notebook.engine.interrupts import Aborted, Interrupts
@@ -27,13 +27,16 @@ from ddp_notebook.engine.ipython.console import Console
 from ddp_notebook.engine.ipython.missing_names import missing_names
 from ddp_notebook.engine.monitor.collectives import OperationTracker
 from ddp_notebook.engine.monitor.observer import Observer
+from ddp_notebook.engine.monitor.sharded_models import ShardedModels
 from ddp_notebook.engine.monitor.stream_hooks import nccl_aborts_by_itself
 from ddp_notebook.engine.state.progress import ProgressTracker
+from ddp_notebook.engine.state.samples import SampleTaker
 from ddp_notebook.engine.state.summarizing import Summarizer, unreduced_parameters
 from ddp_notebook.engine.state.variables import Variables
 from ddp_notebook.logs import marking_bugs, observing
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.jobs import CatchUp, Failure, Outcome
+from ddp_notebook.records.replicas import Samples
 from ddp_notebook.records.snapshots import LeftGroups, Snapshot
 from ddp_notebook.training import cuda_graphs, scalars, watching
 
@@ -59,7 +62,10 @@ class Executor:
     _rollback: Rollback | None
     _console: Console
     _observer: Observer
-    _faulted = _running = unfinished_backward = False
+    _catching_up: CatchingUp
+    _sampler: SampleTaker
+    _sharded: ShardedModels
+    _faulted = _running = _cut_short = unfinished_backward = False
     _error: BaseException | None = None
     last_error: BaseException | None = None
 
@@ -77,31 +83,41 @@ class Executor:
 
     async def _run(self, job: int, changes: CatchUp, work: Callable[[], Any]) -> Outcome[Any]:
         self._began_ns = time.time_ns()
-        scalars.recorder.reset()
-        self.catch_up(changes)
+        scalars.recorder.reset(changes.next_steps)
         self._progress.begin_job(job)
+        self._sampler.begin_job()
+        self._sharded.watch()
         if self._rollback:
             self._rollback.begin_job()
-        value, compiled = None, _last_compile()
+        value, notes, compiled = None, [], _last_compile()
         with self._interrupts.during(job):
             self._running = True
             try:
+                notes = self._catching_up.apply(changes)
+                self.settle()
                 value = work()
                 value = await value if asyncio.iscoroutine(value) else value
                 if self._group.on_device:
                     self._await_device()
             except BaseException as error:
                 self._error, value = error, None
-            self._running = False
+            self._running, self._cut_short = False, self._error is not None
         debugging.stop_tracing()
         torch_ddp.leave_forward()
         try:
             if not (self._error and self._group.on_device):  # or the device may be stuck
                 scalars.recorder.flush()
-            return self._outcome(job, value, compiled=_last_compile() > compiled)
+            outcome = self._outcome(job, value, compiled=_last_compile() > compiled)
+            return replace(outcome, notes=tuple(notes))
         except Exception as error:  # a lost CUDA context fails here too: keep the first error
             failure = tracebacks.describe(self._error or error)
             return Outcome(Snapshot(broken="a rank's state could not be read"), failure=failure)
+
+    def settle(self) -> None:
+        """Reset what the last job has left in the middle of a step, now that the device is free."""
+        if self._cut_short:
+            self._cut_short = False
+            self._sharded.abandon_steps()
 
     def _await_device(self) -> None:
         """Wait for the job's kernels. Otherwise a stuck one would hang a later cell."""
@@ -145,6 +161,7 @@ class Executor:
             epochs=self._variables.epochs(),
             # After an error the device may be stuck, and reading checksums would block.
             replicas={} if raised else self._summarizer.trained_models(),
+            samples=Samples() if raised else self._sampler.take(),
             compiled=compiled,
             trained=bool(self._progress.touched() or self._progress.steps),
             unreduced=tuple(unreduced_parameters()) if halfway and not raised else (),
@@ -207,6 +224,7 @@ class Executor:
         """Make the device's memory fit to be pulled, without waiting for a stuck stream."""
         if threading.current_thread() is threading.main_thread():
             self._group.accelerator.synchronize()
+            self.settle()
         elif self._rollback and self._rollback.aborted and not self._running:
             self._rollback.restore(patience=_SAVE_SECONDS)
 
@@ -250,13 +268,6 @@ class Executor:
             del error
             if exhausted:
                 gc.collect()  # slow, but those frames may have held cycles
-
-    def catch_up(self, changes: CatchUp) -> None:
-        if changes.cwd is not None:
-            with contextlib.suppress(OSError):
-                os.chdir(changes.cwd)
-        sys.path[:0] = [entry for entry in changes.path if entry not in sys.path]
-        self._variables.set_epochs(changes.epochs)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import ddp_notebook
 from ddp_notebook import channel
 from ddp_notebook._compat import c10d, dynamo, features
+from ddp_notebook.engine.catching_up import CatchingUp
 from ddp_notebook.engine.distributed import gil, rebinding, scripts
 from ddp_notebook.engine.distributed.device import Accelerator
 from ddp_notebook.engine.distributed.device_state import DeviceState
@@ -23,19 +25,23 @@ from ddp_notebook.engine.executor import Executor
 from ddp_notebook.engine.interrupts import Interrupts
 from ddp_notebook.engine.ipython import completer, debugging, widgets
 from ddp_notebook.engine.ipython.console import Console
+from ddp_notebook.engine.ipython.reloading import Reloader
 from ddp_notebook.engine.ipython.shell import RankShell
 from ddp_notebook.engine.monitor.collectives import OperationTracker
 from ddp_notebook.engine.monitor.observer import Observer
 from ddp_notebook.engine.monitor.profiling import Profiler
+from ddp_notebook.engine.monitor.sharded_models import ShardedModels
 from ddp_notebook.engine.monitor.stream_hooks import StreamedCalls
 from ddp_notebook.engine.nanny_link import nanny
 from ddp_notebook.engine.state.objects import TrainingObjects
 from ddp_notebook.engine.state.progress import ProgressTracker
 from ddp_notebook.engine.state.registry import ObjectRegistry
+from ddp_notebook.engine.state.samples import SampleTaker
 from ddp_notebook.engine.state.summarizing import Summarizer
 from ddp_notebook.engine.state.variables import Variables
 from ddp_notebook.engine.transfer import spawning
 from ddp_notebook.engine.transfer.exchange import Exchange
+from ddp_notebook.engine.transfer.mirror import Mirror
 from ddp_notebook.engine.transfer.state_sync import StateSync
 from ddp_notebook.logs import contained, marking_bugs
 from ddp_notebook.records import requests as r
@@ -81,7 +87,13 @@ def assemble(
     summarizer, console = Summarizer(variables, objects, progress), Console()
     observer = Observer(tracker, accelerator if on_device else None, interrupts.probe)
     parts = (group, tracker, interrupts, variables, progress, summarizer)
-    executor = Executor(*parts, rollback, console, observer)
+    mirror = Mirror(Path(spec.folder, f"{spec.name}-modules"))
+    catching_up = CatchingUp(variables, mirror, Reloader(shell))
+    sampler = SampleTaker(variables, objects, progress, lambda: sum(tracker.issued().values()))
+    sharded = ShardedModels()
+    sharded.before_forward.append(lambda _: interrupts.at_boundary())
+    objects.registry.on_optimizer = sharded.watch  # one is made between sharding and training
+    executor = Executor(*parts, rollback, console, observer, catching_up, sampler, sharded)
     syncing = StateSync(spec.rank, group, variables, objects, interrupts.guard)
     exchange = Exchange(variables, device, executor.before_read)
     drills = Drills(accelerator, tracker)
@@ -99,7 +111,7 @@ def assemble(
 
     async def profile_cell(cell: Cell) -> None:
         profilers.clear()
-        profiler = Profiler(variables, device)
+        profiler = Profiler(variables, device, sharded)
         try:
             with profiler.following():
                 await shell.run_user_cell(cell)
@@ -146,7 +158,7 @@ def assemble(
         r.prepare_sync.handled_by(syncing.prepare),
         r.sync.handled_by(marking_bugs()(syncing.sync)),
         r.repair.handled_by(marking_bugs()(syncing.sync)),
-        r.catch_up.handled_by(executor.catch_up),
+        r.catch_up.handled_by(catching_up.apply),
         r.holdings.handled_by(exchange.holdings),
         r.expect.handled_by(exchange.expect),
         r.stage.handled_by(exchange.stage),
@@ -167,6 +179,8 @@ def assemble(
         r.abort.handled_by(executor.abort),
         r.write.handled_by(exchange.write),
         r.offer.handled_by(exchange.offer),
+        r.find_shards.handled_by(exchange.find_shards),
+        r.gather_shards.handled_by(exchange.gather_shards),
         r.read.handled_by(exchange.read),
         r.finish_transfer.handled_by(exchange.finish),
         r.memory.handled_by(group.memory),

@@ -10,6 +10,15 @@ _LITERAL_CHARS = 2000
 _SCALARS = (type(None), bool, int, str, bytes)
 
 
+@dataclass(frozen=True)
+class LocalCell:
+    """One run of a cell in the notebook's own process."""
+
+    label: str
+    source: str
+    failed: bool = False
+
+
 @dataclass
 class Step:
     """One use of a magic."""
@@ -22,6 +31,9 @@ class Step:
     wrapped: tuple[str, ...] = ()
     command: str = ""  # a %ddp line that a script has no equal of
     ending: str = "raised"  # or "interrupted" or "finished"
+    history: tuple[LocalCell, ...] = field(default=(), repr=False)  # up to a push
+    # The loaders that it used, each with its next epoch before and after, where those are known.
+    epochs: dict[str, tuple[int | None, int | None]] = field(default_factory=dict, repr=False)
 
     @property
     def text(self) -> str:
@@ -64,6 +76,7 @@ class Journal:
         self._source = ""
         self._earlier: Entry | None = None
         self.pushed: dict[str, str | None] = {}  # the latest literal of each pushed name
+        self.history: list[LocalCell] = []  # of the notebook's process, so a restart keeps it
 
     def begin_cell(
         self, cell_id: str | None, deleted: Iterable[str] = (), source: str = ""
@@ -91,6 +104,7 @@ class Journal:
         """
         now, key = next(self._clock), self._cell_id or step.text
         self.pushed |= step.pushed
+        step.history = tuple(self.history) if None in step.pushed.values() else ()
         replaced_only = bool(step.ranks) and all(rank in replaced for rank in step.ranks or ())
         earlier = self._earlier or self._entries.get(key)
         if self._cell_id and key in self._entries:  # one cell with several magics

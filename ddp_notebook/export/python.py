@@ -5,11 +5,12 @@ import io
 import symtable
 import textwrap
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ddp_notebook import global_names
 from ddp_notebook._compat import ipython
+from ddp_notebook.export import secret_values
 
 FLAG = "# CHECK:"
 _TRANSPARENT = ("time", "capture")  # magics that only watch the code that they are given
@@ -27,13 +28,21 @@ class Translation:
 def translate(cell: str) -> Translation:
     """Translate a cell. Its text is kept, but for statements that a script must not have."""
     source = ipython.transformer().transform_cell(cell)
-    lines = io.StringIO(source, newline=None).readlines()
     result, tree = Translation(""), ast.parse(source)
     statements = (node for node in ast.walk(tree) if isinstance(node, ast.stmt))
     simple = [n for n in statements if not (hasattr(n, "body") or isinstance(n, ast.Match))]
     changes = [(n, new) for n in simple if (new := _replacement(n, result)) is not None]
+    result.code = with_replacements(source, changes).strip("\n")
+    result.flags += _doubts(tree, result.code)
+    return result
+
+
+def with_replacements(source: str, changes: Iterable[tuple[ast.stmt | ast.expr, str]]) -> str:
+    """The source with other text for these nodes. A comment may stand for a statement."""
+    lines = io.StringIO(source, newline=None).readlines()
     for node, new in sorted(changes, key=lambda c: (c[0].lineno, c[0].col_offset), reverse=True):
-        first, last = node.lineno - 1, (node.end_lineno or 0) - 1
+        decorators = getattr(node, "decorator_list", ())
+        first, last = min(n.lineno for n in (node, *decorators)) - 1, (node.end_lineno or 0) - 1
         before = lines[first].encode()[: node.col_offset].decode()
         after = lines[last].encode()[node.end_col_offset :].decode()
         if not new.startswith("#"):
@@ -43,9 +52,7 @@ def translate(cell: str) -> Translation:
         elif before:
             new = f"pass  {new}"
         lines[first : last + 1] = [before + new + after]
-    result.code = "".join(lines).strip("\n")
-    result.flags += _doubts(tree, result.code)
-    return result
+    return "".join(lines)
 
 
 def indent(code: str, margin: str = "    ") -> str:
@@ -83,6 +90,13 @@ def needs(code: str) -> set[str]:
     return set(global_names.needed(compiled))
 
 
+def needs_later(code: str) -> set[str]:
+    """The globals that the code's functions read when they are called."""
+    functions = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+    tops = (n for n in ast.parse(code).body if any(isinstance(e, functions) for e in ast.walk(n)))
+    return set().union(*(needs(ast.unparse(node)) for node in tops))
+
+
 def only_defines(code: str) -> bool:
     """Whether code has no effect outside its own process."""
     definitions = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -115,7 +129,7 @@ def _replacement(node: ast.stmt, result: Translation) -> str | None:
             return " = ".join([*map(ast.unparse, node.targets), inner.code])
         return inner.code or "pass"
     sign = {"run_line_magic": "%", "run_cell_magic": "%%"}.get(function, "!")
-    typed = " ".join((sign + " ".join(texts[:2])).split())
+    typed = secret_values.without_arguments(sign + " ".join(texts[:2]))
     result.flags.append(f"{typed} needs IPython, and is left out.")
     return f"# (left out) {typed}"
 

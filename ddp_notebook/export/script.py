@@ -2,14 +2,19 @@
 
 import ast
 import builtins
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 
 from ddp_notebook.export import python
 from ddp_notebook.export.journal import Entry, Step
+from ddp_notebook.export.pushes import HELPER, HELPER_NAME, Pushes
+from ddp_notebook.export.redaction import Redactor
+from ddp_notebook.export.secret_values import REMOVED
 from ddp_notebook.records.launch import DEVICE_VARIABLE, Placement, Settings
 
 _RANK = "torch.distributed.get_rank()"  # cells may have other uses for `rank` and `dist`
+_GIVEN = ("rank", "local_rank", "world_size", "device", "torch", "dist", "os")
 _BARRIER = "torch.distributed.barrier()"
 
 
@@ -31,19 +36,46 @@ class _Section:
     reads: set[str] = field(default_factory=set)
 
 
+@dataclass
+class _Past:
+    """What the script has done so far."""
+
+    pushes: Pushes
+    bound: set[str] = field(default_factory=set)
+    epochs: dict[str, int | None] = field(default_factory=dict)  # each loader's next
+
+
 def write(
-    entries: Sequence[Entry], commands: Sequence[str], settings: Settings, placement: Placement
+    entries: Sequence[Entry],
+    commands: Sequence[str],
+    settings: Settings,
+    placement: Placement,
+    variables: Sequence[str] = (),
+    environ: Mapping[str, str] = MappingProxyType({}),
 ) -> Script:
-    """The script of these cells, in this order. Its heading has the `commands` that start it."""
-    sections = list(map(_section, entries))
+    """The script of these cells, in this order.
+
+    Its heading has the `commands` that start it, and the names of the `variables` to set. No
+    secret of the notebook's `environ` is written.
+    """
+    past, redactor = _Past(Pushes(set(_GIVEN))), Redactor(environ)
+    sections = [_section(entry, past) for entry in entries]
+    for section in sections:
+        section.code, secrets = redactor.code(section.code)
+        section.flags += [
+            f"a likely secret is left out. Set {n} to it for the script." for n in secrets
+        ]
+    for section in sections:
+        if (code := redactor.text(section.code)) != section.code:
+            section.flags.append(f"{REMOVED} stands for a likely secret.")
+        section.code, section.flags = code, list(map(redactor.text, section.flags))
     for section in sections[:-1]:
         if not python.only_defines(section.code):
             section.code += f"\n{_BARRIER}  # the next cell waited for every rank"
     opening = _opening(settings, placement, sections)
     _flag_missing_names(sections, python.names(opening)[0])
-    # Their values may be secrets, and a script is for sharing.
-    variables = f" The ranks also had {', '.join(settings.env)} set." if settings.env else ""
-    heading = "\n    ".join([f"Exported from a notebook.{variables} Run it with:\n", *commands])
+    also = f" The ranks also had {', '.join(variables)} set." if variables else ""
+    heading = "\n    ".join([f"Exported from a notebook.{also} Run it with:\n", *commands])
     parts = [
         "\n".join(f"# {line}".rstrip() for line in heading.splitlines()),
         "\n".join(dict.fromkeys(line for section in sections for line in section.futures)),
@@ -60,14 +92,14 @@ def write(
     )
 
 
-def _section(entry: Entry) -> _Section:
+def _section(entry: Entry, past: _Past) -> _Section:
     section = _Section(entry.label, flags=list(entry.notes))
     if entry.runs > 1:
         section.flags.append(f"it ran {entry.runs} times, and here its last version runs once.")
     steps = [step for step in entry.steps if step.ending != "raised"]
     if len(steps) < len(entry.steps):
         section.flags.append("a part of it raised, and is left out.")
-    section.code = "\n".join(filter(None, (_code(step, section) for step in steps)))
+    section.code = "\n".join(filter(None, (_code(step, section, past) for step in steps)))
     try:
         section.binds, section.reads = python.names(section.code)
     except SyntaxError:  # it has been flagged
@@ -76,17 +108,15 @@ def _section(entry: Entry) -> _Section:
     return section
 
 
-def _code(step: Step, section: _Section) -> str:
+def _code(step: Step, section: _Section, past: _Past) -> str:
     if step.ending == "interrupted":
         section.flags.append("it was interrupted, and here it runs to its end.")
     if step.command:
         section.flags.append(f"{step.command} has no equal in a script, and is left out.")
-    lines = []
-    for name, literal in step.pushed.items():
-        advice = "It has the value that it had then." if literal else "Define it here."
-        section.flags.append(f"{name} was pushed from the notebook. {advice}")
-        lines.append(f"{name} = {literal}" if literal else f"# {name} = ...")
-    lines += [f"{name} = ddp_notebook.wrap({name})" for name in step.wrapped]
+    pushed = past.pushes.of(step)
+    section.futures += pushed.futures
+    section.flags += pushed.flags
+    lines = [*pushed.assignments, *(f"{n} = ddp_notebook.wrap({n})" for n in step.wrapped)]
     try:
         cell = python.translate(step.code)
     except SyntaxError as error:  # an interrupted cell may never have been compiled
@@ -94,11 +124,38 @@ def _code(step: Step, section: _Section) -> str:
         return ""
     section.futures += cell.futures
     section.flags += cell.flags
+    binds = _binds(cell.code) | {name for name, literal in step.pushed.items() if literal}
+    before = [pushed.cells, *_epochs(step, binds, past)]
+    past.pushes.ranks_bind(binds | set(step.wrapped))
+    past.bound |= binds | step.pushed.keys()
     if not step.rank0_first:
-        return _on(step.ranks, "\n".join([*lines, cell.code]).strip("\n"))
-    wait = f"if {_RANK} != 0:\n    {_BARRIER}  # until rank 0 has run this part"
-    turns = [wait, _on(step.ranks, cell.code), f"if {_RANK} == 0:\n    {_BARRIER}"]
-    return "\n".join([*filter(None, [_on(step.ranks, "\n".join(lines))]), *turns])
+        own = [_on(step.ranks, "\n".join([*lines, cell.code]).strip("\n"))]
+    else:
+        wait = f"if {_RANK} != 0:\n    {_BARRIER}  # until rank 0 has run this part"
+        turns = [wait, _on(step.ranks, cell.code), f"if {_RANK} == 0:\n    {_BARRIER}"]
+        own = [_on(step.ranks, "\n".join(lines)), *turns]
+    return "\n".join(filter(None, [*before, *own]))
+
+
+def _binds(code: str) -> set[str]:
+    try:
+        return python.names(code)[0]
+    except SyntaxError:  # it has been flagged
+        return set()
+
+
+def _epochs(step: Step, binds: set[str], past: _Past) -> list[str]:
+    """Lines that give a step's loaders the epochs they had, if the script has made other passes."""
+    lines = []
+    for name, (before, _) in step.epochs.items():
+        known = before is not None and name in past.bound and name not in binds
+        if known and past.epochs.get(name, 0) != before:
+            lines.append(
+                f"{name}.set_epoch({before})  # as in the notebook, which made other passes"
+            )
+    past.epochs = {name: epoch for name, epoch in past.epochs.items() if name not in binds}
+    past.epochs |= {name: after for name, (_, after) in step.epochs.items()}
+    return lines
 
 
 def _on(ranks: tuple[int, ...] | None, code: str) -> str:
@@ -144,4 +201,5 @@ def _opening(settings: Settings, placement: Placement, sections: Sequence[_Secti
         f'{n} = int(os.environ["{n.upper()}"])' for n in ("rank", "local_rank", "world_size")
     )
     forming = f"dist.init_process_group({backend})"
-    return "\n".join(["import os\n", *imports, "", *numbers, device, forming])
+    helper = [f"\n\n{HELPER}\n"] * (HELPER_NAME in reads)
+    return "\n".join(["import os\n", *imports, "", *numbers, device, forming, *helper])

@@ -10,7 +10,9 @@ _CELL_MAGIC = re.compile(r"\s*%%(\w+)")
 _MAGICS_THAT_WRAP_PYTHON = ("time", "timeit", "capture", "prun")
 _OWN_MAGIC = re.compile(r"^\s*%(%?ddp\b|(re|un)?load_ext +ddp_notebook\b)", re.MULTILINE)
 # Running these once serves every rank, and running them on all ranks at once would conflict.
-_NOTEBOOK_ONLY_LINE = re.compile(r"\s*(#|$|!|%(pip|uv|conda|mamba|cd|load_ext)\b)")
+_NOTEBOOK_ONLY_LINE = re.compile(
+    r"\s*(#|$|!|%(pip|uv|conda|mamba|cd|load_ext|autoreload|aimport)\b)"
+)
 
 
 def is_plain(cell: str) -> bool:

@@ -151,7 +151,8 @@ class Commands:
         from ddp_notebook.magics.exporting import export
 
         self._reset_journal_if_restarted()
-        export(self._shell, self._journal, self._plan, file, notebook, force=force)
+        changed = _session().follower.environment.since_start() if _running() else []
+        export(self._shell, self._journal, self._plan, file, notebook, changed, force=force)
 
     @command(
         "%ddp help", Flag("COMMAND", "A subcommand, or %%ddp.", "commands", dest="name", nargs="?")
@@ -253,6 +254,7 @@ class Commands:
     def _recorded(self, **what: Any) -> Iterator[None]:
         self._reset_journal_if_restarted()
         step = Step(f"In[{prompt_number()}]", **what)
+        _session().follower.moved = step.epochs
         try:
             yield
             step.ending = "finished"
@@ -260,6 +262,7 @@ class Commands:
             step.ending = "interrupted"
             raise
         finally:
+            step.epochs = dict(step.epochs)
             new = _session().runner.replacements if _running() else None
             self._journal.record(step, new.ever if new else (), new.incomplete if new else ())
 

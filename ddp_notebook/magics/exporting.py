@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,10 +35,14 @@ def export(
     plan: "Plan | None",
     file: str,
     notebook: str | None,
+    variables: Sequence[str] = (),
     *,
     force: bool,
 ) -> None:
-    """Write the script. `plan` is that of the journal's ranks, or None if none have started."""
+    """Write the script. `plan` is that of the journal's ranks, or None if none have started.
+
+    `variables` are those of the environment that the ranks have taken from the notebook since.
+    """
     path = Path(os.path.expanduser(file))
     if path.suffix != ".py":
         raise ArgumentError(f"{file!r} must end in .py, as in %ddp export train.py")
@@ -54,12 +59,13 @@ def export(
         placement = Placement((settings.device or "cpu",), settings.backend or "", "")
         hosts = _hosts_asked_for(settings)
         commands = torchrun.commands(str(path), hosts, hosts[0].name.rpartition("@")[2])
-    made = script.write(chosen.entries, commands, settings, placement)
+    variables = list(dict.fromkeys([*settings.env, *variables]))
+    made = script.write(chosen.entries, commands, settings, placement, variables, os.environ)
     _write(path, made.text, force=force)
     lines = f" {commands[0]}" if len(commands) == 1 else "\n  ".join(["", *commands])
     print(f"Wrote {count(len(chosen.entries), 'cell')} to {file}. Run it with:{lines}")
-    if settings.env:  # their values may be secrets
-        print(f"Set {', '.join(settings.env)} for that command too, as --env did for the ranks.")
+    if variables:  # their values may be secrets
+        print(f"Set {', '.join(variables)} for that command too, as for the ranks.")
     print(origin)
     for reason, labels in chosen.left_out.items():
         print(f"Left out, since {reason}: {', '.join(labels)}.")

@@ -1,6 +1,7 @@
 """Registers ``%ddp``, ``%%ddp`` and ``%%local`` with IPython, and dispatches them to `Commands`."""
 
 import contextlib
+from dataclasses import replace
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -10,10 +11,11 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from ddp_notebook import logs
 from ddp_notebook._compat import ipython
 from ddp_notebook.cluster.rpc.keyboard import interruption, interrupts_after_imports
-from ddp_notebook.export.journal import Journal
+from ddp_notebook.export.journal import Journal, LocalCell
 from ddp_notebook.magics import auto, completion, flags
 from ddp_notebook.magics.commands import Commands
 from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.views.frontend import prompt_number
 
 _HELP = {"-h", "--help"}
 
@@ -37,7 +39,10 @@ class DDPMagics(Magics):
         own["run"].__doc__, own["stay"].__doc__ = helps.pop("%%ddp"), helps.pop("%%local")
         own["manage"].__doc__ = "\n".join([flags.overview(), "", *helps.values()])
         self._commands = Commands(shell, self._auto, self._journal)
+        earlier = enumerate(shell.history_manager.input_hist_raw if shell.history_manager else ())
+        self._journal.history += [LocalCell(f"In[{n}]", source) for n, source in earlier]
         shell.events.register("pre_run_cell", self._begin_cell)
+        shell.events.register("post_run_cell", self._end_cell)
         shell.input_transformers_cleanup.append(auto.without_local_line)
         completion.register(shell, self._auto)
 
@@ -84,3 +89,11 @@ class DDPMagics(Magics):
         self._auto.begin_cell(info)
         if info.store_history:  # else it is one that a magic or the front end runs
             self._journal.begin_cell(*ipython.cell_ids(self._shell, info), info.raw_cell)
+            if self._auto.taken is None:
+                number = (prompt_number() or 0) + 1  # IPython has yet to store this cell
+                self._journal.history.append(LocalCell(f"In[{number}]", info.raw_cell))
+
+    def _end_cell(self, result: Any) -> None:
+        history = self._journal.history
+        if result and not result.success and history and history[-1].source == result.info.raw_cell:
+            history[-1] = replace(history[-1], failed=True)

@@ -11,7 +11,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from ddp_notebook.cluster.config.settings import numbers
-from ddp_notebook.export.journal import Step
+from ddp_notebook.export.journal import LocalCell, Step
 from ddp_notebook.export.selection import SavedCell
 from ddp_notebook.magics import flags
 from ddp_notebook.magics.auto import is_plain
@@ -37,7 +37,7 @@ class SavedNotebook:
         """`literals` has the last value that was pushed under each name, as source code."""
         import nbformat  # late: it is slow to load
 
-        self._literals, self._auto = literals, False
+        self._literals, self._auto, self._history = literals, False, list[LocalCell]()
         self.path, self.start_flags = path, dict[str, Any]()
         try:
             self.saved_at = path.stat().st_mtime
@@ -57,6 +57,14 @@ class SavedNotebook:
         ]
 
     def _cell(self, label: str, cell_id: str | None, source: str) -> SavedCell:
+        if not (self._auto and is_plain(source)):
+            self._history.append(LocalCell(label, source))
+        cell = self._read(label, cell_id, source)
+        for step in cell.steps:
+            step.history = tuple(self._history) if step.pushed else ()
+        return cell
+
+    def _read(self, label: str, cell_id: str | None, source: str) -> SavedCell:
         head, _, code = _TIMING.sub("", source).lstrip().partition("\n")
         if head.split()[:1] == ["%%ddp"]:
             return SavedCell(cell_id, source, [self._on_ranks(label, head, code)])

@@ -4,10 +4,12 @@ import re
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from ddp_notebook.records.replicas import Replica
+from ddp_notebook.records.replicas import Replica, Samples
 from ddp_notebook.records.snapshots import Snapshot
 
 T = TypeVar("T")
+Sources = dict[str, dict[str, bytes]]  # by top-level module, then by path from its parent folder
+NextSteps = dict[str, dict[str, int]]  # by named run, then by metric
 CELL_FILE = re.compile(r"<Cell (.+?)>")
 
 
@@ -41,12 +43,33 @@ class Epoch:
 
 
 @dataclass(frozen=True)
+class Autoreload:
+    """Which edited modules IPython's `%autoreload` reloads."""
+
+    everything: bool = False
+    chosen: frozenset[str] = frozenset()
+    skipped: frozenset[str] = frozenset()
+    adds_names: bool = False  # a module's new names become variables
+    reloaded: dict[str, float] = field(default_factory=dict)  # so far, with their files' times
+
+    def covers(self, module: str, edited_ns: int) -> bool:
+        same_edit = abs(self.reloaded.get(module, 0) - edited_ns / 1e9) < 1e-6
+        return module not in self.skipped and (
+            self.everything or module in self.chosen or same_edit
+        )
+
+
+@dataclass(frozen=True)
 class CatchUp:
     """What has changed in the notebook since a rank's last job."""
 
     cwd: str | None = None
     path: tuple[str, ...] = ()  # new entries of sys.path
     epochs: dict[str, Epoch] = field(default_factory=dict)
+    env: dict[str, str | None] = field(default_factory=dict, repr=False)  # None removes one
+    sources: Sources = field(default_factory=dict, repr=False)
+    autoreload: Autoreload | None = None  # None leaves the modules unchecked
+    next_steps: NextSteps = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -80,3 +103,5 @@ class Outcome(Generic[T]):
     compiled: bool = False  # it compiled some DDP model
     trained: bool = False  # some DDP model ran a forward with gradients, or an optimizer stepped
     unreduced: tuple[str, ...] = ()  # parameters that a half-done backward is still waiting for
+    samples: Samples = field(default_factory=Samples)
+    notes: tuple[str, ...] = ()  # for the user, from catching up

@@ -21,6 +21,7 @@ class Span:
     start: float
     end: float
     number: int | None = None  # of the split or the bucket
+    name: str = ""  # of one of FSDP's collectives, whose kind is all_reduce
 
     @property
     def length(self) -> float:
@@ -54,6 +55,7 @@ class RankProfile:
     buckets: tuple[tuple[str, ...], ...]
     later_steps: int = 0  # those after the profiler stopped, which only a clock timed
     later_step_ms: float = 0.0
+    sharded: bool = False  # the model is FSDP's
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class Overlap:
     parameters: dict[str, tuple[str, ...]]  # of "bucket 0", "split 0" and so on
     later_steps: int
     later_step_ms: float
+    sharded: bool = False
 
     @property
     def whole(self) -> Times:

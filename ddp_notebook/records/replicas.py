@@ -30,6 +30,35 @@ class Replica:
 
 
 @dataclass(frozen=True)
+class Batches:
+    """Checksums of a DDP model's inputs and loss in a few of a job's steps."""
+
+    name: str
+    members: tuple[int, ...]
+    inputs: tuple[int, ...]
+    losses: tuple[int | None, ...]
+    has_dropout: bool
+
+
+@dataclass(frozen=True)
+class Unwrapped:
+    """Parameters that a job has trained, and that no DDP model has."""
+
+    name: str  # of their module, if a variable leads to it
+    shapes: tuple[tuple[int, ...], ...]
+    checksum: int  # of one of them, after the job
+    communicated: bool  # the rank has issued a collective since their first step
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What one rank has noted of a job's training, by keys that are the same on all ranks."""
+
+    batches: dict[str, Batches] = field(default_factory=dict)
+    unwrapped: dict[str, Unwrapped] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Part:
     """One object that holds training state."""
 

@@ -219,8 +219,8 @@ def repair(source: int, deliveries: Mapping[int, Delivery]) -> dict[str, str]:
 
 
 @request("main")
-def catch_up(changes: CatchUp) -> None:
-    """Apply the notebook's changes, without a job."""
+def catch_up(changes: CatchUp) -> list[str]:
+    """Apply the notebook's changes, without a job. Returns notes for the user."""
 
 
 @request("main")
@@ -244,8 +244,18 @@ def stage() -> None:
 
 
 @request("either")
-def offer(names: list[str], theirs: Holdings) -> Manifest:
-    """Pickle these variables for a pull, without their DDP and compile wrappers."""
+def offer(names: list[str], theirs: Holdings) -> Manifest | None:
+    """Pickle these variables for a pull, without wrappers. None asks for `gather_shards` first."""
+
+
+@request("main")
+def find_shards(names: list[str]) -> list[tuple[str, tuple[int, ...]]]:
+    """Each sharded object in these variables, as a description and the ranks that have parts."""
+
+
+@request("utility")
+def gather_shards(target: int) -> None:
+    """Put together what `find_shards` has found, for the target's next `offer`."""
 
 
 @request("side")

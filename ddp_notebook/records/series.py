@@ -8,6 +8,7 @@ class Scalars:
     """One rank's latest values: for each name, the steps and the values."""
 
     series: dict[str, tuple[list[int], list[float]]]
+    run: str | None = None
 
 
 @dataclass(frozen=True)
@@ -21,3 +22,5 @@ class Series:
     low: list[float]
     high: list[float]
     steps_per_point: int
+    run: str | None = None
+    colour: int = 0  # its run's number, in the order they began

@@ -33,6 +33,7 @@ class Profile(ChartReport):
 
     def __init__(self, overlap: Overlap) -> None:
         self._overlap = overlap
+        self._sent = "all-gather and reduce-scatter" if overlap.sharded else "all-reduce"
         typical = {rank: steps[overlap.typical] for rank, steps in overlap.steps.items()}
         self._chart = timeline.chart(typical, offsets(typical), overlap.parameters)
 
@@ -81,7 +82,7 @@ class Profile(ChartReport):
             where = f" on rank {overlap.most_exposed}"
             where += f", and {times.exposed_comm_ms:.1f} ms on rank {least}"
         text = (
-            f"{overlap.model}: {whole.step_ms:.1f} ms a step. All-reduce: "
+            f"{overlap.model}: {whole.step_ms:.1f} ms a step. {self._sent.capitalize()}: "
             f"{whole.hidden_comm_ms:.1f} ms hidden, {whole.exposed_comm_ms:.1f} ms exposed{where}."
         )
         others = {rank: t.waiting_ms - t.exposed_comm_ms for rank, t in overlap.by_rank.items()}
@@ -104,7 +105,8 @@ class Profile(ChartReport):
             yield f"{timed} The profiler slows short steps."
 
     def _table(self) -> Table:
-        rows: list[list[object]] = [["rank", *_COLUMNS]]
+        sent = "communication" if self._overlap.sharded else "all-reduce"
+        rows: list[list[object]] = [["rank", *(c.replace("all-reduce", sent) for c in _COLUMNS)]]
         for rank, times in self._overlap.by_rank.items():
             rows.append([rank, *(f"{getattr(times, name):.1f}" for name in _COLUMNS.values())])
         return Table(f"Means of {count(self.to_dict()['steps'], 'optimizer step')}, in ms", rows)

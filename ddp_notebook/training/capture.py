@@ -45,6 +45,15 @@ class GraphCall:
 
 
 @dataclass(eq=False)
+class Findings:
+    """What only a compile shows. Wrappers that run the same compiled code share it."""
+
+    breaks: dict[str, Break] = field(default_factory=dict)  # by source line
+    last_unsupported: Break | None = None
+    refused_bfloat16: bool = False  # for some of its graphs
+
+
+@dataclass(eq=False)
 class Capture:
     """One DDP model's compiled graphs and graph breaks."""
 
@@ -54,9 +63,11 @@ class Capture:
     adopted: int = 0  # the same, for when it first ran a graph, which may be from Dynamo's cache
     calls: list[GraphCall] = field(default_factory=list)  # those of the latest forward
     history: dict[Compiled, GraphCall] = field(default_factory=dict)
-    breaks: dict[str, Break] = field(default_factory=dict)  # by source line
-    last_unsupported: Break | None = None
-    refused_bfloat16: bool = False  # for some of its graphs
+    found: Findings = field(default_factory=Findings)
+
+    def share(self, found: Findings) -> None:
+        """Take the findings of code that may be compiled already, and count as compiled now."""
+        self.found, self.compiled = found, next(_compiles)
 
 
 Active = Callable[[], Capture | None]  # finds the capture of the model whose forward is running
@@ -81,9 +92,9 @@ def install_capture(active: Active) -> None:
 def _note_break(active: Active, reason: str, stack: Any, broke_graph: bool) -> None:
     """Record a graph break. One in a loop, or with no operation before it, ends no graph."""
     if (capture := active()) and (found := fx_graphs.break_at(reason, stack)):
-        capture.last_unsupported = found  # Dynamo gets round many of these with no break
+        capture.found.last_unsupported = found  # Dynamo gets round many of these with no break
         if broke_graph:
-            capture.breaks.setdefault(found.source, found)
+            capture.found.breaks.setdefault(found.source, found)
 
 
 def _compile(
@@ -100,7 +111,7 @@ def _compile(
             attempts[0] = backend()
         except Exception as error:
             if "BF16 is not supported" in str(error):  # Dynamo goes on without compiling
-                capture.refused_bfloat16, capture.compiled = True, next(_compiles)
+                capture.found.refused_bfloat16, capture.compiled = True, next(_compiles)
                 refused_bfloat16.add(type(torch_nn.uncompiled(capture.ddp().module)))
             raise
         return attempts[0]
@@ -158,7 +169,7 @@ def _captured(
         caps=splitting.caps if splitting.optimizer else (),
     )
     if graph.ends_at:
-        capture.breaks[graph.ends_at.source] = graph.ends_at
+        capture.found.breaks[graph.ends_at.source] = graph.ends_at
     capture.compiled = next(_compiles)
     if not any(isinstance(example_inputs[i], torch.nn.Parameter) for i in state):
         return function
@@ -177,7 +188,7 @@ def _ending(capture: Capture, ending: Any) -> Break | None:
     """The break that ends a graph. Where Dynamo gives only its own label, look for the reason."""
     found = fx_graphs.break_at(*ending) if ending else None
     if found and found.reason.isidentifier():
-        earlier = (capture.breaks.get(found.source), capture.last_unsupported)
+        earlier = (capture.found.breaks.get(found.source), capture.found.last_unsupported)
         reasons = (each.reason for each in earlier if each and each.source == found.source)
         return replace(found, reason=next(reasons, "Dynamo could not trace it"))
     return found

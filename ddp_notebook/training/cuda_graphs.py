@@ -18,6 +18,10 @@ _captures: set[int] = set()  # the ids of the graphs
 _readers: list[None] = []
 
 
+def capturing() -> bool:
+    return bool(_captures)
+
+
 @contextlib.contextmanager
 def reading() -> Iterator[bool]:
     """Yields whether the GPU may be used. If so, no capture begins until the block has ended."""

@@ -2,114 +2,188 @@
 
 import operator
 import sys
-import weakref
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset, Sampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler, default_collate, default_convert
 
-from ddp_notebook.records.jobs import Epoch
-from ddp_notebook.training import process
-
-samplers: "weakref.WeakSet[ShardSampler]" = weakref.WeakSet()
-
-# So that a loader made anew in each turn of an epoch loop still gets a new order. A rank clears
-# this before each cell, since its peers may have made other calls.
-passes: dict[tuple[str, int], int] = {}
+from ddp_notebook.training import gathering, process, sharing, streams
+from ddp_notebook.training.epochs import EpochCounter
+from ddp_notebook.training.passes import Counted, Pass
+from ddp_notebook.training.samplers import SamplerShare
 
 
-class ShardSampler(Sampler[int]):
+class ShardSampler(EpochCounter, Sampler[int]):
     """The indices that DistributedSampler gives, with padding optional.
 
     It looks its rank up when used, so a copy sent to another rank takes that rank's share.
     """
 
-    def __init__(self, dataset: Sized, *, shuffle: bool, pad: bool, origin: str) -> None:
-        self._dataset, self._shuffle, self._pad = dataset, shuffle, pad
-        self._site = (origin, id(dataset))
-        self.epoch = passes.get(self._site, 0)
-        self.next_epoch = Epoch(explicit=False, number=self.epoch)
-        taken = {sampler.origin for sampler in samplers}
-        while origin in taken:
-            origin += "+"
-        self.origin: str = origin
-        samplers.add(self)
+    record: Pass | None = None  # for the next iteration to fill
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        samplers.add(self)
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = operator.index(epoch)
-        self.next_epoch = Epoch(explicit=True, number=self.epoch)
+    def __init__(self, dataset: Sized, *, pad: bool, **counting: Any) -> None:
+        super().__init__(**counting)
+        self._dataset, self._pad = dataset, pad
 
     def advance(self) -> None:
-        """Move to the next epoch, as a pass begins."""
-        self.epoch = self.next_epoch.number
-        self.next_epoch = Epoch(explicit=False, number=self.epoch + 1)
-        if self._shuffle:
-            passes[self._site] = self.epoch + 1
+        super().advance()
+        self.record = Pass()
 
     def __iter__(self) -> Iterator[int]:
+        record, self.record = self.record or Pass(bounded=True), None
         n = len(self._dataset)
         order: Any = range(n)
         if self._shuffle:
-            generator = torch.Generator().manual_seed(self.epoch)
+            generator = torch.Generator().manual_seed(self.seed + self.epoch)
             order = torch.randperm(n, generator=generator, device="cpu").tolist()
-        return (order[position % n] for position in self._positions())
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+        for position in range(rank, len(self) * world_size, world_size):
+            record.note(order[position] if position < n else None)
+            yield order[position % n]
 
     def __len__(self) -> int:
-        return len(self._positions())
-
-    def _positions(self) -> range:
-        n, world_size = len(self._dataset), dist.get_world_size()
-        return range(dist.get_rank(), n + (-n % world_size if self._pad else 0), world_size)
+        n = len(self._dataset)
+        return sharing.share_length(n, dist.get_rank(), dist.get_world_size(), pad=self._pad)
 
 
 class ShardedLoader(DataLoader[Any]):
     """A DataLoader whose every pass is the next epoch."""
 
-    sampler: ShardSampler
+    _last_pass: Pass | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Use this `epoch`'s order for the next pass, and count on from it: `set_epoch(3)`."""
-        self.sampler.set_epoch(epoch)
+        if (counter := counter_of(self)) is not None:
+            counter.set_epoch(epoch)
+
+    def gather(self, results: Sequence[Any]) -> Any:
+        """Every rank's results for the last pass, in the dataset's order and without padding.
+
+        Every rank must make the call, and all get the same answer.
+
+        Args:
+            results: One for each batch. Each is a tensor, an array or a list with a row for each
+                sample, or a tuple or a dict of those. Rows of unequal shapes come back in a list.
+
+        Raises:
+            ValueError: On some rank, the results do not fit the batches.
+
+        Example:
+            >>> predicted = val.gather([model(x.to(device)).argmax(1) for x, _ in val])
+        """
+        by_stream = isinstance(self, StreamLoader)
+        if self.num_workers > 1 and not self.in_order and not by_stream:
+            raise ValueError("gather must know the batches' order. Leave out in_order=False.")
+        return gathering.gather(results, self._last_pass, None if by_stream else self.batch_size)
 
     def __iter__(self) -> Any:
+        sampler = counter_of(self)
         # Frameworks rebuild a loader's class round a sampler of their own.
-        if isinstance(self.sampler, ShardSampler):
-            self.sampler.advance()
-        return super().__iter__()
+        if not isinstance(sampler, ShardSampler | SamplerShare):
+            return super().__iter__()
+        sampler.advance()
+        record = self._last_pass = sampler.record or Pass()
+        return Counted(super().__iter__(), record)
 
 
-def loader(dataset: Any, *, pad: bool = True, **dataloader_kwargs: Any) -> ShardedLoader:
-    """Make a DataLoader over this rank's share of a dataset.
+class StreamLoader(ShardedLoader):
+    """The loader of an iterable dataset."""
+
+    dataset: streams.StreamShare
+    counter: EpochCounter
+    pad: bool
+
+    def __iter__(self) -> Any:
+        self.counter.advance()
+        self.dataset.begin(self.counter.epoch, persistent_workers=self.persistent_workers)
+        self._last_pass = Pass(bounded=True)
+
+        def begin() -> Iterator[streams.Batch]:
+            return DataLoader.__iter__(self)
+
+        together = self.pad and dist.get_world_size() > 1
+        batches = streams.in_step(begin, shortest=self.drop_last) if together else begin()
+        return streams.recorded(batches, self._last_pass)
+
+
+def counter_of(batches: ShardedLoader) -> EpochCounter | None:
+    own = (batches.sampler, batches.batch_sampler, vars(batches).get("counter"))
+    return next((each for each in own if isinstance(each, EpochCounter)), None)
+
+
+def loader(
+    dataset: Any, *, pad: bool = True, seed: int | None = None, **dataloader_kwargs: Any
+) -> ShardedLoader:
+    """Make a DataLoader over this rank's share of a dataset. Its `gather` joins the results.
 
     Args:
-        dataset: A dataset with `__len__` and `__getitem__`.
-        pad: Repeat a few samples, so that all ranks run as many batches. Turn it off to evaluate.
+        dataset: A dataset with `__len__` and `__getitem__`, or an `IterableDataset`.
+        pad: Repeat a few samples, so that all ranks run as many batches.
+        seed: With it, the order depends only on this number and on the passes over this loader.
         dataloader_kwargs: DataLoader's keywords. `batch_size` is for each rank. With
-            `shuffle=True` each pass has a new order, the same on all ranks.
+            `shuffle=True` each pass has a new order, the same on all ranks. Give `sampler` or
+            `batch_sampler` as for one process: the ranks share its draws.
 
     Raises:
-        TypeError: The dataset has no indices, or a sampler was given.
+        TypeError: It is no dataset, the keywords do not go together, or the sampler is sharded.
 
     Example:
-        >>> batches = loader(train_set, batch_size=64, shuffle=True)
+        >>> batches = loader(train_set, batch_size=64, shuffle=True, seed=0)
     """
-    if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
-        raise TypeError(
-            f"loader shards by index, and {type(dataset).__name__} has no indices. Give it a "
-            "dataset with __len__ and __getitem__, or shard it yourself and use DataLoader."
-        )
-    for name in ("sampler", "batch_sampler"):
-        if dataloader_kwargs.pop(name, None) is not None:
-            raise TypeError(f"loader makes its own sampler. To pass {name}=, use DataLoader.")
+    keywords, is_stream = dataloader_kwargs, isinstance(dataset, IterableDataset)
+    shuffle = bool(keywords.pop("shuffle", False))
+    given = {k: v for k in ("sampler", "batch_sampler") if (v := keywords.pop(k, None)) is not None}
+    _check(dataset, seed, ["shuffle"] * shuffle + list(given))
     process.ensure_group()
     caller = sys._getframe(1)
-    origin = f"{caller.f_code.co_filename}:{caller.f_lineno}:{len(dataset)}"
-    shuffle = bool(dataloader_kwargs.pop("shuffle", False))
-    sampler = ShardSampler(dataset, shuffle=shuffle, pad=pad, origin=origin)
-    return ShardedLoader(cast(Any, dataset), sampler=sampler, **dataloader_kwargs)
+    length = len(dataset) if isinstance(dataset, Sized) and not is_stream else ""
+    counting: dict[str, Any] = {
+        "origin": f"{caller.f_code.co_filename}:{caller.f_lineno}:{length}",
+        "seed": None if seed is None else operator.index(seed) % 2**63,
+        "generator": keywords.get("generator"),
+    }
+    if is_stream:
+        return _stream_loader(
+            dataset, EpochCounter(shuffle=True, **counting), shuffle, pad, keywords
+        )
+    samplers: dict[str, Any] = {k: SamplerShare(v, pad=pad, **counting) for k, v in given.items()}
+    samplers = samplers or {"sampler": ShardSampler(dataset, shuffle=shuffle, pad=pad, **counting)}
+    return ShardedLoader(cast(Any, dataset), **samplers, **keywords)
+
+
+def _check(dataset: Any, seed: Any, orders: list[str]) -> None:
+    kind, sampled = type(dataset).__name__, set(orders) - {"shuffle"}
+    if seed is not None and not hasattr(seed, "__index__"):
+        raise TypeError(f"loader: seed={seed!r:.60} is not a whole number. Give one, such as 0.")
+    if len(orders) > 1:
+        raise TypeError(f"loader: {' and '.join(orders)} each choose the order. Give only one.")
+    if isinstance(dataset, IterableDataset):
+        if sampled:
+            raise TypeError(f"loader: a {kind} has no indices to sample. Leave out {orders[0]}=.")
+    elif not (isinstance(dataset, Sized) or (sampled and hasattr(dataset, "__getitem__"))):
+        raise TypeError(
+            f"loader: a {kind} has no indices, and is no IterableDataset. Give a dataset with "
+            "__len__ and __getitem__, or a subclass of torch.utils.data.IterableDataset."
+        )
+
+
+def _stream_loader(
+    dataset: Any, counter: EpochCounter, shuffle: bool, pad: bool, keywords: dict[str, Any]
+) -> ShardedLoader:
+    batch_size = keywords.get("batch_size", 1)
+    share = streams.StreamShare(
+        dataset,
+        seed=counter.seed,
+        shuffle=shuffle,
+        pad=pad,
+        batch_size=batch_size or 1,
+        worker_init_fn=keywords.pop("worker_init_fn", None),
+    )
+    batched = batch_size is not None
+    collate = keywords.pop("collate_fn", None) or (default_collate if batched else default_convert)
+    keywords |= {"collate_fn": streams.KeepingKeys(collate, batched)}
+    made = StreamLoader(share, worker_init_fn=share.start_worker, **keywords)
+    made.counter, made.pad = counter, pad
+    return made

@@ -7,8 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -24,9 +23,11 @@ _PRINT_SECONDS = 1.0
 _PRINTED_WHOLE = 10  # of more steps than this at a time, only the last is printed
 _BACKLOG = 20_000
 _NAMES = 64
+_RUNS = 1000
 
 
 class _Entry(NamedTuple):
+    run: str | None
     name: str
     step: int
     value: Any  # a float, or a tensor that may not have been computed yet
@@ -47,23 +48,31 @@ class Recorder:
         self._gathering = False
         self.reset()
 
-    def reset(self) -> None:
-        """Count steps from 0 again, and drop what has not been sent."""
+    def reset(self, runs: Mapping[str, Mapping[str, int]] | None = None) -> None:
+        """Drop what has not been sent, and count from 0, or from these `runs`' next steps."""
         with self._adding:
             self._entries: list[_Entry] = []
-            self._next: Counter[str] = Counter()
+            self._next: dict[str | None, dict[str, int]] = {
+                run: dict(steps) for run, steps in (runs or {}).items()
+            }
 
-    def add(self, step: int | None, values: dict[str, tuple[Any, Any]]) -> None:
+    def add(self, run: str | None, step: int | None, values: dict[str, tuple[Any, Any]]) -> None:
         with self._adding:
-            if len(self._next.keys() | values.keys()) > _NAMES:
+            if self.sink and run and run not in self._next and len(self._next) >= _RUNS:
+                raise ValueError(
+                    f"log keeps {_RUNS:,} runs, and {run!r} is one too many. Give all the steps "
+                    "of a run the same name."
+                )
+            counts = self._next.setdefault(run, {})
+            if len(counts.keys() | values.keys()) > _NAMES:
                 raise ValueError(
                     f"log keeps {_NAMES} names, and {list(values)[-1]!r} is one too many. "
                     "Use the same names at every step."
                 )
             for name, (value, stream) in values.items():
-                at = self._next[name] if step is None else step
-                self._next[name] = at + 1
-                self._entries.append(_Entry(name, at, value, stream))
+                at = counts.get(name, 0) if step is None else step
+                counts[name] = at + 1
+                self._entries.append(_Entry(run, name, at, value, stream))
             if not self._gathering:
                 threading.Thread(target=self._gather, name="ddp_notebook-log", daemon=True).start()
                 self._gathering = True
@@ -76,16 +85,18 @@ class Recorder:
             if not allowed:
                 return
             with self._adding:
-                entries, self._entries, run = self._entries, [], self._next
+                entries, self._entries, counts = self._entries, [], self._next
             values = _read(entries)
-            if not entries or run is not self._next:
+            if counts is not self._next:  # it was reset meanwhile
                 return
-            series: dict[str, tuple[list[int], list[float]]] = {}
+            runs: dict[str | None, Scalars] = {}
             for entry, value in zip(entries, values, strict=True):
+                series = runs.setdefault(entry.run, Scalars({}, entry.run)).series
                 steps, numbers = series.setdefault(entry.name, ([], []))
                 steps.append(entry.step)
                 numbers.append(value)
-            (self.sink or _print)(Scalars(series))
+            for scalars in runs.values():
+                (self.sink or _print)(scalars)
 
     def _gather(self) -> None:
         while True:
@@ -102,20 +113,38 @@ recorder = Recorder()
 
 
 @graph_break
-def log(*, step: int | None = None, **scalars: Any) -> None:
+def log(
+    mapping: Mapping[str, Any] | None = None,
+    /,
+    *,
+    step: int | None = None,
+    run: Any = None,
+    **scalars: Any,
+) -> None:
     """Chart values under the running cell, without waiting for the device. Elsewhere, print them.
 
     Args:
+        mapping: More values, for names such as "val/loss".
         step: The position on the x axis. By default each name counts its own calls.
+        run: A string that names a line on the chart, which lasts across cells. A number is a value.
         scalars: Numbers or one-element tensors, by name.
 
     Raises:
         TypeError: A value is not one real number, or `step` is not a whole number.
-        ValueError: The cell has logged more than 64 names.
+        ValueError: The cell or the run has logged more than 64 names.
 
     Example:
-        >>> log(loss=loss, lr=0.1)
+        >>> log({"val/loss": loss}, run="lr=0.1")
     """
+    if mapping is not None:
+        if not (isinstance(mapping, Mapping) and all(isinstance(key, str) for key in mapping)):
+            raise TypeError(
+                f"log: {mapping!r:.60} is not a mapping from names to numbers. Name each value, "
+                "as in log(loss=loss) or log({'val/loss': loss})."
+            )
+        scalars = {**mapping, **scalars}
+    if not isinstance(run, str | None):
+        scalars["run"], run = run, None
     try:
         step = None if step is None else operator.index(step)
     except TypeError:
@@ -123,7 +152,7 @@ def log(*, step: int | None = None, **scalars: Any) -> None:
     values = {name: _kept(name, value) for name, value in scalars.items()}
     rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
     if recorder.sink or rank == 0:
-        recorder.add(step, values)
+        recorder.add(run or None, step, values)
 
 
 def _kept(name: str, value: Any) -> tuple[Any, Any]:
@@ -148,7 +177,7 @@ def _kept(name: str, value: Any) -> tuple[Any, Any]:
 def _read(entries: Iterable[_Entry]) -> list[float]:
     """The values as floats, with one copy from the device for many."""
     values, alike = [], dict[Any, list[int]]()
-    for position, (_, _, value, stream) in enumerate(entries):
+    for position, (*_, value, stream) in enumerate(entries):
         values.append(value)
         if not isinstance(value, float):
             alike.setdefault((stream, value.dtype, value.shape), []).append(position)
@@ -168,5 +197,6 @@ def _print(scalars: Scalars) -> None:
         kept = slice(-1 if len(steps) > _PRINTED_WHOLE else 0, None)
         for step, value in zip(steps[kept], values[kept], strict=True):
             rows.setdefault(step, []).append(f"{name} {value:.6g}")
-    sys.stdout.write("".join(f"step {step}: {', '.join(row)}\n" for step, row in rows.items()))
+    start = f"{scalars.run}, step" if scalars.run else "step"
+    sys.stdout.write("".join(f"{start} {step}: {', '.join(row)}\n" for step, row in rows.items()))
     sys.stdout.flush()

@@ -29,9 +29,11 @@ def record(
     calls = {(c.compiled, *map(id, c.state)): c for c in calls or watched.capture.calls}.values()
     current = {call.compiled for call in calls}
     graphs = tuple(_named(call, names, settings) for call in calls)
-    breaks = {g.ends_at.source: g.ends_at for g in graphs if g.ends_at} | watched.capture.breaks
-    if not graphs and not breaks and watched.capture.last_unsupported:
-        breaks = {"": watched.capture.last_unsupported}
+    breaks = {
+        g.ends_at.source: g.ends_at for g in graphs if g.ends_at
+    } | watched.capture.found.breaks
+    if not graphs and not breaks and watched.capture.found.last_unsupported:
+        breaks = {"": watched.capture.found.last_unsupported}
 
     if is_ours(ddp):
         wrapping = "wrap"
@@ -58,12 +60,12 @@ def record(
         wrapping=wrapping,
         root=type(inner).__name__ if type(inner).__module__.startswith("torch.nn") else "",
         cached_elsewhere=not watched.capture.compiled
-        and dynamo.has_compiled_code(type(inner).forward),
+        and dynamo.compiled_versions(type(inner).forward) > 0,
         optimize_ddp=mode,
         rebuilds=ddp.static_graph or not ddp.find_unused_parameters,
         line=line or WrapLine(),
         cap_list=torch_ddp.takes_cap_list(),
-        refused_bfloat16=watched.capture.refused_bfloat16
+        refused_bfloat16=watched.capture.found.refused_bfloat16
         or (not graphs and type(inner) in capture.refused_bfloat16),
     )
 

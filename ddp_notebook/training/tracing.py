@@ -12,7 +12,12 @@ MARK = "ddp_notebook forward "
 
 
 def steps(
-    events: Sequence[Event], splits: int, buckets: int, stepped: Collection[int] = ()
+    events: Sequence[Event],
+    splits: int,
+    buckets: int,
+    stepped: Collection[int] = (),
+    *,
+    sharded: bool = False,
 ) -> list[StepTrace]:
     """The steps, each numbered as its last forward. Every forward begins at a mark.
 
@@ -22,12 +27,12 @@ def steps(
     host = sorted((e for e in events if e.launched is None), key=lambda e: e.start)
     clock = _Clock([e for e in events if e.launched is not None], host)
     marks = [position for position, event in enumerate(host) if event.name.startswith(MARK)]
-    by_forward = {
-        int(host[first].name.removeprefix(MARK)): [
-            *_spans(host[first:last], clock, splits, buckets)
-        ]
-        for first, last in itertools.pairwise([*marks, len(host)])
-    }
+    by_forward: dict[int, list[Span]] = {}
+    for first, last in itertools.pairwise([*marks, len(host)]):
+        number, part = int(host[first].name.removeprefix(MARK)), host[first:last]
+        by_forward[number] = [*_spans(part, clock, splits, buckets, sharded)]
+        if sharded:
+            by_forward[number] = _without_waits(by_forward[number], clock)
     if not stepped:
         kinds = {number: {span.kind for span in own} for number, own in by_forward.items()}
         stepped = [number for number, own in kinds.items() if "all_reduce" in own]
@@ -52,6 +57,14 @@ class _Clock:
         self._gloo = [event for event in host if event.name.startswith(kineto.GLOO)]
         self._gloo_starts = [event.start for event in self._gloo]
         self._taken: set[int] = set()
+        working = sorted((k.start, k.end) for k in kernels if "ccl" not in k.name.lower())
+        self._starts = [start for start, _ in working]
+        self._reached = list(itertools.accumulate((end for _, end in working), max))
+
+    def idle_since(self, span: Span) -> float:
+        """From when the device did nothing but this collective. On a CPU, FSDP waits for all."""
+        begun = bisect.bisect_left(self._starts, span.end)
+        return min(span.end, max(span.start, self._reached[begun - 1])) if begun else span.start
 
     def compute(self, start: float, end: float) -> tuple[float, float]:
         return self._on_device(start, end, communication=False) or (start, end)
@@ -74,7 +87,23 @@ class _Clock:
         return (min(k.start for k in own), max(k.end for k in own)) if own else None
 
 
-def _spans(events: Sequence[Event], clock: _Clock, splits: int, buckets: int) -> Iterator[Span]:
+def _without_waits(spans: list[Span], clock: _Clock) -> list[Span]:
+    """The spans, with gaps in forward and backward where they waited for FSDP's collectives."""
+    waits = sorted((clock.idle_since(s), s.end) for s in spans if s.kind == "all_reduce")
+    found = []
+    for span in spans:
+        start = span.start
+        for first, last in waits if span.kind in ("forward", "backward", "split") else ():
+            if first < last and start < last and first < span.end:
+                found += [replace(span, start=start, end=first)] * (start < first)
+                start = last
+        found += [replace(span, start=start)] * (start <= span.end)
+    return found
+
+
+def _spans(
+    events: Sequence[Event], clock: _Clock, splits: int, buckets: int, sharded: bool
+) -> Iterator[Span]:
     nodes = [event for event in events if event.name.startswith(kineto.NODE)]
     began = nodes[0].start if nodes else events[-1].end  # several forwards may share a backward
     ended = max((node.end for node in nodes), default=0)
@@ -90,7 +119,9 @@ def _spans(events: Sequence[Event], clock: _Clock, splits: int, buckets: int) ->
     in_backward = (call for call in calls if began <= call.start <= ended)
     reducing = [call for call in in_backward if call.name.startswith(kineto.ALL_REDUCE)]
     for call in calls:
-        if call in reducing:
+        if sharded and (name := kineto.sharding_collective(call.name)):
+            yield Span("all_reduce", *clock.collective(call), name=name)
+        elif call in reducing:
             # A hook, or the search for unused parameters, may make other calls too.
             number = reducing.index(call) if len(reducing) == buckets else None
             yield Span("all_reduce", *clock.collective(call), number)

@@ -1,28 +1,17 @@
 """`wrap` and `unwrap`: put a module under DDP and `torch.compile`, and take it out again."""
 
-import functools
-import inspect
-import itertools
 import os
 import shutil
-import types
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_notebook._compat import dynamo, features, torch_ddp, torch_nn
-from ddp_notebook.training import alignment, process, watching
+from ddp_notebook.training import alignment, forward_cache, process, watching
 from ddp_notebook.training.wrapper_settings import WrapperSettings
-
-_serial = itertools.count(1)
-_backends: dict[tuple[int, tuple[int, ...]], Callable[..., Any]] = {}
-
-
-def _forward(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return model(*args, **kwargs)
 
 
 class CompiledDDP(torch_ddp.CompilingDDP):
@@ -31,12 +20,7 @@ class CompiledDDP(torch_ddp.CompilingDDP):
     _compile_options: dict[str, Any]
 
     def _prepare(self) -> None:
-        # Dynamo caches by code object and does not guard on DDP's settings. A code object for
-        # each wrapper keeps it from reusing another's splits, or counting its recompiles.
-        name = f"wrapped_forward_{next(_serial)}"
-        code = _forward.__code__.replace(co_name=name, co_qualname=name)
-        options = _apart_from_others(self._compile_options, torch_ddp.bucket_caps(self))
-        self._compiled = torch.compile(types.FunctionType(code, globals()), **options)
+        self._compiled = forward_cache.CompiledForward(self, self._compile_options)
         self._may_snap = False
         if not features.unavailable("alignment"):
             self._may_snap = self.static_graph or not self.find_unused_parameters
@@ -65,23 +49,6 @@ class CompiledDDP(torch_ddp.CompilingDDP):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._prepare()
-
-
-def _apart_from_others(options: Mapping[str, Any], caps: tuple[int, ...]) -> dict[str, Any]:
-    """Options that keep the frames after a graph break, too, from reusing another's splits."""
-    accepted = inspect.signature(torch.compile).parameters
-    inductor = options.get("backend", "inductor") == "inductor"
-    # Even an isolated compile takes what a plain one has cached, unless the backends differ.
-    # Inductor's differ by name. Any other backend would be handed the name as an argument.
-    own: dict[str, Any] = {"isolate_recompiles": True}
-    own |= {"name": f"ddp_notebook {caps}"} if inductor else {}
-    own = {**{key: value for key, value in own.items() if key in accepted}, **options}
-    if not inductor:
-        backend = dynamo.find_backend(own["backend"])
-        own["backend"] = functools.partial(backend)
-        if "isolate_recompiles" not in own:  # each new backend would count as one of 8 recompiles
-            own["backend"] = _backends.setdefault((id(backend), caps), own["backend"])
-    return own
 
 
 def wrap(
@@ -126,7 +93,9 @@ def wrap(
     if kept.group and "device_mesh" not in ddp_kwargs:
         ddp_kwargs.setdefault("process_group", kept.group)
     if compile is not False:
-        torch.compile(_forward, **options)  # refuses bad options before anything has changed
+        torch.compile(
+            forward_cache.forward, **options
+        )  # refuses bad options before anything has changed
         if options.get("backend", "inductor") == "inductor" and not options.get("disable"):
             _require_compiler(device)
 

@@ -8,7 +8,8 @@ from ddp_notebook.logs import contained
 from ddp_notebook.records.verdicts import Verdict
 
 
-def _shell() -> Any:
+def any_shell() -> Any:
+    """IPython's shell, if there is one."""
     ipython = sys.modules.get("IPython")
     return ipython.get_ipython() if ipython else None
 
@@ -16,17 +17,17 @@ def _shell() -> Any:
 def notebook_shell() -> Any:
     """IPython's shell, if its front end can update a display."""
     # %%capture swaps the publisher for one that only appends.
-    return _shell() if hasattr(getattr(_shell(), "display_pub", None), "session") else None
+    return any_shell() if hasattr(getattr(any_shell(), "display_pub", None), "session") else None
 
 
 def has_kernel() -> bool:
     """Whether there is a Jupyter front end, which widgets need."""
-    return hasattr(_shell(), "kernel")
+    return hasattr(any_shell(), "kernel")
 
 
 def prompt_number() -> int | None:
     """The number of the running cell, under IPython."""
-    return len(_shell().history_manager.input_hist_raw) - 1 if _shell() else None
+    return len(any_shell().history_manager.input_hist_raw) - 1 if any_shell() else None
 
 
 def show(report: object) -> None:
@@ -50,7 +51,7 @@ def enable_figures() -> None:
 
 
 def notebook_names() -> Collection[str]:
-    return set(_shell().user_ns) - set(_shell().user_ns_hidden) if _shell() else ()
+    return set(any_shell().user_ns) - set(any_shell().user_ns_hidden) if any_shell() else ()
 
 
 def show_verdict(verdict: Verdict) -> None:

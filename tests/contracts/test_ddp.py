@@ -203,3 +203,13 @@ def test_the_files_that_stand_for_activities_exist():
     for path in (*torch_frames.ACTIVITIES.values(), torch_frames._EVAL_FRAME):
         with open(path) as file:
             assert file.readline()
+
+
+def test_a_forwards_arguments_are_on_its_stack(ddp):
+    seen = []
+    ddp.module.register_forward_pre_hook(
+        lambda *_: seen.append(torch_frames.ddp_inputs(sys._getframe()))
+    )
+    ddp(X)
+    assert seen == [((X,), {})]
+    assert torch_frames.ddp_inputs(sys._getframe()) is None

@@ -90,14 +90,32 @@ def test_a_recompile_is_counted_with_its_reason(graphs):
         return x + 1
 
     before = dynamo.compile_count()
-    assert not dynamo.has_compiled_code(function)
+    assert dynamo.compiled_versions(function) == 0
     for value in (X, X.double()):
         torch.compile(function, backend="eager")(value)
     (frame, first, _), (same, second, why) = (each["compile"] for each in graphs)
     assert (frame, first, second) == (same, 0, 1)
     assert "dtype" in why
     assert dynamo.compile_count() == before + 2
-    assert dynamo.has_compiled_code(function)
+    assert dynamo.compiled_versions(function) == 2
+    dynamo.forget_compiled_code()
+    assert dynamo.compiled_versions(function) == 0
+
+
+def test_a_recompile_can_stay_static(graphs):
+    function = torch.compile(lambda x: x + 1, backend="eager")
+    for size in (2, 3, 4):
+        with dynamo.as_a_first_compile({}):
+            function(torch.ones(size))
+    assert dynamo.compiled_versions(function) == 3
+
+
+def test_the_settings_digests_follow_them():
+    before = dynamo.config_hashes()
+    for change in (dynamo.with_eager_random, dynamo.without_ddp_optimizer):
+        with change():
+            assert dynamo.config_hashes() != before
+    assert dynamo.config_hashes() == before
 
 
 def test_a_compiled_module_tells_its_backend():

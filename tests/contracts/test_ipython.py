@@ -105,3 +105,21 @@ def test_a_commands_output_can_be_assigned():
     translate = ipython.transformer().transform_cell
     assert translate("files = !ls -a") == "files = get_ipython().getoutput('ls -a')\n"
     assert translate("same = a != b\ntext = f'{a!r}'\n") == "same = a != b\ntext = f'{a!r}'\n"
+
+
+def test_autoreloads_mode_and_its_reloads_can_be_read(kernel):
+    (path := kernel.cwd / "edited.py").write_text("def f(): return 1")
+    kernel.run("from edited import f\ntimes = {}")
+    read = "(mode := ipython.autoreload_of(get_ipython(), times))"
+    assert kernel.value(f"{read}.everything") is False
+    kernel.run("%load_ext autoreload\n%autoreload 2\n%aimport -other")
+    assert kernel.value(f"({read}.everything, [*mode.skipped])") == (True, ["other"])
+    kernel.run("%autoreload 0")
+    path.write_text("def f(): return 22")
+    kernel.run("%autoreload")
+    assert kernel.value(f"({read}.everything, [*mode.reloaded])") == (False, ["edited"])
+    path.write_text("def f(): return 333")
+    assert (
+        kernel.value("ipython.reload(sys.modules['edited'], {}) or sys.modules['edited'].f()")
+        == 333
+    )

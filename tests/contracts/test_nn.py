@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp._common_utils import _set_fsdp_flattened
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, distribute_tensor
 from torch.optim import lr_scheduler
@@ -46,6 +48,7 @@ def test_a_dtensor_gives_its_local_part(group):
 
 def test_classes_are_known_by_their_names(group):
     examples = {
+        "FullyShardedDataParallel": object.__new__(FullyShardedDataParallel),
         "DeviceMesh": init_device_mesh("cpu", (1,)),
         "PowerSGDState": PowerSGDState(group),
         "ZeroRedundancyOptimizer": ZeroRedundancyOptimizer(
@@ -108,3 +111,16 @@ def test_a_tensor_is_pickled_through_a_storage_that_we_can_take_out():
     unpickler = type("Unpickler", (pickle.Unpickler,), {})
     unpickler.persistent_load = lambda *_: torch_storage.typed(*found[0])
     assert unpickler(io.BytesIO(file.getvalue())).load().tolist() == [1, 2]
+
+
+def test_global_hooks_are_counted():
+    before = torch_nn.global_hook_count()
+    with nn.modules.module.register_module_forward_hook(print):
+        assert torch_nn.global_hook_count() == before + 1
+
+
+def test_the_first_fsdps_parameters_are_not_whole():
+    parameter = nn.Parameter(torch.ones(1))
+    assert torch_nn.is_whole_parameter(parameter)
+    _set_fsdp_flattened(parameter)
+    assert not torch_nn.is_whole_parameter(parameter)

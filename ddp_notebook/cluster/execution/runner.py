@@ -1,5 +1,6 @@
 """Runs jobs on the ranks, and recovers from their faults so that the next job can run."""
 
+import functools
 import logging
 import math
 import sys
@@ -21,6 +22,7 @@ from ddp_notebook.cluster.rpc.client import Calls, RanksGone, RpcClient
 from ddp_notebook.cluster.rpc.keyboard import InterruptCount, held_interrupts, interruption
 from ddp_notebook.cluster.rpc.waiting import GaveUp, WaitLimit
 from ddp_notebook.diagnosis.judging import judge
+from ddp_notebook.diagnosis.mistakes import silent_mistakes
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import ArgumentError, ClusterError, Refusal
 from ddp_notebook.records.jobs import Outcome
@@ -54,6 +56,7 @@ class Runner:
         self._regrouping: Regrouping | None = None  # until the group has been formed again
         self._repairer: Repairer | None = None  # until the last job's replicas have been compared
         self._replaced: dict[int, int | None] = {}  # exit codes, since the last report
+        self._pointed_out: set[str] = set()  # the models whose silent mistake has been named
         self.failed: list[int] = []  # the ranks on which the last cell raised, root causes first
         self.last_cell: CellEnding | None = None
         self.replacements = Replacements(self._rpc)
@@ -74,6 +77,8 @@ class Runner:
     ) -> tuple[dict[int, Outcome[T]], list[RankOutput]]:
         """Run a job to its end and recover from it. Raises if it failed or was interrupted."""
         self.prepare(timeout)
+        if work.where != "utility":
+            _warn(self._follower.look(work.args[0].code if work.where == "cell" else ""))
         rpc, outcomes, notes = self._rpc, dict[int, Outcome[T]](), list[str]()
         with held_interrupts(rpc.wake) as interrupts:
             rpc.transcripts.begin(ranks)
@@ -90,6 +95,10 @@ class Runner:
                         break
             finally:
                 outputs = rpc.transcripts.end()
+        _warn([note for each in outcomes.values() for note in each.notes])
+        mistakes = silent_mistakes({rank: each.samples for rank, each in outcomes.items()})
+        _warn([line for key, line in mistakes.items() if key not in self._pointed_out])
+        self._pointed_out.update(mistakes)
         failures = job.evidence.failures
         for rank, failure in failures.items():
             if failure.refused and work.where != "cell":
@@ -107,7 +116,8 @@ class Runner:
         self, work: JobRequest[Any], ranks: Sequence[int], timeout: float | None = None
     ) -> Supervisor:
         """Send a job, and return without waiting for it."""
-        job_id, changes = self._rpc.new_id(), self._follower.changes
+        job_id = self._rpc.new_id()
+        changes = functools.partial(self._follower.changes, reload=work.where != "utility")
         self._workers.prompts.clear()
         calls = self._rpc.call_main(ranks, lambda r: requests.run_job(job_id, changes(r), work))
         self._jobs.append(Supervisor(self._workers, job_id, calls, self._idle, timeout))
@@ -137,8 +147,11 @@ class Runner:
             self._announce(None, notes)
 
     def update(self, ranks: Sequence[int]) -> None:
-        """Bring these ranks' folder and `sys.path` up to date, without a job."""
-        self._rpc.call_main(ranks, lambda r: requests.catch_up(self._follower.changes(r))).results()
+        """Bring these ranks up to date with the notebook, without a job."""
+        _warn(self._follower.look())
+        changes = functools.partial(self._follower.changes, reload=True)
+        notes = self._rpc.call_main(ranks, lambda rank: requests.catch_up(changes(rank))).results()
+        _warn([note for own in notes.values() for note in own])
 
     def replace(self, ranks: Sequence[int]) -> list[str]:
         """Kill these ranks and start others in their place. Returns what to tell the user."""
@@ -287,6 +300,11 @@ class Runner:
             raise interruption(verdict_text(verdict) if verdict else "the cell had already ended")
         if verdict:
             raise RankError(verdict)
+
+
+def _warn(notes: Sequence[str]) -> None:
+    for note in dict.fromkeys(notes):
+        print(note, file=sys.stderr)
 
 
 def _advice_after_giving_up(rpc: RpcClient) -> str:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ddp_notebook.cluster.output.metric_store import MetricStore
 from ddp_notebook.logs import contained
 from ddp_notebook.records.messages import Display, Output
-from ddp_notebook.records.series import Scalars
+from ddp_notebook.records.series import Scalars, Series
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.views.chart.live_chart import LiveChart
 from ddp_notebook.views.output.presenters import Presenter, presenter_for
@@ -30,7 +30,7 @@ class Transcripts:
         self._lock = threading.Lock()
         self.last_output = 0.0
         self.muted = False
-        self.metrics = MetricStore()  # of the last cell that logged
+        self._metrics = MetricStore()
         self._chart: LiveChart | None = None
         self._current: Presenter | None = None
         self._parts: list[Mapping[int, Screen]] = []  # each input box begins a new one
@@ -71,10 +71,18 @@ class Transcripts:
         with self._lock:
             if self._current and rank in self._current.screens:
                 if self._chart is None:
-                    self.metrics = MetricStore()
-                    self._chart = LiveChart(self.metrics.read)
-                self.metrics.add(rank, scalars)
+                    self._metrics.begin_cell()
+                    self._chart = LiveChart(self._metrics.read_cell)
+                self._metrics.add(rank, scalars)
                 self._chart.stale, self.last_output = True, time.monotonic()
+
+    def metrics(self) -> list[Series]:
+        with self._lock:
+            return self._metrics.read()
+
+    def next_steps(self) -> dict[str, dict[str, int]]:
+        with self._lock:
+            return self._metrics.next_steps()
 
     def refresh(self, status: str = "") -> None:
         with self._lock:

@@ -16,7 +16,7 @@ from ddp_notebook.cluster.rpc.keyboard import interruption
 from ddp_notebook.cluster.rpc.waiting import GaveUp, WaitLimit
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import ArgumentError
-from ddp_notebook.records.requests import Request, T
+from ddp_notebook.records.requests import JobRequest, Request, T
 from ddp_notebook.records.transfers import Holdings, Manifest
 from ddp_notebook.serialization import fingerprints
 from ddp_notebook.serialization.packing import pack
@@ -29,6 +29,8 @@ _CHUNK_BYTES = 8 << 20
 _CHUNKS_IN_FLIGHT = 3
 _MOST_NAMES = 20
 _QUIET_SECONDS = 0.5  # a transfer that takes longer shows its progress
+
+RunJob = Callable[[JobRequest[None], Sequence[int]], object]
 
 
 def push(rpc: RpcClient, values: Mapping[str, Any], ranks: Sequence[int], *, say: bool) -> None:
@@ -96,13 +98,15 @@ def _lone_optimizers(values: Mapping[str, Any]) -> list[str]:
     return [name for name, value in values.items() if isinstance(value, torch.optim.Optimizer)]
 
 
-def pull(rpc: RpcClient, names: Sequence[str], rank: int, *, side_thread: bool) -> dict[str, Any]:
-    """CPU copies of one rank's variables. `side_thread` works while the rank is busy."""
-    call = rpc.call_side if side_thread else rpc.call_main
+def pull(rpc: RpcClient, names: Sequence[str], rank: int, run_job: RunJob | None) -> dict[str, Any]:
+    """CPU copies of one rank's variables. With no `run_job` it works while the rank is busy."""
+    call = rpc.call_main if run_job else rpc.call_side
     with _undone_on_error(call, [rank], "pulled"):
-        running = side_thread and rpc.workers[rank].busy
+        running = not run_job and rpc.workers[rank].busy
         ours = Holdings(frozenset(fingerprints.own_classes()))
-        manifest = call([rank], requests.offer(list(names), ours)).results()[rank]
+        offer = requests.offer(list(names), ours)
+        while (manifest := call([rank], offer).results()[rank]) is None:
+            _gather_shards(rpc, list(names), rank, run_job)
         arrival = Arrival(manifest)
         _transfer_chunks(
             manifest,
@@ -125,6 +129,30 @@ def pull(rpc: RpcClient, names: Sequence[str], rank: int, *, side_thread: bool) 
             file=sys.stderr,
         )
     return values
+
+
+def _gather_shards(rpc: RpcClient, names: list[str], target: int, run_job: RunJob | None) -> None:
+    """Have the target put its sharded objects together, once the others are known to match."""
+    what = ", ".join(names)
+    if run_job is None:
+        raise ArgumentError(
+            f"{what} is sharded, and gathering it needs all its ranks, which are not free. "
+            "Nothing was pulled. Try again once a %%ddp cell can run."
+        )
+    own = rpc.call_main([target], requests.find_shards(names)).results()[target]
+    others = sorted({rank for _, members in own for rank in members} - {target})
+    try:
+        if any(target not in members for _, members in own):
+            raise ArgumentError(f"Rank {target} has no part of {what}. Add --rank {others[0]}.")
+        found = rpc.call_main(others, requests.find_shards(names)).results()
+        if unlike := [rank for rank, theirs in found.items() if theirs != own]:
+            raise ArgumentError(
+                f"{what} is not sharded on {ranks_text(unlike)} as it is on rank {target}. Nothing "
+                "was pulled. Pull by itself each part that all its ranks have."
+            )
+        run_job(requests.gather_shards(target), sorted([target, *others]))
+    finally:
+        rpc.call_main(set(others) & set(rpc.living), requests.finish_transfer(keep=False))
 
 
 @contextlib.contextmanager

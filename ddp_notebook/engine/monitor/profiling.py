@@ -5,6 +5,7 @@ import itertools
 import time
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from torch.profiler import ProfilerActivity, record_function
 
 from ddp_notebook._compat import dynamo, kineto
 from ddp_notebook._compat.patching import never_compile
+from ddp_notebook.engine.monitor.sharded_models import Sharded, ShardedModels
 from ddp_notebook.engine.state.variables import Variables
 from ddp_notebook.logs import observing
-from ddp_notebook.records.graphs import ModelSplits
 from ddp_notebook.records.profiles import RankProfile
 from ddp_notebook.training import split_records, tracing, watching
 from ddp_notebook.training.capture import GraphCall
@@ -28,17 +29,17 @@ _MOST_FORWARDS, _MOST_SYNCING_FORWARDS = 1024, 4 * STEPS
 
 
 class Profiler:
-    """A profiler of the first DDP model that trains within `following`."""
+    """A profiler of the first DDP or FSDP2 model that trains within `following`."""
 
-    def __init__(self, variables: Variables, device: torch.device) -> None:
-        self._variables, self._device = variables, device
-        self._watched: Watched | None = None
+    def __init__(self, variables: Variables, device: torch.device, sharded: ShardedModels) -> None:
+        self._variables, self._device, self._sharded = variables, device, sharded
+        self._watched: Watched | Sharded | None = None
         self._ddp: object = None  # kept alive, since it may be a function's variable
         self._session: Any = None
         self._running = self._training = False
         self._forwards = self._syncing_forwards = 0
         self._calls: list[GraphCall] = []  # of the last whole forward that trained
-        self._model: ModelSplits | None = None
+        self._model: RankProfile | None = None  # without its steps
         # Dynamo's count of compiles as each traced forward began, and as its optimizer step ended.
         self._compiles: dict[int, int] = {}
         self._stepped: dict[int, int] = {}
@@ -49,40 +50,39 @@ class Profiler:
     def following(self) -> Iterator[None]:
         kineto.silence()
         watching.before_forward.append(self._before_forward)
+        self._sharded.before_forward.append(self._before_forward)
         try:
             with register_optimizer_step_post_hook(self._after_optimizer_step):
                 yield
         finally:
             watching.before_forward.remove(self._before_forward)
+            self._sharded.before_forward.remove(self._before_forward)
             self._stop()
 
     def result(self) -> RankProfile | None:
         """The steps in which nothing was compiled."""
-        if self._model is None:
+        if (model := self._model) is None:
             return None
-        splits = tuple(split.params for split in flows.all_splits(self._model))
-        buckets = tuple(bucket.params for bucket in self._model.buckets)
-        events = kineto.events_of(self._session)
-        found = tracing.steps(events, len(splits), len(buckets), self._stepped)
+        events, sizes = kineto.events_of(self._session), (len(model.splits), len(model.buckets))
+        found = tracing.steps(events, *sizes, self._stepped, sharded=model.sharded)
         # The first step only gives the second its start: the ranks did not begin it together.
         pairs = itertools.pairwise(found)
         steps = [step for last, step in pairs if not self._compiled(last.number, step.number)]
         if len(found) == 1 and len(set(self._compiles.values())) == 1:
             steps = found
         later_ms = 1000 * self._later_seconds / (self._later_steps or 1)
-        return RankProfile(
-            self._model.name, tuple(steps[:STEPS]), splits, buckets, self._later_steps, later_ms
-        )
+        later: dict[str, Any] = {"later_steps": self._later_steps, "later_step_ms": later_ms}
+        return replace(model, steps=tuple(steps[:STEPS]), **later)
 
     def _compiled(self, after: int, until: int) -> bool:
         """Whether Dynamo may have compiled between the ends of these two forwards' steps."""
         before = self._stepped.get(after, self._compiles[after])
         return before != self._stepped.get(until, self._compiles[until + 1])
 
-    def _before_forward(self, watched: Watched) -> None:
+    def _before_forward(self, watched: Watched | Sharded) -> None:
         if self._watched not in (None, watched):
             return
-        if self._training and self._running:
+        if self._training and self._running and isinstance(watched, Watched):
             self._calls = watched.capture.calls
         self._training = torch.is_grad_enabled()
         if not self._training:
@@ -93,7 +93,8 @@ class Profiler:
             self._start(watched)
         if not self._running:
             return
-        self._syncing_forwards += watched.ddp.require_backward_grad_sync
+        syncs = isinstance(watched, Sharded) or watched.ddp.require_backward_grad_sync
+        self._syncing_forwards += syncs
         without_optimizer = not self._stepped and self._syncing_forwards > _MOST_SYNCING_FORWARDS
         if len(self._stepped) > STEPS or without_optimizer or self._forwards > _MOST_FORWARDS:
             self._stop()
@@ -106,7 +107,8 @@ class Profiler:
     def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._watched is None or torch.compiler.is_compiling():
             return
-        reduced = self._watched.capture.reduced
+        watched = self._watched
+        reduced = watched.parameters if isinstance(watched, Sharded) else watched.capture.reduced
         if not any(id(p) in reduced for group in optimizer.param_groups for p in group["params"]):
             return
         compiles, now, last = dynamo.compile_count(), time.perf_counter(), self._last_later
@@ -118,14 +120,15 @@ class Profiler:
                 self._later_steps += 1
                 self._later_seconds += now - last[2]
 
-    def _start(self, watched: Watched) -> None:
+    def _start(self, watched: Watched | Sharded) -> None:
         names = {"CPU", self._device.type.upper()} & set(ProfilerActivity.__members__)
         activities = [getattr(ProfilerActivity, name) for name in names]
         self._session = torch.profiler.profile(activities=activities)
         with warnings.catch_warnings():  # torch 2.11 warns of cycles even if there is only one
             warnings.filterwarnings("ignore", ".*Profiler clears events")
             self._session.start()
-        self._running, self._ddp = True, watched.ddp
+        self._running = True
+        self._ddp = watched.module() if isinstance(watched, Sharded) else watched.ddp
 
     def _stop(self) -> None:
         if not (self._running and self._watched):
@@ -134,6 +137,14 @@ class Profiler:
         self._compiles[max(self._compiles, default=0) + 1] = dynamo.compile_count()
         self._session.stop()
         with observing("a profiled model's splits"):
-            name = self._variables.name_of(self._watched)
-            self._model = split_records.record(self._watched, name, False, calls=self._calls)
+            self._model = self._described(self._watched)
         self._ddp, self._calls = None, []
+
+    def _described(self, watched: Watched | Sharded) -> RankProfile:
+        if isinstance(watched, Sharded):
+            paths = (path for path, v in self._variables.trainers().items() if v is self._ddp)
+            return RankProfile(next(paths, type(self._ddp).__name__), (), (), (), sharded=True)
+        name = self._variables.name_of(watched)
+        model = split_records.record(watched, name, False, calls=self._calls)
+        splits = tuple(split.params for split in flows.all_splits(model))
+        return RankProfile(model.name, (), splits, tuple(each.params for each in model.buckets))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class ObjectRegistry:
         self._all: Any = WeakIdKeyDictionary()
         self._new: Any = WeakIdKeyDictionary()
         self._keys: Any = WeakIdKeyDictionary()
+        self.on_optimizer: Callable[[], None] = lambda: None
         self.begin_job(-1)
         watching.on_new.append(self._on_wrapper)
         if modules:
@@ -90,3 +92,5 @@ class ObjectRegistry:
         self._all[made] = self._new[made] = None
         if not isinstance(made, torch.nn.Module):
             self.give_key(made)
+        if isinstance(made, Optimizer):
+            self.on_optimizer()

@@ -15,7 +15,7 @@ from ddp_notebook.engine.state.rank_dependence import RankDependence
 from ddp_notebook.records.errors import ArgumentError, ClusterError
 from ddp_notebook.records.graphs import ModelSplits
 from ddp_notebook.records.jobs import Epoch
-from ddp_notebook.training import lines, loading, search, split_records, watching, wrapping
+from ddp_notebook.training import epochs, lines, loading, search, split_records, watching, wrapping
 from ddp_notebook.views.words import unknown_name
 
 _IPYTHONS = re.compile(r"_+|_i*\d*|_[iod]h|__\w+__|_exit_code")
@@ -140,18 +140,20 @@ class Variables:
         return split_records.record(watched, name or self.name_of(watched), outside, line)
 
     def epochs(self) -> dict[str, Epoch]:
-        return {key: sampler.next_epoch for key, sampler in self._samplers().items()}
+        return {key: counter.next_epoch for key, counter in _epoch_counters(self).items()}
 
-    def set_epochs(self, epochs: Mapping[str, Epoch]) -> None:
+    def set_epochs(self, agreed: Mapping[str, Epoch]) -> None:
         """Take the epochs that the ranks have agreed on."""
-        loading.passes.clear()
-        for key, sampler in self._samplers().items() if epochs else ():
-            sampler.next_epoch = epochs.get(key, sampler.next_epoch)
+        epochs.forget_call_stacks()
+        for key, counter in _epoch_counters(self).items() if agreed else ():
+            counter.next_epoch = agreed.get(key, counter.next_epoch)
 
-    def _samplers(self) -> dict[str, loading.ShardSampler]:
-        """Samplers by a key that means the same on all ranks: the variable, else the origin."""
-        if not loading.samplers:
-            return {}
-        variables = sorted(self.public().items(), key=lambda item: item[0])
-        names = {v.sampler: name for name, v in variables if type(v) is loading.ShardedLoader}
-        return {names.get(sampler, sampler.origin): sampler for sampler in loading.samplers}
+
+def _epoch_counters(variables: Variables) -> dict[str, epochs.EpochCounter]:
+    """Loaders' counters by a key that means the same on all ranks: the variable, or the origin."""
+    if not (counters := [each for each in epochs.counters if each.varies]):
+        return {}
+    named = sorted(variables.public().items(), key=lambda item: item[0])
+    loaders = ((name, v) for name, v in named if issubclass(type(v), loading.ShardedLoader))
+    names = {loading.counter_of(value): name for name, value in loaders}
+    return {names.get(counter, counter.origin): counter for counter in counters}

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._compat import torch_nn
+from ddp_notebook._compat import fsdp, torch_nn
 from ddp_notebook.engine.distributed.device import bytes_of, download
-from ddp_notebook.engine.state.variables import Variables, kind_of
+from ddp_notebook.engine.state.variables import Variables
+from ddp_notebook.engine.transfer import unsharding
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.transfers import Holdings, Manifest
 from ddp_notebook.serialization import definitions, fingerprints
@@ -18,10 +19,7 @@ from ddp_notebook.serialization.scattered import ScatteredBytes
 from ddp_notebook.serialization.unpacking import Arrival
 from ddp_notebook.training.wrapping import unwrap
 
-_SHARDED = (
-    "holds only this rank's shard. Gather it in a %%ddp cell first, with full_tensor(), "
-    "get_model_state_dict or consolidate_state_dict, and pull that"
-)
+_SHARDED = "holds only this rank's shard. Gather it with get_model_state_dict, and pull that"
 
 
 class Exchange:
@@ -38,6 +36,8 @@ class Exchange:
         self._arrival: Arrival | None = None
         self._data = ScatteredBytes([])
         self._staged: Mapping[str, Any] = {}
+        self._shards: list[Any] = []
+        self._wholes: dict[int, Any] | None = None  # by the ids of the shards
 
     def holdings(self) -> Holdings:
         """The classes and variables here, apart from those that came only as dependencies."""
@@ -66,20 +66,28 @@ class Exchange:
                 "Make it in a %%ddp cell instead."
             ) from None
 
-    def offer(self, names: list[str], theirs: Holdings) -> Manifest:
+    def offer(self, names: list[str], theirs: Holdings) -> Manifest | None:
         self._before_read()
         values = {name: self._variables.get(name) for name in names}
         for name, value in values.items():
-            if kind_of(value) == "sharded":
+            if torch_nn.is_instance(value, "FullyShardedDataParallel"):
                 raise ArgumentError(f"{name} {_SHARDED}.")
+        substitution = _Substitution(self._wholes)
         try:
-            manifest, self._data = pack(values, theirs, _plain)
+            manifest, self._data = pack(values, theirs, substitution)
         except SerializationError as error:
-            raise ArgumentError(
-                f"{error.name} cannot be pickled ({error}). Nothing was pulled. "
-                "Pull the part of it that you need."
-            ) from None
+            if substitution.needs_gathering:
+                return None
+            raise unsharding.unpicklable(error) from None
         return manifest
+
+    def find_shards(self, names: list[str]) -> list[tuple[str, tuple[int, ...]]]:
+        self._before_read()
+        self._shards = unsharding.find({name: self._variables.get(name) for name in names})
+        return list(map(unsharding.describe, self._shards))
+
+    def gather_shards(self, target: int) -> None:
+        self._wholes = unsharding.gather(self._shards, target, self._device)
 
     def read(self, start: int, stop: int) -> pickle.PickleBuffer:
         return pickle.PickleBuffer(self._data.read(start, stop, _downloaded))
@@ -88,6 +96,7 @@ class Exchange:
         if keep and self._arrival:
             self._assign(self._arrival)
         self._arrival, self._data, self._staged = None, ScatteredBytes([]), {}
+        self._shards, self._wholes = [], None
 
     def _assign(self, arrival: Arrival) -> None:
         own, needed = self._own_names(), arrival.manifest.needed
@@ -110,14 +119,26 @@ def _downloaded(storage: Any) -> Any:
     return copy.untyped_storage()
 
 
-def _plain(item: Any) -> Any:
-    kind = type(item)
-    if issubclass(kind, torch.nn.Module):
-        return unwrap(item)
-    if issubclass(kind, torch.Tensor):
-        if torch_nn.is_shard(item):
-            raise TypeError(f"a tensor in it {_SHARDED}")
-        return item if item.is_leaf else item.detach()
-    if kind is torch.Generator and item.device.type != "cpu":
-        raise TypeError(f"it holds a generator on {item.device}")
-    return torch_nn.uncompiled_function(item)
+class _Substitution:
+    """What travels in place of each object. `wholes` is None until shards have been gathered."""
+
+    def __init__(self, wholes: Mapping[int, Any] | None) -> None:
+        self._wholes, self._modules = wholes, dict[int, Any]()
+        self.needs_gathering = False
+
+    def __call__(self, item: Any) -> Any:
+        kind = type(item)
+        if self._wholes is None and (unsharding.is_gatherable(item) or fsdp.is_module(item)):
+            self.needs_gathering = True
+            raise TypeError("it is sharded")
+        if self._wholes and id(item) in self._wholes:
+            return self._wholes[id(item)]
+        if issubclass(kind, torch.nn.Module):
+            return self._modules.setdefault(id(item), fsdp.without_sharding(unwrap(item)))
+        if issubclass(kind, torch.Tensor):
+            if torch_nn.is_shard(item):
+                raise TypeError(f"a tensor in it {_SHARDED}")
+            return item if item.is_leaf else item.detach()
+        if kind is torch.Generator and item.device.type != "cpu":
+            raise TypeError(f"it holds a generator on {item.device}")
+        return torch_nn.uncompiled_function(item)

@@ -1,6 +1,7 @@
 """The chart under a running cell."""
 
 import base64
+import functools
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -17,8 +18,9 @@ _FRAME_SECONDS = (0.5, 5.0)  # at first, and in a long run
 class LiveChart:
     """One display that is redrawn as SVG while values come, and ends as a PNG for saving."""
 
-    def __init__(self, read: Callable[[], Sequence[Series]]) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[int], Sequence[Series]]) -> None:
+        """`read` is told how many named runs to give at most."""
+        self._read = functools.partial(read, panels.RUNS + 1)  # the caption tells of the others
         self._shell = notebook_shell()
         self._id: str | None = None
         self._began = self._next_frame = time.monotonic()

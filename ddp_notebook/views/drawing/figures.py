@@ -4,7 +4,7 @@ import io
 import logging
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from ddp_notebook.views.drawing.labels import fitted
 from ddp_notebook.views.drawing.marks import Chart, Mark
@@ -23,6 +23,7 @@ finally:
 
 PIXELS_PER_INCH = 96
 _COLUMNS = 3
+_LETTER_INCHES = 0.075
 _NEUTRAL = "#7c828b"
 
 
@@ -47,8 +48,18 @@ def figure(charts: Sequence[Chart], title: str = "", caption: str = "") -> Figur
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         if not chart.x_ticks:
             axes.set_axis_off()
-        if keys := [Patch(color=c, alpha=0.45, label=name) for name, c in chart.legend.items()]:
-            made.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    legend = charts[0].legend
+    if legend:
+        keys = [Patch(color=colour, alpha=0.45 if title else 1) for colour in legend.values()]
+        longest = _LETTER_INCHES * (max(map(len, legend)) + 6)
+        across = max(1, min(len(legend), int(made.get_figwidth() / longest)))
+        made.set_figheight(made.get_figheight() + 0.2 * math.ceil(len(legend) / across))
+        place: Any = "outside upper center" if caption else "outside lower center"
+        shown_keys = made.legend(
+            keys, list(legend), loc=place, ncols=across, frameon=False, fontsize=9
+        )
+        for text in shown_keys.get_texts():
+            text.set_parse_math(False)
     made.supxlabel(caption, size=8, color="#555555", visible=bool(caption))
     return made
 

@@ -12,11 +12,14 @@ _COLOURS = {"forward": "#8b95a5", "backward": "#7aa7f0", "split": "#3b82f6"}
 _COLOURS |= {"all_reduce": GREEN, "collective": "#b59b3c", "optimizer": "#9b6fd6"}
 _KEY = "Above: compute. Below: communication, underlined in orange where no backward hides it. "
 _KEY += "Click a bucket or a split for its parameters."
+_SHARDED_KEY = "Above: compute. Below: communication, underlined in orange where nothing hides it."
 _LEFT, _WIDTH, _TRACK, _ROW = 56, 940, 17, 64  # pixels
 _FEWEST_TICKS = 16
 
 
 def label(span: Span) -> str:
+    if span.name:
+        return span.name
     if span.number is None:
         return {"all_reduce": "all-reduce", "split": "compiled backward"}.get(span.kind, span.kind)
     return f"{'split' if span.kind == 'split' else 'bucket'} {span.number}"
@@ -46,7 +49,7 @@ def chart(
         for span, track in tracks(step):
             y = top + track * _TRACK
             corners = [(span.start - shift, y), (span.end - shift, y + _TRACK - 1)]
-            legend[span.kind.replace("_", "-")] = _COLOURS[span.kind]
+            legend["FSDP" if span.name else span.kind.replace("_", "-")] = _COLOURS[span.kind]
             covered = span.kind == "backward" and bool(step.of("split"))
             marks.append(_bar(span, corners, names.get(label(span), ()), labelled=not covered))
         for start, end in _exposed(step):
@@ -60,7 +63,8 @@ def chart(
 
 
 def html(overlap: Overlap, picture: Chart) -> str:
-    return panel.html([picture, _lengths(overlap)], _KEY, overlap.model, overlap.parameters)
+    key = _SHARDED_KEY if overlap.sharded else _KEY
+    return panel.html([picture, _lengths(overlap)], key, overlap.model, overlap.parameters)
 
 
 def _bar(
@@ -77,6 +81,10 @@ def _bar(
 
 def _exposed(step: StepTrace) -> list[tuple[float, float]]:
     """For each backward, from its end to the end of the all-reduces that it began."""
+    if sharding := [span for span in step.of("all_reduce") if span.name]:
+        working = step.of("forward", "backward")
+        ends = ((s, [w.end for w in working if w.start < s.end]) for s in sharding)
+        return [(max([s.start, *e]), s.end) for s, e in ends if max(e, default=0) < s.end]
     found = []
     for backward in step.of("backward"):
         later = min((s.start for s in step.of("forward") if s.start > backward.start), default=None)

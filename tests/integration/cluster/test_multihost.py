@@ -99,6 +99,23 @@ def test_an_exports_launch_lines_work(four, network):
     assert printed == [["0", "1"], ["2", "3"]]
 
 
+def test_hosts_get_the_projects_modules_and_not_the_environment(four, network):
+    (package := network.notebook_folder / "nets" / "parts").mkdir(parents=True)
+    (package / "head.py").write_text("from sizes import WIDTH\ndef width(): return WIDTH")
+    (network.notebook_folder / "sizes.py").write_text("WIDTH = 1")
+    (network.notebook_folder / "private.py").write_text("")
+    four.ddp("from nets.parts.head import width")
+    assert four.values("width()") == [1] * 4
+    assert four.values("__import__('glob').glob(sys.path[-1] + '/p*.py')") == [[]] * 4
+    four.run("%load_ext autoreload\n%autoreload 2")
+    (package / "head.py").write_text("from sizes import WIDTH\ndef width(): return WIDTH + 1")
+    assert four.values("width()") == [2] * 4
+    four.run("%autoreload 0\n%env PRIVATE=1")
+    assert "Use %env in a %%ddp cell" in four.ddp("assert 'PRIVATE' not in os.environ").text
+    four.ddp("%env PRIVATE=2")
+    assert four.values("os.environ['PRIVATE']") == ["2"] * 4
+
+
 def test_cells_transfers_verdicts_and_splits(four):
     assert len(four.value("_dn.current().splits('model').to_dict()['graphs'][0]['splits']")) == 3
     assert_works(four, 4)

@@ -116,7 +116,8 @@ def test_fsdp2_and_a_device_mesh(pair):
     ours, theirs = pair.values("(first, second, sharded[0].weight.to_local().tolist())")
     assert ours[0] != ours[1] == theirs[1]
     assert ours[2] != theirs[2]
-    assert "only this rank's shard" in pair.refuse("%ddp pull sharded")
+    pair.run("%ddp pull sharded")
+    assert pair.value("sharded[0].weight.tolist()") == ours[1]
 
 
 DATA = """

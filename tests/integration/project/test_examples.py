@@ -60,9 +60,16 @@ def test_to_script(tmp_path):
 
 
 @pytest.mark.slow
-def test_finetune(monkeypatch):
+@pytest.mark.timeout(900)
+def test_finetune(monkeypatch, tmp_path):
     monkeypatch.setenv("STEPS", "6")
-    text = run("finetune.ipynb")
-    [(first, last)] = re.findall(r"^loss +to 5 +(\S+) +(\S+)", text, re.MULTILINE)
-    assert float(last) < float(first) * 0.75
-    assert re.search(r"^2031-03-07 is \w+", text, re.MULTILINE)
+    shutil.copy(EXAMPLES / "finetune.ipynb", tmp_path)
+    text = run("finetune.ipynb", tmp_path)
+    [slow, fast] = re.findall(r"^lr=\S+ +loss +to 6 +(\S+) +(\S+)", text, re.MULTILINE)
+    assert float(fast[1]) < min(float(fast[0]) * 0.75, float(slow[1]))
+    days = re.findall(r"^2031-03-(\d\d) is \w+", text, re.MULTILINE)
+    assert list(map(int, days)) == list(range(1, 12))
+    assert "Define it here" not in text
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    printed = subprocess.check_output([*torchrun, "finetune.py"], cwd=tmp_path, text=True)
+    assert printed.count("step 6: val/loss") + printed.count(", val/loss") == 2

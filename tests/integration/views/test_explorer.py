@@ -104,6 +104,7 @@ def test_in_jupyterlab(notebook):
         )
         expect(view.locator(".ddpx-preview code")).to_have_text(
             "model = dn.wrap(model, bucket_cap_mb=1, keep_settings=True)"
+            "  # state_dict keys lose _orig_mod."
         )
         nb.photograph("explorer-predicting", view)
 

@@ -1,0 +1,34 @@
+"""Adapters for the private parts of DataLoader's workers, and of Hugging Face's streams."""
+
+import copy
+import sys
+from typing import Any
+
+from torch.utils.data._utils import worker
+
+
+def pose_as_only_worker(dataset: Any, seed: int) -> None:
+    """Have `get_worker_info` say that this worker is the only one, and has this dataset."""
+    if (info := copy.copy(worker.get_worker_info())) is not None:
+        for name, value in {"id": 0, "num_workers": 1, "seed": seed, "dataset": dataset}.items():
+            object.__setattr__(info, name, value)
+        worker._worker_info = info
+
+
+def is_hub_stream(dataset: Any) -> bool:
+    """Whether this is an `IterableDataset` of Hugging Face's `datasets`."""
+    kind = getattr(sys.modules.get("datasets"), "IterableDataset", None)
+    return isinstance(kind, type) and isinstance(dataset, kind)
+
+
+def is_split_by_node(stream: Any) -> bool:
+    return stream._distributed is not None
+
+
+def is_shuffled(stream: Any) -> bool:
+    """Whether `shuffle` was called on a Hugging Face stream, or on one that it is made from."""
+    layers = [stream._ex_iterable]
+    for each in layers:  # it grows
+        layers += [each.ex_iterable] if hasattr(each, "ex_iterable") else []
+        layers += getattr(each, "ex_iterables", ())
+    return any("Shuffled" in type(each).__name__ for each in layers)

@@ -1,0 +1,100 @@
+"""Writes what stands for a push in a script: a literal, or the cells that made the value."""
+
+from dataclasses import dataclass, field
+
+from ddp_notebook.export import local_cells, python
+from ddp_notebook.export.journal import Step
+from ddp_notebook.export.local_cells import Analysed
+
+HELPER_NAME = "as_in_the_notebook"
+HELPER = f'''class {HELPER_NAME}:
+    """A block with the same random numbers on all ranks. It leaves theirs, and these variables."""
+
+    generators = None
+
+    def __init__(self, *names):
+        self.kept = {{name: globals()[name] for name in names if name in globals()}}
+
+    def __enter__(self):
+        import random
+
+        import numpy
+
+        python, arrays, tensors = type(self).generators or (
+            random.Random(0).getstate(),
+            numpy.random.RandomState(0).get_state(),
+            torch.Generator().manual_seed(0).get_state(),
+        )
+        type(self).generators = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+        random.setstate(python)
+        numpy.random.set_state(arrays)
+        torch.set_rng_state(tensors)
+
+    def __exit__(self, *error):
+        self.__enter__()  # it swaps the generators back
+        globals().update(self.kept)'''
+
+
+@dataclass
+class Pushed:
+    """The code for one step's pushes, and what must be said about it."""
+
+    cells: str = ""  # for every rank to run
+    assignments: list[str] = field(default_factory=list)
+    futures: list[str] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
+
+
+class Pushes:
+    """A record of the notebook's cells that the script has run so far, and need not run again."""
+
+    def __init__(self, given: set[str]) -> None:
+        self._ranks_own = set(given)
+        self._valid: set[Analysed] = set()
+
+    def ranks_bind(self, names: set[str]) -> None:
+        """Note that the script has come past code of the ranks' that binds these names."""
+        self._ranks_own |= names
+        self._forget(names)
+
+    def of(self, step: Step) -> Pushed:
+        pushed, cells = Pushed(), dict[int, Analysed]()
+        for name, literal in step.pushed.items():
+            if literal:
+                pushed.assignments.append(f"{name} = {literal}")
+                advice = "It has the value that it had then."
+            else:
+                try:
+                    own = local_cells.making(name, step.history)
+                    cells = own | cells | {n: cell for n, cell in own.items() if cell.is_whole}
+                    labels = ", ".join(dict.fromkeys(cell.label for cell in own.values()))
+                    advice = f"Here every rank makes it, with {labels or 'its --local cell'}."
+                except local_cells.CannotTell as why:
+                    pushed.assignments.append(f"# {name} = ...")
+                    advice = f"Define it here, since {why}."
+            pushed.flags.append(f"{name} was pushed from the notebook. {advice}")
+        self._bring([cells[n] for n in sorted(cells)], set(step.pushed), pushed)
+        self._ranks_own |= step.pushed.keys()
+        return pushed
+
+    def _bring(self, cells: list[Analysed], names: set[str], pushed: Pushed) -> None:
+        parts, kept = [], set[str]()
+        for cell in cells:
+            if cell not in self._valid:
+                self._forget(set(cell.binds - cell.imports))
+                self._valid.add(cell)
+                kept |= (cell.binds - cell.imports - names) & self._ranks_own
+                parts.append(f"# From {cell.label}, which ran in the notebook.\n{cell.code}")
+                pushed.futures += cell.futures
+                pushed.flags += [f"in {cell.label}, {flag}" for flag in cell.flags]
+        self._forget(kept)
+        for name in sorted(kept - {"device"}):
+            if any(name in cell.needs_later for cell in cells):
+                pushed.flags.append(f"functions from the notebook see the ranks' {name} here.")
+        pushed.cells = "\n".join(parts)
+        if kept or not python.only_defines(pushed.cells):
+            arguments = ", ".join(map(repr, sorted(kept)))
+            pushed.cells = f"with {HELPER_NAME}({arguments}):\n{python.indent(pushed.cells)}"
+
+    def _forget(self, names: set[str]) -> None:
+        self._valid = {c for c in self._valid if not names & (c.binds | c.changes) - c.imports}

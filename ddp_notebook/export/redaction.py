@@ -1,0 +1,99 @@
+"""Keeps likely secrets out of a script. The script reads them from the environment instead."""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+
+from ddp_notebook.export import python
+from ddp_notebook.export.secret_values import (
+    FORMATS,
+    REMOVED,
+    SHORTEST,
+    is_distinctive,
+    is_secret,
+    is_secret_name,
+)
+
+
+class Redactor:
+    """The remover of secrets from one script. `environ` has the notebook's variables."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        secret = {n: v for n, v in environ.items() if len(v) >= SHORTEST and is_secret(n, v)}
+        self._variables = {value: name for name, value in secret.items()}
+
+    def code(self, code: str) -> tuple[str, list[str]]:
+        """The code with each secret string read from a variable, and those variables' names."""
+        try:
+            tree = ast.parse(code)
+        except SyntaxError:
+            return code, []
+        found = [(node, name) for node, name in _strings(tree, "") if self._holds_one(node, name)]
+        names = [self._variable_for(node, name) for node, name in found]
+        readers = (
+            (node, f'os.environ["{name}"]' + ".encode()" * isinstance(node.value, bytes))
+            for (node, _), name in zip(found, names, strict=True)
+        )
+        return python.with_replacements(code, readers), list(dict.fromkeys(names))
+
+    def text(self, text: str) -> str:
+        """The text without the secrets that are left in it, as in comments and f-strings."""
+        for value in sorted(self._variables, key=len, reverse=True):
+            text = text.replace(value, REMOVED) if is_distinctive(value) else text
+        return FORMATS.sub(REMOVED, text)
+
+    def _holds_one(self, node: ast.Constant, name: str) -> bool:
+        value = _as_text(node)
+        return is_secret(name, value) or any(
+            known in value for known in self._variables if is_distinctive(known)
+        )
+
+    def _variable_for(self, node: ast.Constant, name: str) -> str:
+        wanted = re.sub(r"[^A-Z0-9]+", "_", name.upper()).strip("_0123456789") or "SECRET"
+        wanted = wanted if is_secret_name(name) else f"{wanted.removesuffix('SECRET')}_SECRET"
+        wanted = wanted.lstrip("_").replace("PWD", "PASSWORD")  # the shell sets PWD
+        while wanted in self._variables.values():
+            wanted += "_2"
+        return self._variables.setdefault(_as_text(node), wanted)
+
+
+def _as_text(node: ast.Constant) -> str:
+    return node.value.decode("latin-1") if isinstance(node.value, bytes) else str(node.value)
+
+
+def _strings(node: ast.AST, name: str) -> Iterator[tuple[ast.Constant, str]]:
+    """Each string that an expression may replace, with the name that it is given."""
+    named: list[tuple[ast.AST | None, str]] = []
+    match node:
+        case ast.Constant(value=str() | bytes()):
+            yield node, name
+        case ast.JoinedStr() | ast.pattern() | ast.Expr(value=ast.Constant()):
+            return
+        case ast.Assign(targets=[*_, target]) | ast.AnnAssign(target=target):
+            named = [(node.value, _name_of(target))]
+        case ast.keyword():
+            named = [(node.value, node.arg or "")]
+        case ast.Dict():
+            named = [(v, _name_of(k)) for k, v in zip(node.keys, node.values, strict=True)]
+        case ast.arguments():
+            positional = reversed([*node.posonlyargs, *node.args])
+            named = [(d, a.arg) for d, a in zip(reversed(node.defaults), positional, strict=False)]
+            named += [(d, a.arg) for d, a in zip(node.kw_defaults, node.kwonlyargs, strict=True)]
+        case ast.Call(args=[ast.Constant() as key, default]) if "env" in ast.unparse(node.func):
+            named = [(default, _name_of(key))]
+        case ast.Call(func=function) if _name_of(function) == "login":
+            named = [(each, "login") for each in node.args]
+        case ast.Tuple() | ast.List():
+            named = [(each, name) for each in node.elts]
+    names = {id(child): own for child, own in named}
+    for child in ast.iter_child_nodes(node):
+        yield from _strings(child, names.get(id(child), ""))
+
+
+def _name_of(node: ast.AST | None) -> str:
+    match node:
+        case ast.Name(id=name) | ast.Attribute(attr=name) | ast.Constant(value=str(name)):
+            return name
+        case ast.Subscript():
+            return _name_of(node.slice)
+    return ""

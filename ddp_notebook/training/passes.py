@@ -1,0 +1,54 @@
+"""Records which samples a pass over a loader has given this rank, for `gather`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+MOST_SAMPLES = 1 << 22  # that are recorded of a pass with no known end
+
+
+class Pass:
+    """The keys of one pass's samples, and how many batches the caller has taken.
+
+    A key is the sample's index, or its position in a stream. Padding has None. An entry of `keys`
+    is one key, or a list with a whole batch's.
+    """
+
+    def __init__(self, *, bounded: bool = False) -> None:
+        self.keys: list[Any] = []
+        self.batches = 0
+        self._room = MOST_SAMPLES if bounded else float("inf")
+
+    def __reduce__(self) -> Any:
+        return Pass, ()  # a copy of a loader may be another rank's
+
+    @property
+    def too_long(self) -> bool:
+        return self._room < 0
+
+    def note(self, key: Any) -> None:
+        self._room -= len(key) if type(key) is list else 1
+        if not self.too_long:
+            self.keys.append(key)
+
+
+class Counted:
+    """A DataLoader's iterator that counts its batches."""
+
+    def __init__(self, batches: Iterator[Any], record: Pass) -> None:
+        self._batches, self._record = batches, record
+
+    def __iter__(self) -> "Counted":
+        return self
+
+    def __next__(self) -> Any:
+        batch = next(self._batches)
+        self._record.batches += 1
+        return batch
+
+    def __len__(self) -> int:
+        return len(self._batches)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_batches":  # while it is unpickled
+            raise AttributeError(name)
+        return getattr(self._batches, name)

@@ -1,0 +1,33 @@
+"""What the adapters assume of DataLoader's workers, and of Hugging Face's streams."""
+
+import pytest
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from ddp_notebook._compat import data_workers
+
+
+class Posing(IterableDataset):
+    def __iter__(self):
+        data_workers.pose_as_only_worker("theirs", 7)
+        info = get_worker_info()
+        yield info and f"{info.id} {info.num_workers} {info.seed} {info.dataset}"
+
+
+def test_a_worker_can_pose_as_the_only_one():
+    assert list(Posing()) == [None]
+    batches = DataLoader(Posing(), batch_size=None, num_workers=2, multiprocessing_context="fork")
+    assert list(batches) == ["0 1 7 theirs"] * 2
+
+
+def test_a_hub_stream_tells_how_it_was_made():
+    datasets = pytest.importorskip("datasets")
+    split = pytest.importorskip("datasets.distributed").split_dataset_by_node
+    table = datasets.Dataset.from_dict({"i": range(4)})
+    stream = table.to_iterable_dataset(2)
+    assert [data_workers.is_hub_stream(each) for each in (stream, table)] == [True, False]
+    assert [data_workers.is_split_by_node(s) for s in (stream, split(stream, 0, 2))] == [
+        False,
+        True,
+    ]
+    assert not data_workers.is_shuffled(stream.map(dict))
+    assert data_workers.is_shuffled(datasets.interleave_datasets([stream.shuffle(0)] * 2).map(dict))

@@ -1,0 +1,87 @@
+"""No likely secret is written to a script."""
+
+import pytest
+
+from ddp_notebook.export import script
+from ddp_notebook.export.journal import Entry, Step, literals
+from ddp_notebook.records.launch import Placement, Settings
+
+HUB = "hf_" + "aB3" * 11
+OPAQUE = "q7" * 20
+
+
+def exported(code="", environ=(), **pushed):
+    entry = Entry([Step("cell", code, pushed=literals(pushed), ending="finished")], 0, 0)
+    placement = Placement(("cpu",), "gloo", "")
+    made = script.write([entry], ["torchrun"], Settings(), placement, (), dict(environ))
+    compile(made.text, "t.py", "exec")
+    return made.text + "\n".join(made.flags)
+
+
+@pytest.mark.parametrize(
+    ("pushed", "line"),
+    [
+        ({"token": HUB}, 'token = os.environ["TOKEN"]'),
+        ({"t": HUB}, 't = os.environ["T_SECRET"]'),
+        ({"t": HUB.encode()}, 't = os.environ["T_SECRET"].encode()'),
+        ({"db_password": OPAQUE}, 'db_password = os.environ["DB_PASSWORD"]'),
+        ({"key": OPAQUE}, 'key = os.environ["KEY_SECRET"]'),
+        ({"cfg": {"lr": 1, "apiKey": OPAQUE}}, """{'lr': 1, 'apiKey': os.environ["APIKEY"]}"""),
+        ({"url": f"https://me:{OPAQUE}@example.org/x"}, 'url = os.environ["URL_SECRET"]'),
+        ({"headers": [("a", f"Bearer {OPAQUE}")]}, 'os.environ["HEADERS_SECRET"]'),
+    ],
+)
+def test_a_pushed_secret_is_read_from_the_environment(pushed, line):
+    text = exported(**pushed)
+    assert line in text
+    assert HUB not in text
+    assert OPAQUE not in text
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"login('{HUB}')  # {HUB}",
+        f"wandb.login(key='{OPAQUE}')",
+        f"login('{OPAQUE}')",
+        f"os.environ['WANDB_API_KEY'] = '{OPAQUE}'",
+        f"os.environ.setdefault('MY_TOKEN', '{OPAQUE}')",
+        f"def f(a, secret='{OPAQUE}'): pass",
+        f"h = f'{{rank}} {HUB}'",
+        f"%env MY_TOKEN={OPAQUE}",
+        f"!hf auth login --token {OPAQUE}",
+        f"password = '{OPAQUE}'\n# it is {OPAQUE}",
+    ],
+)
+def test_nor_is_one_in_a_cell_written(code):
+    text = exported(code)
+    assert HUB not in text
+    assert OPAQUE not in text
+
+
+def test_the_notebooks_own_variable_is_named():
+    assert 'x = os.environ["COMET_API_KEY"]' in exported(
+        x=OPAQUE, environ={"COMET_API_KEY": OPAQUE}
+    )
+
+
+@pytest.mark.parametrize(
+    "pushed",
+    [
+        {
+            "pad_token": "<pad>",
+            "eos_token": "endoftext",
+            "token": "the",
+            "tokens": ["hello", "you"],
+        },
+        {"sort_key": "length", "key": "input_ids", "revision": "a1" * 20, "max_token": 5},
+        {
+            "name": "distilbert/distilgpt2",
+            "url": "https://example.org:80/a@b",
+            "path": "/my/project",
+        },
+    ],
+)
+def test_ordinary_values_are_kept(pushed):
+    text = exported(environ={"PWD": "/my/project", "SSH_AUTH_SOCK": "length"}, **pushed)
+    assert [name for name, value in pushed.items() if f"{name} = {value!r}" not in text] == []
