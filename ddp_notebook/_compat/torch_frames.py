@@ -7,11 +7,17 @@ from types import CodeType, FrameType
 import torch
 import torch.distributed as dist
 
+from ddp_notebook.logs import PACKAGE
+
 TORCH = os.path.dirname(torch.__file__) + os.sep
 _DISTRIBUTED = f"{TORCH}distributed{os.sep}"
 _C10D = f"{_DISTRIBUTED}distributed_c10d.py"
 _DDP = os.path.join(TORCH, "nn", "parallel", "distributed.py")
 _DDP_STAGES = {"__init__": "constructor", "_sync_buffers": "buffers", "_pre_forward": "buckets"}
+_LOADER_STAGES = {
+    os.path.join(PACKAGE, "training", "streams.py"): "stream",
+    os.path.join(PACKAGE, "training", "gathering.py"): "gather",
+}
 _OPTIMIZER = os.path.join(TORCH, "optim", "optimizer.py")
 _EVAL_FRAME = os.path.join(TORCH, "_dynamo", "eval_frame.py")
 ROOTED_CALLS = ("broadcast", "reduce", "gather", "scatter")  # each has a `src` or a `dst`
@@ -63,12 +69,17 @@ def c10d_call(stack: Sequence[CodeType]) -> str:
 
 
 def ddp_stage(stack: Sequence[CodeType]) -> str:
-    """The part of DDP that is running: "backward", "buffers", "buckets", "constructor" or ""."""
+    """The part of DDP that is running: "backward", "buffers", "buckets", "constructor" or "".
+
+    In our own loader it is "stream" or "gather".
+    """
     for code in stack:
         if is_backward(code):
             return "backward"
         if code.co_filename == _DDP and code.co_name in _DDP_STAGES:
             return _DDP_STAGES[code.co_name]
+        if code.co_filename in _LOADER_STAGES:
+            return _LOADER_STAGES[code.co_filename]
     return ""
 
 

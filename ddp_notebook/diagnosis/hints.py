@@ -59,6 +59,10 @@ _BY_STAGE = {
     "backward": f"Every rank must run backward as many times. {_EVEN_BATCHES}",
     "constructor": "Wrapping a model in DDP is a collective, so every rank must do it. To give one "
     "rank a model that the others have trained, use %ddp sync instead of building it again.",
+    "stream": "The ranks agree on a stream's end before each batch, so all must take as many. To "
+    "read it on one rank alone, make the loader with pad=False.",
+    "gather": "Every rank must call the loader's gather, and all get the results. Take it out of "
+    "the if, or leave out --ranks.",
 }
 _NAME_ERROR = re.compile(r"name '(\w+)' is not defined")
 

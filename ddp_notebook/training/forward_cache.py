@@ -105,7 +105,8 @@ def _apart_from_others(options: Mapping[str, Any], caps: tuple[int, ...]) -> dic
 def _kind(ddp: Any, options: Mapping[str, Any]) -> Hashable:
     """What must be equal for two wrappers to share code. Dynamo's guards check the rest."""
     modules = torch_nn.submodules([ddp.module])
-    classes = {kind for module in modules for kind in type(module).__mro__}
+    # Dynamo's first compile replaces methods of Module itself.
+    classes = {kind for module in modules for kind in type(module).__mro__} - {torch.nn.Module}
     members = (member for kind in classes for member in vars(kind).values())
     plain = (*_PLAIN, dict)
     chosen = {name: _outline(v, 3) if type(v) in plain else id(v) for name, v in options.items()}

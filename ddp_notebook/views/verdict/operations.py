@@ -12,6 +12,8 @@ _STAGES = {
     "buffers": "DDP's buffer sync",
     "buckets": "DDP's bucket rebuild",
     "constructor": "DDP's constructor",
+    "stream": "the loader's check for the stream's end",
+    "gather": "the loader's gather",
 }
 _PENDING = " (pending)"
 

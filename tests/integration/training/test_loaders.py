@@ -130,7 +130,8 @@ for _ in dl:
     steps += 1
 assert steps == {steps}""")
     on.ddp("next(iter(dl))", "--ranks 1")
-    on.fault("if rank == 0: list(dl)", "skipped", list(range(1, on.n)))
+    assert "with pad=False" in on.fault("if rank == 0: list(dl)", "deadlock", on.all[1:])
+    on.ddp("if rank == 0: list(dn.loader(Stream(9), pad=False))")
     on.assert_trains_on()
 
 
@@ -181,6 +182,13 @@ for n in (1, 11):
     assert numpy.array_equal(found['both'].b, numpy.arange(n))
     assert (found['texts'], found['no']) == ([f't{{i}}' for i in range(n)], None)
     assert [row.unique().item() for row in found['padded']] == list(range(n))""")
+
+
+def test_gather_on_one_rank_is_a_verdict(on):
+    on.ddp("dl = dn.loader(range(5))\nresults = list(dl)")
+    text = on.fault("if rank == 0: dl.gather(results)", "deadlock", on.all[1:])
+    assert "Every rank must call the loader's gather" in text
+    assert on.assert_equal("dl.gather(results).tolist()") == list(range(5))
 
 
 def test_gather_after_a_part_of_a_pass_and_without_batches(on):
