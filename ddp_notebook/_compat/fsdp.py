@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -25,7 +25,12 @@ def before_root_forward(callback: Callable[[torch.nn.Module], None]) -> bool:
     @around(state, "_root_pre_forward")
     def begin(original: Any, own: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         if own._state_ctx.iter_forward_root is None and own._is_root is not False:
-            callback(module)
+            try:
+                callback(module)
+            except BaseException:  # nothing else has begun
+                own._training_state = type(own._training_state).IDLE
+                own._modules_to_run_forward.clear()
+                raise
         return original(own, module, *args, **kwargs)
 
     return True
@@ -34,6 +39,13 @@ def before_root_forward(callback: Callable[[torch.nn.Module], None]) -> bool:
 def is_module(value: Any) -> bool:
     """Whether `fully_shard` was applied to this very module."""
     return any(kind.__name__ == "FSDPModule" for kind in type(value).__mro__)
+
+
+def gathered_copies(modules: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
+    """These modules' own parameters that FSDP has gathered for a step. They hold no state."""
+    managed = (vars(each) for each in modules if vars(each).get("_is_fsdp_managed_module"))
+    found = (p for own in managed for p in own["_parameters"].values())
+    return [p for p in found if type(p) is torch.nn.Parameter]
 
 
 def abandon_step(root: Any) -> None:
@@ -51,6 +63,10 @@ def abandon_step(root: Any) -> None:
             # Nothing is waited for, since its collective may have been aborted.
             group._training_state, group._all_gather_result = idle, None
             group._to_sharded()
+            for parameter in group.fsdp_params:
+                parameter.unsharded_accumulated_grad = None
+                if hasattr(parameter, "_unsharded_param"):
+                    parameter._unsharded_param.grad = None
     state._comm_ctx.all_gather_state = None
     if hasattr(state._comm_ctx, "post_forward_order"):
         state._comm_ctx.post_forward_order.clear()

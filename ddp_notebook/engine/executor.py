@@ -86,7 +86,7 @@ class Executor:
         scalars.recorder.reset(changes.next_steps)
         self._progress.begin_job(job)
         self._sampler.begin_job()
-        self._sharded.watch()
+        self._sharded.begin_job()
         if self._rollback:
             self._rollback.begin_job()
         value, notes, compiled = None, [], _last_compile()

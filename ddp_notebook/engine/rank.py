@@ -135,6 +135,7 @@ def assemble(
         # The old groups stay alive until their reducers are gone, and so die without the GIL.
         stale = rebinding.rebind(group.successors(), variables)
         executor.unfinished_backward = False
+        sharded.clear_gradients()
         return stale
 
     handlers = [

@@ -38,6 +38,8 @@ def test_an_unfinished_step_can_be_abandoned(model):
     with model[1].register_forward_pre_hook(stop), pytest.raises(KeyboardInterrupt):
         model(torch.ones(2))
     assert not isinstance(model[1].weight, DTensor)
+    assert set(fsdp.gathered_copies(model.modules())) == {model[1].weight, model[1].bias}
+    model[1].bias.grad = torch.ones(2)
     fsdp.abandon_step(model)
     assert isinstance(model[1].weight, DTensor)
     model(torch.ones(2)).sum().backward()

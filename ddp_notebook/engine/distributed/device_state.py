@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ddp_notebook._compat import torch_nn
+from ddp_notebook._compat import fsdp, torch_nn
 from ddp_notebook.engine.state.objects import optimized
 from ddp_notebook.engine.state.registry import ObjectRegistry
 from ddp_notebook.engine.state.variables import Variables, reachable
@@ -111,7 +111,9 @@ class DeviceState:
         for name, value in self._variables.public().items():
             found = list(reachable(value, stop_at=torch.nn.Module))
             loose = [each for each in filter(_is_a(torch.Tensor), found) if each.shape in shapes]
-            held = torch_nn.tensors_of(filter(_is_a(torch.nn.Module), found))
+            modules = torch_nn.submodules(filter(_is_a(torch.nn.Module), found))
+            copies = set(map(id, fsdp.gathered_copies(modules)))
+            held = [each for each in torch_nn.tensors_of(modules) if id(each) not in copies]
             if any(len(s) and id(s) not in known for _, s in self._on_device([*held, *loose])):
                 names.append(name)
         return names

@@ -27,7 +27,12 @@ class ShardedModels:
     def __init__(self) -> None:
         self.before_forward: list[Callable[[Sharded], None]] = []
         self._known = weakref.WeakKeyDictionary[torch.nn.Module, Sharded]()
+        self._trained = weakref.WeakSet[torch.nn.Module]()  # by the last job
         self._watching = False
+
+    def begin_job(self) -> None:
+        self._trained.clear()
+        self.watch()
 
     def watch(self) -> None:
         self._watching = self._watching or fsdp.before_root_forward(self._before_forward)
@@ -38,6 +43,12 @@ class ShardedModels:
             with observing("an FSDP model's step"):
                 fsdp.abandon_step(module)
 
+    def clear_gradients(self) -> None:
+        """After an abort, drop what the last job's reduce-scatters may have filled with garbage."""
+        self.abandon_steps()
+        for module in list(self._trained):
+            module.zero_grad()
+
     @never_compile
     def _before_forward(self, module: torch.nn.Module) -> None:
         if module not in self._known:
@@ -47,3 +58,5 @@ class ShardedModels:
         for listener in self.before_forward:
             listener(sharded)
         sharded.forwards += 1
+        if torch.is_grad_enabled():
+            self._trained.add(module)

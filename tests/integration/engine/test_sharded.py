@@ -85,8 +85,11 @@ def test_interrupt_stops_between_two_steps(ranks, slow):
     if done == 1: print('ready')
     {slow}
     big_opt.step(); done += 1"""
-    assert "is sharded" not in ranks.interrupted(loop)
-    done = ranks.assert_equal("done")
+    report = ranks.interrupted(loop)
+    assert "is sharded" not in report
+    assert "not put back" not in report
+    # On NCCL a rank's own count may have run ahead of its device.
+    done = ranks.assert_equal("int(next(iter(big_opt.state.values()))['step']) - 2")
     assert ranks.ddp(f"for _ in range(2): {step}; big_opt.step()").lines == []
     resumed = ranks.assert_equal("whole(big.parameters())")
     ranks.ddp(f"{FSDP}\nfor _ in range({done + 2}): {step}; big_opt.step()")
