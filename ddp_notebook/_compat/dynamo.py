@@ -221,9 +221,12 @@ def forget_compiled_code() -> None:
         torch.compiler.reset()
 
 
-def config_hashes() -> tuple[bytes, bytes]:
-    """Digests of Dynamo's and Inductor's settings, on most of which no guard depends."""
-    return _module("config").get_hash(), import_module("torch._inductor.config").get_hash()
+def config_hashes() -> tuple[object, ...]:
+    """The settings of the compiler's stages and of attention, on most of which no guard depends."""
+    configs = (import_module(f"torch.{n}.config") for n in ("_dynamo", "_functorch", "_inductor"))
+    kinds = ("flash", "mem_efficient", "math", "cudnn")
+    attention = (getattr(torch.backends.cuda, f"{kind}_sdp_enabled")() for kind in kinds)
+    return (*(each.get_hash() for each in configs), *attention)
 
 
 def as_a_first_compile(options: Mapping[str, Any]) -> Any:

@@ -19,6 +19,7 @@ _NOT_THE_USERS = (
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(?: {4}(.*))?')
 _LIBRARY = re.compile(r"(?:site|dist)-packages/(\w+)")
 _PATH_STEP = re.compile(r"\['?([^]']+)'?\]|\.(\w+)")
+_TRANSPARENT = ("torch", "_operator", "builtins", "math", "einops", "None", "")
 
 
 def value_text(value: Any) -> str:
@@ -95,3 +96,15 @@ def _place(filename: str, line: object, text: str | None) -> str:
     cell = CELL_FILE.fullmatch(filename)
     where = f"Cell {cell[1]}" if cell else os.path.basename(filename)
     return f"{where}, line {line}: {(text or '').strip()}"
+
+
+def has_opaque_calls(gm: fx.GraphModule) -> bool:
+    """Whether it calls a custom operator, or a user's function that Dynamo has not looked into."""
+    graphs = (each.graph for each in gm.modules() if isinstance(each, fx.GraphModule))
+    for target in (n.target for graph in graphs for n in graph.nodes if n.op == "call_function"):
+        if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            if not str(target).startswith(("aten.", "prims.", "_c10d_functional.")):
+                return True
+        elif str(getattr(target, "__module__", "")).partition(".")[0] not in _TRANSPARENT:
+            return True
+    return False

@@ -4,10 +4,10 @@ import ast
 import builtins
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ddp_notebook.export import python
+from ddp_notebook.export import effects, python
 from ddp_notebook.export.journal import LocalCell
 
 _PULLED = re.compile(r"^\s*%(?:ddp +pull|%ddp\b.*?--pull)[ =]([^#\n]*)", re.MULTILINE)
@@ -16,9 +16,9 @@ _OF_THE_NOTEBOOK = re.compile(
 )
 _USES_RANKS = re.compile(r"\b(dn|ddp_notebook)\.(start|current)\(|get_ipython\(")
 _SETTING = re.compile(r"[\w.]*(seed\w*|sys\.path\.\w+|chdir|set_default_\w+)\(|os\.environ[\[.]")
-_ONLY_LOOKS = re.compile(
-    r"print|display|len|type|help|head|tail|info|describe|show|plot|hist|save\w*"
-)
+_DEFINITIONS = ast.FunctionDef | ast.ClassDef
+_SEEDS = re.compile(r"seed\w*\(")
+_DRAWS = re.compile(r"\brand\w*|shuffle|sample\(|permutation|_split\(|\bnn\.[A-Z]|normal_?\(")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,10 @@ class Analysed:
     flags: tuple[str, ...] = ()
     binds: frozenset[str] = frozenset()
     imports: frozenset[str] = frozenset()  # those of `binds` that an import binds
+    sure: frozenset[str] = frozenset()  # those of `binds` that it binds on every path
     changes: frozenset[str] = frozenset()  # that it may change in place
+    calls: tuple[tuple[str, frozenset[str]], ...] = ()  # as `effects` gives these two
+    changed_by: frozenset[tuple[str, str]] = frozenset()
     needs: frozenset[str] = frozenset()  # as it runs
     needs_later: frozenset[str] = frozenset()  # when its functions are called
     unknown: frozenset[str] = frozenset()  # that it binds to what no script can make
@@ -48,39 +51,78 @@ def making(name: str, history: Sequence[LocalCell]) -> dict[int, Analysed]:
     """The cells that gave a variable the value it had after `history`, by their positions."""
     cells = [_analysed(each) for each in history[:-1]]
     cells += [_analysed(replace(last, failed=False), True) for last in history[-1:]]
-    modules = frozenset().union(*(cell.imports for cell in cells))
-    found: dict[int, Analysed] = {}
+    search = _Search(cells)
+    if not search.resolve(name, len(cells)):
+        raise CannotTell(f"no cell that has run defines {name}")
+    for n, cell in enumerate(cells[: max(search.found)]):
+        if any(map(_SETTING.match, cell.setup.splitlines())):
+            search.take(n, _setup_of(cell))
+    search.take_earlier_draws()
+    return {n: cell for n, cell in sorted(search.found.items()) if not cell.on_ranks}
 
-    def take(position: int, cell: Analysed) -> None:
-        if position not in found or cell.is_whole > found[position].is_whole:
-            found[position] = cell
+
+class _Search:
+    """A walk back through the cells. What it has `found` is by their positions."""
+
+    def __init__(self, cells: Sequence[Analysed]) -> None:
+        self._cells, self.found = cells, dict[int, Analysed]()
+        self._modules = frozenset().union(*(cell.imports for cell in cells))
+        self._changed_by = frozenset().union(*(cell.changed_by for cell in cells))
+
+    def take(self, position: int, cell: Analysed) -> None:
+        if position not in self.found or cell.is_whole > self.found[position].is_whole:
+            self.found[position] = cell
             for each in sorted(cell.needs - vars(builtins).keys()):
-                if not resolve(each, position) and each not in cell.needs_later:
+                if not self.resolve(each, position) and each not in cell.needs_later:
                     raise CannotTell(f"no cell that has run defines {each}")
             for each in sorted(cell.needs_later):  # if none has it, it is the ranks'
-                resolve(each, len(cells))
+                self.resolve(each, len(self._cells))
 
-    def resolve(wanted: str, before: int) -> bool:
-        earlier = [(n, cells[n]) for n in reversed(range(before))]
-        binders = [n for n, c in earlier if wanted in c.binds | c.unknown]
-        binders = binders or [n for n, c in earlier if "import *" in c.code]
+    def resolve(self, name: str, before: int) -> bool:
+        """Take the cells that gave a name its value before this position, if any did."""
+        earlier = list(enumerate(self._cells[:before]))
+        binders = [n for n, cell in earlier if name in cell.binds | cell.unknown]
+        binders = binders or [n for n, cell in earlier if "import *" in cell.code][-1:]
         if not binders:
             return False
-        if wanted in cells[binders[0]].unknown:
-            raise CannotTell(f"{wanted} came from the ranks, or from a cell that raised")
-        for n, cell in earlier[: before - binders[0]]:
-            if n == binders[0] and wanted in cell.imports & _setup_of(cell).binds:
-                take(n, _setup_of(cell))
-            elif n == binders[0] or wanted in cell.changes - modules:
-                take(n, cell)
+        sure = [n for n in binders if name in earlier[n][1].sure | earlier[n][1].unknown]
+        for n, cell in earlier[max(sure, default=binders[0]) :]:
+            if name in cell.unknown:
+                raise CannotTell(f"{name} came from the ranks, or from a cell that raised")
+            if name in cell.imports & _setup_of(cell).binds:
+                self.take(n, _setup_of(cell))
+            elif n in binders or (name not in self._modules and self._changes(cell, name)):
+                self.take(n, cell)
         return True
 
-    if not resolve(name, len(cells)):
-        raise CannotTell(f"no cell that has run defines {name}")
-    for n, cell in enumerate(cells[: max(found)]):
-        if any(map(_SETTING.match, cell.setup.splitlines())):
-            take(n, _setup_of(cell))
-    return {n: found[n] for n in sorted(found) if not found[n].on_ranks}
+    def take_earlier_draws(self) -> None:
+        """Take the cells that drew random numbers between a seed and a found cell that draws."""
+        makers = {n for cell in self._cells if _DRAWS.search(cell.code) for n in _defined(cell)}
+        drawing = [n for n, cell in enumerate(self._cells) if _draws(cell, makers)]
+        for last in [n for n, cell in self.found.items() if n in drawing and cell.is_whole]:
+            seeds = [
+                n for n, cell in enumerate(self._cells[: last + 1]) if _SEEDS.search(cell.setup)
+            ]
+            for n in (n for n in drawing if max(seeds, default=last) <= n < last):
+                self.take(n, self._cells[n])
+
+    def _changes(self, cell: Analysed, name: str) -> bool:
+        return name in cell.changes or any(
+            (function, name) in self._changed_by
+            or (name in arguments and (function, "") in self._changed_by)
+            for function, arguments in cell.calls
+        )
+
+
+def _defined(cell: Analysed) -> list[str]:
+    return [node.name for node in ast.parse(cell.code).body if isinstance(node, _DEFINITIONS)]
+
+
+def _draws(cell: Analysed, makers: set[str]) -> bool:
+    """Whether a cell seems to draw random numbers, itself or by calling one of the `makers`."""
+    body = (node for node in ast.parse(cell.code).body if not isinstance(node, _DEFINITIONS))
+    texts = (text for text in map(ast.unparse, body) if text not in cell.setup)
+    return any(map(_DRAWS.search, texts)) or any(function in makers for function, _ in cell.calls)
 
 
 def _setup_of(cell: Analysed) -> Analysed:
@@ -119,7 +161,10 @@ def _analysed(cell: LocalCell, pushes: bool = False) -> Analysed:
         flags=tuple(whole.flags),
         binds=frozenset(binds),
         imports=imports,
-        changes=frozenset(_changed(tree)) & (needs | binds),
+        sure=frozenset(effects.surely_bound(tree.body)),
+        changes=frozenset(effects.changed(tree.body)) & (needs | binds),
+        calls=tuple(effects.calls(tree.body)),
+        changed_by=frozenset(effects.changed_by_functions(tree.body)),
         needs=frozenset(needs),
         needs_later=frozenset(later),
         unknown=frozenset(unknown),
@@ -136,51 +181,12 @@ def _without(code: str, unknown: set[str]) -> tuple[str, str]:
     body, dropped, setup = ast.parse(code).body, [], []
     for node in body:
         text = ast.unparse(node)
-        shows = node is body[-1] and isinstance(node, ast.Expr) and _only_looks(node.value)
-        defines = isinstance(node, ast.FunctionDef | ast.ClassDef)
+        shows = node is body[-1] and isinstance(node, ast.Expr) and effects.only_looks(node.value)
+        defines = isinstance(node, _DEFINITIONS)
         if shows or _USES_RANKS.search(text) or (unknown & python.needs(text) and not defines):
-            unknown.update(python.names(text)[0], () if shows else _changed(node))
+            unknown.update(python.names(text)[0], () if shows else effects.changed([node]))
             unknown -= vars(builtins).keys()
             dropped.append((node, "pass" if ";" in code.split("\n")[node.lineno - 1] else ""))
         elif isinstance(node, ast.Import | ast.ImportFrom) or _SETTING.match(text):
             setup.append(text)
     return python.with_replacements(code, dropped).strip("\n"), "\n".join(setup)
-
-
-def _only_looks(value: ast.expr) -> bool:
-    calls = (each.func for each in ast.walk(value) if isinstance(each, ast.Call))
-    return all(_ONLY_LOOKS.fullmatch(ast.unparse(call).rpartition(".")[2]) for call in calls)
-
-
-def _changed(tree: ast.AST) -> Iterator[str]:
-    """The variables that code assigns into, or gives to a call whose result it does not use."""
-    nodes = [tree]
-    for node in nodes:  # it grows
-        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-            nodes += ast.iter_child_nodes(node)
-        match node:
-            case (
-                ast.Attribute(ctx=ast.Store() | ast.Del())
-                | ast.Subscript(ctx=ast.Store() | ast.Del())
-            ):
-                yield _root(node)
-            case ast.Expr(value=ast.Call(func=function, args=arguments)):
-                last = ast.unparse(function).rpartition(".")[2]
-                if last in ("backward", "step", "requires_grad_"):  # these act through aliases
-                    yield from (each.id for each in ast.walk(tree) if isinstance(each, ast.Name))
-                elif not _ONLY_LOOKS.fullmatch(last):
-                    yield _root(function)
-                    if isinstance(function, ast.Name) or last == "shuffle" or last.endswith("_"):
-                        yield from map(_root, arguments)
-            case ast.For(target=ast.Name(id=item), iter=source) if item in _changed_in(node.body):
-                yield from (each.id for each in ast.walk(source) if isinstance(each, ast.Name))
-
-
-def _changed_in(body: list[ast.stmt]) -> set[str]:
-    return {name for statement in body for name in _changed(statement)}
-
-
-def _root(node: ast.expr) -> str:
-    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return node.id if isinstance(node, ast.Name) else ""

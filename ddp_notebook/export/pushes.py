@@ -1,6 +1,9 @@
 """Writes what stands for a push in a script: a literal, or the cells that made the value."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Self
 
 from ddp_notebook.export import local_cells, python
 from ddp_notebook.export.journal import Step
@@ -45,12 +48,50 @@ class Pushed:
     flags: list[str] = field(default_factory=list)
 
 
+@dataclass
+class _Making:
+    """How one step's pushed values can be made."""
+
+    names: list[str] = field(default_factory=list)  # those that the cells make
+    cells: list[Analysed] = field(default_factory=list)
+    assignments: list[str] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
+
+    @property
+    def key(self) -> object:
+        return tuple(self.names), tuple(self.cells)
+
+    @classmethod
+    def of(cls, step: Step) -> Self:
+        making, cells = cls(), dict[int, Analysed]()
+        for name, literal in step.pushed.items():
+            if literal:
+                making.assignments.append(f"{name} = {literal}")
+                advice = "It has the value that it had then."
+            else:
+                try:
+                    own = local_cells.making(name, step.history)
+                    cells = own | cells | {n: cell for n, cell in own.items() if cell.is_whole}
+                    making.names.append(name)
+                    labels = ", ".join(dict.fromkeys(cell.label for cell in own.values()))
+                    advice = f"Here every rank makes it, with {labels or 'its --local cell'}."
+                except local_cells.CannotTell as why:
+                    making.assignments.append(f"# {name} = ...")
+                    advice = f"Define it here, since {why}."
+            making.flags.append(f"{name} was pushed from the notebook. {advice}")
+        making.cells = [cells[n] for n in sorted(cells)]
+        return making
+
+
 class Pushes:
     """A record of the notebook's cells that the script has run so far, and need not run again."""
 
-    def __init__(self, given: set[str]) -> None:
-        self._ranks_own = set(given)
+    def __init__(self, given: set[str], steps: Iterable[Step]) -> None:
+        """`steps` are all those that `of` will be asked about."""
+        self._ranks_own, self._pushed = set(given), set[str]()
         self._valid: set[Analysed] = set()
+        self._repeats = Counter(_Making.of(step).key for step in steps)
+        self._copies: dict[object, str] = {}  # the variable that keeps each repeated push's values
 
     def ranks_bind(self, names: set[str]) -> None:
         """Note that the script has come past code of the ranks' that binds these names."""
@@ -58,23 +99,21 @@ class Pushes:
         self._forget(names)
 
     def of(self, step: Step) -> Pushed:
-        pushed, cells = Pushed(), dict[int, Analysed]()
-        for name, literal in step.pushed.items():
-            if literal:
-                pushed.assignments.append(f"{name} = {literal}")
-                advice = "It has the value that it had then."
-            else:
-                try:
-                    own = local_cells.making(name, step.history)
-                    cells = own | cells | {n: cell for n, cell in own.items() if cell.is_whole}
-                    labels = ", ".join(dict.fromkeys(cell.label for cell in own.values()))
-                    advice = f"Here every rank makes it, with {labels or 'its --local cell'}."
-                except local_cells.CannotTell as why:
-                    pushed.assignments.append(f"# {name} = ...")
-                    advice = f"Define it here, since {why}."
-            pushed.flags.append(f"{name} was pushed from the notebook. {advice}")
-        self._bring([cells[n] for n in sorted(cells)], set(step.pushed), pushed)
-        self._ranks_own |= step.pushed.keys()
+        making, names = _Making.of(step), set(step.pushed)
+        pushed = Pushed(assignments=making.assignments, flags=making.flags)
+        made = ", ".join(making.names)
+        # The ranks may have changed what they were pushed before, and a push replaces that.
+        if kept := self._copies.get(making.key):
+            pushed.cells = f"{made} = deepcopy({kept})"
+        else:
+            self._forget(names & self._pushed)
+            self._bring(making.cells, names, pushed)
+            if made and self._repeats[making.key] > 1:
+                kept = self._copies[making.key] = f"pushed_{len(self._copies) + 1}"
+                copying = f"{kept} = deepcopy(({made}))  # since it is pushed again below"
+                pushed.cells = f"{pushed.cells}\nfrom copy import deepcopy\n{copying}".lstrip()
+        self._ranks_own |= names
+        self._pushed |= names
         return pushed
 
     def _bring(self, cells: list[Analysed], names: set[str], pushed: Pushed) -> None:

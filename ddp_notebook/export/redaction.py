@@ -12,6 +12,7 @@ from ddp_notebook.export.secret_values import (
     is_distinctive,
     is_secret,
     is_secret_name,
+    without_assigned,
 )
 
 
@@ -40,7 +41,7 @@ class Redactor:
         """The text without the secrets that are left in it, as in comments and f-strings."""
         for value in sorted(self._variables, key=len, reverse=True):
             text = text.replace(value, REMOVED) if is_distinctive(value) else text
-        return FORMATS.sub(REMOVED, text)
+        return without_assigned(FORMATS.sub(REMOVED, text))
 
     def _holds_one(self, node: ast.Constant, name: str) -> bool:
         value = _as_text(node)
@@ -69,12 +70,20 @@ def _strings(node: ast.AST, name: str) -> Iterator[tuple[ast.Constant, str]]:
             yield node, name
         case ast.JoinedStr() | ast.pattern() | ast.Expr(value=ast.Constant()):
             return
+        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
+            pairs = zip(targets, values, strict=False)
+            yield from (each for t, v in pairs for each in _strings(v, _name_of(t)))
+            return
         case ast.Assign(targets=[*_, target]) | ast.AnnAssign(target=target):
             named = [(node.value, _name_of(target))]
         case ast.keyword():
             named = [(node.value, node.arg or "")]
         case ast.Dict():
-            named = [(v, _name_of(k)) for k, v in zip(node.keys, node.values, strict=True)]
+            for key, value in zip(node.keys, node.values, strict=True):
+                # In `secrets = {"wandb": ...}` the dict's name tells, but not of a user's name.
+                long = isinstance(value, ast.Constant) and len(str(value.value)) >= 2 * SHORTEST
+                inherits = long and is_secret_name(name) and not is_secret_name(_name_of(key))
+                named.append((value, name if inherits else _name_of(key)))
         case ast.arguments():
             positional = reversed([*node.posonlyargs, *node.args])
             named = [(d, a.arg) for d, a in zip(reversed(node.defaults), positional, strict=False)]
@@ -83,8 +92,13 @@ def _strings(node: ast.AST, name: str) -> Iterator[tuple[ast.Constant, str]]:
             named = [(default, _name_of(key))]
         case ast.Call(func=function) if _name_of(function) == "login":
             named = [(each, "login") for each in node.args]
-        case ast.Tuple() | ast.List():
-            named = [(each, name) for each in node.elts]
+        case ast.Call(func=ast.Attribute(value=ast.Constant() as text, attr="strip" | "encode")):
+            yield from _strings(text, name)
+            return
+        case ast.Tuple(elts=parts) | ast.List(elts=parts) | ast.BoolOp(values=parts):
+            named = [(each, name) for each in parts]
+        case ast.IfExp():
+            named = [(node.body, name), (node.orelse, name)]
     names = {id(child): own for child, own in named}
     for child in ast.iter_child_nodes(node):
         yield from _strings(child, names.get(id(child), ""))

@@ -3,21 +3,22 @@
 import re
 
 FORMATS = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{16,}|sk-[\w-]{16,}|gh[pousr]_\w{16,}|github_pat_\w{16,}|glpat-[\w-]{16,}"
+    r"\b(?:hf_[A-Za-z0-9]{16,}|sk-[\w-]*[A-Za-z0-9]{16}[\w-]*|gh[pousr]_\w{16,}|github_pat_\w{16,}|glpat-[\w-]{16,}"
     r"|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|xox[abprs]-[\w-]{10,}|wandb_v1_\w{16,}|KGAT_\w{16,}"
     r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?-----END [A-Z ]*-----)?"
-    r"|(?<=://)[^\s/:@{}]+:[^\s/@{}]+(?=@)"  # a user and a password in a URL
+    r"|(?<=://)[^\s/:@{}]*:[^\s/@{}]+(?=@)"  # a user and a password in a URL
     r"|(?<=\bBearer )[\w.~+/=-]{12,}|(?<=[?&]sig=)[\w%+/=-]{16,}|(?<=Signature=)[\w%+/=-]{16,}"
 )
 _NAMES = re.compile(
-    r"(^|_)(token|secret|password|passwd|pwd|passphrase|credentials?|auth|authorization|apikey"
-    r"|(api|access|secret|private|account|kaggle|wandb)_key)(_?\d+)?$"
+    r"((^|_)(secret|pass|pwd|passphrase|credential|auth|authorization|apikey"
+    r"|(api|access|secret|private|account|kaggle|wandb)_key"
+    r"|(api|access|auth|bearer|bot|github|hf|hub|refresh|session)_token)|password|passwd)s?(_?\d+)?$"
 )
-_OF_A_TOKENIZER = re.compile(
-    r"(pad|[be]o[a-z]|unk|sep|cls|mask|start|end|stop|image|special)_token"
-)
-_KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=_-]{20,}")
+_KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])([\w+=-]*[A-Za-z0-9]{16}[\w+=-]*|[0-9a-f-]{36})")
+_TOKEN_LIKE = re.compile(r"hf_\w+|[\w.:+/=-]{12,}")  # and unlike a tokenizer's
+_PATH = re.compile(r"[~.]{0,2}(/[\w. -]{1,15})+/?|[\w~./-]+\.(json|ya?ml|txt|pem|env)")
+_ASSIGNED = re.compile(r"""(\w+)(["']?\s*[=:]\s*(["']))((?:(?!\3).)+)(?=\3)""")
 SHORTEST = 8  # of a value that is looked for in other text
 REMOVED = "<removed>"
 
@@ -26,21 +27,32 @@ def is_secret(name: str, value: str) -> bool:
     """Whether a string is likely to be one: by its form, or by the name that it is given."""
     if FORMATS.search(value):
         return True
-    if is_secret_name(name):
-        a_word = _plain(name) == "token" and len(value) < SHORTEST  # of a text
-        markup = re.fullmatch(r"<.*>|\[.*\]", value)
-        return bool(value.strip()) and not (a_word or markup or name == "PWD")
-    return _plain(name).rpartition("_")[2] in ("key", "login") and bool(_KEY_LIKE.fullmatch(value))
+    if not value.strip() or name in ("PWD", "OLDPWD") or _PATH.fullmatch(value):
+        return False
+    last = _plain(name).rpartition("_")[2]
+    if _NAMES.search(_plain(name)):
+        return last != "pass" or not re.fullmatch(r"[a-z]+|\d+", value)  # as a "first" pass is
+    form = {"token": _TOKEN_LIKE, **dict.fromkeys(["tokens", "key", "keys", "login"], _KEY_LIKE)}
+    return last in form and bool(form[last].fullmatch(value))
+
+
+def without_assigned(text: str) -> str:
+    """Text without the quoted secrets that it gives a name, as code in a comment does."""
+
+    def replacement(match: re.Match[str]) -> str:
+        return match[1] + match[2] + (REMOVED if is_secret(match[1], match[4]) else match[4])
+
+    return _ASSIGNED.sub(replacement, text)
 
 
 def without_arguments(command: str) -> str:
     """A magic or a shell command without the values of its secret flags and variables."""
-    words = command.split()
+    words = re.sub(r"\s*=\s*", "=", command).split() if "env " in command else command.split()
     for n, word in enumerate(words):
         name, equals, value = word.partition("=")
         if equals and is_secret(name, value):
             words[n] = f"{name}={REMOVED}"
-        elif n and is_secret(words[n - 1], word):
+        elif n and any(is_secret(each, word) for each in (words[n - 1], *{"login"} & {*words})):
             words[n] = REMOVED
     return " ".join(words)
 
@@ -55,4 +67,4 @@ def _plain(name: str) -> str:
 
 
 def is_secret_name(name: str) -> bool:
-    return bool(_NAMES.search(_plain(name))) and not _OF_A_TOKENIZER.search(_plain(name))
+    return bool(_NAMES.search(_plain(name))) or _plain(name).endswith("token")

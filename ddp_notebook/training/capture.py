@@ -51,6 +51,7 @@ class Findings:
     breaks: dict[str, Break] = field(default_factory=dict)  # by source line
     last_unsupported: Break | None = None
     refused_bfloat16: bool = False  # for some of its graphs
+    opaque: bool = False  # some graph runs code whose changes no guard would notice
 
 
 @dataclass(eq=False)
@@ -135,6 +136,7 @@ def _captured(
 ) -> Any:
     # Read first: the backend may rewrite the graph.
     nodes, inputs = fx_graphs.nodes_of(gm), fx_graphs.inputs_of(gm)
+    capture.found.opaque |= fx_graphs.has_opaque_calls(gm)
     positions = {str(n.target): i for i, n in enumerate(gm.graph.find_nodes(op="placeholder"))}
     own = {id(t) for t in (*capture.ddp().module.parameters(), *capture.ddp().module.buffers())}
     state = tuple(i for i, value in enumerate(example_inputs) if id(value) in own)

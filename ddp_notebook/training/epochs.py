@@ -1,5 +1,9 @@
 """Decides the seed and the epoch of a loader's next pass, so that all ranks have the same."""
 
+import ast
+import contextlib
+import functools
+import linecache
 import operator
 import os
 import sys
@@ -7,11 +11,13 @@ import time
 import weakref
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_notebook.records.jobs import Epoch
 
@@ -20,15 +26,17 @@ _POLL_SECONDS = 0.002
 
 counters: "weakref.WeakSet[EpochCounter]" = weakref.WeakSet()
 
-# By call stack: the next epoch, and how many loaders it has made. A stack begins at a line of a
-# cell or a script, so only a loop repeats one. A rank forgets them before each cell.
+# A rank forgets these two before each cell. The first is by the line that called `loader`, with
+# the line or the loop of the cell or the script that led there. So a cell's end changes nothing.
 _next_epochs: dict[object, int] = {}
-_made: Counter[object] = Counter()
+_made: Counter[str] = Counter()  # how many loaders each call stack has made
+_told: Any = WeakIdKeyDictionary()  # the epoch that we last gave a user's sampler or stream
 
 
-def forget_call_stacks() -> None:
+def forget_loops() -> None:
     _next_epochs.clear()
     _made.clear()
+    _outer_loop.cache_clear()
 
 
 class EpochCounter:
@@ -43,11 +51,16 @@ class EpochCounter:
         self, *, shuffle: bool, origin: str, seed: int | None, generator: torch.Generator | None
     ) -> None:
         stack = _call_stack(sys._getframe(1))
-        _made[stack] += 1
-        self.shared_name = f"ddp_notebook/loader/{zlib.crc32(repr(stack).encode())}/{_made[stack]}"
+        lines = repr(
+            [(os.path.basename(file), line) for file, line in stack]
+        )  # hosts' folders differ
+        _made[lines] += 1
+        self.shared_name = f"ddp_notebook/loader/{zlib.crc32(lines.encode())}/{_made[lines]}"
         if seed is None and generator is not None and shuffle:
-            seed = self._agreed(_seed_from(generator))
-        self._shuffle, self._site = shuffle, stack if seed is None else None
+            drawn = torch.randint(2**31, (), generator=generator, device=generator.device)
+            seed = self._agreed(int(drawn))
+        self._shuffle = shuffle
+        self._site = (_outer_loop(*stack[-1]), origin) if seed is None else None
         self.seed, self.epoch = seed or 0, _next_epochs.get(self._site, 0)
         self.next_epoch = Epoch(explicit=False, number=self.epoch)
         taken = {counter.origin for counter in counters}
@@ -69,12 +82,23 @@ class EpochCounter:
         self.epoch = operator.index(epoch)
         self.next_epoch = Epoch(explicit=True, number=self.epoch)
 
-    def advance(self) -> None:
-        """Move to the next epoch, as a pass begins."""
+    def advance(self, sources: Sequence[Any] = ()) -> None:
+        """Move to the next epoch, as a pass begins.
+
+        It is given to the `sources`, the user's objects that have a `set_epoch`. If the user has
+        called that, theirs wins.
+        """
+        for each in sources:
+            theirs = getattr(each, "epoch", None)
+            if type(theirs) is int and theirs != _told.get(each, 0):
+                self.set_epoch(theirs)
         self.epoch = self.next_epoch.number
         self.next_epoch = Epoch(explicit=False, number=self.epoch + 1)
         if self._shuffle and self._site:
             _next_epochs[self._site] = self.epoch + 1
+        for each in sources:
+            each.set_epoch(self.epoch)
+            _told[each] = getattr(each, "epoch", None)
 
     def _agreed(self, seed: int) -> int:
         """Rank 0's seed, since ranks often seed a generator differently. If it is late, another's.
@@ -97,17 +121,23 @@ def _store() -> Any:
     return world.get_group_store()
 
 
-def _seed_from(generator: torch.Generator) -> int:
-    """A number that follows from the generator's state, and leaves that as it is."""
-    copy = generator.clone_state()
-    return int(torch.randint(2**31, (), generator=copy, device=copy.device))
-
-
-def _call_stack(frame: FrameType | None) -> tuple[tuple[str, int], ...]:
-    """The lines that led here from a cell or a script, without the folders, which may differ."""
+def _call_stack(frame: FrameType | None) -> list[tuple[str, int]]:
+    """The files and lines that led here from a cell or a script, innermost first."""
     lines = []
     while frame:
-        lines.append((os.path.basename(frame.f_code.co_filename), frame.f_lineno))
+        lines.append((frame.f_code.co_filename, frame.f_lineno))
         at_top = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__")
         frame = None if at_top == "__main__" else frame.f_back
-    return tuple(lines)
+    return lines
+
+
+@functools.lru_cache(256)
+def _outer_loop(filename: str, line: int) -> tuple[str, int]:
+    """The first line of the outermost loop that a line is in, or else that line."""
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(ast.parse("".join(linecache.getlines(filename)))):
+            if isinstance(node, ast.For | ast.While) and node.lineno <= line <= (
+                node.end_lineno or 0
+            ):
+                return filename, node.lineno
+    return filename, line

@@ -41,6 +41,11 @@ class _Shared:
     findings: capture.Findings = field(default_factory=capture.Findings)
     misses: int = 0  # wrappers that had to compile after all
 
+    @property
+    def may_be_shared(self) -> bool:
+        has_room = 0 < dynamo.compiled_versions(self.function) <= _MOST_VERSIONS
+        return has_room and self.misses < _MOST_MISSES and not self.findings.opaque
+
 
 _cache: OrderedDict[Hashable, _Shared] = OrderedDict()
 clear = _cache.clear
@@ -60,9 +65,7 @@ class CompiledForward:
         ddp: Any = self._ddp()
         key = _kind(ddp, self._options), _outline((args[1:], kwargs), 4, values=False)
         earlier = _cache.pop(key, None)
-        versions = dynamo.compiled_versions(earlier.function) if earlier else 0
-        fit = earlier if earlier and earlier.misses < _MOST_MISSES else None
-        shared = fit if fit and 0 < versions <= _MOST_VERSIONS else _new(ddp, self._options)
+        shared = earlier if earlier and earlier.may_be_shared else _new(ddp, self._options)
         _cache[key], self._function = shared, shared.function
         while len(_cache) > _KINDS:
             _cache.popitem(last=False)

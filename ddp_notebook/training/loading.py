@@ -27,9 +27,11 @@ class ShardSampler(EpochCounter, Sampler[int]):
         super().__init__(**counting)
         self._dataset, self._pad = dataset, pad
 
-    def advance(self) -> None:
-        super().advance()
+    def begin(self) -> Pass:
+        """Move to the next epoch, and return the record that its iteration will fill."""
+        self.advance()
         self.record = Pass()
+        return self.record
 
     def __iter__(self) -> Iterator[int]:
         record, self.record = self.record or Pass(bounded=True), None
@@ -83,8 +85,7 @@ class ShardedLoader(DataLoader[Any]):
         # Frameworks rebuild a loader's class round a sampler of their own.
         if not isinstance(sampler, ShardSampler | SamplerShare):
             return super().__iter__()
-        sampler.advance()
-        record = self._last_pass = sampler.record or Pass()
+        record = self._last_pass = sampler.begin()
         return Counted(super().__iter__(), record)
 
 
@@ -96,7 +97,7 @@ class StreamLoader(ShardedLoader):
     pad: bool
 
     def __iter__(self) -> Any:
-        self.counter.advance()
+        self.counter.advance(self.dataset.with_epochs)
         self.dataset.begin(self.counter.epoch, persistent_workers=self.persistent_workers)
         self._last_pass = Pass(bounded=True)
 
@@ -148,7 +149,10 @@ def loader(
         return _stream_loader(
             dataset, EpochCounter(shuffle=True, **counting), shuffle, pad, keywords
         )
-    samplers: dict[str, Any] = {k: SamplerShare(v, pad=pad, **counting) for k, v in given.items()}
+    samplers: dict[str, Any] = {
+        k: SamplerShare(v, batches=k == "batch_sampler", pad=pad, **counting)
+        for k, v in given.items()
+    }
     samplers = samplers or {"sampler": ShardSampler(dataset, shuffle=shuffle, pad=pad, **counting)}
     return ShardedLoader(cast(Any, dataset), **samplers, **keywords)
 

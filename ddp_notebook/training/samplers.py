@@ -24,6 +24,7 @@ class SamplerShare(EpochCounter, Sampler[Any]):
         self,
         source: Any,
         *,
+        batches: bool,
         pad: bool,
         origin: str,
         seed: int | None,
@@ -38,24 +39,19 @@ class SamplerShare(EpochCounter, Sampler[Any]):
         generator = next(iter(_generators(source)), generator)
         super().__init__(shuffle=True, origin=origin, seed=seed, generator=generator)
         self.source, self._pad, self._passes = source, pad, 0
-        self._their_epoch = getattr(source, "epoch", None)
-        self.record = Pass()
+        self._batches, self.record = batches, Pass()
 
-    def advance(self) -> None:
-        theirs = getattr(self.source, "epoch", None)
-        if type(theirs) is int and theirs != self._their_epoch:  # the user has set it there
-            self.set_epoch(theirs)
-        super().advance()
-        for each in _layers(self.source):
-            if hasattr(each, "set_epoch"):
-                each.set_epoch(self.epoch)
-        self._their_epoch, self._passes = getattr(self.source, "epoch", None), self._passes + 1
+    def begin(self) -> Pass:
+        """Move to the next epoch, and return the record that its iteration will fill."""
+        self.advance([each for each in _layers(self.source) if hasattr(each, "set_epoch")])
+        self._passes += 1
         self.record = Pass(bounded=not isinstance(self.source, Sized))
+        return self.record
 
     def __iter__(self) -> Iterator[Any]:
         record, self.record = self.record, Pass(bounded=True)
         seed, generators = self.seed + self.epoch, _generators(self.source)
-        chunks = sharing.seeded(lambda: map(_copied, self.source), seed, _CHUNK, generators)
+        chunks = sharing.seeded(lambda: map(self._copied, self.source), seed, _CHUNK, generators)
         self._warn_if_ranks_differ(first := next(chunks, []))
         draws = itertools.chain(first, itertools.chain.from_iterable(chunks))
         rank, world_size = dist.get_rank(), dist.get_world_size()
@@ -74,6 +70,12 @@ class SamplerShare(EpochCounter, Sampler[Any]):
     def _kind(self) -> str:
         return type(self.source).__name__
 
+    def _copied(self, draw: Any) -> Any:
+        """A batch as a new list, since a batch sampler may reuse its own, or give an array."""
+        if getattr(draw, "ndim", 0) == 1:
+            return draw.tolist()
+        return list(draw) if self._batches or isinstance(draw, list) else draw
+
     def _warn_if_ranks_differ(self, draws: list[Any]) -> None:
         flat = (key for draw in draws for key in (draw if type(draw) is list else [draw]))
         own = zlib.crc32(repr([int(key) for key in flat if hasattr(key, "__index__")]).encode())
@@ -84,13 +86,6 @@ class SamplerShare(EpochCounter, Sampler[Any]):
                 "ranks, and give its own random generator the same seed.",
                 file=sys.stderr,
             )
-
-
-def _copied(draw: Any) -> Any:
-    """A batch as a new list, since a batch sampler may reuse its own, or give an array."""
-    if getattr(draw, "ndim", 0) == 1:
-        return draw.tolist()
-    return list(draw) if isinstance(draw, list | range) else draw
 
 
 def _layers(sampler: Any) -> list[Any]:

@@ -48,6 +48,7 @@ class StreamShare(IterableDataset[Any]):
         # An epoch would reorder the files of a stream that was never shuffled.
         unshuffled = hub and not data_workers.is_shuffled(self.source)
         self._takes_epoch = hasattr(source, "set_epoch") and not unshuffled
+        self.with_epochs = [source] * self._takes_epoch
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu")
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
 

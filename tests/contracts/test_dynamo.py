@@ -198,3 +198,16 @@ def test_an_error_while_tracing_has_its_cause_and_the_users_frames(restore, capl
         torch.compile(product, backend="eager", dynamic=True)(torch.ones(5, 7))
     cause = dynamo.cause_of(raised.value)[0]
     assert {size for name, size in dynamo.sizes_in(cause).items() if name in str(cause)} == {5, 7}
+
+
+def test_calls_that_dynamo_does_not_look_into_are_found():
+    @torch.library.custom_op("contract::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    twice.register_fake(torch.empty_like)
+    found, allowed = [], torch.compiler.allow_in_graph(lambda x: x * 2)
+    for inner in (lambda x: nn.functional.gelu(x[0] * 2).sum(), twice, allowed):
+        torch.compiler.reset()
+        torch.compile(lambda x, f: f(x + 1), backend=lambda gm, _: found.append(gm) or gm)(X, inner)
+    assert list(map(fx_graphs.has_opaque_calls, found)) == [False, True, True]

@@ -27,6 +27,7 @@ from ddp_notebook.training import cuda_graphs, watching
 from ddp_notebook.training.watching import Watched
 
 _FEWEST_STEPS = 2
+_MOST_MODELS = 32
 
 
 @dataclass
@@ -78,9 +79,11 @@ class SampleTaker:
                     found.batches[self._objects.key(watched)] = self._summary(watched, stepped)
             wrapped = _in_ddp_models() if self._lone else set()
             for lone in self._lone:
-                if lone.steps >= _FEWEST_STEPS and id(lone.witness) not in wrapped:
+                if lone.steps < _FEWEST_STEPS or id(lone.witness) in wrapped:
+                    continue
+                if (name := self._name_of_owner(lone.witness)) or len(lone.shapes) > 1:
                     found.unwrapped[lone.key] = Unwrapped(
-                        self._name_of_owner(lone.witness),
+                        name,
                         lone.shapes,
                         int(Checksum(lone.witness)),
                         communicated=self._issued() != lone.collectives,
@@ -139,6 +142,9 @@ class SampleTaker:
         parameters = optimized(optimizer)
         trained = [p for p in parameters if p.grad is not None]
         if not trained or not all(map(torch_nn.is_whole_parameter, parameters)):
+            return None
+        # A loop may make an optimizer for each batch, as to perturb its input.
+        if len(self._lone) >= (_MOST_MODELS if len(parameters) > 1 else 2):
             return None
         if not _in_ddp_models().isdisjoint(map(id, parameters)):
             return None

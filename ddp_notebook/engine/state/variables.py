@@ -144,7 +144,7 @@ class Variables:
 
     def set_epochs(self, agreed: Mapping[str, Epoch]) -> None:
         """Take the epochs that the ranks have agreed on."""
-        epochs.forget_call_stacks()
+        epochs.forget_loops()
         for key, counter in _epoch_counters(self).items() if agreed else ():
             counter.next_epoch = agreed.get(key, counter.next_epoch)
 

@@ -60,7 +60,7 @@ def test_a_model_without_ddp_is_pointed_out_once(ranks):
         ("fit(Net(8).to(device))", "--ranks 0"),
         ("net = Net(8).to(device); fit(net); net = dn.wrap(net, compile=False)", ""),
         (
-            "noise = torch.rand(3, requires_grad=True); own = torch.optim.SGD([noise], 0.1)\n"
+            "noise = nn.Parameter(torch.rand(3)); own = torch.optim.SGD([noise], 0.1)\n"
             "for _ in range(4): noise.sum().backward(); own.step()",
             "",
         ),

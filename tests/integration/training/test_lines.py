@@ -19,8 +19,7 @@ class Net(nn.Module):
         return x
 
 def backend(gm, inputs):
-    seen.append('compiled')
-    return gm.forward
+    return lambda *args: seen.append('compiled') or gm.forward(*args)
 
 def hook(state, bucket):
     seen.append('hooked'); state['calls'] += 1

@@ -54,7 +54,7 @@ before = torch.get_rng_state(); list(dl.sampler); assert before.equal(torch.get_
 
 
 def test_a_batch_sampler_is_shared_by_whole_batches(on):
-    on.ddp("batches = [[4, 0], [1], [6, 2, 3], [5], [7]]")
+    on.ddp("batches = [(4, 0), [1], [6, 2, 3], [5], [7]]")
     on.ddp("dl = dn.loader(range(8), batch_sampler=batches)")
     assert together(on, "[b.tolist() for b in dl]")[:5] == [[4, 0], [1], [6, 2, 3], [5], [7]]
     assert on.assert_equal("dl.gather([b * 2 for b in dl]).tolist()") == list(range(0, 16, 2))
@@ -111,6 +111,39 @@ for n in (1, 14):
     assert [b.tolist() for b in batches] == [b.tolist() for b in dn.loader(range(n), batch_size=2)]
     assert dl.gather(batches).tolist() == list(range(n))
 del dl""")
+
+
+def test_a_loader_made_in_a_loop_does_not_repeat_an_order(on):
+    on.ddp("""
+sampler = td.RandomSampler(range(24), generator=torch.Generator().manual_seed(0))
+def epoch(**given): return flat(dn.loader(range(24), **given))
+drawn, shuffled = [], []
+for n in range(4):
+    drawn += [epoch(sampler=sampler)]
+    if n < 2 + rank:
+        shuffled += [epoch(shuffle=True)]
+    else:
+        shuffled += [epoch(shuffle=True)]""")
+    for name in ("drawn", "shuffled"):
+        orders = [together(on, f"{name}[{n}]") for n in range(4)]
+        assert [sorted(each) for each in orders] == [list(range(24))] * 4
+        assert len(set(map(tuple, orders))) == 4
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["own", "range(9), sampler=own", "range(9), batch_sampler=td.BatchSampler(own, 1, False)"],
+)
+def test_an_epoch_that_is_set_on_the_users_object_wins(on, arguments):
+    on.ddp(f"""
+class Own(td.IterableDataset):
+    epoch = 0
+    def set_epoch(self, epoch): self.epoch = epoch
+    def __iter__(self): return iter([self.epoch])
+own = Own(); own.set_epoch(5)
+dl = dn.loader({arguments})
+seen = flat(dl) + flat(dl); own.set_epoch(2); seen += flat(dl)""")
+    assert on.assert_equal("seen") == [5, 6, 2]
 
 
 def test_persistent_workers_get_each_epoch(on):

@@ -72,6 +72,16 @@ def test_a_sweep_does_not_use_up_dynamos_recompiles(pair, each):
     assert pair.values(f"min({each} for n in range(11, 21))") == [1, 1]
 
 
+def test_code_that_dynamo_does_not_guard_is_compiled_each_time(pair):
+    pair.ddp("""
+scaled = torch.compiler.allow_in_graph(lambda x: x * FACTOR)
+class Opaque(Net):
+    def forward(self, x):
+        return scaled(super().forward(x))
+for FACTOR in (2, 5):
+    start(Opaque())""")
+
+
 def test_what_tune_has_compiled_is_used(pair):
     pair.ddp("""
 model = dn.wrap(Net(scale=0.5), compile=QUICK)

@@ -84,6 +84,7 @@ def test_a_profile_skips_compiles_and_changes_nothing(two):
         result = len(calls), fresh.module.layers[0].bias.tolist()"""
     two.ddp(run)
     expected = two.values("result")
+    two.ddp("torch.compiler.reset()")
     two.ddp(run, "--profile")
     assert two.values("result") == expected
     assert profile(two)["steps"] == 3

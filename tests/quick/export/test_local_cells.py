@@ -41,6 +41,11 @@ def result(*cells):
         (["data = [[1]]", "for row in data:\n    row.append(2)"], [[1, 2]]),
         (["%load_ext ddp_notebook\nimport math\n%ddp start", "data = [math.floor(1.5)]"], [1]),
         (["import ddp_notebook as dn\nc = dn.start(2)\nc.run('')\nn = 3", "data = [n]"], [3]),
+        (["data = [1, 2]", "last = data.pop()", "n = len(data) / 0"], [1]),
+        (["data = [1]\ndef grow(): data.append(2)", "none = grow()"], [1, 2]),
+        (["data = [1]\ndef grow(x): x.append(2)", "print(grow(data))"], [1, 2]),
+        (["data = [1]", "if not data: data = [2]"], [1]),
+        (["data = [1 / 0]", "if True: data = [2]\nelse: data = [3]"], [2]),
         (["!data = lod()", "%%time\ndata = [1]"], [1]),
         (["from math import *", "%%local\ndata = [floor(2.5)]"], [2]),
     ],
@@ -59,10 +64,19 @@ def test_the_ranks_keep_their_own_variables():
     assert result(*cells, ("data", "result = data, n, device")) == ([2, "cpu"], 1, "the rank's")
 
 
-def test_a_cell_runs_again_only_if_the_ranks_have_replaced_its_value():
-    cells = ["data = list('a')", ("data", "pass"), ("data", "data = 0"), ("data", "result = data")]
+def test_a_second_push_replaces_what_the_ranks_have_changed():
+    cells = ["data = list('a')", ("data", "data.append('b')"), ("data", "result = data")]
     assert result(*cells) == ["a"]
-    assert exported(*cells).text.count("list('a')") == 2
+    assert exported(*cells).text.count("list('a')") == 1
+    assert result(*cells[:2], "n = list()", ("data n", "result = data + n")) == ["a"]
+
+
+def test_draws_between_a_seed_and_a_value_are_made_again():
+    cells = ["import torch\ndef noise(): return torch.rand(1)", "torch.rand(1) / no"]
+    cells += ["torch.manual_seed(0)", "a = torch.rand(3)", "b = noise()", "x = torch.rand(2)"]
+    found = result(*cells, ("x", "result = x"))
+    torch.manual_seed(0)
+    assert found.equal([torch.rand(n) for n in (3, 1, 2)][-1])
 
 
 def test_random_numbers_are_the_notebooks_and_the_ranks_keep_theirs():
