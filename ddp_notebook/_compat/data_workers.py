@@ -27,8 +27,23 @@ def is_split_by_node(stream: Any) -> bool:
 
 def is_shuffled(stream: Any) -> bool:
     """Whether `shuffle` was called on a Hugging Face stream, or on one that it is made from."""
+    return any("Shuffled" in type(each).__name__ for each in _layers(stream))
+
+
+def is_cut(stream: Any) -> bool:
+    """Whether it has a `take` or a `skip`, whose samples depend on the order that it is read in."""
+    return any(type(each).__name__.startswith(("Take", "Skip")) for each in _layers(stream))
+
+
+def random_state(stream: Any) -> str:
+    """The state of the generators that shuffle a Hugging Face stream, as text."""
+    generators = (getattr(each, "generator", None) for each in _layers(stream))
+    return repr([each.bit_generator.state for each in generators if each is not None])
+
+
+def _layers(stream: Any) -> list[Any]:
     layers = [stream._ex_iterable]
     for each in layers:  # it grows
         layers += [each.ex_iterable] if hasattr(each, "ex_iterable") else []
         layers += getattr(each, "ex_iterables", ())
-    return any("Shuffled" in type(each).__name__ for each in layers)
+    return layers

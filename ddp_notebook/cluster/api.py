@@ -223,7 +223,11 @@ class Cluster:
         # When no cell can run, the survivors' work can still be saved.
         rescue = session.runner.unfinished and rank in session.rpc.living
         rpc = session.rpc if rescue else session.ready()
-        return push_pull.pull(rpc, names, rank, None if rescue else session.runner.run)
+        try:
+            return push_pull.pull(rpc, names, rank, None if rescue else session.runner.run)
+        except BaseException:
+            session.follower.note_fault()  # only some ranks may have resharded
+            raise
 
     def gather(self, name: str) -> list[Any]:
         """What `pull` gives for `name`, from every rank in turn, as in `cluster.gather("loss")`."""

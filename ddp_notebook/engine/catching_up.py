@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 
 from ddp_notebook.engine.ipython.reloading import Reloader
+from ddp_notebook.engine.monitor.sharded_models import ShardedModels
 from ddp_notebook.engine.state.variables import Variables
 from ddp_notebook.engine.transfer.mirror import Mirror
 from ddp_notebook.logs import observing
@@ -19,6 +20,7 @@ class CatchingUp:
     _variables: Variables
     _mirror: Mirror
     _reloader: Reloader
+    _sharded: ShardedModels
 
     def apply(self, changes: CatchUp) -> list[str]:
         """Returns notes for the user. Reloading a module runs its code."""
@@ -32,6 +34,8 @@ class CatchingUp:
             else:
                 os.environ[name] = value
         self._variables.set_epochs(changes.epochs)
+        if changes.after_fault:
+            self._sharded.reshard()
         notes: list[str] = []
         with observing("the project's modules"):
             notes += self._mirror.update(changes.sources)

@@ -65,7 +65,7 @@ class Executor:
     _catching_up: CatchingUp
     _sampler: SampleTaker
     _sharded: ShardedModels
-    _faulted = _running = _cut_short = unfinished_backward = False
+    _faulted = _running = unfinished_backward = False
     _error: BaseException | None = None
     last_error: BaseException | None = None
 
@@ -94,14 +94,13 @@ class Executor:
             self._running = True
             try:
                 notes = self._catching_up.apply(changes)
-                self.settle()
                 value = work()
                 value = await value if asyncio.iscoroutine(value) else value
                 if self._group.on_device:
                     self._await_device()
             except BaseException as error:
                 self._error, value = error, None
-            self._running, self._cut_short = False, self._error is not None
+            self._running = False
         debugging.stop_tracing()
         torch_ddp.leave_forward()
         try:
@@ -112,12 +111,6 @@ class Executor:
         except Exception as error:  # a lost CUDA context fails here too: keep the first error
             failure = tracebacks.describe(self._error or error)
             return Outcome(Snapshot(broken="a rank's state could not be read"), failure=failure)
-
-    def settle(self) -> None:
-        """Reset what the last job has left in the middle of a step, now that the device is free."""
-        if self._cut_short:
-            self._cut_short = False
-            self._sharded.abandon_steps()
 
     def _await_device(self) -> None:
         """Wait for the job's kernels. Otherwise a stuck one would hang a later cell."""
@@ -224,7 +217,7 @@ class Executor:
         """Make the device's memory fit to be pulled, without waiting for a stuck stream."""
         if threading.current_thread() is threading.main_thread():
             self._group.accelerator.synchronize()
-            self.settle()
+            self._sharded.abandon_steps()
         elif self._rollback and self._rollback.aborted and not self._running:
             self._rollback.restore(patience=_SAVE_SECONDS)
 

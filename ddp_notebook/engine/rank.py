@@ -88,9 +88,9 @@ def assemble(
     observer = Observer(tracker, accelerator if on_device else None, interrupts.probe)
     parts = (group, tracker, interrupts, variables, progress, summarizer)
     mirror = Mirror(Path(spec.folder, f"{spec.name}-modules"))
-    catching_up = CatchingUp(variables, mirror, Reloader(shell))
     sampler = SampleTaker(variables, objects, progress, lambda: sum(tracker.issued().values()))
     sharded = ShardedModels()
+    catching_up = CatchingUp(variables, mirror, Reloader(shell), sharded)
     sharded.before_forward.append(lambda _: interrupts.at_boundary())
     objects.registry.on_optimizer = sharded.watch  # one is made between sharding and training
     executor = Executor(*parts, rollback, console, observer, catching_up, sampler, sharded)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ddp_notebook.cluster.config.placement import CPU_RANKS, VISIBILITY
 from ddp_notebook.cluster.config.settings import checked
+from ddp_notebook.cluster.transfer.environment_changes import is_followed
 from ddp_notebook.export import script, selection, torchrun
 from ddp_notebook.export.journal import Journal
 from ddp_notebook.export.selection import Selection
@@ -23,6 +25,7 @@ from ddp_notebook.views.words import count
 if TYPE_CHECKING:
     from ddp_notebook.cluster.config.planning import Plan
 
+_SETS_VARIABLE = re.compile(r"""(?m)^\s*(?:%env +(\w+)[ =]|os\.environ\[["'](\w+)["']\] *=)""")
 _FROM_RUNS = (
     "The cells and their order are from the latest runs, since {why}. A cell that was moved or "
     "removed since may be wrong. To follow the notebook, save it and add --notebook FILE.ipynb."
@@ -59,7 +62,9 @@ def export(
         placement = Placement((settings.device or "cpu",), settings.backend or "", "")
         hosts = _hosts_asked_for(settings)
         commands = torchrun.commands(str(path), hosts, hosts[0].name.rpartition("@")[2])
-    variables = list(dict.fromkeys([*settings.env, *variables]))
+    typed = _SETS_VARIABLE.findall("\n".join(cell.source for cell in journal.history))
+    inherited = [n for n in map("".join, typed) if n in os.environ and not settings.launcher]
+    variables = list(dict.fromkeys([*settings.env, *variables, *filter(is_followed, inherited)]))
     made = script.write(chosen.entries, commands, settings, placement, variables, os.environ)
     _write(path, made.text, force=force)
     lines = f" {commands[0]}" if len(commands) == 1 else "\n  ".join(["", *commands])

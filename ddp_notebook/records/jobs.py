@@ -70,6 +70,7 @@ class CatchUp:
     sources: Sources = field(default_factory=dict, repr=False)
     autoreload: Autoreload | None = None  # None leaves the modules unchecked
     next_steps: NextSteps = field(default_factory=dict)
+    after_fault: bool = False  # some rank has stopped early since
 
 
 @dataclass(frozen=True)

@@ -180,6 +180,7 @@ def _stream_loader(
     share = streams.StreamShare(
         dataset,
         seed=counter.seed,
+        shared_name=counter.shared_name,
         shuffle=shuffle,
         pad=pad,
         batch_size=batch_size or 1,

@@ -1,6 +1,7 @@
 """Splits an iterable dataset over ranks and workers, and ends its passes on all ranks together."""
 
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from importlib import import_module
@@ -12,6 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ddp_notebook._compat import data_workers
 from ddp_notebook.training import process, sharing
+from ddp_notebook.training.epochs import first_offer
 from ddp_notebook.training.passes import Pass
 
 Batch = tuple[Any, Any]  # what the user gets, and its samples' keys
@@ -29,6 +31,7 @@ class StreamShare(IterableDataset[Any]):
         source: Any,
         *,
         seed: int,
+        shared_name: str,
         shuffle: bool,
         pad: bool,
         batch_size: int,
@@ -40,14 +43,18 @@ class StreamShare(IterableDataset[Any]):
                 f"loader cannot shuffle a {type(source).__name__}, which has no indices. Leave out "
                 "shuffle=True, and shuffle in its __iter__."
             )
-        self.source = source.shuffle(seed=seed) if shuffle else source
+        # Another order of reading would put other samples before a `take` or a `skip`.
+        cut = hub and data_workers.is_cut(source)
+        self.source = source.shuffle(seed=seed) if shuffle and not cut else source
         self._seed, self._pad, self._batch_size = seed, pad, batch_size
-        self._user_init, self._worker = worker_init_fn, (0, 1)
+        self._user_init, self._worker, self._reshuffles = worker_init_fn, (0, 1), shuffle and cut
         self._already_split = hub and data_workers.is_split_by_node(source)
-        self._by_library = shuffle or self._already_split
+        self._by_library = (shuffle and not cut) or self._already_split
         # An epoch would reorder the files of a stream that was never shuffled.
-        unshuffled = hub and not data_workers.is_shuffled(self.source)
-        self._takes_epoch = hasattr(source, "set_epoch") and not unshuffled
+        fixed = cut or (hub and not data_workers.is_shuffled(self.source))
+        self._takes_epoch = hasattr(source, "set_epoch") and not fixed
+        if hub and not self._already_split:
+            _require_one_seed(source, shared_name)
         self.with_epochs = [source] * self._takes_epoch
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu")
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
@@ -85,6 +92,7 @@ class StreamShare(IterableDataset[Any]):
             self._rank,
             self._world_size,
         )
+        source = source.shuffle(seed=self._seed + epoch) if self._reshuffles else source
         if self._by_library and not self._already_split:
             split = import_module("datasets.distributed").split_dataset_by_node
             source = split(source, rank, world_size)
@@ -100,6 +108,16 @@ class StreamShare(IterableDataset[Any]):
             return (sample for n, sample in dealt if n // size % workers == worker)
 
         return itertools.chain.from_iterable(sharing.seeded(own, self._seed + epoch, size))
+
+
+def _require_one_seed(stream: Any, shared_name: str) -> None:
+    own = zlib.crc32(data_workers.random_state(stream).encode())
+    if first_offer(f"{shared_name}/stream", own) != own:
+        raise ValueError(
+            f"loader: this stream is shuffled in another way on rank {dist.get_rank()} than on "
+            "other ranks, so samples would be repeated and lost. Give it one seed on all ranks, "
+            "as in dataset.shuffle(seed=0)."
+        )
 
 
 @dataclass(frozen=True)
@@ -132,7 +150,8 @@ def in_step(begin: Callable[[], Iterator[Batch]], *, shortest: bool) -> Iterator
     if (first := next(batches, None)) is None:
         raise ValueError(
             f"loader: the stream has no batch for rank {dist.get_rank()}. Give it more samples or "
-            "a smaller batch_size. If it can be read only once, make it again."
+            "a smaller batch_size. If it can be read only once, make it again. If Hugging Face "
+            "splits it by file and some are empty, shuffle it yourself and leave out shuffle=True."
         )
     yield first
     padding, place = _padding(begin, first), _flag_device()

@@ -31,3 +31,10 @@ def test_a_hub_stream_tells_how_it_was_made():
     ]
     assert not data_workers.is_shuffled(stream.map(dict))
     assert data_workers.is_shuffled(datasets.interleave_datasets([stream.shuffle(0)] * 2).map(dict))
+    assert [data_workers.is_cut(s.map(dict)) for s in (stream, stream.take(1), stream.skip(1))] == [
+        False,
+        True,
+        True,
+    ]
+    first, same, other = (data_workers.random_state(stream.shuffle(seed)) for seed in (0, 0, 1))
+    assert first == same != other

@@ -19,6 +19,7 @@ class Follower:
         self.environment, self._files = EnvironmentChanges(settings), ProjectFiles()
         self._sent: dict[int, tuple[str | None, tuple[str, ...]]] = {}
         self._epochs: dict[int, dict[str, Epoch]] = {}
+        self._unaware: set[int] = set()  # the ranks that have not heard of the last fault
         self._autoreload, self._times = Autoreload(), dict[str, float]()
         self.moved: dict[str, tuple[int | None, int | None]] = {}  # see `reconcile`
 
@@ -37,10 +38,15 @@ class Follower:
             self._files.scan(code)
         return list(self.environment.notes())
 
+    def note_fault(self) -> None:
+        """Have every rank reshard its FSDP models before it next uses one, so that all agree."""
+        self._unaware = set(self._sent)
+
     def changes(self, rank: int, *, reload: bool) -> CatchUp:
         """What has changed since this rank's last job. A repair must not `reload` modules."""
         old_cwd, old_path = self._sent[rank]
         cwd, path = self._sent[rank] = cwd_and_path(remote=self._remote)
+        after_fault, self._unaware = rank in self._unaware, self._unaware - {rank}
         return CatchUp(
             cwd=None if cwd == old_cwd else cwd,
             path=tuple(entry for entry in path if entry not in old_path),
@@ -49,6 +55,7 @@ class Follower:
             sources=self._files.for_rank(rank),
             autoreload=self._autoreload if reload else None,
             next_steps=self._next_steps(),
+            after_fault=after_fault,
         )
 
     def reconcile(self, reported: Mapping[int, Mapping[str, Epoch]]) -> None:

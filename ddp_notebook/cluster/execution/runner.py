@@ -192,6 +192,8 @@ class Runner:
         """Diagnose a STUCK or RECOVERING job, and recover the latter. Returns verdict and notes."""
         rpc, verdict = self._rpc, self._judge(job)
         notes, deaths, job.judged = [], dict(job.evidence.deaths), True
+        if verdict:
+            self._follower.note_fault()
         try:
             if job.state is State.STUCK:
                 notes.append(_stuck_note(rpc, job.holdouts))

@@ -59,7 +59,7 @@ class EnvironmentChanges:
         return (f"{listed(names)} changed in the notebook. {why}" for why, names in kinds.items())
 
     def _followed(self, names: Iterable[str]) -> list[str]:
-        return [] if self._remote else [name for name in names if not _among(name, _WITHHELD)]
+        return [] if self._remote else list(filter(is_followed, names))
 
     def _why_not(self, name: str) -> str:
         if _among(name, _OWN_TO_A_RANK):
@@ -79,6 +79,11 @@ class EnvironmentChanges:
                 "Ranks on other hosts do not follow that. Use %env in a %%ddp cell to set theirs."
             )
         return ""
+
+
+def is_followed(name: str) -> bool:
+    """Whether this machine's ranks have the notebook's value of a variable."""
+    return not _among(name, _WITHHELD)
 
 
 def _changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

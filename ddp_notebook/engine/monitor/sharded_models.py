@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -43,9 +43,16 @@ class ShardedModels:
             with observing("an FSDP model's step"):
                 fsdp.abandon_step(module)
 
+    def reshard(self) -> None:
+        """Free what a forward has left gathered. A rank that kept it would skip an all-gather."""
+        self.abandon_steps()
+        for module in filter(fsdp.is_module, torch_nn.submodules(self._known)):
+            with observing("an FSDP model's parameters"):
+                cast(Any, module).reshard()
+
     def clear_gradients(self) -> None:
         """After an abort, drop what the last job's reduce-scatters may have filled with garbage."""
-        self.abandon_steps()
+        self.reshard()
         for module in list(self._trained):
             module.zero_grad()
 

@@ -66,7 +66,7 @@ def test_environment(kernel):
     def values(*names):
         return kernel.values(f"[os.environ.get(name) for name in {names}]")
 
-    kernel.run("%env GONE=1\n%ddp start -n 2 --device cpu --env GIVEN=a --env KEPT=a")
+    kernel.run("%env GONE=1\n%env EARLY=1\n%ddp start -n 2 --device cpu --env GIVEN=a --env KEPT=a")
     kernel.ddp(SETUP)
     kernel.run("import os\n%env NEW=1\nos.environ['GIVEN'] = 'b'\ndel os.environ['GONE']")
     assert kernel.ddp("os.environ['OWN'] = str(rank)").lines == []
@@ -83,7 +83,7 @@ def test_environment(kernel):
     kernel.run("%ddp restart --ranks 1\n%ddp sync --from 0")
     assert values("RANK", "NEW", "GIVEN", "GONE")[1] == ["1", "1", "b", None]
     assert ["3"] not in values("CUDA_VISIBLE_DEVICES")
-    assert "Set GIVEN, KEPT, NEW, OMP_NUM_THREADS for" in kernel.run("%ddp export t.py").text
+    assert "Set GIVEN, KEPT, NEW, OMP_NUM_THREADS, EARLY for" in kernel.run("%ddp export t.py").text
 
     kernel.run("del os.environ['CUDA_VISIBLE_DEVICES']\n%ddp restart")
     assert kernel.values("(rank, torch.get_num_threads())") == [(0, 3), (1, 3)]

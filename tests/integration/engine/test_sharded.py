@@ -105,6 +105,24 @@ def test_training_goes_on_after_one_rank_has_raised(ranks):
     assert ranks.value("[p.tolist() for p in big.parameters()]") == resumed
 
 
+@pytest.mark.parametrize(
+    ("code", "kind"),
+    [
+        ("big(x7)\n    if rank == 0: 1 / 0\n    big(x7)", "raised"),
+        ("for _ in range(1 + (rank > 0)): big(x7)", "deadlock"),
+        (
+            "with big.layers[2].register_forward_hook(lambda *_: 1 / rank and None): big(x7)",
+            "raised",
+        ),
+    ],
+)
+def test_training_goes_on_after_a_fault_in_evaluation(ranks, code, kind):
+    ranks.ddp(f"{FSDP}\nx7 = batch(7)")
+    ranks.fault(f"with torch.no_grad():\n    {code}", kind, [0])
+    assert ranks.ddp("train(big, big_opt, 2, 7)").lines == []
+    ranks.assert_equal("whole(big.parameters())")
+
+
 def test_the_profile_counts_fsdps_collectives(pair):
     pair.ddp("""
 from torch.distributed.fsdp import fully_shard

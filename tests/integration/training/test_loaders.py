@@ -196,6 +196,14 @@ def run(dl):
         assert sorted(ours[1]) == everything
         assert ours[2] != again[2]
 
+    for cut in ("stream.skip(6)", "stream.shuffle(seed=1).take(12)"):
+        pair.ddp(f"dl = dn.loader({cut}, batch_size=2, shuffle=True)")
+        [alone, _] = pair.values(f"sorted(row['i'] for row in {cut})")
+        first, second = (pair.values("run(dl)")[0][1] for _ in range(2))
+        assert sorted(first) == sorted(second) == alone
+        assert first != second
+    assert "shuffle(seed=0)" in pair.fail("%%ddp\ndn.loader(stream.shuffle())").traceback
+
 
 @pytest.mark.parametrize(
     "options", ["", "shuffle=True", "pad=False", "shuffle=True, num_workers=1"]

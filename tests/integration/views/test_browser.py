@@ -215,3 +215,39 @@ def test_export_follows_the_page(notebook):
         act(5, "run-cell")
         expect(nb.output(4)).to_contain_text("are from export.ipynb")
         assert re.findall(r"word = '(\w+)'", (nb.path.parent / "moved.py").read_text()) == [*"bac"]
+
+
+SWEEP = """%%ddp
+import os, time, ddp_notebook as dn
+for lr in {}:
+    for step in range(100):
+        loss = 2 * (1 - lr) ** step + 0.2 * torch.rand(()) + 0.1 * rank
+        dn.log({{'train/loss': loss}}, run=f'lr={{lr}} <b>')
+        if step % 10 == 9: dn.log({{'val/loss': loss + 0.1}}, run=f'lr={{lr}} <b>', step=step)
+while {} and not os.path.exists('gate-runs'): time.sleep(0.01)"""
+SHARDED = """%%ddp --profile
+from torch.distributed.fsdp import fully_shard
+big = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(3)))
+for part in (*big, big): fully_shard(part)
+opt = torch.optim.SGD(big.parameters())
+for _ in range(8):
+    opt.zero_grad(); big(torch.rand(256, 1024)).sum().backward(); opt.step()"""
+
+
+def test_named_runs_and_an_fsdp_profile(notebook):
+    cells = ["%load_ext ddp_notebook\n%ddp start -n 2 --device cpu"]
+    cells += [SWEEP.format([0.003], False), SWEEP.format([0.01, 0.1], True), SHARDED]
+    with notebook("runs", cells) as nb:
+        nb.run(0)
+        nb.run(1)
+        chart = nb.run(2, wait=False)
+        for run in ("lr=0.003 <b>", "lr=0.01 <b>", "lr=0.1 <b>"):
+            expect(chart).to_contain_text(run)
+        expect(chart.locator("svg polyline[stroke^='#']")).to_have_count(6)
+        nb.photograph("runs-live", chart)
+        (nb.path.parent / "gate-runs").touch()
+        timeline = nb.run(3)
+        expect(chart.locator("img")).to_have_count(1)
+        expect(timeline.locator(".ddpn-panel svg").first).to_contain_text("reduce-scatter")
+        nb.photograph("runs-saved", chart)
+        nb.photograph("fsdp-profile", timeline)
