@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import sys
 import tokenize
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -124,11 +125,23 @@ def autoreload_of(
     )
 
 
+def make_autoreload_importable() -> None:
+    """Mend `%load_ext autoreload` on IPython 7, which needs a module that Python 3.12 removed."""
+    if IPython.version_info < (8,) and not {"imp", "autoreload"} & sys.modules.keys():
+        imp: Any = SimpleNamespace(reload=importlib.reload)
+        sys.modules["imp"] = imp
+        try:
+            sys.modules["autoreload"] = importlib.import_module("IPython.extensions.autoreload")
+        finally:
+            del sys.modules["imp"]
+
+
 def reload(module: ModuleType, old_objects: dict[Any, Any], shell: Any = None) -> None:
     """Reload a module, and update its old classes, their objects and its old functions.
 
     A `shell` gets the module's new names as variables, which needs IPython 8.
     """
+    make_autoreload_importable()
     from IPython.extensions.autoreload import superreload
 
     superreload(module, importlib.reload, old_objects, *filter(None, [shell]))

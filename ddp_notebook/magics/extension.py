@@ -45,6 +45,7 @@ class DDPMagics(Magics):
         shell.events.register("post_run_cell", self._end_cell)
         shell.input_transformers_cleanup.append(auto.without_local_line)
         completion.register(shell, self._auto)
+        ipython.make_autoreload_importable()
 
     @line_magic("ddp")  # type: ignore[arg-type]
     def manage(self, line: str) -> None:

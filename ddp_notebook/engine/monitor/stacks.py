@@ -8,6 +8,7 @@ The collector is off meanwhile. In Python 3.11 making a frame object can start i
 lets the other thread move on, and the walk reads freed memory.
 """
 
+import ctypes
 import gc
 import operator
 import sys
@@ -15,6 +16,11 @@ from collections.abc import Iterator
 from itertools import accumulate, chain, compress, islice, repeat, takewhile
 from types import CodeType
 from typing import Any, NamedTuple
+
+# Reading `f_code` calls audit hooks, such as filelock's, and in their Python code threads switch.
+_code_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
+    ("PyFrame_GetCode", ctypes.pythonapi)
+)
 
 
 class FrameInfo(NamedTuple):
@@ -40,13 +46,21 @@ def _in_one_go(walk: Iterator[Any]) -> list[Any]:
     return list(filter(None, chain(note, off, walk, restore)))
 
 
+def _read(frames: Iterator[Any], *names: str) -> list[tuple[CodeType, Any]]:
+    """Each frame's code, with a tuple of these attributes."""
+    held: list[Any] = []
+    take, release = map(held.append, frames), map(operator.call, [held.clear])
+    fields = map(operator.attrgetter(*names), held)
+    found = _in_one_go(chain(take, map(_code_of, held), fields, release))
+    return list(zip(found[: len(found) // 2], found[len(found) // 2 :], strict=True))
+
+
 def stack_of(thread: int) -> list[FrameInfo]:
-    read = operator.attrgetter("f_code", "f_lineno", "f_lasti", "f_globals")
-    return [FrameInfo(*fields) for fields in _in_one_go(map(read, _frames(thread)))]
+    found = _read(_frames(thread), "f_lineno", "f_lasti", "f_globals")
+    return [FrameInfo(code, *fields) for code, fields in found]
 
 
 def variables_of(thread: int, depth: int, code: CodeType) -> dict[str, Any]:
     """The variables of a frame of a waiting thread, or none if the thread has moved on."""
-    read = operator.attrgetter("f_code", "f_locals")
-    found = _in_one_go(map(read, islice(_frames(thread), depth, depth + 1)))
-    return dict(found[0][1]) if found and found[0][0] is code else {}
+    found = _read(islice(_frames(thread), depth, depth + 1), "f_locals", "f_lasti")
+    return dict(found[0][1][0]) if found and found[0][0] is code else {}

@@ -23,6 +23,7 @@ def test_looking_at_a_thread_does_not_delay_its_destructors():
         while not done.is_set():
             seen.update(step.code.co_name for step in stack_of(main))
 
+    sys.addaudithook(lambda *_: done.is_set())  # as some libraries do
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     looker = threading.Thread(target=look)
