@@ -34,7 +34,7 @@ WAYS = {
     "wrap": "dn.wrap(Net(), bucket_cap_mb=5)",
     "torch.compile(DDP(...))": "torch.compile(DDP(Net(), bucket_cap_mb=5))",
 }
-ROUNDS = int(os.environ.get("ROUNDS", 3))
+ROUNDS = int(os.environ.get("ROUNDS", 2))
 
 
 def first_steps(making: str) -> dict[str, float]:

@@ -48,7 +48,7 @@ def build(kind, way, backend):
     return model
 """
 BACKEND = os.environ.get("BACKEND", "inductor")
-ROUNDS = int(os.environ.get("ROUNDS", 60))
+ROUNDS = int(os.environ.get("ROUNDS", 40))
 WAYS = ("wrap", "eager", "unsplit", "stock DDPOptimizer")
 
 
