@@ -42,7 +42,7 @@ def ddp_inputs(frame: FrameType | None) -> object:
     while frame and frame.f_code.co_name != "_run_ddp_forward":
         frame = frame.f_back
     own = frame.f_locals if frame else {}
-    return (own["inputs"], own["kwargs"]) if own.keys() >= {"inputs", "kwargs"} else None
+    return (own["inputs"], own["kwargs"]) if "inputs" in own and "kwargs" in own else None
 
 
 def is_unsafe_to_interrupt(stack: Sequence[CodeType]) -> bool:

@@ -109,7 +109,8 @@ def test_a_commands_output_can_be_assigned():
 
 def test_autoreloads_mode_and_its_reloads_can_be_read(kernel):
     (path := kernel.cwd / "edited.py").write_text("def f(): return 1")
-    kernel.run("from edited import f\ntimes = {}\nipython.make_autoreload_importable()")
+    kernel.run("from edited import f\ntimes = {}")
+    kernel.run("ipython.make_autoreload_importable()")
     read = "(mode := ipython.autoreload_of(get_ipython(), times))"
     assert kernel.value(f"{read}.everything") is False
     kernel.run("%load_ext autoreload\n%autoreload 2\n%aimport -other")

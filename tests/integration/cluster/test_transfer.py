@@ -124,7 +124,7 @@ def test_a_class_is_the_same_only_if_its_values_are(pair, theirs, ours):
 from pathlib import Path
 class Reader:
     setting = {}
-    def read(self): return repr(self.setting)[:50].partition(' at ')[0]
+    def read(self): return repr(type(self).setting)[:50].partition(' at ')[0]
 """
     pair.ddp(source.format(theirs))
     pair.run(source.format(ours) + "reader = Reader()\n%ddp push reader")
