@@ -47,7 +47,12 @@ def as_pid_1(home, command):
 
 def main(command):
     namespaces = ["--mount", "--pid", "--kill-child"] + ["--map-root-user"] * (os.geteuid() != 0)
-    with tempfile.TemporaryDirectory(prefix="home-") as home:
+    with (
+        tempfile.TemporaryDirectory(prefix="home-") as home,
+        tempfile.TemporaryDirectory() as cache,
+    ):
+        # With no /proc/cpuinfo, Inductor cannot build the vector code that it has cached outside.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         inside = [sys.executable, __file__, "--inside", home, *command]
         return subprocess.run(["unshare", *namespaces, *inside]).returncode
 
