@@ -51,9 +51,8 @@ class EpochCounter:
         self, *, shuffle: bool, origin: str, seed: int | None, generator: torch.Generator | None
     ) -> None:
         stack = _call_stack(sys._getframe(1))
-        lines = repr(
-            [(os.path.basename(file), line) for file, line in stack]
-        )  # hosts' folders differ
+        # Without the folders, which may differ between hosts.
+        lines = repr([(os.path.basename(file), line) for file, line in stack])
         _made[lines] += 1
         self.shared_name = f"ddp_notebook/loader/{zlib.crc32(lines.encode())}/{_made[lines]}"
         if seed is None and generator is not None and shuffle:

@@ -44,7 +44,7 @@ def seeded(
     Those are Python's, NumPy's and torch's global ones on the CPU, and `generators`. Whenever the
     caller runs, they are as it had them.
     """
-    own = (torch.default_generator, *(g for g in generators if g is not torch.default_generator))
+    own = (torch.default_generator, *generators)
     sources: list[Any] = [(g.get_state, g.set_state, g.manual_seed) for g in dict.fromkeys(own)]
     sources.append((random.getstate, random.setstate, random.seed))
     if numpy := sys.modules.get("numpy"):

@@ -93,9 +93,8 @@ def wrap(
     if kept.group and "device_mesh" not in ddp_kwargs:
         ddp_kwargs.setdefault("process_group", kept.group)
     if compile is not False:
-        torch.compile(
-            forward_cache.forward, **options
-        )  # refuses bad options before anything has changed
+        # This refuses bad options before anything has changed.
+        torch.compile(forward_cache.forward, **options)
         if options.get("backend", "inductor") == "inductor" and not options.get("disable"):
             _require_compiler(device)
 

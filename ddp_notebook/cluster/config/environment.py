@@ -11,7 +11,7 @@ from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.launch import Placement, Settings
 
 _RECORDER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
-_READ_AT_EXEC = ("LD_", "DYLD_", "PYTHON", "MALLOC_", "GLIBC_")
+READ_AT_EXEC = ("LD_", "DYLD_", "PYTHON", "MALLOC_", "GLIBC_")
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -40,7 +40,7 @@ def torchrun_variables(
 
 def read_at_exec(env: Mapping[str, str]) -> dict[str, str]:
     """The variables in `env` that take effect only if they are set before Python starts."""
-    return {name: value for name, value in env.items() if name.startswith(_READ_AT_EXEC)}
+    return {name: value for name, value in env.items() if name.startswith(READ_AT_EXEC)}
 
 
 def refuse_reserved(env: Mapping[str, str]) -> None:

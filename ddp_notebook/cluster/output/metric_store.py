@@ -58,11 +58,11 @@ class MetricStore:
     def __init__(self) -> None:
         self._runs: dict[str | None, dict[str, _Points]] = {}  # the last that was logged is last
         self._colours: dict[str, int] = {}
-        self._of_cell: dict[tuple[str | None, str], None] = {}  # by run and name, in order
+        self._of_cell: set[tuple[str | None, str]] = set()  # each a run and a name
 
     def begin_cell(self) -> None:
         self._runs.pop(None, None)
-        self._of_cell = {}
+        self._of_cell.clear()
 
     def add(self, rank: int, scalars: Scalars) -> None:
         run = scalars.run
@@ -73,7 +73,7 @@ class MetricStore:
             series = metrics.setdefault(name, _Points())
             if (run, name) not in self._of_cell and steps[0] < series.next_step:
                 series.drop_from(steps[0])  # the run has begun again, or gone back to a checkpoint
-            self._of_cell[run, name] = None
+            self._of_cell.add((run, name))
             for step, value in zip(steps, values, strict=True):
                 series.add(rank, step, value)
             series.downsample()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 
-from ddp_notebook.cluster.config.environment import torchrun_variables
+from ddp_notebook.cluster.config.environment import READ_AT_EXEC, torchrun_variables
 from ddp_notebook.cluster.config.placement import VISIBILITY
 from ddp_notebook.records.launch import Settings
 from ddp_notebook.views.words import listed
@@ -14,7 +14,7 @@ _DEVICES = ["CUDA_DEVICE_ORDER", *(name for names in VISIBILITY.values() for nam
 # A group that is formed again would read these, and recovery depends on the start's values.
 _OF_GROUPS = ["TORCH_NCCL_*", "TORCH_FR_*", "*_SOCKET_IFNAME"]
 _OF_GROUPS += ["NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT"]
-_READ_AT_START = [*_OF_GROUPS, "LD_*", "DYLD_*", "PYTHON*", "MALLOC_*", "GLIBC_*"]
+_READ_AT_START = [*_OF_GROUPS, *(f"{prefix}*" for prefix in READ_AT_EXEC)]
 _READ_AT_START += ["OMP_*", "*_NUM_THREADS", "NCCL_*", "GLOO_*", "PYTORCH_*ALLOC_CONF"]
 _READ_AT_START += ["CUDA_LAUNCH_BLOCKING", "CUBLAS_WORKSPACE_CONFIG", "TORCH_LOGS*"]
 _READ_AT_START += ["TORCH_DISTRIBUTED_DEBUG", "TORCH_CPP_LOG_LEVEL", "TORCH_SHOW_CPP_STACKTRACES"]

@@ -71,8 +71,9 @@ class Profiler:
         if len(found) == 1 and len(set(self._compiles.values())) == 1:
             steps = found
         later_ms = 1000 * self._later_seconds / (self._later_steps or 1)
-        later: dict[str, Any] = {"later_steps": self._later_steps, "later_step_ms": later_ms}
-        return replace(model, steps=tuple(steps[:STEPS]), **later)
+        return replace(
+            model, steps=tuple(steps[:STEPS]), later_steps=self._later_steps, later_step_ms=later_ms
+        )
 
     def _compiled(self, after: int, until: int) -> bool:
         """Whether Dynamo may have compiled between the ends of these two forwards' steps."""

@@ -31,8 +31,10 @@ class Mirror:
                     differing.append(str(path))
         if sources:
             importlib.invalidate_caches()
+        if not differing:
+            return []
         text = f"{socket.gethostname()} has its own {listed(differing)}, unlike the notebook's."
-        return [f"{text} The ranks there use that. Copy yours over it."] if differing else []
+        return [f"{text} The ranks there use that. Copy yours over it."]
 
     def _write(self, path: Path, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
