@@ -10,9 +10,10 @@ import io
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import zmq
+from zmq.utils.monitor import recv_monitor_message
 
 from ddp_notebook import logs
 from ddp_notebook.records.errors import Refusal
@@ -27,26 +28,43 @@ Handlers: TypeAlias = Mapping[str, Callable[..., Any]]  # by the name of the req
 # Short, so that a flood of output slows the rank that prints it instead of filling memory.
 _QUEUE_LENGTH = 32
 _LIFELINE_MS = 30_000
+_PROBE_SECONDS = 5
 
 
-def listen(context: Context, folder: Path, ip: str | None) -> tuple[Socket, Address, Address]:
-    """Open the notebook's end. Returns its address for this machine, and that for hosts at `ip`."""
+class Endpoint(NamedTuple):
+    """Where the notebook listens over TCP. A later notebook listens there again for kept ranks."""
+
+    url: str
+    public_key: str
+    secret_key: str
+
+
+def listen(
+    context: Context, folder: Path, ip: str | None, earlier: Endpoint | None = None
+) -> tuple[Socket, Address, Endpoint | None]:
+    """Open the notebook's end. Returns its address for this machine, and its endpoint over TCP.
+
+    It has such an endpoint for hosts that connect at `ip`, or if `folder` can hold no socket.
+    """
     socket = context.socket(zmq.ROUTER)
     socket.linger = 0
     socket.rcvhwm = _QUEUE_LENGTH
-    addresses = []
+    socket.router_handover = True  # a process that connects again replaces its broken connection
+    local = endpoint = None
     url = f"ipc://{folder / 'side'}"
     with contextlib.suppress(zmq.ZMQError):  # the path is too long, or its disk takes no sockets
         socket.bind(url)
-        addresses.append(Address(url, b""))
-    if ip or not addresses:
+        local = Address(url, b"")
+    if ip or earlier or not local:
+        keys = (key.decode() for key in zmq.curve_keypair())
+        endpoint = earlier or Endpoint(f"tcp://{ip or '127.0.0.1'}:*", *keys)
         # Each listener keeps the options that the socket had when it was bound.
-        public, secret = zmq.curve_keypair()
         socket.curve_server = True
-        socket.curve_secretkey = secret
-        socket.bind(f"tcp://{ip or '127.0.0.1'}:*")
-        addresses.append(Address(socket.getsockopt_string(zmq.LAST_ENDPOINT), public))
-    return socket, addresses[0], addresses[-1]
+        socket.curve_secretkey = endpoint.secret_key.encode()
+        socket.bind(endpoint.url)
+        endpoint = endpoint._replace(url=socket.getsockopt_string(zmq.LAST_ENDPOINT))
+        local = local or Address(endpoint.url, endpoint.public_key.encode())
+    return socket, local, endpoint
 
 
 def listen_again(socket: Socket, address: Address) -> None:
@@ -57,8 +75,42 @@ def listen_again(socket: Socket, address: Address) -> None:
         socket.bind(address.url)
 
 
-def connect(context: Context, address: Address, identity: str, *, lifeline: bool = False) -> Socket:
-    """Open a client's end. With `lifeline`, it closes if the peer stops acknowledging packets."""
+class Link:
+    """A client's end, which knows whether a notebook is at the other one.
+
+    Poll `events`, and call `take_event` when it is readable. The connection breaks if the peer
+    stops acknowledging packets, provided that it is kept or a `lifeline`.
+    """
+
+    def __init__(self, address: Address, identity: str, *, lifeline: bool = False) -> None:
+        self.socket = _client(zmq.Context(), address, identity, lifeline=lifeline or address.kept)
+        watched = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
+        self.events = self.socket.get_monitor_socket(watched)
+        self.socket.connect(address.url)
+        self.connected = self._heard = False
+
+    @property
+    def attended(self) -> bool:
+        """Whether the peer has sent anything. A terminal that only asks for the status has not."""
+        return self.connected and self._heard
+
+    def take_event(self) -> None:
+        self.connected = recv_monitor_message(self.events)["event"] != zmq.EVENT_DISCONNECTED
+        self._heard = False
+
+    def receive(self) -> Any:
+        self._heard = True
+        return decode(self.socket.recv_multipart(copy=False))
+
+
+def connect(context: Context, address: Address, identity: str) -> Socket:
+    """Open a client's end."""
+    socket = _client(context, address, identity, lifeline=address.kept)
+    socket.connect(address.url)
+    return socket
+
+
+def _client(context: Context, address: Address, identity: str, *, lifeline: bool) -> Socket:
     socket = context.socket(zmq.DEALER)
     if address.key:
         socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
@@ -68,7 +120,11 @@ def connect(context: Context, address: Address, identity: str, *, lifeline: bool
     socket.sndhwm = _QUEUE_LENGTH
     if lifeline:  # at the TCP level, so that a notebook which is merely busy keeps its ranks
         socket.tcp_maxrt = _LIFELINE_MS
-    socket.connect(address.url)
+    if address.kept:
+        socket.tcp_keepalive = 1
+        socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = _PROBE_SECONDS
+        socket.connect_timeout = 1000 * _PROBE_SECONDS  # TCP's own retries grow to minutes apart
+        socket.reconnect_ivl_max = 500
     return socket
 
 
@@ -95,6 +151,11 @@ def decode(frames: Sequence[Any]) -> Any:
         if reply_id is None:
             raise
         return failed(reply_id, error)
+
+
+def is_reply(pickled: bytes) -> bool:
+    """Whether a message is a reply, which it tells without loading the message."""
+    return pickle.loads(pickled) is not None
 
 
 def call(handlers: Handlers, request: Request[Any, T]) -> T:

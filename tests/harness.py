@@ -8,6 +8,7 @@ import queue
 import re
 import tempfile
 import time
+import weakref
 from dataclasses import dataclass, field
 
 import psutil
@@ -42,7 +43,7 @@ def connections(process):
     return [each for each in psutil.net_connections() if each.pid == process.pid]
 
 
-@dataclass
+@dataclass(eq=False)
 class Cell:
     """One execution, and its outputs so far."""
 
@@ -76,6 +77,11 @@ class Cell:
         assert not self.done, f"ended before showing {text!r}:\n{self.text}\n{self.traceback}"
         return self
 
+    def later(self, ready, seconds=DEADLINE):
+        """Wait until this text shows, or `ready(cell)` is true, though the cell has returned."""
+        self._pump(lambda: ready(self) if callable(ready) else ready in self.text, seconds)
+        return self
+
     def finish(self, seconds=DEADLINE):
         self._pump(lambda: self.done, seconds)
         return self
@@ -101,6 +107,7 @@ class Kernel:
         self.process = psutil_process.process(self.manager.provisioner.pid)
         self.cwd = cwd
         self._cells = {}
+        self._ended = weakref.WeakValueDictionary()
         self._displays = {}
         if load:
             self.run("%load_ext ddp_notebook")
@@ -198,7 +205,8 @@ class Kernel:
 
     def apply(self, message):
         kind, content = message["msg_type"], message["content"]
-        cell = self._cells.get(message["parent_header"].get("msg_id"))
+        parent = message["parent_header"].get("msg_id")
+        cell = self._cells.get(parent) or self._ended.get(parent)  # one in the background goes on
         if cell is None:
             return
         cell.bytes += len(json.dumps(content))
@@ -213,4 +221,4 @@ class Kernel:
             cell.error = content
         elif kind == "status" and content["execution_state"] == "idle":
             cell.done = True
-            del self._cells[cell.id]
+            self._ended[cell.id] = self._cells.pop(cell.id)

@@ -1,7 +1,9 @@
 """Adapters for the private parts of DataLoader's workers, and of Hugging Face's streams."""
 
+import contextlib
 import copy
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data._utils import worker
@@ -47,3 +49,13 @@ def _layers(stream: Any) -> list[Any]:
         layers += [each.ex_iterable] if hasattr(each, "ex_iterable") else []
         layers += getattr(each, "ex_iterables", ())
     return layers
+
+
+@contextlib.contextmanager
+def own_workers(loader: Any) -> Iterator[None]:
+    """Give a pass in the block new workers. Persistent ones would drop the pass under way."""
+    under_way, loader._iterator = loader._iterator, None
+    try:
+        yield
+    finally:
+        loader._iterator = under_way

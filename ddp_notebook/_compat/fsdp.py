@@ -25,12 +25,13 @@ def before_root_forward(callback: Callable[[torch.nn.Module], None]) -> bool:
     @around(state, "_root_pre_forward")
     def begin(original: Any, own: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         if own._state_ctx.iter_forward_root is None and own._is_root is not False:
-            try:
-                callback(module)
-            except BaseException:  # nothing else has begun
-                own._training_state = type(own._training_state).IDLE
-                own._modules_to_run_forward.clear()
-                raise
+            # Nothing else has begun, so the callback may raise, or run the model itself.
+            begun, to_run = own._training_state, set(own._modules_to_run_forward)
+            own._training_state = type(begun).IDLE
+            own._modules_to_run_forward.clear()
+            callback(module)
+            own._training_state = begun
+            own._modules_to_run_forward.update(to_run)
         return original(own, module, *args, **kwargs)
 
     return True

@@ -169,3 +169,14 @@ class _SystemAssign(inputtransformer2.SystemAssign):
             return token._replace(type=tokenize.ERRORTOKEN) if token.string == "!" else token
 
         return super().find([list(map(as_before, line)) for line in tokens_by_line])
+
+
+def cell_sender(shell: Any) -> Callable[[str, dict[str, Any]], None]:
+    """A function that sends a kind of output to the running cell, from any thread and later too."""
+    publisher = shell.display_pub
+    session, socket, parent = publisher.session, publisher.pub_socket, dict(publisher.parent_header)
+
+    def send(kind: str, content: dict[str, Any]) -> None:
+        session.send(socket, kind, content, parent=parent)
+
+    return send

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -49,3 +49,14 @@ def around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
         setattr(owner, name, never_compile(patched))
 
     return patch
+
+
+@contextlib.contextmanager
+def attributes_kept(owner: object, *names: str) -> Iterator[None]:
+    """After the block, these attributes have the values that they had before it."""
+    before = {name: getattr(owner, name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)

@@ -54,6 +54,11 @@ def is_unsafe_to_interrupt(stack: Sequence[CodeType]) -> bool:
     )
 
 
+def is_in_a_step(code: CodeType) -> bool:
+    """Whether the code is part of a model's forward or backward, or of a collective."""
+    return is_backward(code) or code.co_filename.startswith((_DDP, _DISTRIBUTED, _EVAL_FRAME))
+
+
 def is_distributed(code: CodeType) -> bool:
     return code.co_filename.startswith(_DISTRIBUTED)
 

@@ -20,6 +20,7 @@ LazyClass = Literal[
 ]
 CUDNN_LAYERS = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
 
+NORM_LAYERS = torch.nn.modules.batchnorm._NormBase  # which keep running statistics
 around_storage_pickling = around(torch.UntypedStorage, "_write_file")
 around_backward = around(torch.autograd, "_engine_run_backward")
 

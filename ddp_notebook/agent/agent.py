@@ -25,8 +25,17 @@ import zmq
 
 from ddp_notebook import channel, logs
 from ddp_notebook.agent import host_info, nanny, processes
-from ddp_notebook.records.launch import Address, Hardware, ProcessSpec
-from ddp_notebook.records.messages import Heartbeat, Load, Loaded, NannyExited, Quit, StopNanny
+from ddp_notebook.agent.outliving import Daemon, Expiry
+from ddp_notebook.records.launch import Address, Hardware, ProcessSpec, RankSpec
+from ddp_notebook.records.messages import (
+    Heartbeat,
+    Keep,
+    Load,
+    Loaded,
+    NannyExited,
+    Quit,
+    StopNanny,
+)
 
 _log = logging.getLogger(__name__)
 _TURN_SECONDS = 1.0
@@ -37,14 +46,24 @@ Role = Callable[[], Any]  # returns the next role, in a process that it has fork
 
 
 class Agent:
-    """The agent's main loop. It serves until the notebook stops it, dies or is out of reach."""
+    """The agent's main loop. It serves until the notebook stops it, dies or is out of reach.
+
+    Once it is told to `Keep` its ranks, it serves until it is stopped or they expire.
+    """
 
     def __init__(self, boot: Mapping[str, Any]) -> None:
+        # Under MPI and Slurm, the end of the launched process would end the job.
+        is_daemon = boot["kept"] and boot["launcher"] in (None, "ssh")
+        self._daemon, self._lock = Daemon() if is_daemon else None, boot["lock"]
+        self._expiry: Expiry | None = None
         self._pid, self._launcher = os.getpid(), boot["launcher"]
-        self._parent = boot["notebook_pid"]  # None on another host
-        self._address = Address(boot["url"], boot["key"].encode())
+        self._parent = None if is_daemon else boot["notebook_pid"]  # None on another host too
+        self._address = Address(boot["url"], boot["key"].encode(), boot["kept"])
+        self._ranks: set[str] = set()  # the names of those that it has started
+        self._gone: frozenset[str] = frozenset()
         self._folder = boot["folder"] or tempfile.mkdtemp(prefix="ddp_notebook-")
         self._log_sent = 0  # bytes
+        self._beat_at = 0.0
         self._nannies: dict[str, processes.Child] = {}
         self._deadlines: dict[str, float] = {}
         self._signals = processes.listen_for_signals(self._exit_now)
@@ -52,8 +71,8 @@ class Agent:
         name = f"{boot['name']}/{self._machine.index}"
         logs.write_to(self._folder, name)
         _log.info("Started on %s as process %d", self._machine.name, self._pid)
-        self._notebook = channel.connect(zmq.Context(), self._address, name, lifeline=True)
-        self._hangups = self._notebook.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._link = channel.Link(self._address, name, lifeline=True)
+        self._notebook = self._link.socket
 
     def run(self) -> Role:
         """Serve the notebook. This returns only in a newly forked nanny, with its `main`."""
@@ -62,19 +81,33 @@ class Agent:
             print(f"No answer from the notebook at {self._address.url}.", file=sys.stderr)
             self._exit_now()
         poller = zmq.Poller()
-        for source in (self._notebook, self._hangups, self._signals):
+        for source in (self._notebook, self._link.events, self._signals):
             poller.register(source, zmq.POLLIN)
         while True:
             ready = dict(poller.poll(int(_TURN_SECONDS * 1000)))
-            if self._hangups in ready or self._parent not in (None, os.getppid()):
-                self._exit_now()
+            if self._link.events in ready:
+                self._link.take_event()
+            elif self._notebook in ready and (role := self._handle(self._link.receive())):
+                return role
             if self._signals in ready:
                 os.read(self._signals, 4096)
-            if self._notebook in ready and (role := self._handle(self._notebook.recv())):
-                return role
             self._reap()
-            if self._parent is None and self._notebook not in ready:
-                self._send(Heartbeat(self._new_log()))
+            if self._is_over():
+                self._exit_now()
+            if self._parent is None and self._link.connected and self._beat_is_due():
+                left = self._expiry.seconds_left if self._expiry else None
+                self._send(Heartbeat(self._new_log() if self._launcher else "", self._gone, left))
+
+    def _is_over(self) -> bool:
+        if self._expiry is None:
+            return not self._link.connected or self._parent not in (None, os.getppid())
+        self._expiry.look(self._link.attended, self._ranks - self._gone)
+        return (left := self._expiry.seconds_left) is not None and left <= 0
+
+    def _beat_is_due(self) -> bool:
+        due = time.monotonic() - self._beat_at > _TURN_SECONDS / 2
+        self._beat_at = time.monotonic() if due else self._beat_at
+        return due
 
     def _new_log(self) -> str:
         with contextlib.suppress(OSError), Path(self._folder, logs.FILE_NAME).open("rb") as file:
@@ -87,14 +120,19 @@ class Agent:
         with contextlib.suppress(zmq.Again):
             self._notebook.send(channel.dumps(message), zmq.NOBLOCK)
 
-    def _handle(self, pickled: bytes) -> Role | None:
-        match channel.decode([pickled]):
+    def _handle(self, message: object) -> Role | None:
+        match message:
+            case Keep(seconds) if self._expiry is None:
+                self._expiry = Expiry(seconds, self._folder, self._lock)
+                if self._daemon:
+                    self._daemon.detach()
             case Load() as order:
                 self._send(_load(order))
             case ProcessSpec() as spec:
                 if (child := processes.fork()) is None:
                     return functools.partial(nanny.main, spec, self._address, self._folder)
                 self._nannies[spec.name] = child
+                self._ranks.update([spec.name] * isinstance(spec.argument, RankSpec))
             case StopNanny(name) if name in self._nannies:
                 self._stop_nanny(name)
             case Quit():
@@ -115,6 +153,7 @@ class Agent:
             if code is not None:
                 del self._nannies[name]
                 self._deadlines.pop(name, None)
+                self._gone |= {name}
                 self._send(NannyExited(name))
 
     def _exit_now(self, *_: object) -> NoReturn:
@@ -128,6 +167,10 @@ class Agent:
                 time.sleep(0.005)
                 self._reap()
             shutil.rmtree(self._folder, ignore_errors=True)
+            if self._expiry:
+                self._send(Quit())
+                self._notebook.disable_monitor()
+                self._notebook.context.destroy(linger=500)
         os._exit(0)
 
 

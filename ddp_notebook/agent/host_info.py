@@ -34,6 +34,7 @@ def describe(launcher: str, address: Address, folder: str) -> Machine:
         interface=next(owners, ""),
         environ=dict(os.environ),
         limits=_limits(),
+        pid=os.getpid(),
     )
 
 

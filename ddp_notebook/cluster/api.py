@@ -1,42 +1,31 @@
 """The public Python API for running ranks: `start`, `current` and `Cluster`."""
 
 import atexit
-import contextlib
 import os
-import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ddp_notebook.cluster.config import settings as config
 from ddp_notebook.cluster.config.planning import Plan
 from ddp_notebook.cluster.config.settings import HostList, Numbers, checked, chosen_ranks
+from ddp_notebook.cluster.keeping import kept
 from ddp_notebook.cluster.rpc.keyboard import held_interrupts, interruption
 from ddp_notebook.cluster.rpc.waiting import GaveUp, WaitLimit
 from ddp_notebook.cluster.session import Session
-from ddp_notebook.cluster.transfer import push_pull, syncing
-from ddp_notebook.diagnosis.overlap import overlap
+from ddp_notebook.cluster.transfer import syncing
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import NOT_RUNNING, ArgumentError, ClusterError
 from ddp_notebook.records.jobs import Cell, Completions
 from ddp_notebook.records.launch import DEVICE_VARIABLE, Settings
-from ddp_notebook.records.profiles import Overlap
 from ddp_notebook.reports.metrics import Metrics
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.reports.profile import Profile
-from ddp_notebook.reports.rank_error import RankError
 from ddp_notebook.reports.splits import Splits
 from ddp_notebook.reports.status import Status
-from ddp_notebook.views.frontend import prompt_number, show
+from ddp_notebook.views.frontend import prompt_number
 from ddp_notebook.views.output.presenters import presenter_for
 from ddp_notebook.views.words import ranks_text
-
-_NO_STEPS = (
-    "No step was profiled. The cell must run a DDP or FSDP2 model's forward and backward, with no "
-    "other profiler on. A model's first step, and those that compile, are left out: run a few more."
-)
-
-_READ_SECONDS = 120.0  # for a rank to read its profiler's events
 
 _current: "Cluster | None" = None
 
@@ -54,6 +43,8 @@ def start(
     launcher: str | None = None,
     launcher_options: Mapping[str, object] | None = None,
     python: str | os.PathLike[str] | None = None,
+    keep: str | float | None = None,
+    name: str | None = None,
 ) -> "Cluster":
     """Start the ranks, and return once a checked all-reduce has passed.
 
@@ -71,6 +62,9 @@ def start(
         launcher: "ssh" (the default with `hosts`), "slurm" or "mpi".
         launcher_options: Options for ssh, sbatch or mpiexec, as {"partition": "gpu"}.
         python: The interpreter on the hosts. The default is the notebook's path.
+        keep: Let the ranks outlive this process, until they have been idle for so long: "90s",
+            "30m", "12h" or a number of seconds. `attach` joins them.
+        name: The name of kept ranks. The default is run1, run2 and so on.
 
     Raises:
         ValueError: A setting is bad, or the running ranks have another. Nothing is changed.
@@ -81,18 +75,61 @@ def start(
         ...     cluster.run("print(rank)")
     """
     settings = checked(**locals())
-    if _current:
-        _current.plan.require_fit(settings)
-    return _current or Cluster(settings)
+    if running := _running():
+        running.plan.require_fit(settings)
+    return running or Cluster(settings)
+
+
+def attach(name: str | None = None, *, force: bool = False) -> "Cluster":
+    """Join ranks that `start(keep=...)` has left running. Their cell goes on in the background.
+
+    Args:
+        name: Their name. It may be left out if only one set is kept.
+        force: Take them from another process that is attached.
+
+    Raises:
+        ValueError: The name is unknown, or is needed.
+        RuntimeError: None are kept, another process has them, or other ranks are running here.
+
+    Example:
+        >>> attach().wait()
+    """
+    record = kept.find(name)
+    if (running := _running()) and record.is_ours:
+        print(f"Already attached to {record.name}.")
+    elif running:
+        raise ClusterError(
+            f"Other ranks are running in this kernel. End them with %ddp stop, which loses their "
+            f"variables, and then run: %ddp attach {record.name}"
+        )
+    return running or Cluster(_Attachment(record, force))
 
 
 def current() -> "Cluster":
     """The running cluster, as in `current().pull("x")`. Raises RuntimeError if there is none."""
-    if _current is None and DEVICE_VARIABLE in os.environ:
+    if running := _running():
+        return running
+    if DEVICE_VARIABLE in os.environ:
         raise ClusterError("current() is for the notebook, and this is a rank. Use a %%local cell.")
-    if _current is None:
-        raise ClusterError(NOT_RUNNING)
-    return _current
+    raise ClusterError(_current._last.rpc.closed if _current else NOT_RUNNING)  # noqa: SLF001
+
+
+def _running() -> "Cluster | None":
+    """The current cluster, unless another process has taken its ranks."""
+    return None if _current is None or _current._last.rpc.closed else _current  # noqa: SLF001
+
+
+class _Attachment(NamedTuple):
+    record: kept.Kept
+    force: bool
+
+
+def forget_taken_ranks() -> None:
+    """If another process has taken the current ranks, raise once to say so."""
+    global _current
+    if _current and not _running():
+        taken, _current = _current, None
+        raise ClusterError(taken._last.rpc.closed)  # noqa: SLF001
 
 
 def current_session() -> Session:
@@ -106,6 +143,7 @@ class Cluster:
     Ranks are given as a number, a list, or text such as "0,2-3"; None means all. Every method
     raises ValueError for a bad argument, and RuntimeError if the ranks are stopped or cannot do it
     now. One that needs the ranks raises `RankError` if a rank has died since the last call.
+    While a cell runs in the background, such a call waits for it, and raises its error once.
 
     Example:
         >>> cluster = start(2)
@@ -114,10 +152,11 @@ class Cluster:
         [10, 11]
     """
 
-    def __init__(self, settings: Settings) -> None:
+    _last: Session
+
+    def __init__(self, settings: Settings | _Attachment) -> None:
         self._owner = os.getpid()
         self._labels: Counter[str] = Counter()
-        self._profile: Profile | None = None
         self._start(settings)
 
     def __enter__(self) -> Self:
@@ -127,7 +166,7 @@ class Cluster:
         self.stop()
 
     def __repr__(self) -> str:
-        return f"<Cluster: {self.plan.headline if _current is self else 'stopped'}>"
+        return f"<Cluster: {self.plan.headline if _running() is self else 'stopped'}>"
 
     @property
     def world_size(self) -> int:
@@ -151,6 +190,8 @@ class Cluster:
         rank0_first: bool = False,
         profile: bool = False,
         first_line: int = 1,
+        background: bool = False,
+        now: bool = False,
     ) -> list[RankOutput]:
         """Run IPython code on the ranks, show their output live, and return it in rank order.
 
@@ -161,6 +202,8 @@ class Cluster:
             rank0_first: Run it on the first of the ranks, and if that succeeds, on the rest.
             profile: Time its training steps, for `Cluster.profile`.
             first_line: The line number that tracebacks show for the first line of `code`.
+            background: Return an empty list at once. `wait` gives the result.
+            now: Run it between two optimizer steps of the cell in the background, if there is one.
 
         Raises:
             RankError: A rank raised, died or could never finish, or the timeout passed.
@@ -169,69 +212,78 @@ class Cluster:
             >>> cluster.run("rank + 1")[1].text
             '2\\n'
         """
-        runner, chosen = self._session.runner, chosen_ranks(ranks, self.world_size)
+        session, chosen = self._session, chosen_ranks(ranks, self.world_size)
         if not isinstance(code, str):
             raise ArgumentError(f"run takes code as text, not {code!r:.60}.")
+        config.refuse_with_now(now, background=background, profile=profile)
         first_line = config.integer(first_line, "first_line")
         cell, timeout = Cell(code, self._label(), first_line), config.seconds(timeout, "--timeout")
         work = requests.profile_cell(cell) if profile else requests.run_cell(cell)
-        measured = None
-        if profile:
-            self._profile = None
-        try:
-            outcomes, outputs = runner.run(work, chosen, timeout, rank0_first=rank0_first)
-        except (RankError, KeyboardInterrupt):
-            if profile:
-                self._show_profile(cell, chosen)
-            raise
-        if profile and not (measured := self._show_profile(cell, chosen)):
-            print(_NO_STEPS, file=sys.stderr)
-        model = measured.model if measured and not measured.sharded else None
-        if model or any(outcome.compiled for outcome in outcomes.values()):
-            with contextlib.suppress(ArgumentError, ClusterError):  # the cell itself has succeeded
-                self._splits(model, unnamed_too=True)._show_closed()  # noqa: SLF001
-        return outputs
+        with session.turn(now=now) as runner:
+            run = runner.new_run(work, chosen, timeout, rank0_first=rank0_first)
+            if on_end := session.on_cell_end:
+                run.on_end = on_end
+                on_end("finished")  # it counts as that for as long as it runs
+            if not background:
+                return session.cells.run(run, runner)
+            session.cells.start(run)
+            return []
+
+    def wait(self, timeout: float | None = None) -> list[RankOutput]:
+        """Show the running or the last cell from its start, and end as its `run` would have.
+
+        An Interrupt leaves the cell running. So does the TimeoutError after `timeout` seconds.
+
+        Example:
+            >>> cluster.run("train()", background=True)
+            >>> cluster.wait()
+        """
+        return self._session.cells.wait(config.seconds(timeout, "timeout"))
+
+    def interrupt(self) -> None:
+        """Stop the cell in the background as Interrupt would: `cluster.interrupt()`."""
+        print(self._session.cells.interrupt())
 
     def wrap(self, *names: str) -> None:
         """Replace the modules with these `names` by `wrap` of them, as in `cluster.wrap("net")`."""
-        self._session.runner.run(
-            requests.wrap(config.variable_names(names)), self._session.rpc.ranks
-        )
+        self._session.run_job(requests.wrap(config.variable_names(names)), self._session.rpc.ranks)
 
-    def push(self, values: Mapping[str, Any], /, *, ranks: Numbers | None = None) -> None:
+    def push(
+        self, values: Mapping[str, Any], /, *, ranks: Numbers | None = None, now: bool = False
+    ) -> None:
         """Assign copies of `values`, by name, on these `ranks`, as in `cluster.push({"lr": 0.1})`.
 
         If a value cannot be pickled or loaded, it raises ValueError and assigns nothing anywhere.
+        `now` is as for `run`.
         """
-        self._session.push(values, chosen_ranks(ranks, self.world_size))
+        self._session.push(values, chosen_ranks(ranks, self.world_size), now=now)
 
-    def pull(self, name: str, *, rank: int = 0) -> Any:
+    def pull(self, name: str, *, rank: int = 0, now: bool = False) -> Any:
         """A copy of one `rank`'s variable `name`, as in `cluster.pull("model")`.
 
         It is whole, on the CPU, and has no DDP, FSDP or compile wrappers. It raises ValueError if
-        the variable does not exist or cannot be pickled.
+        the variable does not exist or cannot be pickled. `now` is as for `run`.
         """
-        return self.pull_many([name], rank=rank)[name]
+        return self.pull_many([name], rank=rank, now=now)[name]
 
-    def pull_many(self, names: Sequence[str], *, rank: int = 0) -> dict[str, Any]:
+    def pull_many(
+        self, names: Sequence[str], *, rank: int = 0, now: bool = False
+    ) -> dict[str, Any]:
         """As `pull`, for several `names` of one `rank`: `cluster.pull_many(["model", "opt"])`.
 
         It returns a dict by name. Objects that the variables share stay shared in the copies.
+        `now` is as for `run`.
         """
         session, [rank] = self._session, chosen_ranks([rank], self.world_size, "--rank")
-        names = config.variable_names(names)
-        # When no cell can run, the survivors' work can still be saved.
-        rescue = session.runner.unfinished and rank in session.rpc.living
-        rpc = session.rpc if rescue else session.ready()
-        try:
-            return push_pull.pull(rpc, names, rank, None if rescue else session.runner.run)
-        except BaseException:
-            session.follower.note_fault()  # only some ranks may have resharded
-            raise
+        return session.pull(config.variable_names(names), rank, now=now)
 
-    def gather(self, name: str) -> list[Any]:
-        """What `pull` gives for `name`, from every rank in turn, as in `cluster.gather("loss")`."""
-        return [self.pull(name, rank=rank) for rank in range(self.world_size)]
+    def gather(self, name: str, *, now: bool = False) -> list[Any]:
+        """What `pull` gives for `name`, from every rank in turn, as in `cluster.gather("loss")`.
+
+        With `now`, all are from between the same two steps.
+        """
+        with self._session.turn(now=now):
+            return [self.pull(name, rank=rank) for rank in range(self.world_size)]
 
     def sync(self, *names: str, source: int | None = None) -> None:
         """Copy variables from one rank to all the others, as in `cluster.sync("ema", source=1)`.
@@ -257,16 +309,16 @@ class Cluster:
         With no `name`, it is the model that was compiled last, of those that variables hold.
         """
         config.variable_names([] if name is None else [name])
-        return self._splits(name, unnamed_too=False)
+        return self._session.splits(name)
 
     def profile(self) -> Profile:
         """Where the last profiled cell's steps spent their time: `cluster.profile().plot()`."""
-        if self._profile is None:
+        if (profile := self._last.cells.profile) is None:
             raise ClusterError(
                 "There is no profile: no cell has been profiled, or the last one measured no step. "
                 "Run a training loop under %%ddp --profile."
             )
-        return self._profile
+        return profile
 
     def metrics(self, run: str | None = None) -> Metrics:
         """The values given to `log`, even after `stop`, as in `cluster.metrics().plot()`.
@@ -286,6 +338,7 @@ class Cluster:
 
     def debug(self, rank: int | None = None) -> None:
         """Open pdb on the last error of `rank`, or of the first that raised: `cluster.debug()`."""
+        self._session.cells.wait_for_turn()
         runner = self._session.runner
         if rank is None and not runner.failed:
             raise ArgumentError(
@@ -318,14 +371,14 @@ class Cluster:
         elif asked != Settings():
             raise ArgumentError("--ranks keeps the settings. Leave it out to change them.")
         else:
-            print("\n".join(self._session.runner.replace(chosen_ranks(ranks, self.world_size))))
+            print("\n".join(self._session.replace(chosen_ranks(ranks, self.world_size))))
 
     def stop(self) -> None:
         """End the ranks, as in `current().stop()`. Their variables are lost."""
         global _current
         if _current is self and os.getpid() == self._owner:
             with held_interrupts():
-                self._last.workers.close()
+                self._last.stop()
                 _current = None
                 atexit.unregister(self.stop)
 
@@ -333,47 +386,42 @@ class Cluster:
     def _session(self) -> Session:
         if _current is not self:
             raise ClusterError("These ranks were stopped. Start new ones with %ddp start.")
+        if why := self._last.rpc.closed:
+            raise ClusterError(why)
         return self._last
 
-    def _splits(self, name: str | None, *, unnamed_too: bool) -> Splits:
-        rpc = self._session.ready()
-        calls = rpc.call_main(rpc.ranks, requests.splits(name, unnamed_too))
-        # A replacement rank, or one outside the model's group, does not have it.
-        return Splits(calls.results_within(None) or calls.results())
-
-    def _show_profile(self, cell: Cell, ranks: Sequence[int]) -> Overlap | None:
-        """Keep and show the steps that a cell measured. Returns them, if there are any."""
-        rpc = self._last.rpc
-        free = [rank for rank in ranks if rank in rpc.living and not rpc.workers[rank].busy]
-        taken = rpc.call_side(free, requests.take_profile(cell.label)).results_within(_READ_SECONDS)
-        if found := overlap({rank: each for rank, each in taken.items() if each}):
-            self._profile = Profile(found)
-            show(self._profile)
-        return found
-
-    def _start(self, settings: Settings) -> None:
+    def _start(self, asked: Settings | _Attachment) -> None:
         global _current
-        if _current not in (None, self):
+        if (running := _running()) not in (None, self):
             raise ClusterError("Other ranks are running. Stop them first, with %ddp stop.")
-        presenter, others = presenter_for({}), self.world_size if _current else 0
+        presenter, others = presenter_for({}), self.world_size if running else 0
+        noun = "start" if isinstance(asked, Settings) else "attach"
 
         def progress(stage: str) -> None:
-            presenter.refresh(f"Starting the ranks: {stage} …")
+            presenter.refresh(
+                f"{'Starting' if noun == 'start' else 'Joining'} the ranks: {stage} …"
+            )
 
         # An Interrupt only ends waits. Raised anywhere, it could leak a process just started.
         with held_interrupts() as interrupts:
             try:
                 limit = WaitLimit(interrupts, grace=0)
-                self._last = Session(settings, limit, progress, others, self.stop)
+                if isinstance(asked, Settings):
+                    session = Session.start(asked, limit, progress, others, self.stop)
+                else:
+                    session = Session.attach(asked.record, limit, progress, force=asked.force)
             except (KeyboardInterrupt, GaveUp):
-                kept = " The running ranks were kept." if _current else ""
-                raise interruption(f"The start was interrupted.{kept}") from None
+                stay = " The running ranks were kept." if _running() else ""
+                raise interruption(f"The {noun} was interrupted.{stay}") from None
             else:
-                _current = self
-                atexit.register(self.stop)
-                presenter.finish("\n".join([f"Started {self.plan.headline}.", *self.plan.notes]))
+                _current, self._last = self, session
+                if not session.plan.settings.keep:
+                    atexit.register(self.stop)
+                first = f"{'Started' if noun == 'start' else 'Attached to'} {self.plan.headline}."
+                presenter.finish("\n".join([first, *self.plan.notes, *session.keeping_notes()]))
             finally:
                 presenter.finish()
+            session.cells.take_up()
         if interrupts.count:
             raise interruption("The ranks had already started.")
 

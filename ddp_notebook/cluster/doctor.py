@@ -33,6 +33,7 @@ def diagnose(running: api.Cluster | None) -> Diagnosis:
             cluster = running or stack.enter_context(api.start())
             status, stage = cluster.status(), "all-reduce"
             session = cluster._session  # noqa: SLF001
+            session.cells.wait_for_turn()
             ranks = _run(session, requests.examine())
             times = (f"{size(n)} in {s * 1000:.3g} ms" for n, s in ranks[0].all_reduce.items())
             checks.append(Check(stage, True, ", ".join(times)))

@@ -10,7 +10,7 @@ import re
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from ddp_notebook._compat import torch_ddp, torch_frames
+from ddp_notebook._compat.patching import attributes_kept
 from ddp_notebook.engine.catching_up import CatchingUp
 from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.distributed.rollback import Rollback
@@ -29,13 +30,17 @@ from ddp_notebook.engine.monitor.collectives import OperationTracker
 from ddp_notebook.engine.monitor.observer import Observer
 from ddp_notebook.engine.monitor.sharded_models import ShardedModels
 from ddp_notebook.engine.monitor.stream_hooks import nccl_aborts_by_itself
+from ddp_notebook.engine.monitor.training_threads import TrainingThreads
+from ddp_notebook.engine.nanny_link import nanny
 from ddp_notebook.engine.state.progress import ProgressTracker
 from ddp_notebook.engine.state.samples import SampleTaker
 from ddp_notebook.engine.state.summarizing import Summarizer, unreduced_parameters
 from ddp_notebook.engine.state.variables import Variables
+from ddp_notebook.engine.steering.preserving import preserved
 from ddp_notebook.logs import marking_bugs, observing
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.jobs import CatchUp, Failure, Outcome
+from ddp_notebook.records.messages import Paused
 from ddp_notebook.records.replicas import Samples
 from ddp_notebook.records.snapshots import LeftGroups, Snapshot
 from ddp_notebook.training import cuda_graphs, scalars, watching
@@ -65,7 +70,8 @@ class Executor:
     _catching_up: CatchingUp
     _sampler: SampleTaker
     _sharded: ShardedModels
-    _faulted = _running = unfinished_backward = False
+    _threads: TrainingThreads
+    _faulted = _running = _paused = unfinished_backward = False
     _error: BaseException | None = None
     last_error: BaseException | None = None
 
@@ -83,17 +89,19 @@ class Executor:
 
     async def _run(self, job: int, changes: CatchUp, work: Callable[[], Any]) -> Outcome[Any]:
         self._began_ns = time.time_ns()
-        scalars.recorder.reset(changes.next_steps)
+        if not self._paused:
+            scalars.recorder.reset(changes.next_steps)
+            self._sharded.begin_job()
+            self._threads.begin_job()
         self._progress.begin_job(job)
         self._sampler.begin_job()
-        self._sharded.begin_job()
         if self._rollback:
             self._rollback.begin_job()
         value, notes, compiled = None, [], _last_compile()
         with self._interrupts.during(job):
             self._running = True
             try:
-                notes = self._catching_up.apply(changes)
+                notes = [] if self._paused else self._catching_up.apply(changes)
                 value = work()
                 value = await value if asyncio.iscoroutine(value) else value
                 if self._group.on_device:
@@ -102,15 +110,43 @@ class Executor:
                 self._error, value = error, None
             self._running = False
         debugging.stop_tracing()
-        torch_ddp.leave_forward()
+        if not self._threads.alive:
+            torch_ddp.leave_forward()
         try:
             if not (self._error and self._group.on_device):  # or the device may be stuck
                 scalars.recorder.flush()
             outcome = self._outcome(job, value, compiled=_last_compile() > compiled)
+            if self._threads.overlap_the_job and not outcome.snapshot.thread_trains:
+                # That thread has begun to train while the outcome was read.
+                outcome = self._outcome(job, value, compiled=outcome.compiled)
             return replace(outcome, notes=tuple(notes))
         except Exception as error:  # a lost CUDA context fails here too: keep the first error
             failure = tracebacks.describe(self._error or error)
             return Outcome(Snapshot(broken="a rank's state could not be read"), failure=failure)
+
+    @contextlib.contextmanager
+    def suspended(self, token: int) -> Iterator[None]:
+        """Put the running job aside, and tell the notebook. Other jobs may run in the block."""
+        if self._group.on_device:
+            self._await_device()
+        scalars.recorder.flush()
+        step = max(self._progress.steps.values(), default=0)
+        with (
+            attributes_kept(self, "_began_ns", "_running", "_paused", "unfinished_backward"),
+            self._progress.job_kept(),
+            self._sampler.job_kept(),
+            preserved(self._variables, self._group.device),
+        ):
+            self._running, self._paused = False, True
+            nanny.send(Paused(token, step, self._observer.at_rest(broken="")))
+            yield
+            self._sharded.reshard()
+        if self._rollback and not self._rollback.at_risk:
+            self._rollback.begin_job()
+
+    def work_snapshot(self) -> Snapshot | None:
+        """A snapshot, unless neither a job nor a training thread is running."""
+        return self.snapshot(False, True) if self._running or self._threads.alive else None
 
     def _await_device(self) -> None:
         """Wait for the job's kernels. Otherwise a stuck one would hang a later cell."""
@@ -131,14 +167,18 @@ class Executor:
             return Outcome(Snapshot(broken=_CONTEXT_LOST), failure=tracebacks.describe(raised))
         failure = self._describe(raised) if raised else None
         self._tracker.failed |= bool(failure and failure.transport)
-        busy = (w for w in watching.live() if torch_ddp.awaited_gradients(w.ddp) is not None)
+        # A thread's models are in the middle of some step, and differ by rank, for no fault.
+        threaded = self._threads.overlap_the_job
+        models = [] if threaded else watching.live()
+        busy = (w for w in models if torch_ddp.awaited_gradients(w.ddp) is not None)
         halfway = [each for each in busy if raised or not torch_ddp.finalizes_by_hand(each.ddp)]
         self.unfinished_backward = bool(halfway)
         # A reducer that was waiting for its all-reduces already counts itself idle.
         frames = traceback.walk_tb(raised.__traceback__ if raised else None)
         in_backward = any(torch_frames.is_backward(frame.f_code) for frame, _ in frames)
         # On a stream, backward returns before its all-reduces have run.
-        if in_backward or (raised and self._tracker.calls.ran_backward(since=self._began_ns)):
+        queued = raised and not threaded and self._tracker.calls.ran_backward(since=self._began_ns)
+        if in_backward or queued:
             halfway += filter(None, [_last_used()])
         self._progress.note_unfinished(halfway)
         # These frames hold the group, and a recovery is quicker when nothing does.
@@ -147,14 +187,14 @@ class Executor:
         cause = raised.__context__ if isinstance(raised, SystemExit) else raised
         stopped = isinstance(cause, _STOPS)
         return Outcome(
-            snapshot=self._observer.at_rest(broken=self._broken()),
+            snapshot=replace(self._observer.at_rest(broken=self._broken()), thread_trains=threaded),
             value=value,
             failure=failure,
             stopped=stopped and self._interrupts.was_stopped(job),
             epochs=self._variables.epochs(),
             # After an error the device may be stuck, and reading checksums would block.
-            replicas={} if raised else self._summarizer.trained_models(),
-            samples=Samples() if raised else self._sampler.take(),
+            replicas={} if raised or threaded else self._summarizer.trained_models(),
+            samples=Samples() if raised or threaded else self._sampler.take(),
             compiled=compiled,
             trained=bool(self._progress.touched() or self._progress.steps),
             unreduced=tuple(unreduced_parameters()) if halfway and not raised else (),

@@ -31,6 +31,7 @@ _SIGNAL = signal.SIGURG  # ignored by default, and unlike SIGUSR1 no job schedul
 _SIGNAL_SECONDS = 0.005
 _BOUNDARY_SECONDS = 1.0  # how long a training loop gets to reach its next forward
 _CRITICAL_SECONDS = 10.0
+_REMEMBERED_JOBS = 8
 
 _CRITICAL_FUNCTIONS = {"__enter__", "__exit__", "__del__"}
 _IMPORTING = "<frozen importlib._bootstrap>"
@@ -48,6 +49,11 @@ class Aborted(BaseException):
     """The error that ends a cell after an abort. `except Exception` must not catch it."""
 
 
+def outside_the_cell(work: Callable[[], None]) -> None:
+    """Do our own work within a cell's statement. An Interrupt lands only in a cell it runs."""
+    work()
+
+
 class Interrupts:
     """The handler of orders to stop a job, from the side thread or from a plain SIGINT."""
 
@@ -55,12 +61,13 @@ class Interrupts:
         self._order: _Order | None = None
         self._job: int | None = None
         self._task: asyncio.Task[Any] | None = None
-        self._heard = (-1, 0)  # the job, and how many Interrupts it has had
+        self._heard: dict[int, int] = {}  # how many Interrupts the latest jobs have had
         self._released: int | None = None
         self._freed: int | None = None  # the released job, if this rank was a waiter in it
         self._handled = 0
         # Runs on the main thread of a released job, before any more of the user's code.
         self.after_release: Callable[[], None] = lambda: None
+        self.on_signal: Callable[[FrameType | None], None] = lambda _: None
         self._last_boundary = -math.inf
         self._signal_delays: queue.SimpleQueue[float] = (
             queue.SimpleQueue()
@@ -72,17 +79,21 @@ class Interrupts:
 
     @contextlib.contextmanager
     def during(self, job: int) -> Iterator[None]:
-        """Let this job be stopped. Libraries replace signal handlers, so it sets ours again."""
+        """Let this job be stopped. Libraries replace signal handlers, so it sets ours again.
+
+        It may run in a pause of another job.
+        """
         self.listen()
         self._last_boundary = -math.inf
+        outer = self._job, self._task
         self._job, self._task = job, asyncio.current_task()
         if self._order:  # it has overtaken its job
             self._signal_delays.put(0)
         try:
             yield
         finally:
-            self._job = self._task = None
-            if self._order and self._order.job <= job:
+            self._job, self._task = outer
+            if self._order and self._job != self._order.job <= job:
                 self._order = None
 
     def listen(self) -> None:
@@ -91,8 +102,8 @@ class Interrupts:
 
     def interrupt(self, job: int, times: int) -> None:
         """Order a KeyboardInterrupt. The first waits for a good moment; a later one does not."""
-        if (job, times) > self._heard:
-            self._heard = (job, times)
+        if times > self._heard.get(job, 0):
+            self._heard = dict(list(self._heard.items())[-_REMEMBERED_JOBS:]) | {job: times}
             now = time.monotonic()
             training = times == 1 and now - self._last_boundary < 2 * _BOUNDARY_SECONDS
             not_before = now + (_BOUNDARY_SECONDS if training else 0)
@@ -114,6 +125,9 @@ class Interrupts:
         elif self._order is None:
             self._order = _Order(job, None, 0, math.inf)
         # From this thread, so that it is pending before the caller lets the wait return.
+        self.signal_main_thread()
+
+    def signal_main_thread(self) -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
 
     def guard(self) -> None:
@@ -142,7 +156,7 @@ class Interrupts:
         return handled
 
     def was_stopped(self, job: int) -> bool:
-        return job in (self._heard[0], self._released)
+        return job in self._heard or job == self._released
 
     def at_boundary(self) -> None:
         """Called before each DDP forward. Ranks that stop here have all done the same steps."""
@@ -166,7 +180,7 @@ class Interrupts:
         """Send one signal for each request, and no more: a blocked thread must use no CPU time."""
         while True:
             time.sleep(self._signal_delays.get())
-            signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
+            self.signal_main_thread()
 
     @never_compile
     def _on_sigint(self, number: int, frame: FrameType | None) -> None:
@@ -179,6 +193,7 @@ class Interrupts:
     @never_compile
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._handled += 1
+        self.on_signal(frame)
         order = self._order
         if not order or order.job != self._job:
             return
@@ -205,6 +220,8 @@ class Interrupts:
         for code in (each.f_code for each in frames(frame)):
             if code is RankShell.run_statement.__code__:
                 break
+            if code is outside_the_cell.__code__:
+                return False
             stack.append(code)
         else:
             awaiting = stack and stack[0].co_name == "select"  # the event loop is idle

@@ -39,7 +39,8 @@ def main(spec: RankSpec) -> None:
     server = Server(spec)
 
     def attach(shell: RankShell, schedule: Callable[[bytes], object]) -> None:
-        server.handlers.update(rank.assemble(spec, shell, schedule))
+        server.handlers.update(rank.assemble(spec, shell, server))
+        server.schedule.set_result(schedule)
 
     info = server.connection_info.result()
     ipp_engine.run(info, spec.name, spec.folder, RankShell, attach, server.answer_on_main_thread)

@@ -1,13 +1,14 @@
 """Assembles one rank: its components, and the handler of each request."""
 
 import functools
-from collections.abc import Callable
+import threading
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ddp_notebook
 from ddp_notebook import channel
@@ -22,6 +23,7 @@ from ddp_notebook.engine.distributed.rollback import Rollback
 from ddp_notebook.engine.doctor import examining
 from ddp_notebook.engine.doctor.drills import Drills
 from ddp_notebook.engine.executor import Executor
+from ddp_notebook.engine.idleness import Idleness
 from ddp_notebook.engine.interrupts import Interrupts
 from ddp_notebook.engine.ipython import completer, debugging, widgets
 from ddp_notebook.engine.ipython.console import Console
@@ -32,13 +34,17 @@ from ddp_notebook.engine.monitor.observer import Observer
 from ddp_notebook.engine.monitor.profiling import Profiler
 from ddp_notebook.engine.monitor.sharded_models import ShardedModels
 from ddp_notebook.engine.monitor.stream_hooks import StreamedCalls
+from ddp_notebook.engine.monitor.training_threads import TrainingThreads
 from ddp_notebook.engine.nanny_link import nanny
+from ddp_notebook.engine.server import Server
 from ddp_notebook.engine.state.objects import TrainingObjects
 from ddp_notebook.engine.state.progress import ProgressTracker
 from ddp_notebook.engine.state.registry import ObjectRegistry
 from ddp_notebook.engine.state.samples import SampleTaker
 from ddp_notebook.engine.state.summarizing import Summarizer
 from ddp_notebook.engine.state.variables import Variables
+from ddp_notebook.engine.steering.errands import Errands
+from ddp_notebook.engine.steering.pausing import Pausing
 from ddp_notebook.engine.transfer import spawning
 from ddp_notebook.engine.transfer.exchange import Exchange
 from ddp_notebook.engine.transfer.mirror import Mirror
@@ -48,18 +54,13 @@ from ddp_notebook.records import requests as r
 from ddp_notebook.records.jobs import CatchUp, Cell, Outcome
 from ddp_notebook.records.launch import RankSpec
 from ddp_notebook.records.profiles import RankProfile
-from ddp_notebook.records.requests import JobRequest
+from ddp_notebook.records.requests import JobRequest, Request
 from ddp_notebook.records.snapshots import LeftGroups
 from ddp_notebook.training import cuda_graphs, scalars, watching
 
 
-def assemble(
-    spec: RankSpec, shell: RankShell, schedule: Callable[[bytes], Any]
-) -> channel.Handlers:
-    """Install our hooks, give the shell its first names, and return the handlers.
-
-    `schedule` queues an encoded request for the main thread.
-    """
+def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handlers:
+    """Install our hooks, give the shell its first names, and return the handlers."""
     interrupts = Interrupts()
     shell.before_statement = interrupts.check
     for feature in (watching, scripts, spawning, widgets, debugging):
@@ -67,6 +68,15 @@ def assemble(
     dynamo.quieten_fake_tensor_errors()
     scalars.recorder.sink = nanny.send
     watching.before_forward.append(lambda _: interrupts.at_boundary())
+
+    def handle(request: Request[Any, Any]) -> Any:
+        return channel.call(server.handlers, request)
+
+    # Before the hooks that count a forward, since other jobs may run within these two.
+    pausing = Pausing(interrupts, lambda token: executor.suspended(token), handle)
+    errands, threads = Errands(interrupts), TrainingThreads()
+    watching.before_forward.append(errands.run_waiting)
+    server.on_disconnect = pausing.resume
     accelerator = Accelerator(device := torch.device(spec.device))
     on_device = device.type != "cpu" and spec.backend != "gloo"
     # Before the tracker, so that its record of a wait includes the wait at the rendezvous.
@@ -89,11 +99,19 @@ def assemble(
     parts = (group, tracker, interrupts, variables, progress, summarizer)
     mirror = Mirror(Path(spec.folder, f"{spec.name}-modules"))
     sampler = SampleTaker(variables, objects, progress, lambda: sum(tracker.issued().values()))
-    sharded = ShardedModels()
+    register_optimizer_step_post_hook(pausing.after_step)
+    sharded = ShardedModels(threads)
     catching_up = CatchingUp(variables, mirror, Reloader(shell), sharded)
     sharded.before_forward.append(lambda _: interrupts.at_boundary())
+    sharded.before_forward += [pausing.before_forward, errands.run_waiting]
     objects.registry.on_optimizer = sharded.watch  # one is made between sharding and training
-    executor = Executor(*parts, rollback, console, observer, catching_up, sampler, sharded)
+    executor: Executor = Executor(
+        *parts, rollback, console, observer, catching_up, sampler, sharded, threads
+    )
+    if spec.address.kept:
+        idleness = Idleness(spec, lambda: server.link.attended, executor.work_snapshot)
+        watch = accelerator.bound(idleness.watch)
+        threading.Thread(target=watch, name="ddp_notebook-idle", daemon=True).start()
     syncing = StateSync(spec.rank, group, variables, objects, interrupts.guard)
     exchange = Exchange(variables, device, executor.before_read)
     drills = Drills(accelerator, tracker)
@@ -104,7 +122,9 @@ def assemble(
     shell.user_ns.update(shell.given)
 
     async def run_job(job: int, changes: CatchUp, work: JobRequest[Any]) -> Outcome[Any]:
-        call = functools.partial(channel.call, dict(handlers), work)
+        if not pausing.paused:
+            pausing.begin_job(job)
+        call = functools.partial(handle, work)
         return await executor.run(job, changes, call, keep_last_error=work.where == "utility")
 
     profilers: dict[str, Profiler] = {}  # by the label of a cell that has ended
@@ -172,7 +192,11 @@ def assemble(
         r.fail_on_last_rank.handled_by(lambda: examining.drill(tracker, device)),
         r.gpu_drill.handled_by(drills.run),
         r.fill_memory.handled_by(drills.fill_memory),
-        r.resend.handled_by(lambda request: schedule(channel.dumps(request))),
+        r.steps_done.handled_by(pausing.steps_done),
+        r.pause_at.handled_by(pausing.pause_at),
+        r.in_pause.handled_by(pausing.in_pause),
+        r.resume.handled_by(pausing.resume),
+        r.between_operations.handled_by(lambda request: errands.call(lambda: handle(request))),
         r.snapshot.handled_by(executor.snapshot),
         r.interrupt.handled_by(interrupts.interrupt),
         r.answer.handled_by(console.answer),

@@ -1,9 +1,11 @@
 """Answers the notebook's requests, on the main thread and on a side thread."""
 
 import asyncio
+import contextlib
 import inspect
 import os
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from threading import Thread
 from typing import Any
@@ -15,6 +17,7 @@ from ddp_notebook.engine.nanny_link import nanny
 from ddp_notebook.records import requests
 from ddp_notebook.records.launch import RankSpec
 from ddp_notebook.records.messages import Hello, Reply
+from ddp_notebook.records.requests import MainRequest
 
 _REMEMBERED_REQUESTS = 256
 
@@ -30,12 +33,19 @@ class Server:
         self.handlers = dict([requests.register.handled_by(self._register)])
         self._turn = asyncio.Lock()
         self._answered: deque[int] = deque(maxlen=_REMEMBERED_REQUESTS)
-        Thread(target=self._serve, args=[spec], name="ddp_notebook-side", daemon=True).start()
+        self.handlers.update([requests.resend.handled_by(self._resend)])
+        self.schedule: Future[Callable[[bytes], object]] = Future()  # once the engine runs
+        self.on_disconnect: Callable[[], None] = lambda: None
+        # Its context is never closed: ending one at exit would wait for the side thread.
+        self.link = channel.Link(spec.address, spec.name)
+        Thread(target=self._serve, name="ddp_notebook-side", daemon=True).start()
 
     async def answer_on_main_thread(self, payload: bytes) -> None:
         """Run a request. The reply goes through the nanny, and so follows the request's output."""
         request = channel.decode([payload])
-        if request.id in self._answered:  # sent again, since the controller died
+        if (
+            request.id in self._answered
+        ):  # sent again, since the controller died or a connection broke
             return
         self._answered.append(request.id)
         async with self._turn:
@@ -49,11 +59,20 @@ class Server:
         if not self.connection_info.done():
             self.connection_info.set_result(connection_info)
 
-    def _serve(self, spec: RankSpec) -> None:
-        # A context of its own that is never closed: ending one at exit would wait for us.
-        socket = channel.connect(zmq.Context(), spec.address, spec.name)
-        socket.send(channel.dumps(Hello(os.getpid())))
+    def _resend(self, request: MainRequest[Any]) -> None:
+        self.schedule.add_done_callback(lambda ready: ready.result()(channel.dumps(request)))
+
+    def _serve(self) -> None:
+        link, poller = self.link, zmq.Poller()
+        poller.register(link.events, zmq.POLLIN)
+        poller.register(link.socket, zmq.POLLIN)
         while True:
-            frames = socket.recv_multipart(copy=False)
-            socket.send_multipart(channel.answer(self.handlers, channel.decode(frames)))
-            del frames  # they may hold a chunk of a push
+            if link.events not in dict(poller.poll()):
+                link.socket.send_multipart(channel.answer(self.handlers, link.receive()))
+                continue
+            link.take_event()
+            if link.connected:
+                with contextlib.suppress(zmq.Again):
+                    link.socket.send(channel.dumps(Hello(os.getpid())), zmq.NOBLOCK)
+            else:
+                self.on_disconnect()

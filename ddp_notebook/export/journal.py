@@ -1,6 +1,5 @@
 """Remembers the latest version of each cell that has touched the ranks since they started."""
 
-import itertools
 import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -34,6 +33,9 @@ class Step:
     history: tuple[LocalCell, ...] = field(default=(), repr=False)  # up to a push
     # The loaders that it used, each with its next epoch before and after, where those are known.
     epochs: dict[str, tuple[int | None, int | None]] = field(default_factory=dict, repr=False)
+
+    def end(self, ending: str) -> None:
+        self.ending = ending
 
     @property
     def text(self) -> str:
@@ -71,10 +73,11 @@ class Journal:
 
     def __init__(self) -> None:
         self._entries: dict[str, Entry] = {}
-        self._clock = itertools.count()
+        self._clock = 0
         self._cell_id: str | None = None
         self._source = ""
         self._earlier: Entry | None = None
+        self.running: Step | None = None  # of the running cell, until it is recorded
         self.pushed: dict[str, str | None] = {}  # the latest literal of each pushed name
         self.history: list[LocalCell] = []  # of the notebook's process, so a restart keeps it
 
@@ -92,6 +95,13 @@ class Journal:
         if self._cell_id and self._earlier:
             self._entries.setdefault(self._cell_id, self._earlier)
 
+    def take_over(self, earlier: "Journal") -> None:
+        """Go on from the journal of the notebook that had these ranks before."""
+        if earlier.running:
+            earlier.record(earlier.running)
+        self._entries, self._earlier, self._clock = earlier._entries, None, earlier._clock  # noqa: SLF001
+        self.pushed, self.history = earlier.pushed, earlier.history + self.history
+
     def clear(self) -> None:
         self._entries, self._earlier, self.pushed = {}, None, {}
 
@@ -102,7 +112,8 @@ class Journal:
 
         The `replaced` ranks have taken dead ones' places. The `unsynced` ones still lack variables.
         """
-        now, key = next(self._clock), self._cell_id or step.text
+        self._clock += 1
+        now, key, self.running = self._clock, self._cell_id or step.text, None
         self.pushed |= step.pushed
         step.history = tuple(self.history) if None in step.pushed.values() else ()
         replaced_only = bool(step.ranks) and all(rank in replaced for rank in step.ranks or ())

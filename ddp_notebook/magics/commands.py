@@ -38,7 +38,10 @@ _START = (
     Flag("--launcher ssh|slurm|mpi", "What starts the ranks on other hosts.", config.LAUNCHERS),
     Flag("--launcher-option K=V", "For ssh, sbatch or mpiexec.", dest="launcher_options", **_PAIRS),
     Flag("--python PATH", "The hosts' interpreter. Default: the notebook's path."),
+    Flag("--keep DURATION", "Outlive the kernel, until idle for this long: 90s, 30m or 12h."),
+    Flag("--name NAME", "What %ddp attach calls kept ranks. Default: run1, run2 and so on."),
 )
+_NOW = Flag("--now", "Do it between two optimizer steps of the cell in the background.")
 
 
 class Commands:
@@ -58,7 +61,32 @@ class Commands:
     @command("%ddp status")
     def status(self) -> None:
         """List the ranks and their memory, and say how the last cell ended. So does a bare %ddp."""
-        show(cluster.status()) if (cluster := _running()) else print(NOT_RUNNING)
+        if cluster := _running():
+            show(cluster.status())
+        else:
+            from ddp_notebook.cluster.keeping.kept import others_note
+
+            print(NOT_RUNNING, *others_note(), sep="\n")
+
+    @command(
+        "%ddp attach",
+        Flag("NAME", "Default: the only ones that are kept.", dest="name", nargs="?"),
+        Flag("--force", "Take them from another kernel."),
+    )
+    def attach(self, name: str | None, force: bool) -> None:
+        """Join ranks that were started with --keep, with their variables and their running cell."""
+        dn.attach(name, force=force)
+        self._reset_journal_if_restarted()
+
+    @command("%ddp wait")
+    def wait(self) -> None:
+        """Show the running or the last %%ddp cell here, and end as it does."""
+        dn.current().wait()
+
+    @command("%ddp interrupt")
+    def interrupt(self) -> None:
+        """Stop the cell that runs in the background, as Interrupt would."""
+        dn.current().interrupt()
 
     @command("%ddp stop")
     def stop(self) -> None:
@@ -83,21 +111,23 @@ class Commands:
 
         show(diagnose(_running()))
 
-    @command("%ddp push", Flag("NAME", "A variable.", "notebook", nargs="+", **_NAME_LIST))
-    def push(self, names: list[str]) -> None:
+    @command("%ddp push", Flag("NAME", "A variable.", "notebook", nargs="+", **_NAME_LIST), _NOW)
+    def push(self, names: list[str], now: bool) -> None:
         """Copy the notebook's variables to the ranks: all of them, or on an error none."""
-        values, cluster = self._values(names), _running() or dn.start()
-        with self._recorded(pushed=literals(without_own_names(values, cluster.world_size))):
-            _session().push(values, range(cluster.world_size), say=True)
+        values, cluster = self._values(names), _started()
+        pushed = literals(without_own_names(values, cluster.world_size))
+        with self._recorded(Step("", pushed=pushed), "%ddp push --now" * now):
+            _session().push(values, range(cluster.world_size), now=now, say=True)
 
     @command(
         "%ddp pull",
         Flag("NAME", "A variable.", "ranks", nargs="+", **_NAME_LIST),
         Flag("--rank R", "Where from. Default: 0.", type=int, default=0),
+        _NOW,
     )
-    def pull(self, names: list[str], rank: int) -> None:
+    def pull(self, names: list[str], rank: int, now: bool = False) -> None:
         """Copy a rank's variables to the notebook, on the CPU and without wrappers."""
-        self._shell.user_ns.update(dn.current().pull_many(names, rank=rank))
+        self._shell.user_ns.update(dn.current().pull_many(names, rank=rank, now=now))
 
     @command(
         "%ddp sync",
@@ -111,7 +141,7 @@ class Commands:
         A rank that has replaced a dead one then also gets every variable that it lacks.
         """
         cluster = dn.current()
-        with self._recorded(command=" ".join(["%ddp sync", *names])):
+        with self._recorded(Step("", command=" ".join(["%ddp sync", *names]))):
             cluster.sync(*names, source=source)
 
     @command(
@@ -175,6 +205,8 @@ class Commands:
         Flag("--pull a,b", "After the cell, copy these from the first rank.", "ranks", **_NAMES),
         Flag("--timeout S", "Stop after S seconds, and show each rank's stack.", type=float),
         Flag("--profile", "Time the training steps, and show how communication overlaps."),
+        Flag("--background", "Return at once. The output goes on under this cell."),
+        _NOW,
     )
     def cell(
         self,
@@ -187,6 +219,8 @@ class Commands:
         pull: list[str],
         timeout: float | None,
         profile: bool,
+        background: bool,
+        now: bool,
     ) -> None:
         """Run this cell on the ranks, starting them if need be.
 
@@ -198,31 +232,35 @@ class Commands:
         if ranks is not None and 0 not in config.numbers(ranks, "--ranks") and rank0_first:
             raise ArgumentError(f"--rank0-first needs rank 0, and --ranks {ranks} leaves it out.")
         config.seconds(timeout, "--timeout")
-        values, cluster = self._values(push), _running() or dn.start()
+        config.refuse_with_now(now, background=background, profile=profile)
+        if background and pull:
+            raise ArgumentError(
+                "--pull needs the cell's end, which --background does not wait for. Put this in "
+                f"the next cell instead: %ddp pull {' '.join(pull)}"
+            )
+        values, cluster = self._values(push), _started()
         chosen = chosen_ranks(ranks, cluster.world_size)
         if wrap and len(chosen) < cluster.world_size:
             raise ArgumentError(
                 f"--wrap needs every rank, and --ranks has only {ranks_text(chosen)}. "
                 "Wrap in a cell of its own."
             )
-        with self._recorded(
-            code=code,
-            ranks=None if ranks is None else tuple(chosen),
-            rank0_first=rank0_first,
-            pushed=literals(without_own_names(values, cluster.world_size)),
-            wrapped=tuple(wrap),
-        ):
-            if values:
-                cluster.push(values, ranks=chosen)
-            if wrap:
-                cluster.wrap(*wrap)
-            first_line = 1 if code == self._auto.taken else 2
-            how: dict[str, Any] = {"rank0_first": rank0_first, "profile": profile}
-            cluster.run(code, ranks=chosen, timeout=timeout, first_line=first_line, **how)
-        if local:
-            self.local(code)
-        if pull:
-            self.pull(pull, chosen[0])
+        pushed = literals(without_own_names(values, cluster.world_size))
+        some = None if ranks is None else tuple(chosen)
+        step = Step("", code, some, rank0_first, pushed, tuple(wrap))
+        first_line = 1 if code == self._auto.taken else 2
+        how: dict[str, Any] = {"rank0_first": rank0_first, "profile": profile, "timeout": timeout}
+        with _session().turn(now=now):  # one pause for all of it
+            with self._recorded(step, "%%ddp --now" * now):
+                if values:
+                    cluster.push(values, ranks=chosen)
+                if wrap:
+                    cluster.wrap(*wrap)
+                cluster.run(code, ranks=chosen, first_line=first_line, background=background, **how)
+            if local:
+                self.local(code)
+            if pull:
+                self.pull(pull, chosen[0])
 
     @command("%%local")
     def local(self, code: str) -> None:
@@ -247,24 +285,44 @@ class Commands:
 
     def _reset_journal_if_restarted(self) -> None:
         if (cluster := _running()) and cluster.plan is not self._plan:
-            self._plan = cluster.plan
-            self._journal.clear()
+            self._plan, session = cluster.plan, _session()
+            self._journal.take_over(session.journal) if session.journal else self._journal.clear()
+            session.journal = self._journal
 
     @contextlib.contextmanager
-    def _recorded(self, **what: Any) -> Iterator[None]:
+    def _recorded(self, step: Step, steering: str = "") -> Iterator[None]:
+        """Take a turn on the ranks, and record the step. `steering` is its command, under --now."""
         self._reset_journal_if_restarted()
-        step = Step(f"In[{prompt_number()}]", **what)
-        _session().follower.moved = step.epochs
-        try:
-            yield
-            step.ending = "finished"
-        except KeyboardInterrupt:
-            step.ending = "interrupted"
-            raise
-        finally:
-            step.epochs = dict(step.epochs)
-            new = _session().runner.replacements if _running() else None
-            self._journal.record(step, new.ever if new else (), new.incomplete if new else ())
+        session = _session()
+        with session.turn(now=bool(steering)) as runner:
+            if runner is session.runner:
+                session.follower.moved = step.epochs
+            else:
+                step = Step("", command=steering)
+            step.label, self._journal.running = f"In[{prompt_number()}]", step
+            # A cell in the background says how it ended once it has.
+            session.on_cell_end, before = step.end, session.cells.last
+            try:
+                yield
+                if session.cells.last is before:
+                    step.ending = "finished"
+            except KeyboardInterrupt:
+                step.ending = "interrupted"
+                raise
+            finally:
+                session.on_cell_end, new = None, session.runner.replacements
+                if not session.cells.in_background:
+                    step.epochs = dict(step.epochs)
+                self._journal.record(step, new.ever, new.incomplete)
+                session.save()
+
+
+def _started() -> "dn.Cluster":
+    """The running ranks, or else new ones. If another kernel has taken ours, that is said once."""
+    from ddp_notebook.cluster.api import forget_taken_ranks
+
+    forget_taken_ranks()
+    return _running() or dn.start()
 
 
 def _running() -> "dn.Cluster | None":

@@ -72,7 +72,9 @@ class SavedNotebook:
             return SavedCell(cell_id, source, [Step(label, source, ending="finished")])
         steps, restarts = [], False
         for name, given in _line_magics(source):
-            if name == "push":
+            if name == "push" and given["now"]:
+                steps.append(Step(label, command="%ddp push --now", ending="finished"))
+            elif name == "push":
                 steps.append(Step(label, pushed=self._pushed(given["names"]), ending="finished"))
             elif name == "auto":
                 self._auto = given["state"] == "on"
@@ -89,6 +91,8 @@ class SavedNotebook:
             ranks = None if given["ranks"] is None else numbers(given["ranks"], "--ranks")
         except (UsageError, ArgumentError):
             return Step(label)  # it would raise
+        if given["now"]:
+            return Step(label, command="%%ddp --now", ending="finished")
         pushed, wrapped = self._pushed(given["push"]), tuple(given["wrap"])
         return Step(label, code, ranks, given["rank0_first"], pushed, wrapped, ending="finished")
 

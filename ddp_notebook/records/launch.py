@@ -11,9 +11,14 @@ BOOT_VARIABLE = "DDP_NOTEBOOK_BOOT"  # tells an agent, under MPI or Slurm, how t
 HOST_LOST = -1000  # stands for the exit code of a rank whose host no longer answers
 
 
-def software() -> str:
-    """Python's version and a digest of the records. Hosts exchange pickles, so both must match."""
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+def idle_file(folder: str, process: str) -> Path:
+    """The file that exists while a kept rank is idle and no notebook is attached."""
+    return Path(folder, f"{process}.idle")
+
+
+def software(files: str = "records/*.py") -> str:
+    """Python's version and a digest of these files. Hosts exchange pickles, so both must match."""
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].glob(files)))
     digest = hashlib.sha256(b"".join(sources)).hexdigest()[:8]
     return f"Python {sys.version_info.major}.{sys.version_info.minor} and ddp_notebook {digest}"
 
@@ -33,6 +38,8 @@ class Settings:
     launcher: str | None = None
     launcher_options: dict[str, str] = field(default_factory=dict)
     python: str | None = None
+    keep: float | None = None  # seconds
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,7 @@ class Machine:
     interface: str  # which has that address
     environ: dict[str, str] = field(repr=False)
     limits: Limits = Limits()
+    pid: int = 0  # the agent's
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,7 @@ class Address:
 
     url: str
     key: bytes = field(repr=False)
+    kept: bool = False  # the connection may break, and later be made again
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from ddp_notebook.records.launch import Hardware
+from ddp_notebook.records.snapshots import Snapshot
 
 T = TypeVar("T")
 
@@ -42,6 +43,32 @@ class Heartbeat:
     """A sign of life. An agent on another host adds the new lines of that host's log."""
 
     log: str = ""
+    gone: frozenset[str] = frozenset()  # the names of all its nannies that have ended
+    seconds_left: float | None = None  # until kept ranks end, if they are idle and unattended
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Tells an agent to outlive the notebook, until its ranks have been idle for so long."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Numbered:
+    """A kept rank's pickled message. Its nanny sends it until the notebook has received it."""
+
+    number: int
+    previous: int  # the number of the one that was sent before it
+    pickled: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Received:
+    """The notebook has a nanny's messages up to `number`. Those up to `saved` are on its disk."""
+
+    number: int
+    saved: int
 
 
 @dataclass(frozen=True)
@@ -60,7 +87,7 @@ class NannyExited:
 
 @dataclass(frozen=True)
 class Quit:
-    """Asks an agent to end, with all that it has started."""
+    """Asks an agent to end, with all that it has started. A kept agent sends it back as it does."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +136,15 @@ class Clear:
     """`clear_output` was called."""
 
     wait: bool
+
+
+@dataclass(frozen=True)
+class Paused:
+    """A rank has paused its job between two optimizer steps, as `pause_at` has asked."""
+
+    token: int
+    step: int  # how often its busiest optimizer has stepped in the job
+    snapshot: Snapshot
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,32 @@ def missing_features() -> set[str]:
 
 @request("side")
 def resend(request: MainRequest[Any]) -> None:
-    """Queue a request for the main thread without the controller, which has died."""
+    """Queue a request for the main thread without the controller: it died, or the rank is kept."""
+
+
+@request("side")
+def steps_done(job: int) -> int:
+    """The steps that a job has made, as `pause_at` counts them."""
+
+
+@request("side")
+def pause_at(token: int, job: int, step: int) -> bool:
+    """Have a job pause after this step, and send `Paused`. False if it is too late for that."""
+
+
+@request("side")
+def in_pause(request: MainRequest[Any]) -> None:
+    """Queue a request for the main thread of a paused job."""
+
+
+@request("side")
+def resume() -> None:
+    """End the pause once its requests are answered, or withdraw `pause_at`."""
+
+
+@request("side")
+def between_operations(request: MainRequest[T]) -> T:
+    """Run a request that only reads on the main thread of a job, as soon as that is outside DDP."""
 
 
 @request("main")
@@ -146,6 +171,11 @@ def abort(in_time: bool) -> None:
 @request("nanny")
 def send_signal(number: int) -> None:
     """Signal the rank's process."""
+
+
+@request("nanny")
+def flush_messages() -> None:
+    """Answer, and so show that all of the nanny's earlier messages have arrived."""
 
 
 @request("nanny")

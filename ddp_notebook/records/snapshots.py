@@ -65,6 +65,7 @@ class Snapshot:
     background_waits: tuple[Wait, ...] = ()
     background_busy: bool = False  # another thread is running, and may communicate
     background_inside: bool = False  # and it is in torch.distributed, as async_save is
+    thread_trains: bool = False  # a thread of the user's trains, or has done so during the job
     broken: str = ""  # why its group must be formed again, if it must
     nccl_failed: bool = False  # NCCL has reported an error or a timeout
     # With no wait known, it may yet be blocked: inside one native call, or with work pending.

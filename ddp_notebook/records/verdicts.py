@@ -92,5 +92,5 @@ class CellEnding:
     """How a cell ended, for a page that did not see it."""
 
     label: str
-    outcome: str  # "finished", or a verdict's kind
+    outcome: str  # "running", "finished", or a verdict's kind
     report: str  # what was shown: the verdict, or notes on the replicas

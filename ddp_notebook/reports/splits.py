@@ -10,7 +10,6 @@ from ddp_notebook.views.drawing.marks import Chart
 from ddp_notebook.views.explorer import flows, pages
 from ddp_notebook.views.explorer.overview import overview
 from ddp_notebook.views.explorer.overview_chart import chart
-from ddp_notebook.views.frontend import notebook_shell
 from ddp_notebook.views.tables import Names, Part, Table, as_html
 from ddp_notebook.views.words import size
 
@@ -47,16 +46,10 @@ class Splits(ChartReport):
     def _repr_html_(self) -> str:
         return pages.html(self._variants, as_html(self._tables()), opened=True)
 
-    def _show_closed(self) -> None:
-        """Display the summary line, which opens into the explorer."""
-        text = f"{self._first.summary}. See %ddp splits."
-        if not notebook_shell():
-            print(text)
-            return
-        from IPython.display import display
-
+    def _closed(self) -> dict[str, str]:
+        """The summary line, which opens into the explorer, by MIME type."""
         html = pages.html(self._variants, as_html(self._tables()), opened=False)
-        display({"text/plain": text, "text/html": html}, raw=True)
+        return {"text/plain": f"{self._first.summary}. See %ddp splits.", "text/html": html}
 
     def _parts(self) -> list[Part]:
         notes = (f"{finding.code}: {finding.message}" for finding in self._first.findings)

@@ -11,6 +11,7 @@ from ddp_notebook.views.tables import Part, Table, Verbatim
 from ddp_notebook.views.words import count, size
 
 _ENDINGS = {"finished": "finished", "interrupted": "was interrupted"}
+_ENDINGS |= {"running": "is running in the background"}
 
 
 class Status(Report):

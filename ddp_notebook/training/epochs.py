@@ -11,7 +11,7 @@ import time
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -80,6 +80,17 @@ class EpochCounter:
     def set_epoch(self, epoch: int) -> None:
         self.epoch = operator.index(epoch)
         self.next_epoch = Epoch(explicit=True, number=self.epoch)
+
+    @contextlib.contextmanager
+    def position_kept(self) -> Iterator[None]:
+        """Passes within the block do not count, unless it sets an epoch."""
+        before, loops = vars(self).copy(), _next_epochs.copy()
+        try:
+            yield
+        finally:
+            chosen = {"next_epoch": self.next_epoch} if self.next_epoch.explicit else {}
+            vars(self).update(before | chosen)
+            _next_epochs.update(loops)
 
     def advance(self, sources: Sequence[Any] = ()) -> None:
         """Move to the next epoch, as a pass begins.

@@ -3,12 +3,14 @@
 import operator
 import sys
 from collections.abc import Iterator, Sequence, Sized
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, Sampler, default_collate, default_convert
 
+from ddp_notebook._compat.patching import attributes_kept
 from ddp_notebook.training import gathering, process, sharing, streams
 from ddp_notebook.training.epochs import EpochCounter
 from ddp_notebook.training.passes import Counted, Pass
@@ -107,6 +109,11 @@ class StreamLoader(ShardedLoader):
         together = self.pad and dist.get_world_size() > 1
         batches = streams.in_step(begin, shortest=self.drop_last) if together else begin()
         return streams.recorded(batches, self._last_pass)
+
+
+def last_pass_kept(batches: ShardedLoader) -> AbstractContextManager[None]:
+    """After the block, the loader's last pass is again the one that it was before."""
+    return attributes_kept(batches, "_last_pass")
 
 
 def counter_of(batches: ShardedLoader) -> EpochCounter | None:

@@ -1,6 +1,6 @@
 """Records which samples a pass over a loader has given this rank, for `gather`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 MOST_SAMPLES = 1 << 22  # that are recorded of a pass with no known end
@@ -31,6 +31,14 @@ class Pass:
             self.keys.append(key)
 
 
+before_batch: list[Callable[[Pass], None]] = []  # called as the user asks for a pass's next batch
+
+
+def announce_batch(record: Pass) -> None:
+    for listener in before_batch:
+        listener(record)
+
+
 class Counted:
     """A DataLoader's iterator that counts its batches."""
 
@@ -41,6 +49,7 @@ class Counted:
         return self
 
     def __next__(self) -> Any:
+        announce_batch(self._record)
         batch = next(self._batches)
         self._record.batches += 1
         return batch

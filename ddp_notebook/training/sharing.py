@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from ddp_notebook.training.generators import States, set_states, states
+
 T = TypeVar("T")
 
 
@@ -44,32 +46,39 @@ def seeded(
     Those are Python's, NumPy's and torch's global ones on the CPU, and `generators`. Whenever the
     caller runs, they are as it had them.
     """
-    own = (torch.default_generator, *generators)
-    sources: list[Any] = [(g.get_state, g.set_state, g.manual_seed) for g in dict.fromkeys(own)]
-    sources.append((random.getstate, random.setstate, random.seed))
-    if numpy := sys.modules.get("numpy"):
-        sources.append((numpy.random.get_state, numpy.random.set_state, numpy.random.seed))
-    with _restoring(sources):
-        for _, _, reseed in sources:
+    own = list(dict.fromkeys(generators))
+
+    def read() -> tuple[States, list[torch.Tensor]]:
+        return states(), [each.get_state() for each in own]
+
+    def write(shared: States, others: Sequence[torch.Tensor]) -> None:
+        set_states(shared)
+        for generator, state in zip(own, others, strict=True):
+            generator.set_state(state)
+
+    @contextlib.contextmanager
+    def callers_kept() -> Iterator[None]:
+        callers = read()
+        try:
+            yield
+        finally:
+            write(*callers)
+
+    with callers_kept():
+        reseeds: list[Any] = [
+            random.seed,
+            *(g.manual_seed for g in (torch.default_generator, *own)),
+        ]
+        reseeds += [numpy.random.seed] if (numpy := sys.modules.get("numpy")) else []
+        for reseed in reseeds:
             reseed(seed % 2**32)
         items = iter(make())
-        states = [get() for get, _, _ in sources]
+        ours = read()
     while True:
-        with _restoring(sources):
-            for (_, put, _), state in zip(sources, states, strict=True):
-                put(state)
+        with callers_kept():
+            write(*ours)
             drawn = list(itertools.islice(items, chunk))
-            states = [get() for get, _, _ in sources]
+            ours = read()
         if not drawn:
             return
         yield drawn
-
-
-@contextlib.contextmanager
-def _restoring(sources: Sequence[Any]) -> Iterator[None]:
-    states = [(put, get()) for get, put, _ in sources]
-    try:
-        yield
-    finally:
-        for put, state in states:
-            put(state)

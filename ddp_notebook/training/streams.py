@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ddp_notebook._compat import data_workers
 from ddp_notebook.training import process, sharing
 from ddp_notebook.training.epochs import first_offer
-from ddp_notebook.training.passes import Pass
+from ddp_notebook.training.passes import Pass, announce_batch
 
 Batch = tuple[Any, Any]  # what the user gets, and its samples' keys
 
@@ -134,10 +134,12 @@ class KeepingKeys:
 
 
 def recorded(batches: Iterator[Batch], record: Pass) -> Iterator[Any]:
+    announce_batch(record)
     for batch, keys in batches:
         record.note(keys)
         record.batches += 1
         yield batch
+        announce_batch(record)
 
 
 def in_step(begin: Callable[[], Iterator[Batch]], *, shortest: bool) -> Iterator[Batch]:

@@ -2,8 +2,7 @@
 
 import contextlib
 import copy
-import random
-import sys
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_notebook._compat import torch_nn
-from ddp_notebook.training import process, watching
+from ddp_notebook.training import generators, process, watching
 from ddp_notebook.training.wrapper_settings import WrapperSettings
 from ddp_notebook.training.wrapping import unwrap, wrap
 
@@ -40,7 +39,8 @@ class Trials(contextlib.ExitStack):
         self.settings = WrapperSettings.of(model)
         self.group = self.settings.group
         self.not_kept: set[str] = set()  # of the user's hooks and settings
-        self.reseed = _random_state(self.device)
+        states = generators.states(self.device)
+        self.reseed = functools.partial(generators.set_states, states, self.device)
         self.callback(self.reseed)
 
     def wrapped_copy(
@@ -84,21 +84,3 @@ class Trials(contextlib.ExitStack):
 def stance(compiled: bool) -> Any:
     """A context in which, unless `compiled`, even the user's compiled submodules run eagerly."""
     return contextlib.nullcontext() if compiled else torch.compiler.set_stance("force_eager")
-
-
-def _random_state(device: torch.device) -> Callable[[], None]:
-    """A function that puts every global generator back where it is now."""
-    generators: list[Any] = [(random.getstate, random.setstate)]
-    generators.append((torch.get_rng_state, torch.set_rng_state))
-    if numpy := sys.modules.get("numpy"):
-        generators.append((numpy.random.get_state, numpy.random.set_state))
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
-        generators.append((module.get_rng_state, module.set_rng_state))
-    states = [(put, get()) for get, put in generators]
-
-    def restore() -> None:
-        for put, state in states:
-            put(state)
-
-    return restore

@@ -4,9 +4,6 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-from ddp_notebook.logs import contained
-from ddp_notebook.records.verdicts import Verdict
-
 
 def any_shell() -> Any:
     """IPython's shell, if there is one."""
@@ -52,14 +49,3 @@ def enable_figures() -> None:
 
 def notebook_names() -> Collection[str]:
     return set(any_shell().user_ns) - set(any_shell().user_ns_hidden) if any_shell() else ()
-
-
-def show_verdict(verdict: Verdict) -> None:
-    """Display the grid of ranks, where there is a front end for it."""
-    if notebook_shell():
-        from IPython.display import display
-
-        from ddp_notebook.views.verdict import grid
-
-        with contained("draw the grid of ranks"):
-            display(grid.bundle(verdict), raw=True)

@@ -11,6 +11,7 @@ from ddp_notebook.records.launch import HOST_LOST
 
 K = TypeVar("K")
 V = TypeVar("V")
+UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}  # of time, in seconds
 
 
 def spans(numbers: Iterable[int]) -> str:
@@ -47,6 +48,12 @@ def size(n: float) -> str:
         if n >= scale:
             return f"{n / scale:.2f}".rstrip("0").rstrip(".") + f" {unit}"
     return f"{n:.0f} B"
+
+
+def duration(seconds: float) -> str:
+    """A time as `--keep` reads it, such as ``12h``."""
+    unit, scale = next(pair for pair in UNITS.items() if pair[1] == 1 or seconds % pair[1] == 0)
+    return f"{seconds / scale:.10g}{unit}"
 
 
 def ending(code: int | None) -> str:

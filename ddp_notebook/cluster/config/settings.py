@@ -11,6 +11,7 @@ from typing import Any
 
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.launch import Settings
+from ddp_notebook.views.words import UNITS, duration
 
 Numbers = int | str | Iterable[int]
 HostList = str | Iterable[str] | Mapping[str, int | None]
@@ -21,6 +22,7 @@ _HOST = re.compile(r"((?:\w[\w.-]*@)?\w[\w.-]*)(?::([1-9]\d{0,3}))?", re.ASCII)
 _OPTION = re.compile(r"[A-Za-z][\w-]*(\.\w+)?", re.ASCII)
 _OWN_NAMES = ("rank", "local_rank", "world_size", "device")
 _DEVICE = re.compile(r"(cpu|cuda|xpu|mps|hpu|npu)(:\d+)?|\d+")
+_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 _LONGEST_RANGE = 100_000
 
 
@@ -44,8 +46,13 @@ def checked(**keywords: Any) -> Settings:
     python = None if raw.python is None else os.fspath(raw.python)
     if python is not None and not re.fullmatch(r"[^-:\s][^\0\n]*", python):
         raise ArgumentError(f"--python {python!r}: give the path of an interpreter on the hosts.")
+    if raw.name is not None and not (isinstance(raw.name, str) and _NAME.fullmatch(raw.name)):
+        raise ArgumentError(
+            f"--name {raw.name!r}: use letters, digits, dots and dashes, as in gpt-2."
+        )
     return replace(
         raw,
+        keep=_duration(raw.keep),
         n=n,
         gpus=None if raw.gpus is None else numbers(raw.gpus, "--gpus"),
         device=raw.device and raw.device.lower(),
@@ -61,6 +68,8 @@ def checked(**keywords: Any) -> Settings:
 def completed(settings: Settings) -> Settings:
     """Fill in the launcher that the settings imply. Raises ArgumentError if they conflict."""
     settings = replace(settings, launcher=settings.launcher or ("ssh" if settings.hosts else None))
+    if settings.name and not settings.keep:
+        raise ArgumentError(f"--name {settings.name} is for kept ranks. Add --keep 12h.")
     if settings.launcher == "ssh" and not settings.hosts:
         raise ArgumentError("--launcher ssh needs hosts, as in --hosts a:2,b:2.")
     if not settings.launcher and (settings.python or settings.launcher_options):
@@ -86,9 +95,22 @@ def as_flags(settings: Settings) -> str:
             words += [word for key, each in value.items() for word in (flag, f"{key}={each}")]
         elif name == "hosts" and value:
             words += [flag, ",".join(f"{host}:{n}" if n else host for host, n in value)]
+        elif name == "keep" and value:
+            words += [flag, duration(value)]
         elif value is not None:
             words += [flag, ",".join(map(str, value)) if name == "gpus" else str(value)]
     return shlex.join(words)
+
+
+def _duration(value: object) -> float | None:
+    """Seconds, from a number of them or from text such as "12h"."""
+    if value is None:
+        return None
+    match = re.fullmatch(r"(\d+\.?\d*)([dhms])", value) if isinstance(value, str) else None
+    found = float(match[1]) * UNITS[match[2]] if match else value
+    if isinstance(found, bool) or not (isinstance(found, int | float) and 0 < found < math.inf):
+        raise ArgumentError(f"--keep {value}: give a time with its unit, such as 90s, 30m or 12h.")
+    return float(found)
 
 
 def _hosts(value: HostList) -> tuple[tuple[str, int | None], ...]:
@@ -115,6 +137,12 @@ def _option(key: str, value: object) -> tuple[str, str]:
             "before the name, as in partition=gpu."
         )
     return key, str(value)
+
+
+def refuse_with_now(now: bool, **flags: object) -> None:
+    """Raise if any of these flags of a cell, which cannot go with `--now`, is given with it."""
+    for flag in (name for name, given in flags.items() if now and given):
+        raise ArgumentError(f"--now and --{flag} do not go together. Leave one of them out.")
 
 
 def seconds(value: float | None, flag: str) -> float | None:

@@ -1,6 +1,7 @@
 """Keeps the ranks up to date with the notebook between cells, and with each other's loaders."""
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from ddp_notebook._compat import ipython
 from ddp_notebook.cluster.config.environment import cwd_and_path
@@ -30,6 +31,15 @@ class Follower:
             self._epochs[rank] = {}
             self.environment.started(rank)
             self._files.started(rank)
+
+    @property
+    def known_of_ranks(self) -> Any:
+        """What a later notebook's follower has to be told."""
+        return self._epochs, self._unaware, self.moved
+
+    @known_of_ranks.setter
+    def known_of_ranks(self, known: Any) -> None:
+        self._epochs, self._unaware, self.moved = known
 
     def look(self, code: str = "") -> list[str]:
         """Look at the notebook before the user's code runs on the ranks. Returns notes."""
@@ -80,6 +90,19 @@ class Follower:
         # Later entries win: an epoch set in this job beats one that was set before it.
         agreed = dict(sorted(everything, key=_precedence) + sorted(fresh, key=_precedence))
         self._epochs = {rank: {key: agreed[key] for key in epochs} for rank, epochs in held.items()}
+
+
+class NoFollower(Follower):
+    """The follower for a pause. Nothing may change under the paused job, so it sends nothing."""
+
+    def look(self, code: str = "") -> list[str]:
+        return []
+
+    def changes(self, rank: int, *, reload: bool) -> CatchUp:
+        return CatchUp()
+
+    def reconcile(self, reported: Mapping[int, Mapping[str, Epoch]]) -> None:
+        pass
 
 
 def _precedence(item: tuple[str, Epoch]) -> tuple[bool, int]:

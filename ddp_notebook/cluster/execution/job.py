@@ -105,6 +105,11 @@ class Job:
         return silent or [rank for rank in self.busy if rank not in waiting] or self.busy
 
     @property
+    def thread_trains(self) -> bool:
+        """Whether a thread of the user's was training as a rank began or ended the job."""
+        return any(outcome.snapshot.thread_trains for outcome in self.outcomes.values())
+
+    @property
     def deadline(self) -> float:
         return math.inf if self._timeout is None else self.began + self._timeout
 
@@ -118,7 +123,7 @@ class Job:
             return "collectives were left that could never complete"
         if broken := next((snapshot.broken for snapshot in idle.values() if snapshot.broken), ""):
             return broken
-        uneven = not self._background and not blocking.level(idle)
+        uneven = not (self._background or self.thread_trains) and not blocking.level(idle)
         return "the ranks had issued different numbers of operations" if uneven else ""
 
     def enter(self, state: State) -> None:
@@ -162,6 +167,11 @@ class Job:
     def interrupt(self) -> None:
         self.evidence.interrupted = self._interrupted = True
         self._stop()
+
+    def stop_without_group(self) -> None:
+        """Stop a paused job, since another has aborted the group and could not form it again."""
+        self.aborted = True
+        self.interrupt()
 
     def note_poll(self, poll: Poll, now: float) -> bool:
         """Abort if the poll proves that nothing can move. Returns whether to poll again soon."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection
 
 from ddp_notebook.cluster.launch.worker_group import WorkerGroup
+from ddp_notebook.cluster.output.transcript import Transcript
 from ddp_notebook.cluster.rpc.keyboard import InterruptCount, raised_interrupts
 from ddp_notebook.records import requests
 from ddp_notebook.records.messages import Answer, Prompt
@@ -18,8 +19,8 @@ _TURN_SECONDS = 1.5
 class Prompter:
     """The handler of one job's prompts."""
 
-    def __init__(self, workers: WorkerGroup) -> None:
-        self._workers = workers
+    def __init__(self, workers: WorkerGroup, transcript: Transcript) -> None:
+        self._workers, self._transcript = workers, transcript
         self._turn = (-1, -math.inf)  # a rank, and until when
 
     def serve(self, busy: Collection[int], interrupts: InterruptCount, *, stopped: bool) -> float:
@@ -45,7 +46,7 @@ class Prompter:
         return time.monotonic() - began
 
     def _ask(self, rank: int, prompt: Prompt) -> Answer:
-        self._workers.rpc.transcripts.break_off()
+        self._workers.rpc.transcripts.break_off(self._transcript)
         ask = getpass.getpass if prompt.secret else builtins.input
         try:
             with raised_interrupts():

@@ -6,6 +6,7 @@ import math
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +14,11 @@ from ddp_notebook import logs
 from ddp_notebook.cluster.config.planning import Plan
 from ddp_notebook.cluster.execution.following import Follower
 from ddp_notebook.cluster.execution.job import Job, State
+from ddp_notebook.cluster.execution.runs import AnyRun, Run, error_of, show_verdict
 from ddp_notebook.cluster.execution.supervisor import Supervisor
 from ddp_notebook.cluster.launch.worker_group import WorkerGroup
-from ddp_notebook.cluster.recovery.regrouping import ContextLost, Regrouping
+from ddp_notebook.cluster.output.transcript import Transcript, View
+from ddp_notebook.cluster.recovery.regrouping import CannotRegroup, Regrouping
 from ddp_notebook.cluster.recovery.repair import Repairer
 from ddp_notebook.cluster.recovery.replacements import Replacements
 from ddp_notebook.cluster.rpc.client import Calls, RanksGone, RpcClient
@@ -24,15 +27,16 @@ from ddp_notebook.cluster.rpc.waiting import GaveUp, WaitLimit
 from ddp_notebook.diagnosis.judging import judge
 from ddp_notebook.diagnosis.mistakes import silent_mistakes
 from ddp_notebook.records import requests
-from ddp_notebook.records.errors import ArgumentError, ClusterError, Refusal
+from ddp_notebook.records.errors import ClusterError, Refusal
 from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.replicas import Delivery
 from ddp_notebook.records.requests import JobRequest, T
 from ddp_notebook.records.snapshots import Snapshot
-from ddp_notebook.records.verdicts import CellEnding, Verdict
+from ddp_notebook.records.verdicts import CellEnding, Evidence, Verdict
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.reports.rank_error import RankError
-from ddp_notebook.views.frontend import notebook_names, show_verdict
+from ddp_notebook.views.frontend import notebook_names
+from ddp_notebook.views.output.areas import OutputArea
 from ddp_notebook.views.verdict.text import earlier_fault_text, verdict_text
 from ddp_notebook.views.words import ranks_text, spans
 
@@ -47,11 +51,20 @@ _ATTEMPTS = 3  # of a repair during which ranks keep dying
 
 
 class Runner:
-    """The owner of a session's jobs. It runs one at a time, and resumes any that is not DONE."""
+    """The owner of a session's jobs. It runs one at a time, and resumes any that is not DONE.
 
-    def __init__(self, plan: Plan, workers: WorkerGroup, follower: Follower) -> None:
+    The jobs in a pause have a runner of their own, which is told how the `idle` ranks stand.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        workers: WorkerGroup,
+        follower: Follower,
+        idle: Mapping[int, Snapshot] | None = None,
+    ) -> None:
         self._plan, self._workers, self._rpc, self._follower = plan, workers, workers.rpc, follower
-        self._idle: dict[int, Snapshot] = {}
+        self._idle = dict(idle or {})
         self._jobs: list[Supervisor] = []  # a repair's copy is a job within another's recovery
         self._regrouping: Regrouping | None = None  # until the group has been formed again
         self._repairer: Repairer | None = None  # until the last job's replicas have been compared
@@ -66,6 +79,17 @@ class Runner:
         self._jobs = [each for each in self._jobs if each.job.state is not State.DONE]
         return bool(self._jobs)
 
+    @property
+    def left_broken(self) -> bool:
+        """Whether an unfinished job has aborted the group, or its recovery has left it."""
+        return self.unfinished and any(
+            each.job.aborted or each.job.state is State.RECOVERING for each in self._jobs
+        )
+
+    def poll_afresh(self) -> None:
+        for supervisor in self._jobs:
+            supervisor.poll_afresh()
+
     @logs.marking_bugs()
     def run(
         self,
@@ -76,41 +100,75 @@ class Runner:
         rank0_first: bool = False,
     ) -> tuple[dict[int, Outcome[T]], list[RankOutput]]:
         """Run a job to its end and recover from it. Raises if it failed or was interrupted."""
+        run = self.new_run(work, ranks, timeout, rank0_first=rank0_first)
+        with held_interrupts(self._rpc.wake) as interrupts:
+            self.drive(run, interrupts, self._rpc.transcripts.view(run.transcript, OutputArea()))
+        run.show_ending(OutputArea())
+        if error := run.error:
+            raise error
+        return run.outcomes, run.transcript.outputs()
+
+    def new_run(
+        self, work: JobRequest[T], ranks: Sequence[int], timeout: float | None, *, rank0_first: bool
+    ) -> Run[T]:
+        """Get the ranks ready for this work, as `prepare` does. Nothing is sent until `advance`."""
         self.prepare(timeout)
         if work.where != "utility":
             _warn(self._follower.look(work.args[0].code if work.where == "cell" else ""))
-        rpc, outcomes, notes = self._rpc, dict[int, Outcome[T]](), list[str]()
-        with held_interrupts(rpc.wake) as interrupts:
-            rpc.transcripts.begin(ranks)
-            rpc.logs.mark()
-            try:
-                for turn in [ranks[:1], ranks[1:]] if rank0_first and len(ranks) > 1 else [ranks]:
-                    job = (supervisor := self.begin(work, turn, timeout)).job
-                    job.evidence.out_of_turn = set(ranks) - set(turn)
-                    job.evidence.is_cell = work.where == "cell"
-                    supervisor.wait(interrupts)
-                    verdict, more = self._conclude(job, WaitLimit(interrupts, job.deadline))
-                    outcomes, notes = outcomes | job.outcomes, notes + more
-                    if verdict or interrupts.count or self.unfinished:
-                        break
-            finally:
-                outputs = rpc.transcripts.end()
-        _warn([note for each in outcomes.values() for note in each.notes])
-        mistakes = silent_mistakes({rank: each.samples for rank, each in outcomes.items()})
-        _warn([line for key, line in mistakes.items() if key not in self._pointed_out])
+        self._rpc.logs.mark()
+        turns = [ranks[:1], ranks[1:]] if rank0_first and len(ranks) > 1 else [ranks]
+        return Run(work, ranks, timeout, turns, Transcript(ranks))
+
+    def advance(self, run: AnyRun) -> Supervisor:
+        """Send a run's next turn, unless one is under way."""
+        if run.supervisor is None:
+            self._rpc.transcripts.receive_into(run.transcript)
+            run.supervisor = self.begin(run.work, turn := run.turns.pop(0), run.timeout)
+            run.supervisor.job.evidence.out_of_turn = set(run.ranks) - set(turn)
+            run.supervisor.job.evidence.is_cell = run.work.where == "cell"
+        return run.supervisor
+
+    def drive(
+        self,
+        run: AnyRun,
+        interrupts: InterruptCount,
+        view: View | None,
+        gate: AbstractContextManager[object] | None = None,
+    ) -> None:
+        """Take a run to its end, from wherever it is, and recover. The run then says how it ended.
+
+        Only the `view` shows anything, so any thread may do this. `gate` is `Supervisor.wait`'s.
+        """
+        with self._rpc.transcripts.driving(run.transcript, view):
+            while True:
+                job = (supervisor := self.advance(run)).job
+                if self._jobs and (copy := self._jobs[-1]).id > supervisor.id:
+                    copy.wait(interrupts)  # an earlier notebook has left this repair half done
+                    self._conclude(copy.job, WaitLimit(interrupts))
+                supervisor.wait(interrupts, gate=gate)
+                run.verdict, notes = self._conclude(job, WaitLimit(interrupts, job.deadline))
+                run.outcomes, run.notes = run.outcomes | job.outcomes, run.notes + notes
+                run.supervisor = None
+                if run.verdict or interrupts.count or self.unfinished or not run.turns:
+                    break
+        run.interrupted, run.ended = interrupts.count > 0, True
+        self._sum_up(run, job.evidence)
+
+    def _sum_up(self, run: AnyRun, evidence: Evidence) -> None:
+        where, verdict = run.work.where, run.verdict
+        run.warnings += [note for each in run.outcomes.values() for note in each.notes]
+        mistakes = silent_mistakes({rank: each.samples for rank, each in run.outcomes.items()})
+        run.warnings += [line for key, line in mistakes.items() if key not in self._pointed_out]
         self._pointed_out.update(mistakes)
-        failures = job.evidence.failures
-        for rank, failure in failures.items():
-            if failure.refused and work.where != "cell":
-                raise ArgumentError(f"On rank {rank}: {failure.message}")
-        if work.where != "utility":
-            self.failed = sorted(failures) + sorted(job.evidence.consequences)
-        if work.where == "cell":
-            report = verdict_text(verdict) if verdict else "\n".join(notes)
-            outcome = verdict.kind if verdict else "finished"
-            self.last_cell = CellEnding(work.args[0].label, outcome, report)
-        self._announce(verdict, notes, interrupted=interrupts.count > 0)
-        return outcomes, outputs
+        for rank, failure in evidence.failures.items():
+            if failure.refused and where != "cell":
+                run.refusal = f"On rank {rank}: {failure.message}"
+                return
+        if where != "utility":
+            self.failed = sorted(evidence.failures) + sorted(evidence.consequences)
+        if where == "cell":
+            report = verdict_text(verdict) if verdict else "\n".join(run.notes)
+            self.last_cell = CellEnding(run.label, verdict.kind if verdict else "finished", report)
 
     def begin(
         self, work: JobRequest[Any], ranks: Sequence[int], timeout: float | None = None
@@ -139,12 +197,13 @@ class Runner:
             skipped = "What you have just asked for was not run."
             if verdict and verdict.kind == "died":
                 verdict = replace(verdict, repairs=(*verdict.repairs, skipped))
-                self._announce(verdict, [], interrupted)
+                show_verdict(verdict, [], OutputArea())
+                raise error_of(verdict, interrupted=interrupted) or RankError(verdict)
             if interrupted:
                 raise interruption("\n".join([skipped, *notes]))
             if self.unfinished:
                 raise ClusterError("\n".join(notes))
-            self._announce(None, notes)
+            show_verdict(None, notes, OutputArea())
 
     def update(self, ranks: Sequence[int]) -> None:
         """Bring these ranks up to date with the notebook, without a job."""
@@ -175,18 +234,18 @@ class Runner:
             self._jobs.append(Supervisor(self._workers, rpc.new_id(), Calls(rpc), self._idle))
         job = (supervisor := self._jobs[-1]).job
         ended = job.state is State.RECOVERING  # while another thread drove it
-        with held_interrupts(rpc.wake) as interrupts:
-            rpc.transcripts.begin([])
-            try:
-                if (on_ranks or (rpc.dead and not self._regrouping)) and not ended:
-                    job.resume(time.monotonic(), _RESUME_SECONDS)
-                    supervisor.wait(interrupts)
-                else:  # the ranks may be inside a recovery's own calls, which a poll would misread
-                    supervisor.note_endings()
-                    job.enter(State.RECOVERING)
-                return *self._conclude(job, WaitLimit(interrupts, deadline)), interrupts.count > 0
-            finally:
-                rpc.transcripts.end()
+        view = rpc.transcripts.view(Transcript([]), OutputArea())
+        with (
+            held_interrupts(rpc.wake) as interrupts,
+            rpc.transcripts.driving(view.transcript, view),
+        ):
+            if (on_ranks or (rpc.dead and not self._regrouping)) and not ended:
+                job.resume(time.monotonic(), _RESUME_SECONDS)
+                supervisor.wait(interrupts)
+            else:  # the ranks may be inside a recovery's own calls, which a poll would misread
+                supervisor.note_endings()
+                job.enter(State.RECOVERING)
+            return *self._conclude(job, WaitLimit(interrupts, deadline)), interrupts.count > 0
 
     def _conclude(self, job: Job, limit: WaitLimit | None) -> tuple[Verdict | None, list[str]]:
         """Diagnose a STUCK or RECOVERING job, and recover the latter. Returns verdict and notes."""
@@ -203,7 +262,7 @@ class Runner:
                     self._recover(job, verdict, notes)
         except RanksGone as error:
             notes.append(f"{error}\nThe next cell will replace it.")
-        except ContextLost as error:
+        except CannotRegroup as error:
             notes.append(str(error))
         except GaveUp as error:
             notes.append(f"The repair is not finished. {error}\n{_advice_after_giving_up(rpc)}")
@@ -290,18 +349,6 @@ class Runner:
         if verdict:
             return verdict.headline if self._replaced != replaced else verdict_text(verdict)
         return "\n".join(notes) if job.state is State.STUCK else None
-
-    def _announce(
-        self, verdict: Verdict | None, notes: list[str], interrupted: bool = False
-    ) -> None:
-        if verdict is None and notes:
-            print("\n".join(notes), file=sys.stderr)
-        if verdict and verdict.culprits:
-            show_verdict(verdict)
-        if interrupted:
-            raise interruption(verdict_text(verdict) if verdict else "the cell had already ended")
-        if verdict:
-            raise RankError(verdict)
 
 
 def _warn(notes: Sequence[str]) -> None:

@@ -1,15 +1,19 @@
 """Drives one `Job`: reports the ranks' events to it, and carries out the actions it decides on."""
 
+import contextlib
 import math
 import signal
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ddp_notebook.cluster.execution.job import Job
 from ddp_notebook.cluster.execution.polling import SnapshotPoller
 from ddp_notebook.cluster.execution.prompts import Prompter
 from ddp_notebook.cluster.launch.worker_group import WorkerGroup
+from ddp_notebook.cluster.output.transcript import Transcript
 from ddp_notebook.cluster.recovery.aborting import abort
 from ddp_notebook.cluster.rpc.client import Calls
 from ddp_notebook.cluster.rpc.keyboard import InterruptCount
@@ -26,6 +30,7 @@ _FRAME_SECONDS = 0.1
 _SLEEP_SECONDS = 1.0
 _POLL_SECONDS = 0.25  # unless a verdict seems near
 _ANSWER_SECONDS = 1.0
+_SAVE_SECONDS = 30.0  # between saves for kept ranks, whose nannies hold all that came since
 
 
 class Supervisor:
@@ -39,12 +44,15 @@ class Supervisor:
         idle: dict[int, Snapshot],
         timeout: float | None = None,
     ) -> None:
-        self._workers, self._rpc, self._id, self._calls = workers, workers.rpc, job_id, calls
-        self._poller = SnapshotPoller(self._rpc, first_after=_POLL_SECONDS)
-        self._prompter = Prompter(workers)
-        self._interrupts, self._interrupted_at = Calls[None](self._rpc), math.inf
+        self._workers, self._rpc, self.id, self._calls = workers, workers.rpc, job_id, calls
         evidence = Evidence(self._rpc.ranks, sorted(calls))
         self.job = Job(evidence, self, idle, time.monotonic(), timeout)
+        self.poll_afresh()
+
+    def poll_afresh(self) -> None:
+        """Forget the earlier polls, as is due after a time in which nobody called `step`."""
+        self._poller = SnapshotPoller(self._rpc, first_after=_POLL_SECONDS)
+        self._interrupts, self._interrupted_at = Calls[None](self._rpc), math.inf
 
     def note_endings(self) -> None:
         """Tell the job which ranks have ended it, and which have died."""
@@ -75,14 +83,20 @@ class Supervisor:
             job.tick(time.monotonic(), [rank for rank in job.silent if rpc.workers[rank].stopped])
 
     def wait(
-        self, interrupts: InterruptCount, stop_when: Callable[[float], bool] | None = None
+        self,
+        interrupts: InterruptCount,
+        stop_when: Callable[[float], bool] | None = None,
+        gate: AbstractContextManager[object] | None = None,
     ) -> None:
         """Call `step`, show the output and serve `input()` prompts while the job is active.
 
         `stop_when` is given the seconds so far, and acts as an Interrupt once it returns True.
+        A job in the background has a `gate`, a lock that whoever pauses the job holds meanwhile.
         """
         job, rpc, prompts = self.job, self._rpc, self._workers.prompts
         handled, undrawn, prompted = 0, False, False
+        transcript, saved_at = rpc.transcripts.driven, time.monotonic()
+        prompter = Prompter(self._workers, transcript)
 
         def has_event() -> bool:
             ended = any(self._calls[rank].reply for rank in job.busy)
@@ -95,20 +109,25 @@ class Supervisor:
             if stop_when and not interrupts.count and stop_when(time.monotonic() - job.began):
                 interrupts.count += 1
             before, handled = handled, interrupts.count
-            self.step(interrupt=handled > before)
+            with gate or contextlib.nullcontext():
+                self.step(interrupt=handled > before)
+                if time.monotonic() - saved_at > _SAVE_SECONDS:
+                    saved_at = time.monotonic()
+                    rpc.save_state()
             if job.active:
                 stopped = bool(job.stops or job.aborted)
                 with contained("ask for input", "Interrupt the cell."):
-                    # The time that the user takes to answer does not count toward --timeout.
-                    job.began += self._prompter.serve(job.busy, interrupts, stopped=stopped)
+                    if stopped or not gate:  # in the background, it is `wait` that asks
+                        # The time that the user takes to answer does not count toward --timeout.
+                        job.began += prompter.serve(job.busy, interrupts, stopped=stopped)
                 with contained("show the ranks' status", "The cell goes on."):
-                    rpc.transcripts.refresh(self._status())
+                    rpc.transcripts.refresh(self._status(transcript, background=bool(gate)))
                 undrawn, prompted = rpc.transcripts.has_undrawn_output, bool(prompts)
                 rpc.wait(has_event, self._pause(undrawn), tick=_SLEEP_SECONDS)
 
     def interrupt(self, ranks: Sequence[int], times: int) -> None:
         self._poller.expect_news()
-        self._interrupts = self._rpc.call_side(ranks, requests.interrupt(self._id, times))
+        self._interrupts = self._rpc.call_side(ranks, requests.interrupt(self.id, times))
         self._interrupted_at = time.monotonic()
 
     def full_snapshots(self) -> dict[int, Snapshot]:
@@ -118,20 +137,22 @@ class Supervisor:
     def abort(self, snapshots: Mapping[int, Snapshot], working: Collection[int]) -> None:
         # Aborting new_group makes torch print a page of C++ frames. The log keeps them.
         kinds = (each.operation.kind for each in self.job.evidence.blockages)
-        self._rpc.transcripts.muted |= "new_group" in kinds
-        abort(self._rpc, self._id, snapshots, working=working, silent=self.job.silent)
+        self._rpc.transcripts.driven.muted |= "new_group" in kinds
+        abort(self._rpc, self.id, snapshots, working=working, silent=self.job.silent)
 
     def _pause(self, undrawn: bool) -> float:
         """How long to sleep if nothing happens. Each wake-up takes time from the ranks' cores."""
-        if self.job.stops or self._workers.prompts:
+        if self.job.stops or (
+            self._workers.prompts and threading.current_thread() is threading.main_thread()
+        ):
             return _TICK_SECONDS
         to_deadline = self.job.deadline - time.monotonic() if self.job.busy else math.inf
         frame = _FRAME_SECONDS if undrawn else _SLEEP_SECONDS
         return max(min(self._poller.seconds_left, frame, to_deadline), 0.005)
 
-    def _status(self) -> str:
+    def _status(self, transcript: Transcript, *, background: bool) -> str:
         job, evidence, now = self.job, self.job.evidence, time.monotonic()
-        quiet = now - max(job.began, self._rpc.transcripts.last_output) > QUIET_SECONDS
+        quiet = now - max(job.began, transcript.last_output) > QUIET_SECONDS
         if not (quiet or (self._calls and (evidence.failures or evidence.deaths))):
             return ""
         where = {}
@@ -152,7 +173,12 @@ class Supervisor:
         for rank in job.silent:
             if self._rpc.workers[rank].stopped:
                 where[rank] = f"stopped by a signal: kill -CONT {self._rpc.workers[rank].pid}"
-        return status_text(now - job.began, evidence.failures, where)
+            elif (host := self._rpc.workers[rank].host).out_of_reach:
+                where[rank] = f"out of reach, as all hosts are; it is kept on {host.name}"
+        advice = "%ddp interrupt stops the cell." if background else "Interrupt stops the cell."
+        if background and self._workers.prompts:
+            advice = f"%ddp wait shows its input box. {advice}"
+        return status_text(now - job.began, evidence.failures, where, advice)
 
 
 def _internal_error_outcome(error: str) -> Outcome[Any]:

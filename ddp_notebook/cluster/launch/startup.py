@@ -38,14 +38,7 @@ def make_plan(settings: Settings, workers: WorkerGroup, progress: Progress, free
         groups += [workers.hosts.launch("ssh", name) for name, _ in settings.hosts or ()]
     elif settings.launcher:
         groups.append(workers.hosts.launch(settings.launcher))
-    [local] = _wait_for_agents(workers, groups[:1], progress)
-    env = {k: v for k, v in local.machine.environ.items() if not k.startswith("IPP_")}
-    arguments = ipp_client.arguments(workers.folder, workers.ip, workers.reservation.ports)
-    env["IPYTHONDIR"], fresh = str(workers.folder), sys.platform != "linux"
-    module = "ddp_notebook._compat.ipp_controller"
-    spec = ProcessSpec("controller", module, arguments, env, cwd=None, path=(), fresh=fresh)
-    workers.spawn(CONTROLLER, local, spec)
-
+    local = start_controller(workers, groups[0], progress)
     hosts = _wait_for_agents(workers, groups[1:], progress) or [local]
     if settings.launcher == "slurm" and settings.hosts:  # Slurm has an order of its own
         wanted = {name: position for position, (name, _) in enumerate(settings.hosts)}
@@ -61,13 +54,29 @@ def make_plan(settings: Settings, workers: WorkerGroup, progress: Progress, free
     return planning.plan(settings, found, secrets.token_hex(8), freed)
 
 
-def launch(plan: Plan, workers: WorkerGroup, progress: Progress) -> None:
-    ranks = range(len(plan.placement.devices))
-    spawn_ranks(plan, workers, ranks)
+def start_controller(workers: WorkerGroup, group: AgentGroup, progress: Progress) -> Host:
+    """Have the agent on this machine start ipyparallel's controller. Returns its host."""
+    [local] = _wait_for_agents(workers, [group], progress)
+    env = {k: v for k, v in local.machine.environ.items() if not k.startswith("IPP_")}
+    arguments = ipp_client.arguments(workers.folder, workers.ip, workers.reservation.ports)
+    env["IPYTHONDIR"], fresh = str(workers.folder), sys.platform != "linux"
+    module = "ddp_notebook._compat.ipp_controller"
+    spec = ProcessSpec("controller", module, arguments, env, cwd=None, path=(), fresh=fresh)
+    workers.spawn(CONTROLLER, local, spec)
+    return local
+
+
+def wait_for_controller(workers: WorkerGroup, ranks: Iterable[int] = ()) -> None:
     # The controller writes the engines' connection file after the client's.
     _wait(workers, lambda: bool(ipp_client.connection_info(workers.folder, "engine")), ranks)
     workers.engine_info = ipp_client.connection_info(workers.folder, "engine") or {}
     workers.transport.attach(ipp_client.connection_info(workers.folder, "client") or {})
+
+
+def launch(plan: Plan, workers: WorkerGroup, progress: Progress) -> None:
+    ranks = range(len(plan.placement.devices))
+    spawn_ranks(plan, workers, ranks)
+    wait_for_controller(workers, ranks)
     register(workers, ranks, progress)
     workers.reservation.close()
     progress(f"forming the {plan.placement.backend} group")
@@ -94,6 +103,8 @@ def revive_hosts(plan: Plan, workers: WorkerGroup, progress: Progress) -> None:
         [new] = _wait_for_agents(workers, [workers.hosts.launch("ssh", name)], lambda _: None)
         _load_torch(plan.settings, workers, [new], [len(plan.nodes[node].ranks)])
         workers.nodes[node] = new
+        if plan.settings.keep:
+            workers.hosts.keep(new, plan.settings.keep)
 
 
 def spawn_ranks(plan: Plan, workers: WorkerGroup, ranks: Iterable[int]) -> None:
@@ -226,5 +237,5 @@ def _wait(workers: WorkerGroup, ready: Callable[[], bool], ranks: Iterable[int])
     if not in_time:
         raise ClusterError(
             f"No answer from {ranks_text(ranks)} {_BOOT_SECONDS:g} s after the start. "
-            f"Last output:\n{rpc.logs.tail(min(ranks), 20)}"
+            f"Last output:\n{rpc.logs.tail(min(ranks, default=CONTROLLER), 20)}"
         )

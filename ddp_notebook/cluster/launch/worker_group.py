@@ -4,16 +4,20 @@ import functools
 import logging
 import shutil
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from ddp_notebook import channel
 from ddp_notebook.cluster.config import resources
+from ddp_notebook.cluster.keeping.kept import Connection, Kept
 from ddp_notebook.cluster.launch import launchers
 from ddp_notebook.cluster.launch.hosts import Host, Hosts
 from ddp_notebook.cluster.output.log_files import Logs
-from ddp_notebook.cluster.output.transcript import Transcripts
+from ddp_notebook.cluster.output.routing import Transcripts
 from ddp_notebook.cluster.output.widget_relay import WidgetRelay
 from ddp_notebook.cluster.rpc.client import CONTROLLER, RpcClient
 from ddp_notebook.cluster.rpc.transport import Transport
@@ -22,7 +26,17 @@ from ddp_notebook.cluster.rpc.worker import Worker
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import ClusterError
 from ddp_notebook.records.launch import ProcessSpec, Settings
-from ddp_notebook.records.messages import Exited, Hello, Prompt, Reply, StopNanny, WidgetMessage
+from ddp_notebook.records.messages import (
+    Exited,
+    Hello,
+    Numbered,
+    Paused,
+    Prompt,
+    Received,
+    Reply,
+    StopNanny,
+    WidgetMessage,
+)
 from ddp_notebook.records.series import Scalars
 from ddp_notebook.views.words import ending, ranks_text
 
@@ -33,21 +47,33 @@ _KILL_SECONDS = 30.0
 class WorkerGroup:
     """The owner of the ranks, the controller, their scratch folder and the connections to them."""
 
-    def __init__(self, settings: Settings) -> None:
-        public = launchers.own_address(settings) if settings.launcher else None
-        self.ip = public or "127.0.0.1"
-        self.folder = resources.scratch_folder()
+    def __init__(
+        self, settings: Settings, kept: Kept | None = None, earlier: Connection | None = None
+    ) -> None:
+        """Nothing is received until `transport.start`. `earlier` is that of ranks to attach to."""
+        endpoint = channel.Endpoint(*earlier.endpoint) if earlier and earlier.endpoint else None
+        public = None
+        if settings.launcher:
+            public = (
+                urlsplit(endpoint.url).hostname if endpoint else launchers.own_address(settings)
+            )
+        self.ip, self.kept = public or "127.0.0.1", kept
+        self.folder = resources.scratch_folder() if public or not earlier else Path(earlier.folder)
+        resources.restore_folder(self.folder)
         self.reservation = resources.PortReservation(self.ip)
         self.engine_info: dict[str, Any] = {}  # how an engine reaches the controller
         self.prompts: dict[int, Prompt] = {}  # by rank, the `input()` calls that await an answer
         self.nodes: list[Host] = []  # the hosts that have ranks, in rank order
         self._closed = self._controller_reported = False
+        self._closing = threading.Lock()
         self._relay = WidgetRelay()
         self._by_identity: dict[str, Worker] = {}
-        tick = (lambda: self.hosts.tick()) if public else None
-        self.transport = Transport(self.folder, public, self._receive, tick)
-        self.rpc = RpcClient(self.transport, Transcripts(), Logs(self.folder))
-        self.hosts: Hosts = Hosts(settings, self.folder, self.transport)
+        tick = self._tick if public or kept else None
+        self.transport = Transport(
+            self.folder, public, self._receive, tick, kept=bool(kept), earlier=endpoint
+        )
+        self.rpc = RpcClient(self.transport, Transcripts(), Logs(self.folder), kept=bool(kept))
+        self.hosts: Hosts = Hosts(settings, self.folder, self.transport, kept)
 
     def require_controller(self) -> None:
         """Raise if the controller has died, since no rank can be started then."""
@@ -75,9 +101,13 @@ class WorkerGroup:
 
     def spawn(self, rank: int, host: Host, spec: ProcessSpec) -> None:
         """Have a host's agent start a process, under a nanny."""
-        worker = self.rpc.workers[rank] = Worker(spec.name, rank, host)
-        self._by_identity[spec.name] = self._by_identity[channel.nanny_of(spec.name)] = worker
+        self.add(Worker(spec.name, rank, host))
+        self.rpc.save_state()
         self.hosts.send(host, spec)
+
+    def add(self, worker: Worker) -> None:
+        self.rpc.workers[worker.rank] = worker
+        self._by_identity[worker.name] = self._by_identity[channel.nanny_of(worker.name)] = worker
 
     def kill(self, ranks: Sequence[int]) -> None:
         """Kill these ranks. Their nannies stay, since they must unblock the peers' Gloo calls."""
@@ -106,12 +136,43 @@ class WorkerGroup:
             self._by_identity.pop(channel.nanny_of(worker.name), None)
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self._kill_the_busy(self.rpc.workers.values())
-            for part in (self.hosts, self.reservation, self.transport, self.rpc.logs):
-                part.close()
-            shutil.rmtree(self.folder, ignore_errors=True)
+        """End all the processes."""
+        with self._closing:
+            if not self._closed:
+                self._kill_the_busy(self.rpc.workers.values())
+                ended = self.hosts.close()
+                self._close_connections()
+                shutil.rmtree(self.folder, ignore_errors=True)
+                if self.kept:  # ranks that are out of reach must still be listed
+                    self.kept.remove() if ended else self.kept.release()
+
+    def detach(self, why: str) -> None:
+        """Leave kept ranks running, for another process to attach to."""
+        with self.rpc.transcripts.lock:  # and so not within a save
+            self.rpc.closed = self.rpc.closed or why
+        self.rpc.wake()
+        with self._closing:
+            if self.kept and not self._closed:
+                self._close_connections()
+                self.kept.release()
+
+    def _close_connections(self) -> None:
+        self._closed = True
+        for part in (self.reservation, self.transport, self.rpc.logs):
+            part.close()
+
+    def _tick(self) -> None:
+        self.hosts.tick()
+        if self.kept:
+            for worker in list(self.rpc.workers.values()):
+                progress = Received(worker.received, worker.saved)
+                self.transport.send(channel.nanny_of(worker.name), progress)
+            if self.kept.is_wanted and not self.rpc.closed:
+                why = (
+                    f"Another process has taken the ranks that are kept as {self.kept.name}. To "
+                    f"take them back, run:\n    %ddp attach {self.kept.name} --force"
+                )
+                threading.Thread(target=self.detach, args=[why]).start()  # it ends this thread
 
     def _kill_the_busy(self, workers: Iterable[Worker]) -> None:
         busy = [worker.rank for worker in workers if worker.busy]  # they would not act on SIGTERM
@@ -120,19 +181,32 @@ class WorkerGroup:
     def _send_to_widget(self, worker: Worker, message: WidgetMessage) -> None:
         if not self._closed and not worker.dead:
             self.rpc.call_main([worker.rank], requests.widget(message))
+            self.rpc.send_queued(save=False)
 
     def _receive(self, identity: str, message: Any) -> None:
         """Route one message. This runs on the transport's thread."""
         rpc = self.rpc
         if (worker := self._by_identity.get(identity)) is None:
             self.hosts.receive(identity, message)
+        elif isinstance(message, Numbered):
+            with (
+                rpc.transcripts.lock
+            ):  # a save must have both its number and its effect, or neither
+                if message.previous == worker.received:
+                    worker.received = message.number
+                    self._receive(identity, channel.decode([message.pickled]))
+            return
+        elif isinstance(message, Paused):
+            worker.paused = message
         elif isinstance(message, Reply):
             worker.queued.pop(message.id, None)
             if call := worker.pending.pop(message.id, None):
                 call.reply = message
         elif isinstance(message, Hello):
             worker.pid = message.pid
-            worker.listening |= identity == worker.name
+            if identity == worker.name:
+                worker.listening = True
+                rpc.repeat_unanswered(worker)
         elif isinstance(message, Exited):
             worker.exit_code = message.code
         elif isinstance(message, Prompt):

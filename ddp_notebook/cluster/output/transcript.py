@@ -1,143 +1,93 @@
-"""Routes the ranks' output to the cell that it belongs to."""
+"""One cell's output, and the views that draw it."""
 
-import contextlib
-import functools
-import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
-from ddp_notebook.cluster.output.metric_store import MetricStore
 from ddp_notebook.logs import contained
 from ddp_notebook.records.messages import Display, Output
-from ddp_notebook.records.series import Scalars, Series
+from ddp_notebook.records.series import Series
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.views.chart.live_chart import LiveChart
-from ddp_notebook.views.output.presenters import Presenter, presenter_for
+from ddp_notebook.views.output.areas import OutputArea
+from ddp_notebook.views.output.presenters import presenter_for
 from ddp_notebook.views.output.screen import Rich, Screen
 from ddp_notebook.views.words import too_large
 
-_UPDATABLE_CELLS = 32  # how many finished cells keep displays that a later cell may update
 _CELL_DISPLAY_BYTES = 32 << 20
 _SMALL_DISPLAY_BYTES = 10_000
 
 
-class Transcripts:
-    """The running cell's output and chart, and earlier cells' displays that may yet be updated."""
+class Transcript:
+    """What the ranks have shown in one cell. Any number of views may draw it."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, ranks: Iterable[int]) -> None:
+        self.parts = [{rank: Screen() for rank in ranks}]  # each input box begins a new one
+        self.views: list[View] = []
+        self.status = ""
+        self.muted = self.charted = False
         self.last_output = 0.0
-        self.muted = False
-        self._metrics = MetricStore()
-        self._chart: LiveChart | None = None
-        self._current: Presenter | None = None
-        self._parts: list[Mapping[int, Screen]] = []  # each input box begins a new one
-        self._earlier: deque[Presenter] = deque(maxlen=_UPDATABLE_CELLS)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "views": [], "last_output": 0.0}
 
     @property
-    def has_undrawn_output(self) -> bool:
-        views = (self._current, self._chart, *self._earlier.copy())
-        return any(each and each.stale for each in views)
+    def screens(self) -> dict[int, Screen]:
+        return self.parts[-1]
 
-    def begin(self, ranks: Iterable[int]) -> None:
-        with self._lock:
-            self.muted, self._parts = False, []
-            self._open(ranks)
+    @property
+    def updatable(self) -> bool:
+        """Whether it has a display that a later cell may update."""
+        return any(rich.display_id for s in self.screens.values() for rich in s.displays())
 
-    def write(self, rank: int, output: Output) -> bool:
-        """Take output on the transport's thread. Between cells, text goes only to the log.
-
-        Returns whether all earlier output has been drawn.
-        """
-        with self._lock:
-            drawn = not self.has_undrawn_output
-            current = [self._current] if self._current else []
-            if self._current and rank in self._current.screens:
-                self.last_output = time.monotonic()
-                output = _within_limit(output, self._current.screens.values())
-            if isinstance(output, Display) and output.update:
-                for cell in (*self._earlier, *current):
-                    if rank in cell.screens and cell.screens[rank].update(output):
-                        cell.stale = True
-            elif self._current and rank in self._current.screens and not self.muted:
-                self._current.screens[rank].write(output)
-                self._current.stale = True
-            return drawn
-
-    def plot(self, rank: int, scalars: Scalars) -> None:
-        """Take logged values on the transport's thread. Between cells they are dropped."""
-        with self._lock:
-            if self._current and rank in self._current.screens:
-                if self._chart is None:
-                    self._metrics.begin_cell()
-                    self._chart = LiveChart(self._metrics.read_cell)
-                self._metrics.add(rank, scalars)
-                self._chart.stale, self.last_output = True, time.monotonic()
-
-    def metrics(self) -> list[Series]:
-        with self._lock:
-            return self._metrics.read()
-
-    def next_steps(self) -> dict[str, dict[str, int]]:
-        with self._lock:
-            return self._metrics.next_steps()
-
-    def refresh(self, status: str = "") -> None:
-        with self._lock:
-            for cell in self._earlier:
-                cell.refresh()
-            if self._current:
-                self._current.refresh(status)
-            if self._chart:
-                with contained("draw the chart"):
-                    self._chart.refresh()
-
-    @contextlib.contextmanager
-    def passing_status(self) -> Iterator[Callable[[str], None]]:
-        """Yields a function that shows a status: below the cell's output, or else by itself."""
-        own = functools.cache(lambda: presenter_for({}))
-        try:
-            yield lambda status: (self if self._current else own()).refresh(status)
-        finally:
-            if own.cache_info().currsize:
-                own().finish()
+    def note_output(self) -> None:
+        for view in self.views:
+            view.presenter.stale = True
 
     def break_off(self) -> None:
         """Finish the output so far, so that later output appears below an input box."""
-        with self._lock:
-            if self._current:
-                self._open(self._close())
+        self.parts.append({rank: Screen() for rank in self.screens})
+        for view in self.views:
+            view.presenter.finish()
+            view.presenter = presenter_for(self.screens, view.area)
 
-    def end(self) -> list[RankOutput]:
-        """Show the cell's output in its final form, and return it."""
-        with self._lock:
-            ranks = self._close()
-            chart, self._chart = self._chart, None
-            parts, self._parts = self._parts, []
-        if chart:
-            with contained("draw the chart"):
-                chart.finish()
-        return [RankOutput.of(rank, [part[rank] for part in parts]) for rank in ranks]
-
-    def _open(self, ranks: Iterable[int]) -> None:
-        self._current = presenter_for({rank: Screen() for rank in ranks})
-        self._parts.append(self._current.screens)
-
-    def _close(self) -> list[int]:
-        cell, self._current = self._current, None
-        for earlier in self._earlier:
-            earlier.finish()
-        if cell is None:
-            return []
-        cell.finish()
-        if any(rich.display_id for s in cell.screens.values() for rich in s.displays()):
-            self._earlier.append(cell)
-        return list(cell.screens)
+    def outputs(self) -> list[RankOutput]:
+        return [RankOutput.of(rank, [part[rank] for part in self.parts]) for rank in self.screens]
 
 
-def _within_limit(output: Output, screens: Iterable[Screen]) -> Output:
+class View:
+    """A transcript and its chart in one output area. `note` shows while there is no status."""
+
+    def __init__(
+        self,
+        transcript: Transcript,
+        area: OutputArea,
+        read_chart: Callable[[int], Sequence[Series]],
+        note: str = "",
+    ) -> None:
+        self.transcript, self.area, self._note = transcript, area, note
+        for number, screens in enumerate(transcript.parts, 1):
+            self.presenter = presenter_for(screens, area)
+            self.presenter.stale = any(screen.items() for screen in screens.values())
+            if number < len(transcript.parts):
+                self.presenter.finish()
+        self.chart = LiveChart(read_chart, area)
+        self.chart.stale = transcript.charted
+        transcript.views.append(self)
+        if note and area.shell:
+            self.presenter.draw_now(note)
+
+    @property
+    def stale(self) -> bool:
+        return self.presenter.stale or (self.chart.stale and bool(self.area.shell))
+
+    def refresh(self) -> None:
+        self.presenter.refresh(self.transcript.status or (self._note if self.area.shell else ""))
+        with contained("draw the chart"):
+            self.chart.refresh()
+
+
+def within_limit(output: Output, screens: Iterable[Screen]) -> Output:
     """The output, or a line in its place if a display would make the cell too large to open."""
     if not isinstance(output, Display):
         return output

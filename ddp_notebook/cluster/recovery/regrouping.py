@@ -20,8 +20,8 @@ _ABORT_SECONDS = 0.25
 _LEAVE_SECONDS = 120.0
 
 
-class ContextLost(ClusterError):
-    """The error for ranks that are alive, but can no longer use their GPUs."""
+class CannotRegroup(ClusterError):
+    """The error when a rank can no longer use its GPU, or has died while a job is paused."""
 
 
 class Regrouping:
@@ -49,7 +49,7 @@ class Regrouping:
             try:
                 self._attempt()
                 return
-            except (ContextLost, GaveUp):
+            except (CannotRegroup, GaveUp):
                 raise
             except ClusterError as error:
                 self._abort_until_idle()
@@ -95,6 +95,7 @@ class Regrouping:
     def _attempt(self) -> None:
         workers, rpc, progress = self._workers, self._rpc, self._rpc.transcripts.refresh
         if rpc.dead:
+            self._refuse_if_paused()
             workers.require_controller()
         startup.revive_hosts(self._plan, workers, progress)  # first, since it may well fail
         self._finish_starting()
@@ -102,19 +103,20 @@ class Regrouping:
         left = self._leaving[-1].results(_LEAVE_SECONDS)
         # Their init would fail, and leave the others inside NCCL's.
         if lost := {rank: own.device_error for rank, own in left.items() if own.device_error}:
-            raise ContextLost(
+            raise CannotRegroup(
                 f"The GPU context of {ranks_text(lost)} is lost ({lost[min(lost)]}), and only a "
                 "new process can have another. Until then no cell can run, and %ddp pull NAME "
                 "--rank R reaches all but the GPU tensors there. To replace only that, run:\n"
                 f"    %ddp restart --ranks {spans(lost)}"
             )
         if dead := rpc.dead:
+            self._refuse_if_paused()
             self.deaths = {rank: rpc.workers[rank].exit_code for rank in dead} | self.deaths
             progress(f"Replacing {ranks_text(dead)} …")
             workers.retire(dead, lambda: progress(f"Replacing {ranks_text(dead)} …"))
             workers.restore_folder()
-            startup.spawn_ranks(self._plan, workers, dead)
             self._unregistered.update(dead)
+            startup.spawn_ranks(self._plan, workers, dead)
             self._finish_starting()
         # A new process that answers in a later try has had no groups, and does not count.
         first = {rank: each for rank, each in reversed(self._left()) if each.had_groups}
@@ -122,6 +124,10 @@ class Regrouping:
         startup.form_group(rpc, subgroups, max([1, *(each.group_count for each in first.values())]))
         layouts = {key: layout for each in first.values() for key, layout in each.layouts.items()}
         self._stale.update(*rpc.call_main(rpc.ranks, requests.rebind(layouts)).results().values())
+
+    def _refuse_if_paused(self) -> None:
+        if any(worker.in_pause for worker in self._rpc.workers.values()):
+            raise CannotRegroup("A new process cannot join a running cell.")
 
     def _finish_starting(self) -> None:
         if ranks := sorted(self._unregistered.intersection(self._rpc.living)):

@@ -28,6 +28,8 @@ class Repairer:
     def __init__(self, rpc: RpcClient, job: Job, verdict: Verdict | None) -> None:
         self._rpc, self._outcomes = rpc, job.outcomes
         evidence = job.evidence
+        # The ranks would each be read at another step. An abort has ended such a thread.
+        self._thread_trains = job.thread_trains and not (job.aborted or evidence.deaths)
         self._failed = bool(verdict)
         self._stopped_early = job.aborted or evidence.interrupted or evidence.timeout is not None
         self._uneven = len({str(evidence.failures.get(rank)) for rank in rpc.ranks}) > 1
@@ -42,7 +44,7 @@ class Repairer:
     def run(self, send: Send, replaced: Ranks) -> list[str]:
         """Repair replicas that differ because of a fault. Returns notes, on other drift too."""
         outcomes = {rank: each for rank, each in self._outcomes.items() if rank not in replaced}
-        if not any(outcome.trained for outcome in outcomes.values()):
+        if self._thread_trains or not any(outcome.trained for outcome in outcomes.values()):
             return []
         if not (self._failed or self._unreduced) and _replicas_agree(outcomes):
             return untrained(r for each in outcomes.values() for r in each.replicas.values())

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import queue
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import Any, cast
 
 from ddp_notebook import channel
 from ddp_notebook.cluster.output.log_files import Logs
-from ddp_notebook.cluster.output.transcript import Transcripts
+from ddp_notebook.cluster.output.routing import Transcripts
 from ddp_notebook.cluster.rpc.keyboard import held_count
 from ddp_notebook.cluster.rpc.transport import Transport
 from ddp_notebook.cluster.rpc.waiting import QUIET_SECONDS, GaveUp, WaitLimit
@@ -34,6 +35,14 @@ class RanksGone(ClusterError):
 
 class NoAnswer(ClusterError):
     """Ranks did not answer in time."""
+
+
+class Closed(ClusterError):
+    """The connections were closed under a thread that waited on them."""
+
+
+class _ThreadState(threading.local):
+    limit: WaitLimit | None = None
 
 
 class Calls(dict[int, Call[T]]):
@@ -93,14 +102,29 @@ class Calls(dict[int, Call[T]]):
 
 
 class RpcClient:
-    """The sender of `records.requests`. Pass one request for all ranks, or a function of rank."""
+    """The sender of `records.requests`. Pass one request for all ranks, or a function of rank.
 
-    def __init__(self, transport: Transport, transcripts: Transcripts, logs: Logs) -> None:
+    Several threads may use it. If the ranks are `kept`, requests for their main threads leave only
+    at the next wait, once `save_state` has put on disk that they were made.
+    """
+
+    def __init__(
+        self, transport: Transport, transcripts: Transcripts, logs: Logs, *, kept: bool = False
+    ) -> None:
         self._transport, self.transcripts, self.logs = transport, transcripts, logs
+        self.kept = kept
+        self.save_state: Callable[[], None] = lambda: None
+        self.closed = ""  # why no wait can end any more
         self.workers: dict[int, Worker] = {}
-        self.limit: WaitLimit | None = None
-        self.new_id = itertools.count().__next__
-        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # From the time, so that a notebook which attaches later has higher ones.
+        self.new_id = itertools.count(time.time_ns() // 1000 if kept else 0).__next__
+        self._thread = _ThreadState()
+        self._wakes: dict[object, queue.SimpleQueue[None]] = {}  # one for each wait
+
+    @property
+    def limit(self) -> WaitLimit | None:
+        """The limit on the calling thread's waits."""
+        return self._thread.limit
 
     @property
     def ranks(self) -> list[int]:
@@ -125,10 +149,15 @@ class RpcClient:
         """Call the ranks' main threads. Each answers in order, once it is free."""
         calls = Calls[T](self)
         for worker, numbered in self._register(calls, ranks, request):
-            worker.last_call, worker.queued[numbered.id] = calls[worker.rank], numbered
-            if not self.controller_died:
+            worker.last_call = calls[worker.rank]
+            if worker.in_pause:
+                self.call_side([worker.rank], requests.in_pause(numbered))
+                continue
+            worker.queued[numbered.id] = numbered
+            if not (self.kept or self.controller_died):
                 self._transport.send_to_engine(worker.name, numbered)
-        self._bypass_dead_controller()
+        if not self.kept:
+            self.send_queued()
         return calls
 
     def call_side(
@@ -137,8 +166,15 @@ class RpcClient:
         """Call the ranks' side threads, which answer even during a cell."""
         calls = Calls[T](self)
         for worker, numbered in self._register(calls, ranks, request):
+            calls[worker.rank].to_repeat = numbered if self.kept else None
             self._transport.send(worker.name, numbered)
         return calls
+
+    def repeat_unanswered(self, worker: Worker) -> None:
+        """Send again what a side thread may have missed while its connection was broken."""
+        for call in list(worker.pending.values()):
+            if call.to_repeat:
+                self._transport.send(worker.name, call.to_repeat)
 
     def call_nanny(self, ranks: Iterable[int], request: NannyRequest[T]) -> Calls[T]:
         """Call the ranks' parent processes, which answer even for a dead rank."""
@@ -162,8 +198,11 @@ class RpcClient:
         began, limit = time.monotonic(), self.limit
         if limit is None and timeout is None and (interrupts := held_count()):
             limit = WaitLimit(interrupts)
-        with self.transcripts.passing_status() as show:
+        with self.transcripts.passing_status() as show, self._woken() as wakes:
+            self.send_queued()
             while not ready():
+                if self.closed:
+                    raise Closed(self.closed)
                 waited = time.monotonic() - began
                 if (left := tick if timeout is None else timeout - waited) <= 0:
                     return False
@@ -174,23 +213,33 @@ class RpcClient:
                     end = " Interrupt stops waiting." if limit or not held_count() else ""
                     show(f"Waiting for {whom()}, for {waited:.0f} s now.{end}")
                 with contextlib.suppress(queue.Empty):
-                    self._wakes.get(timeout=min(left, tick))
-                self._bypass_dead_controller()
+                    wakes.get(timeout=min(left, tick))
+                self.send_queued()
         return True
 
     def wake(self) -> None:
         """Make `wait` check its condition now. Safe to call in a signal handler."""
-        if self._wakes.empty():
-            self._wakes.put(None)
+        for wakes in list(self._wakes.values()):
+            if wakes.empty():
+                wakes.put(None)
+
+    @contextlib.contextmanager
+    def _woken(self) -> Iterator[queue.SimpleQueue[None]]:
+        wakes = queue.SimpleQueue[None]()
+        try:
+            self._wakes[wakes] = wakes
+            yield wakes
+        finally:
+            self._wakes.pop(wakes, None)
 
     @contextlib.contextmanager
     def limited(self, limit: WaitLimit | None) -> Iterator[None]:
         """Within the block, a wait raises `GaveUp` once this limit is over."""
-        outer, self.limit = self.limit, limit
+        outer, self._thread.limit = self.limit, limit
         try:
             yield
         finally:
-            self.limit = outer
+            self._thread.limit = outer
 
     def describe(self, ranks: Iterable[int]) -> str:
         """These ranks in words, with the command that resumes any that a signal has stopped."""
@@ -213,9 +262,16 @@ class RpcClient:
             _log.debug("Request %d to rank %d: %s", numbered.id, rank, numbered.name)
             yield self.workers[rank], numbered
 
-    def _bypass_dead_controller(self) -> None:
-        """If the controller died, resend unanswered requests by side thread. Ranks drop repeats."""
-        for worker in list(self.workers.values()) if self.controller_died else ():
+    def send_queued(self, *, save: bool = True) -> None:
+        """Send by side thread what the controller will not deliver. Ranks drop repeats.
+
+        That is all that is unanswered once it has died. Kept ranks never rely on it, since it may
+        end with the notebook.
+        """
+        bypassed = list(self.workers.values()) if self.kept or self.controller_died else []
+        if save and any(worker.queued for worker in bypassed):
+            self.save_state()
+        for worker in bypassed:
             for key in sorted(worker.queued):
                 if request := worker.queued.pop(key, None):
                     self.call_side([worker.rank], requests.resend(request))

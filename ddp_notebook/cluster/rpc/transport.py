@@ -10,6 +10,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import zmq
 from ddp_notebook import channel
 from ddp_notebook._compat.ipp_client import DirectQueue
 from ddp_notebook.logs import contained
+from ddp_notebook.records.launch import Address
 from ddp_notebook.records.requests import Request
 
 Receive = Callable[[str, Any], None]  # takes the sender's identity and the message
@@ -29,15 +31,33 @@ class Transport:
     _engines: DirectQueue
 
     def __init__(
-        self, folder: Path, ip: str | None, receive: Receive, tick: Callable[[], None] | None = None
+        self,
+        folder: Path,
+        ip: str | None,
+        receive: Receive,
+        tick: Callable[[], None] | None = None,
+        *,
+        kept: bool = False,
+        earlier: channel.Endpoint | None = None,
     ) -> None:
-        """Other hosts connect at `ip`. `tick` is called at most once a second."""
-        self._receive, self._tick = receive, tick
+        """Other hosts connect at `ip`, or at an `earlier` notebook's endpoint.
+
+        Nothing is received until `start`. Then `tick` is called at most once a second.
+        """
+        self._receive, self._tick, self._closed = receive, tick, False
         self._context: channel.Context = zmq.Context()
-        self._side, self.address, self.public_address = channel.listen(self._context, folder, ip)
+        try:
+            self._side, local, self.endpoint = channel.listen(self._context, folder, ip, earlier)
+        except zmq.ZMQError:
+            self._context.destroy(linger=0)
+            raise
+        tcp = self.endpoint and Address(self.endpoint.url, self.endpoint.public_key.encode())
+        self.address, self.public_address = (replace(a, kept=kept) for a in (local, tcp or local))
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._woken, self._wake = os.pipe()
         self._thread = threading.Thread(target=self._run, name="ddp_notebook", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     def attach(self, info: dict[str, Any]) -> None:
@@ -60,7 +80,8 @@ class Transport:
 
     def close(self) -> None:
         self._submit(None)
-        self._thread.join()
+        self._closed = True
+        self._thread.join() if self._thread.ident else self._context.destroy(linger=0)
         os.close(self._woken)
         os.close(self._wake)
 
@@ -76,8 +97,9 @@ class Transport:
         self._submit(task)
 
     def _submit(self, task: Callable[[], object] | None) -> None:
-        self._tasks.put(task)
-        os.write(self._wake, b".")
+        if not self._closed:
+            self._tasks.put(task)
+            os.write(self._wake, b".")
 
     def _dispatch(self, identity: zmq.Frame, *frames: zmq.Frame) -> None:
         self._receive(identity.bytes.decode(), channel.decode(frames))
@@ -91,7 +113,8 @@ class Transport:
             ready = dict(poller.poll(1000 if self._tick else None))
             if self._tick and time.monotonic() - ticked >= 1:
                 ticked = time.monotonic()
-                self._tick()
+                with contained("look after the hosts"):
+                    self._tick()
             if self._side in ready:
                 with contained("handle a message from the ranks"):
                     self._dispatch(*self._side.recv_multipart(copy=False))

@@ -9,8 +9,8 @@ import psutil
 
 from ddp_notebook._compat.psutil_process import process
 from ddp_notebook.records.launch import HOST_LOST
-from ddp_notebook.records.messages import Reply
-from ddp_notebook.records.requests import MainRequest, T
+from ddp_notebook.records.messages import Paused, Reply
+from ddp_notebook.records.requests import MainRequest, Request, T
 
 if TYPE_CHECKING:
     from ddp_notebook.cluster.launch.hosts import Host
@@ -21,6 +21,7 @@ class Call(Generic[T]):
     """A sent request. It is no `Future`, whose lock an Interrupt could leave held."""
 
     reply: Reply[T] | None = None
+    to_repeat: Request[Any, T] | None = None  # if a kept rank's side thread connects again
 
 
 @dataclass(eq=False)
@@ -36,6 +37,10 @@ class Worker:
     pending: dict[int, Call[Any]] = field(default_factory=dict)
     queued: dict[int, MainRequest[Any]] = field(default_factory=dict)  # unanswered, via controller
     last_call: Call[Any] | None = None
+    paused: Paused | None = None  # its answer to the last `pause_at`
+    in_pause: bool = False  # requests for its main thread go to the paused job
+    received: int = 0  # the number of a kept nanny's last message
+    saved: int = 0  # and of the last one whose effect is on disk
 
     @property
     def busy(self) -> bool:

@@ -75,8 +75,9 @@ class Rollback:
 
     def forget(self) -> None:
         """Drop the log, once the device has done everything in it."""
-        self._log.clear()
-        self._reached, self._in_step = self._count, False
+        with self._lock:  # a thread of the user's may be training
+            self._log.clear()
+            self._reached, self._in_step = self._count, False
 
     def covers(self, optimizer: Optimizer) -> bool:
         """Whether an optimizer's steps are queued on the device."""

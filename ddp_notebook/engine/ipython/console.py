@@ -27,12 +27,12 @@ class Console:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        self._watched_pid = os.getpid()
+        outer, self._watched_pid = self._watched_pid, os.getpid()
         try:
             yield
         finally:
-            self._watched_pid = None
-            if self._turn.locked():  # a thread that the cell left behind
+            self._watched_pid = outer
+            if outer is None and self._turn.locked():  # a thread that the cell left behind
                 self.answer(Answer(None, refusal="The cell has ended."))
 
     def answer(self, answer: Answer) -> None:

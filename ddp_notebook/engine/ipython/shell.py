@@ -15,9 +15,11 @@ from IPython.core.interactiveshell import ExecutionResult
 from traitlets import Type
 
 from ddp_notebook._compat import ipython
+from ddp_notebook._compat.patching import attributes_kept
 from ddp_notebook.engine.distributed import scripts
 from ddp_notebook.engine.ipython import tracebacks, widgets
 from ddp_notebook.engine.state.rank_dependence import RankDependence
+from ddp_notebook.engine.steering import loop_variables
 from ddp_notebook.records.jobs import Cell
 from ddp_notebook.records.messages import Clear, Display
 from ddp_notebook.views.words import too_large
@@ -103,7 +105,20 @@ class RankShell(ZMQInteractiveShell):
         self.set_hook("show_in_pager", page.as_hook(page.display_page), 1)
 
     async def run_user_cell(self, cell: Cell) -> None:
-        """Run a cell, and raise what it raised."""
+        """Run a cell, and raise what it raised. Another may be paused beneath it."""
+        assert isinstance(self.displayhook, _ResultHook)
+        if not self._in_cell:
+            await self._run_user_cell(cell)
+            return
+        paused, now = self.displayhook.source, self.transform_cell(cell.code)
+        with (
+            attributes_kept(self, "_error", "_in_cell"),
+            attributes_kept(self.displayhook, "source", "exec_result"),
+            loop_variables.kept(self.user_ns, paused, now),
+        ):
+            await self._run_user_cell(cell)
+
+    async def _run_user_cell(self, cell: Cell) -> None:
         assert isinstance(self.compile, _Compiler)
         assert isinstance(self.displayhook, _ResultHook)
         self.compile.next_name = cell.filename

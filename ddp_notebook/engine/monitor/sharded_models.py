@@ -9,6 +9,7 @@ import torch
 
 from ddp_notebook._compat import fsdp, torch_nn
 from ddp_notebook._compat.patching import never_compile
+from ddp_notebook.engine.monitor.training_threads import TrainingThreads
 from ddp_notebook.logs import observing
 
 
@@ -24,8 +25,9 @@ class Sharded:
 class ShardedModels:
     """The hook on FSDP's forward. Call `watch` whenever FSDP may have been imported."""
 
-    def __init__(self) -> None:
-        self.before_forward: list[Callable[[Sharded], None]] = []
+    def __init__(self, threads: TrainingThreads) -> None:
+        self._threads = threads
+        self.before_forward: list[Callable[[Sharded], None]] = [threads.before_forward]
         self._known = weakref.WeakKeyDictionary[torch.nn.Module, Sharded]()
         self._trained = weakref.WeakSet[torch.nn.Module]()  # by the last job
         self._watching = False
@@ -39,12 +41,14 @@ class ShardedModels:
 
     def abandon_steps(self) -> None:
         """After an error, make the models that it caught in a step fit for the next."""
-        for module in list(self._known):
+        for module in () if self._threads.alive else list(self._known):
             with observing("an FSDP model's step"):
                 fsdp.abandon_step(module)
 
     def reshard(self) -> None:
         """Free what a forward has left gathered. A rank that kept it would skip an all-gather."""
+        if self._threads.alive:
+            return
         self.abandon_steps()
         for module in filter(fsdp.is_module, torch_nn.submodules(self._known)):
             with observing("an FSDP model's parameters"):

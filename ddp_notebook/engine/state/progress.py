@@ -1,6 +1,7 @@
 """Tracks what a job does to each DDP model: its forwards, and its optimizers' steps."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -13,7 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from ddp_notebook._compat import torch_nn
-from ddp_notebook._compat.patching import never_compile
+from ddp_notebook._compat.patching import attributes_kept, never_compile
 from ddp_notebook.engine.distributed.rollback import Rollback
 from ddp_notebook.engine.state import hook_states
 from ddp_notebook.engine.state.baselines import Baselines
@@ -72,6 +73,14 @@ class ProgressTracker:
         self.steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self.baselines = Baselines()
         self._served: WeakKeyDictionary[Optimizer, list[Progress]] = WeakKeyDictionary()
+
+    @contextlib.contextmanager
+    def job_kept(self) -> Iterator[None]:
+        """Other jobs may run within the block, and then this one goes on."""
+        own = attributes_kept(self, "progress", "steps", "baselines", "_served")
+        with own, self._objects.registry.job_kept():
+            self.begin_job(-1)
+            yield
 
     @property
     def lost(self) -> bool:

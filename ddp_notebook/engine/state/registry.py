@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.optim import lr_scheduler as lr
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_notebook._compat import c10d
-from ddp_notebook._compat.patching import around, never_compile
+from ddp_notebook._compat.patching import around, attributes_kept, never_compile
 from ddp_notebook.training import watching
 
 _CONSTRUCTED: tuple[Any, ...] = (Optimizer, torch.amp.GradScaler, lr.LRScheduler)
@@ -44,6 +45,10 @@ class ObjectRegistry:
 
     def begin_job(self, job: int) -> None:
         self._job, self._counts = job, Counter[str]()
+
+    def job_kept(self) -> AbstractContextManager[None]:
+        """Other jobs may run within the block, and then this one goes on."""
+        return attributes_kept(self, "_job", "_counts")
 
     def key(self, value: Any) -> str | None:
         key: str | None = self._keys.get(value) if type(value).__weakrefoffset__ else None

@@ -6,6 +6,7 @@ device until the cell has ended.
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_notebook._compat import c10d, torch_frames, torch_nn
-from ddp_notebook._compat.patching import never_compile
+from ddp_notebook._compat.patching import attributes_kept, never_compile
 from ddp_notebook.engine.state.checksums import Checksum
 from ddp_notebook.engine.state.objects import TrainingObjects, optimized
 from ddp_notebook.engine.state.progress import ProgressTracker
@@ -68,6 +69,10 @@ class SampleTaker:
         self._awaiting_loss: list[_Sample] = []
         self._by_optimizer: WeakKeyDictionary[Optimizer, _Lone | None] = WeakKeyDictionary()
         self._lone: list[_Lone] = []
+
+    def job_kept(self) -> AbstractContextManager[None]:
+        """Other jobs may run within the block, and then this one goes on."""
+        return attributes_kept(self, "_batches", "_awaiting_loss", "_by_optimizer", "_lone")
 
     def take(self) -> Samples:
         """What the job has sampled. This waits for the device."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from ddp_notebook.records.series import Series
 from ddp_notebook.views.chart import panels
-from ddp_notebook.views.frontend import notebook_shell
+from ddp_notebook.views.output.areas import OutputArea
 from ddp_notebook.views.words import table
 
 _FRAME_SECONDS = (0.5, 5.0)  # at first, and in a long run
@@ -18,10 +18,10 @@ _FRAME_SECONDS = (0.5, 5.0)  # at first, and in a long run
 class LiveChart:
     """One display that is redrawn as SVG while values come, and ends as a PNG for saving."""
 
-    def __init__(self, read: Callable[[int], Sequence[Series]]) -> None:
+    def __init__(self, read: Callable[[int], Sequence[Series]], area: OutputArea) -> None:
         """`read` is told how many named runs to give at most."""
         self._read = functools.partial(read, panels.RUNS + 1)  # the caption tells of the others
-        self._shell = notebook_shell()
+        self._area = area
         self._id: str | None = None
         self._began = self._next_frame = time.monotonic()
         self.stale = False
@@ -29,7 +29,7 @@ class LiveChart:
     def refresh(self) -> None:
         """Draw a frame, if there is something new and it is time for one."""
         now = time.monotonic()
-        if self._shell and self.stale and now >= self._next_frame:
+        if self._area.shell and self.stale and now >= self._next_frame:
             shortest, longest = _FRAME_SECONDS
             self._next_frame = now + min(max((now - self._began) / 60, shortest), longest)
             self.stale, metrics = False, self._read()
@@ -39,7 +39,7 @@ class LiveChart:
         """Leave what a saved notebook will show, or in a terminal a table."""
         if not (metrics := self._read()):
             return
-        if not self._shell:
+        if not self._area.shell:
             print(table(panels.rows(metrics)))
             return
         from ddp_notebook.views.drawing import figures  # late, since matplotlib is slow to load
@@ -56,5 +56,5 @@ class LiveChart:
 
     def _publish(self, metrics: Sequence[Series], data: dict[str, str], metadata: Any) -> None:
         update, self._id = self._id is not None, self._id or uuid.uuid4().hex
-        data["text/plain"], transient = table(panels.rows(metrics)), {"display_id": self._id}
-        self._shell.display_pub.publish(data, metadata, transient=transient, update=update)
+        data["text/plain"] = table(panels.rows(metrics))
+        self._area.publish(data, metadata, self._id, update=update)

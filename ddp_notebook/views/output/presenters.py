@@ -7,10 +7,9 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
 
 from ddp_notebook.logs import contained
-from ddp_notebook.views.frontend import notebook_shell
+from ddp_notebook.views.output.areas import OutputArea
 from ddp_notebook.views.output.merge import blocks, merge
 from ddp_notebook.views.output.screen import Item, Piece, Rich, Screen, left_out
 
@@ -25,9 +24,9 @@ _PIPED_STATUS_SECONDS = 30
 _HOLD_SECONDS = 1.0  # how long a terminal waits for the other ranks to print the same line
 
 
-def presenter_for(screens: Mapping[int, Screen]) -> "Presenter":
-    shell = notebook_shell()
-    return NotebookPresenter(screens, shell) if shell else TerminalPresenter(screens)
+def presenter_for(screens: Mapping[int, Screen], area: OutputArea | None = None) -> "Presenter":
+    area = area or OutputArea()
+    return NotebookPresenter(screens, area) if area.shell else TerminalPresenter(screens)
 
 
 class Presenter(ABC):
@@ -49,6 +48,10 @@ class Presenter(ABC):
             with contained("draw the output", "%ddp logs has it."):
                 self._draw(final=False)
 
+    def draw_now(self, status: str) -> None:
+        self._next_frame = 0
+        self.refresh(status)
+
     def finish(self, last_word: str = "") -> None:
         """Draw the final frame, with `last_word` where the status was."""
         if self.stale or self._partial or last_word:
@@ -69,9 +72,9 @@ class NotebookPresenter(Presenter):
     Text goes out as ``text/plain``, so no front end reads it as HTML.
     """
 
-    def __init__(self, screens: Mapping[int, Screen], shell: Any) -> None:
+    def __init__(self, screens: Mapping[int, Screen], area: OutputArea) -> None:
         super().__init__(screens)
-        self._shell = shell
+        self._area = area
         self._slots: list[tuple[str, str | bytes]] = []  # display id, and what it holds
         self._allowance = float(_BURST_BYTES)
         self._last_frame = time.monotonic()
@@ -111,8 +114,7 @@ class NotebookPresenter(Presenter):
             self._allowance -= piece.size if piece.shown else 0
             piece.shown = True
         self._allowance -= _MESSAGE_BYTES
-        transient = {"display_id": display_id}
-        self._shell.display_pub.publish(data, metadata, transient=transient, update=update)
+        self._area.publish(data, metadata, display_id, update=update)
 
 
 class TerminalPresenter(Presenter):
@@ -124,6 +126,8 @@ class TerminalPresenter(Presenter):
         self._status_printed = -math.inf
         self._waiting_since: float | None = None
         self._printed = dict.fromkeys(screens, 0)
+        for item in (item for screen in screens.values() for item in screen.items()):
+            item.shown = False  # `wait` prints them again
 
     def _draw(self, *, final: bool) -> None:
         fresh = {r: [i for i in s.items() if not i.shown] for r, s in self.screens.items()}

@@ -20,7 +20,7 @@ def verdict_text(verdict: Verdict) -> str:
     parts += sections("died", "Last output of", lambda part: part.output)
     parts += sections("raised", "On", lambda part: part.detail)
     others = {p.rank: p.summary for p in verdict.ranks if p.state not in ("died", "raised")}
-    parts.append(_by_rank(others))
+    parts.append(by_rank(others))
     if verdict.kind == "timeout":
         for state in ("running", "waiting"):
             parts += sections(state, "Stack of", lambda part: part.detail)
@@ -38,14 +38,16 @@ def earlier_fault_text(verdict: Verdict, dead: Collection[int]) -> str:
     return "\n".join([f"That was during the repair of this fault: {verdict.headline}", *errors])
 
 
-def status_text(seconds: float, failures: Mapping[int, Failure], where: Mapping[int, str]) -> str:
+def status_text(
+    seconds: float, failures: Mapping[int, Failure], where: Mapping[int, str], advice: str
+) -> str:
     """Errors so far, and where the other ranks are."""
     errors = alike({rank: failure.traceback for rank, failure in sorted(failures.items())})
-    lines = [f"Running for {seconds:.0f} s. Interrupt stops the cell.", _by_rank(where)]
+    lines = [f"Running for {seconds:.0f} s. {advice}", by_rank(where)]
     return "\n".join([*(f"On {ranks_text(r)}:\n{text}\n" for text, r in errors.items()), *lines])
 
 
-def _by_rank(texts: Mapping[int, str]) -> str:
+def by_rank(texts: Mapping[int, str]) -> str:
     rows = [
         ("" if number else ranks_text(ranks), line)
         for text, ranks in alike(texts).items()

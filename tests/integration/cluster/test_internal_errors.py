@@ -45,9 +45,9 @@ def planted(run, target):
 @pytest.mark.parametrize(
     "target",
     [
-        "cluster.output.transcript.Transcripts.write",
-        "cluster.output.transcript.Transcripts.plot",
-        "cluster.output.transcript.Transcripts.refresh",
+        "cluster.output.routing.Transcripts.write",
+        "cluster.output.routing.Transcripts.plot",
+        "cluster.output.routing.Transcripts.refresh",
         "cluster.output.log_files.Logs.write",
         "cluster.execution.supervisor.status_text",
         "cluster.execution.runner.judge",

@@ -17,6 +17,7 @@ def test_the_side_channel_ignores_a_peer_without_the_key(tmp_path):
         None,
         lambda identity, message: heard.append(identity),
     )
+    board.start()
     context = zmq.Context()
     stranger = channel.connect(context, Address(board.address.url, zmq.curve_keypair()[0]), "other")
     dropped = stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED)

@@ -1,0 +1,42 @@
+"""The reports under a cell's output: its profile, and the splits of a model that it compiled."""
+
+import contextlib
+
+from ddp_notebook.cluster.execution.runs import AnyRun
+from ddp_notebook.cluster.rpc.client import RpcClient
+from ddp_notebook.diagnosis.overlap import overlap
+from ddp_notebook.records import requests
+from ddp_notebook.records.errors import ArgumentError, ClusterError
+from ddp_notebook.records.profiles import Overlap
+from ddp_notebook.reports.profile import Profile
+from ddp_notebook.reports.splits import Splits
+
+_NO_STEPS = (
+    "No step was profiled. The cell must run a DDP or FSDP2 model's forward and backward, with no "
+    "other profiler on. A model's first step, and those that compile, are left out: run a few more."
+)
+_READ_SECONDS = 120.0  # for a rank to read its profiler's events
+
+
+def add_reports(rpc: RpcClient, run: AnyRun) -> Profile | None:
+    """Add them to a cell's run that has ended. Returns the profile, if it has measured one."""
+    profiled = run.work.name == requests.profile_cell.name
+    measured = _measured(rpc, run) if profiled else None
+    if profile := Profile(measured) if measured else None:
+        run.reports.append({"text/plain": repr(profile), "text/html": profile._repr_html_()})
+    if run.error or any(rpc.workers[rank].busy for rank in rpc.ranks):
+        return profile
+    run.warnings += [_NO_STEPS] * (profiled and not measured)
+    model = measured.model if measured and not measured.sharded else None
+    if model or any(outcome.compiled for outcome in run.outcomes.values()):
+        with contextlib.suppress(ArgumentError, ClusterError):  # the cell itself has succeeded
+            calls = rpc.call_main(rpc.ranks, requests.splits(model, unnamed_too=True))
+            # A replacement rank, or one outside the model's group, does not have it.
+            run.reports.append(Splits(calls.results_within(None) or calls.results())._closed())  # noqa: SLF001
+    return profile
+
+
+def _measured(rpc: RpcClient, run: AnyRun) -> Overlap | None:
+    free = [rank for rank in run.ranks if rank in rpc.living and not rpc.workers[rank].busy]
+    taken = rpc.call_side(free, requests.take_profile(run.label)).results_within(_READ_SECONDS)
+    return overlap({rank: each for rank, each in taken.items() if each})

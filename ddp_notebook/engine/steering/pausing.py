@@ -1,0 +1,144 @@
+"""Pauses a job between two optimizer steps, and answers the notebook's requests meanwhile.
+
+Each rank only counts its steps. The notebook picks a number that none has reached, so they agree
+with no collective. The pause comes as the next step begins, after the scheduler, the scaler and
+whatever else the loop does: when it asks our loader for a batch, or else at the model's forward.
+"""
+
+import os
+import queue
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ddp_notebook import channel
+from ddp_notebook._compat.patching import graph_break, never_compile
+from ddp_notebook.engine.interrupts import Interrupts, outside_the_cell
+from ddp_notebook.engine.nanny_link import nanny
+from ddp_notebook.records.errors import ClusterError
+from ddp_notebook.records.messages import Reply
+from ddp_notebook.records.requests import MainRequest
+from ddp_notebook.training import cuda_graphs, passes, watching
+
+_NO_AWAIT = "A --now cell cannot await. Put the work in a function that is not async."
+
+
+@dataclass
+class _Order:
+    token: int
+    job: int
+    step: int
+    requests: queue.SimpleQueue[MainRequest[Any] | None] = field(default_factory=queue.SimpleQueue)
+    last_id: int = -1
+
+
+class Pausing:
+    """The step count and the pause. `suspend(token)` puts the job aside, and tells the notebook."""
+
+    def __init__(
+        self,
+        interrupts: Interrupts,
+        suspend: Callable[[int], AbstractContextManager[None]],
+        handle: Callable[[MainRequest[Any]], Any],
+    ) -> None:
+        self._interrupts, self._suspend, self._handle = interrupts, suspend, handle
+        self._main, self._pid = threading.main_thread().ident, os.getpid()
+        self._order: _Order | None = None
+        self.paused = False
+        self.begin_job(-1)
+        watching.before_forward.append(self.before_forward)
+        passes.before_batch.append(self._before_batch)
+
+    def begin_job(self, job: int) -> None:
+        self._steps, self._job = 0, job
+        self._between_steps = self._has_model = self._in_step = False
+        self._last_pass: passes.Pass | None = None
+        self._training_pass: passes.Pass | None = None
+
+    def steps_done(self, job: int) -> int:
+        return self._steps if job == self._job else 0
+
+    def pause_at(self, token: int, job: int, step: int) -> bool:
+        if not (self._order and self._order.token == token):  # a kept rank may be asked twice
+            self.resume()
+            self._order = _Order(token, job, step)
+        return (
+            self.steps_done(job) < step
+        )  # read after the order is in place, so it cannot be missed
+
+    def in_pause(self, request: MainRequest[Any]) -> None:
+        if (order := self._order) is None:
+            refusal = ClusterError("the connection broke, and the run has gone on. Try again.")
+            nanny.send(channel.failed(request.id, refusal))
+        elif request.id > order.last_id:
+            order.last_id = request.id
+            order.requests.put(request)
+
+    def resume(self) -> None:
+        order, self._order = self._order, None
+        if order:
+            order.requests.put(None)
+
+    def before_forward(self, _: object) -> None:
+        if self._is_the_job() and torch.is_grad_enabled():
+            self._at_boundary()
+            self._has_model = self._in_step = True
+            self._training_pass = self._last_pass
+
+    @graph_break
+    def _before_batch(self, record: passes.Pass) -> None:
+        if self._is_the_job():
+            self._last_pass = record
+            if record is self._training_pass:  # and not one that a rank evaluates on by itself
+                self._at_boundary()
+
+    @never_compile
+    def after_step(self, *_: object) -> None:
+        """A hook for all optimizers. Register it last, so that the others have counted the step."""
+        # A step counts once for each DDP or FSDP forward, since one rank alone may make others.
+        counts = self._in_step or not self._has_model
+        if counts and not torch.compiler.is_compiling() and self._is_the_job():
+            self._steps += 1
+            self._between_steps, self._in_step = True, False
+            if not self._has_model:
+                self._at_boundary()
+
+    def _is_the_job(self) -> bool:
+        return threading.get_ident() == self._main and not self.paused
+
+    def _at_boundary(self) -> None:
+        order, first, self._between_steps = self._order, self._between_steps, False
+        if not (order and first and (order.job, order.step) == (self._job, self._steps)):
+            return
+        if os.getpid() != self._pid or cuda_graphs.capturing():
+            return
+        self.paused = True
+        try:
+            with self._suspend(order.token):
+                outside_the_cell(lambda: self._serve(order))
+        finally:
+            self.paused = False
+        self._interrupts.check()  # the notebook stops a job whose group it could not repair
+
+    def _serve(self, order: _Order) -> None:
+        while request := order.requests.get():
+            try:
+                nanny.send(Reply(request.id, _completed(self._handle(request))))
+            except BaseException as error:
+                nanny.send(channel.failed(request.id, error))
+
+
+def _completed(value: Any) -> Any:
+    """A handler's result. A coroutine is run here, since the event loop is in the paused job."""
+    if not isinstance(value, Coroutine):
+        return value
+    try:
+        value.send(None)
+        while True:
+            value.throw(RuntimeError(_NO_AWAIT))
+    except StopIteration as end:
+        return end.value

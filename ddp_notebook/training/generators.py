@@ -1,0 +1,42 @@
+"""Reads and sets the state of the global random generators."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+States = Mapping[str, Any]  # by the name of the library, or by the type of the device
+
+
+def states(device: torch.device | None = None) -> dict[str, Any]:
+    """The states of Python's, NumPy's and torch's generators, and of that of a device."""
+    found: dict[str, Any] = {"python": random.getstate(), "torch": torch.get_rng_state()}
+    if numpy := sys.modules.get("numpy"):
+        name, keys, *rest = numpy.random.get_state()
+        found["numpy"] = name, torch.tensor(keys, device="cpu"), *rest
+    if device and device.type != "cpu":
+        found[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return found
+
+
+def set_states(saved: States, device: torch.device | None = None) -> None:
+    random.setstate(saved["python"])
+    torch.set_rng_state(saved["torch"])
+    if "numpy" in saved and (numpy := sys.modules.get("numpy")):
+        name, keys, *rest = saved["numpy"]
+        numpy.random.set_state((name, keys.numpy(), *rest))
+    if device and device.type in saved:
+        torch.get_device_module(device).set_rng_state(saved[device.type], device)
+
+
+@contextlib.contextmanager
+def preserved(device: torch.device | None = None) -> Iterator[None]:
+    """After the block, the generators are as they were before it."""
+    before = states(device)
+    try:
+        yield
+    finally:
+        set_states(before, device)

@@ -1,0 +1,85 @@
+"""What the tests of background cells, steering and kept ranks share."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+from harness import DEADLINE, Kernel, until
+
+# `go_on` is true on every rank until the file "stop" exists on rank 0.
+LOOP = """
+def go_on():
+    flag = torch.tensor([float(os.path.exists('stop'))], device=device)
+    dist.broadcast(flag, 0)
+    return not flag.item()
+def clear(*names):
+    for name in names if rank == 0 else ():
+        if os.path.exists(name): os.remove(name)
+    dist.barrier()
+"""
+FOREVER = """
+clear('stop'); step = 0
+while go_on():
+    train(model, opt); step += 1
+    if step == 3: print('under way')
+"""
+
+
+def in_background(kernel, code, flags=""):
+    return kernel.ddp(code, f"--background {flags}")
+
+
+def under_way(kernel, code=FOREVER, flags=""):
+    return in_background(kernel, code, flags).later("under way")
+
+
+def finish(kernel):
+    (kernel.cwd / "stop").touch()
+    return kernel.run("%ddp wait")
+
+
+class Keeping(contextlib.ExitStack):
+    """A kernel that can be killed and replaced, and a folder of its own for kept ranks."""
+
+    def __init__(self, cwd):
+        super().__init__()
+        self.cwd, self.env = cwd, {"JUPYTER_RUNTIME_DIR": str(cwd / "runtime")}
+        self.callback(self._stop_all)
+        self.kernel = self.enter_context(Kernel(cwd, self.env))
+
+    def kill_kernel(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.kernel.process.pid, signal.SIGKILL)
+        self.kernel = self.enter_context(Kernel(self.cwd, self.env))
+
+    def terminal(self, *words):
+        command, env = [sys.executable, "-m", "ddp_notebook", *words], os.environ | self.env
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=DEADLINE)
+
+    def folders(self):
+        return list(Path(self.env["JUPYTER_RUNTIME_DIR"], "ddp_notebook").glob("kept-*"))
+
+    def connections(self):
+        paths = (folder / "connection.json" for folder in self.folders())
+        return [json.loads(path.read_text()) for path in paths if path.exists()]
+
+    def processes(self):
+        """The agent of the only kept ranks, and all under it."""
+        [connection] = self.connections()
+        agent = psutil.Process(connection["agent_pid"])
+        return [agent, *agent.children(recursive=True)]
+
+    def await_steps(self, count):
+        """Wait until the run has added so many more bytes to the file "steps"."""
+        steps = self.cwd / "steps"
+        goal = steps.stat().st_size + count
+        until(lambda: steps.stat().st_size >= goal, f"{count} more steps")
+
+    def _stop_all(self):
+        for connection in self.connections():
+            self.terminal("stop", connection["name"], "--force")
