@@ -28,6 +28,16 @@ while go_on():
     train(model, opt); step += 1
     if step == 3: print('under way')
 """
+COUNTING = """
+clear('stop', 'fault'); step = 0
+while go_on():
+    train(model, opt); step += 1
+    dn.log(count=step)
+    if step % 10 == 0: print('line', step)
+    if step == 3: print('under way')
+    if rank == 0: open('steps', 'a').write('.')
+    if rank == 1 and os.path.exists('fault'): open('raised', 'w').close(); 1 / 0
+"""
 
 
 def in_background(kernel, code, flags=""):

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import signal
-import sys
 import time
 from collections.abc import Iterable
 
@@ -24,7 +23,7 @@ class Daemon:
         if (child := processes.fork()) is None:
             os.close(read)
             os.setsid()
-            os.register_at_fork(after_in_child=self._close)
+            os.register_at_fork(after_in_child=self._let_go)
             return
         os.close(self._write)
         for number in processes.ENDING_SIGNALS:
@@ -34,18 +33,18 @@ class Daemon:
         os._exit(abs(os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])) or 1)
 
     def detach(self) -> None:
-        sys.stderr.flush()
-        nothing = os.open(os.devnull, os.O_RDWR)
-        for descriptor in (0, 1, 2):  # ssh stays for as long as one of these is open
-            os.dup2(nothing, descriptor)
-        os.close(nothing)
         with contextlib.suppress(OSError):
             os.write(self._write, b".")
-        self._close()
+        self._let_go()
 
-    def _close(self) -> None:
+    def _let_go(self) -> None:
+        """Close all that leads to the parent. ssh stays while any process has its pipes."""
         write, self._write = self._write, -1
         if write >= 0:
+            nothing = os.open(os.devnull, os.O_RDWR)
+            for descriptor in (0, 1, 2):
+                os.dup2(nothing, descriptor)
+            os.close(nothing)
             os.close(write)
 
 

@@ -91,12 +91,10 @@ class Executor:
         self._began_ns = time.time_ns()
         if not self._paused:
             scalars.recorder.reset(changes.next_steps)
-            self._sharded.begin_job()
             self._threads.begin_job()
-        self._progress.begin_job(job)
-        self._sampler.begin_job()
-        if self._rollback:
-            self._rollback.begin_job()
+        self._progress.name_objects_after(job)
+        if not self._threads.alive:  # or it would find its records gone in the middle of a step
+            self._begin_records()
         value, notes, compiled = None, [], _last_compile()
         with self._interrupts.during(job):
             self._running = True
@@ -123,6 +121,14 @@ class Executor:
         except Exception as error:  # a lost CUDA context fails here too: keep the first error
             failure = tracebacks.describe(self._error or error)
             return Outcome(Snapshot(broken="a rank's state could not be read"), failure=failure)
+
+    def _begin_records(self) -> None:
+        self._progress.begin_job()
+        self._sampler.begin_job()
+        if not self._paused:
+            self._sharded.begin_job()
+        if self._rollback:
+            self._rollback.begin_job()
 
     @contextlib.contextmanager
     def suspended(self, token: int) -> Iterator[None]:

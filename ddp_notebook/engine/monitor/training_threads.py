@@ -1,22 +1,34 @@
 """Notices threads of the user's that train, whose steps belong to no cell."""
 
+import sys
 import threading
 import weakref
+from types import CodeType
 
+import torch
+
+from ddp_notebook.engine.ipython.tracebacks import frames
+from ddp_notebook.engine.monitor.stacks import stack_of
 from ddp_notebook.training import watching
+
+_THREADS_AND_POOLS = ("threading", "concurrent.", "multiprocessing.", "ipykernel.")
 
 
 class TrainingThreads:
-    """The threads other than the main one that have run a DDP or FSDP model."""
+    """The threads, other than the main one, that have run a DDP or FSDP model with gradients."""
 
     def __init__(self) -> None:
-        self._threads = weakref.WeakSet[threading.Thread]()
+        self._tasks = weakref.WeakKeyDictionary[threading.Thread, CodeType]()  # what each runs
         self._outlasted_a_job = False
         watching.before_forward.append(self.before_forward)
 
     @property
     def alive(self) -> bool:
-        return any(thread.is_alive() for thread in self._threads.copy())
+        """Whether one is still in the function that trains. A pool's thread outlives that."""
+        return any(
+            thread.is_alive() and any(each.code is task for each in stack_of(thread.ident or 0))
+            for thread, task in self._tasks.copy().items()
+        )
 
     @property
     def overlap_the_job(self) -> bool:
@@ -29,5 +41,10 @@ class TrainingThreads:
     def before_forward(self, _: object) -> None:
         thread = threading.current_thread()
         # Autograd's own threads, which may run a checkpointed forward, look like dummies.
-        if not (thread is threading.main_thread() or isinstance(thread, threading._DummyThread)):
-            self._threads.add(thread)
+        own = thread is threading.main_thread() or isinstance(thread, threading._DummyThread)
+        if not own and torch.is_grad_enabled():
+            stack = [(f.f_globals.get("__name__", ""), f.f_code) for f in frames(sys._getframe())]
+            tasks = (
+                code for module, code in stack[::-1] if not module.startswith(_THREADS_AND_POOLS)
+            )
+            self._tasks[thread] = next(tasks)

@@ -62,13 +62,15 @@ class ProgressTracker:
         self.of_ddp: WeakSet[Optimizer] = WeakSet()  # seen to step a DDP model
         # The optimizers that each gradient scaler was seen to step.
         self.scaled = WeakKeyDictionary[Any, WeakSet[Optimizer]]()
-        self.begin_job(-1)
+        self.begin_job()
         watching.before_forward.append(self._before_forward)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
 
-    def begin_job(self, job: int) -> None:
+    def name_objects_after(self, job: int) -> None:
         self._objects.registry.begin_job(job)
+
+    def begin_job(self) -> None:
         self.progress: WeakKeyDictionary[Watched, Progress] = WeakKeyDictionary()
         self.steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self.baselines = Baselines()
@@ -79,7 +81,7 @@ class ProgressTracker:
         """Other jobs may run within the block, and then this one goes on."""
         own = attributes_kept(self, "progress", "steps", "baselines", "_served")
         with own, self._objects.registry.job_kept():
-            self.begin_job(-1)
+            self.begin_job()
             yield
 
     @property

@@ -160,10 +160,11 @@ def test_a_users_training_thread_is_neither_waited_for_nor_judged(ranks):
     ranks.ddp("del plain, plain_opt")
 
 
-def test_stop_ends_a_run_and_says_so_under_its_cell(kernel):
-    kernel.run("%ddp start -n 1 --device cpu")
-    cell = in_background(kernel, "import time; print('under way'); time.sleep(1000)")
-    cell.later("under way")
-    kernel.run("%ddp stop")
-    cell.later("The ranks were stopped.")
-    assert kernel.descendants() == []
+def test_an_idle_pool_thread_that_once_trained_turns_no_repair_off(ranks):
+    ranks.ddp(
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "pool = ThreadPoolExecutor(1); pool.submit(train, model, opt).result()"
+    )
+    code = "model(batch()).sum().backward()\nassert rank\nopt.step(); dist.barrier()"
+    assert "Copied" in ranks.fault(code, "raised", [0])
+    ranks.assert_equal()

@@ -11,18 +11,7 @@ from pathlib import Path
 import pytest
 from faults import MODEL, SETUP
 from harness import Kernel, alive, until
-from long_runs import LOOP, Keeping, finish, under_way
-
-COUNTING = """
-clear('stop', 'fault'); step = 0
-while go_on():
-    train(model, opt); step += 1
-    dn.log(count=step)
-    if step % 10 == 0: print('line', step)
-    if step == 3: print('under way')
-    if rank == 0: open('steps', 'a').write('.')
-    if rank == 1 and os.path.exists('fault'): open('raised', 'w').close(); 1 / 0
-"""
+from long_runs import COUNTING, LOOP, Keeping, finish, under_way
 
 
 @pytest.fixture(scope="module")
@@ -194,3 +183,13 @@ def test_a_stale_file_with_a_reused_pid_is_harmless(own):
 def test_bad_flags_are_refused(shared, flags, advice):
     with Kernel(shared.cwd, shared.env) as kernel:
         assert advice in kernel.refuse(f"%ddp start {flags}")
+
+
+def test_stop_ends_a_run_in_the_background_and_leaves_nothing(own):
+    own.kernel.run("%ddp start -n 1 --device cpu --keep 1h")
+    processes = own.processes()
+    cell = under_way(own.kernel, "import time; print('under way'); time.sleep(1000)")
+    own.kernel.run("%ddp stop")
+    cell.later("The ranks were stopped.")
+    until(lambda: not alive(processes), "the ranks to end")
+    assert own.folders() == []

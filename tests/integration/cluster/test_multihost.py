@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 
 import nbformat
 import psutil
@@ -14,6 +15,7 @@ import pytest
 from faults import MODEL, SETUP
 from harness import Kernel, connections, until
 from hosts import Network, end, require, sh, slurm
+from long_runs import COUNTING, LOOP, Keeping, finish, under_way
 
 pytestmark = pytest.mark.multihost
 
@@ -264,3 +266,66 @@ def test_slurm(tmp_path_factory):
         assert "Started a new process" in kernel.fail("%%ddp\nif rank == 1: os._exit(1)").traceback
         kernel.process.kill()
         until(lambda: not jobs(), "the job to end with the notebook", 30)
+
+
+LINK_DOWN_SECONDS = float(os.environ.get("LINK_DOWN_SECONDS", 50))  # past every timeout of ours
+
+
+@pytest.fixture
+def kept(tmp_path):
+    """Kept ranks that train on two hosts of their own."""
+    with Network(tmp_path) as network, Keeping(tmp_path) as keeping:
+        keeping.network, config = network, f"--launcher-option config={network.config}"
+        keeping.kernel.run(f"%ddp start --hosts a:1,b:1 --device cpu --keep 1h {config}")
+        keeping.kernel.ddp(SETUP + MODEL + LOOP)
+        keeping.cell = under_way(keeping.kernel, COUNTING)
+        yield keeping
+
+
+def assert_nothing_was_missed(kernel):
+    lines = [line for line in finish(kernel).lines if "line" in line]
+    [steps, _] = kernel.values("step")
+    assert int(lines[-1].split()[-1]) == steps // 10 * 10
+    chart = kernel.value("_dn.current().metrics().to_dict()['count']")
+    assert chart["min"] == chart["max"]
+    assert len(chart["steps"]) == steps // chart["steps_per_point"] + (
+        steps % chart["steps_per_point"] > 0
+    )
+
+
+def test_kept_ranks_on_hosts_outlive_the_kernel_and_a_dead_one_is_replaced(kept):
+    kept.kill_kernel()
+    kept.await_steps(20)
+    assert "They are working now" in kept.terminal("status").stdout
+    kept.kernel.run("%ddp attach")
+    assert_nothing_was_missed(kept.kernel)
+    assert "rank 1 died" in kept.kernel.fail("%%ddp\nif rank: os._exit(3)").traceback
+    kept.kernel.run("%ddp sync --from 0")
+    kept.kill_kernel()
+    assert kept.terminal("stop").stdout == "Stopped run1.\n"
+    until(lambda: not kept.network.processes("a") + kept.network.processes("b"), "their end")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(LINK_DOWN_SECONDS + 400)
+@pytest.mark.parametrize("asleep", [False, True])
+def test_kept_ranks_survive_a_notebook_that_loses_its_link_or_sleeps(kept, asleep):
+    network, frozen = kept.network, [kept.kernel.process, *kept.kernel.descendants()] * asleep
+    drop = ["ip", "route", "add", "blackhole"]
+    for host in "ab":  # the notebook's packets to the hosts, and not theirs to each other
+        sh(*drop, network.ip[host])
+    try:
+        for process in frozen:
+            process.suspend()
+        back_at = time.monotonic() + LINK_DOWN_SECONDS
+        if not asleep:
+            kept.cell.later("out of reach")
+        while time.monotonic() < back_at:
+            kept.await_steps(20)
+    finally:
+        for process in frozen:
+            process.resume()
+        for host in "ab":
+            sh("ip", "route", "del", "blackhole", network.ip[host])
+    assert "After step" in kept.kernel.ddp("dist.barrier()", "--now").text
+    assert_nothing_was_missed(kept.kernel)
