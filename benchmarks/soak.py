@@ -1,6 +1,7 @@
 """Inject seeded faults into seeded training programs, and check all their state after each.
 
     python benchmarks/soak.py --faults 1000 --ranks 2 3
+    python benchmarks/soak.py --faults 200 --background
 
 Exits with an error on a hang, a wrong verdict, state that a fault-free run would not have, a
 recompile, or growth in threads, descriptors or memory.
@@ -17,6 +18,7 @@ import random
 import re
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import threading
@@ -44,6 +46,20 @@ DECK = (
     "interrupt in transfer",
     "kill in transfer",
 )
+# On kept ranks, with cells in the background.
+BACKGROUND_DECK = ("raise", "skip", "kill", "steer", "steer", "kill the kernel", "kill the kernel")
+LOOK = "[run.state() for run in runs_in(held)]; dist.barrier()"
+BAD_LOOKS = ("assert rank; dist.barrier()", "if rank: dist.barrier()", "1 / 0")
+OTHER_KERNEL = f"""
+import contextlib, random, sys
+import ddp_notebook as dn
+cluster = dn.attach(sys.argv[1], force=True)
+cluster.run(sys.argv[2], background=True)
+print('\\nstarted', flush=True)
+while '10**9' in sys.argv[2]:
+    cluster.run({LOOK!r}, now=True)
+input()
+"""
 CHECK = """
 total = torch.tensor([rank + 1.0]); dist.all_reduce(total)
 if rank < 2: dist.barrier(first_two)
@@ -229,9 +245,12 @@ class Soak:
         gc.collect()
         if sys.platform == "linux":
             ctypes.CDLL(None).malloc_trim(0)
-        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 self.measure(process)
+
+    def processes(self) -> list[psutil.Process]:
+        return [psutil.Process(), *psutil.Process().children(recursive=True)]
 
     def compiles(self) -> bool:
         return any(recipe.wrapping == "compiled" for recipe in self.program[1])
@@ -252,6 +271,62 @@ class Soak:
             self.growth[key] = max(self.growth[key], grown)
 
 
+class BackgroundSoak(Soak):
+    """The same for cells in the background, which are also steered and lose their kernel."""
+
+    def processes(self) -> list[psutil.Process]:
+        agent = psutil.Process(self.pids()[0]).parent().parent()
+        return [psutil.Process(), agent, *agent.children(recursive=True)]
+
+    def in_cell(self, kind: str, victim: int) -> str:
+        rng, cluster = self.random, self.cluster
+        fault = rng.choice(["raise", "skip", ""]) if kind == "kill the kernel" else kind
+        place = (victim, rng.randrange(3), rng.randrange(len(self.references)))
+        code = "train(held, 10**9)"
+        if fault in ("raise", "skip"):
+            code = f"train(held, 3, {(fault, *place, rng.choice(programs.STAGES))!r})"
+        if kind == "kill the kernel":
+            cluster = self.lose_the_kernel(code)
+        else:
+            cluster.run(code, background=True)
+        if "10**9" in code:
+            self.steer(victim, dies=kind == "kill")
+        error = self.under([], cluster.wait)
+        story = f"{code}\n{error}"
+        if expected := {"raise": "raised", "skip": "deadlock", "kill": "died"}.get(fault):
+            assert (getattr(error, "kind", None), error.culprits) == (expected, [victim]), story
+        else:
+            assert isinstance(error, KeyboardInterrupt), story
+        return story
+
+    def steer(self, victim: int, *, dies: bool) -> None:
+        for _ in range(3):
+            if self.random.random() < 0.5:
+                self.cluster.run(LOOK, now=True)
+            else:
+                bad = self.random.choice(BAD_LOOKS)
+                error = self.under([], lambda bad=bad: self.cluster.run(bad, now=True))
+                assert isinstance(error, dn.RankError), bad
+                assert "in the background" not in str(error), f"{bad} ended the run: {error}"
+        self.struck.append(time.monotonic())
+        if dies:
+            os.kill(self.pid_of[victim], signal.SIGKILL)
+            self.dead.add(victim)
+        else:
+            self.cluster.interrupt()
+
+    def lose_the_kernel(self, code: str) -> dn.Cluster:
+        """Have another process start the cell, kill that at a random moment, and attach again."""
+        command = [sys.executable, "-c", OTHER_KERNEL, self.cluster.plan.settings.name, code]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as kernel:
+            assert b"started\n" in kernel.stdout
+            threading.Thread(target=kernel.stdout.read).start()
+            time.sleep(self.random.random() * 0.6)  # in training, a pause, the abort or the repair
+            kernel.kill()
+        self.cluster = dn.attach(self.cluster.plan.settings.name)
+        return self.cluster
+
+
 def same(found: dict, expected: dict, tolerance: float, story: str) -> None:
     try:
         torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
@@ -264,7 +339,8 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=1000, help="in all, shared among --ranks")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 3])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--kinds", nargs="+", choices=set(DECK), help="only these faults")
+    parser.add_argument("--kinds", nargs="+", choices={*DECK, *BACKGROUND_DECK})
+    parser.add_argument("--background", action="store_true", help="on kept ranks, with steering")
     options = parser.parse_args()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & would ignore it
     torch.set_num_threads(1)
@@ -273,9 +349,15 @@ def main() -> None:
 
     for n in options.ranks:
         seconds, said = defaultdict(list), io.StringIO()
-        with dn.start(n, device="cpu") as cluster, tempfile.TemporaryDirectory() as folder:
-            soak = Soak(cluster, n, options.seed + n, folder)
-            deck, total = list(options.kinds or DECK), options.faults // len(options.ranks)
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            cluster = dn.start(n, device="cpu", keep="1m" if options.background else None)
+            soak = (BackgroundSoak if options.background else Soak)(
+                cluster, n, options.seed + n, folder
+            )
+            stack.callback(lambda soak=soak: soak.cluster.stop())
+            deck = list(options.kinds or (BACKGROUND_DECK if options.background else DECK))
+            total = options.faults // len(options.ranks)
             for number in range(total):
                 if number % len(deck) == 0:
                     soak.random.shuffle(deck)

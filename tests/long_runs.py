@@ -17,6 +17,8 @@ def go_on():
     flag = torch.tensor([float(os.path.exists('stop'))], device=device)
     dist.broadcast(flag, 0)
     return not flag.item()
+def use_device():
+    if device.type != 'cpu': torch.accelerator.set_device_index(device.index)
 def clear(*names):
     for name in names if rank == 0 else ():
         if os.path.exists(name): os.remove(name)

@@ -46,7 +46,9 @@ def around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
         functools.update_wrapper(patched, original, assigned=("__name__", "__doc__"), updated=())
         if isinstance(owner, types.ModuleType):  # so that pickle refers to it by name
             patched.__module__, patched.__qualname__ = owner.__name__, name
-        setattr(owner, name, never_compile(patched))
+        # Dynamo breaks its graph at a native function, and must not trace ours in its place.
+        native = isinstance(original, types.BuiltinFunctionType)
+        setattr(owner, name, (graph_break if native else never_compile)(patched))
 
     return patch
 

@@ -38,3 +38,14 @@ def test_a_hub_stream_tells_how_it_was_made():
     ]
     first, same, other = (data_workers.random_state(stream.shuffle(seed)) for seed in (0, 0, 1))
     assert first == same != other
+
+
+def test_a_pass_with_its_own_workers_leaves_that_of_persistent_ones_whole():
+    loader = DataLoader(
+        range(4), num_workers=1, persistent_workers=True, multiprocessing_context="fork"
+    )
+    under_way = iter(loader)
+    first = next(under_way)
+    with data_workers.own_workers(loader):
+        assert list(map(int, loader)) == [0, 1, 2, 3]
+    assert list(map(int, [first, *under_way])) == [0, 1, 2, 3]

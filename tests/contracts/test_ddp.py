@@ -159,6 +159,8 @@ def test_stacks_tell_the_part_of_ddp_that_communicates(group, restore):
     output.sum().backward()
     assert list(map(torch_frames.ddp_stage, stages)) == ["constructor", "buffers", "backward"]
     assert any(map(torch_frames.is_backward, stages[2]))
+    assert all(any(map(torch_frames.is_in_a_step, stage)) for stage in stages)
+    assert not any(map(torch_frames.is_in_a_step, stack()))
     assert torch_frames.waits_natively(stages[1][1])
     assert not torch_frames.waits_natively(stages[1][0])
 

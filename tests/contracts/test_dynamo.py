@@ -1,5 +1,6 @@
 """The private parts of Dynamo, DDPOptimizer, Inductor and the profiler."""
 
+import contextlib
 import logging
 
 import pytest
@@ -211,3 +212,11 @@ def test_calls_that_dynamo_does_not_look_into_are_found():
         torch.compiler.reset()
         torch.compile(lambda x, f: f(x + 1), backend=lambda gm, _: found.append(gm) or gm)(X, inner)
     assert list(map(fx_graphs.has_opaque_calls, found)) == [False, True, True]
+
+
+def test_attributes_are_put_back_after_an_error_too():
+    module = torch.nn.Identity()
+    with contextlib.suppress(KeyError), patching.attributes_kept(module, "training"):
+        module.eval()
+        raise KeyError
+    assert module.training

@@ -13,11 +13,13 @@ import ipykernel.comm
 import pytest
 import zmq
 from harness import until
+from ipykernel.zmqshell import ZMQDisplayPublisher
 from ipyparallel.controller import hub
 from ipyparallel.engine import app
 from ipyparallel.engine.kernel import IPythonParallelKernel
+from jupyter_client.session import Session
 
-from ddp_notebook._compat import ipp_client, widget_proxy
+from ddp_notebook._compat import ipp_client, ipython, widget_proxy
 from ddp_notebook.cluster.config.resources import PortReservation
 from ddp_notebook.engine.ipython import shell
 from ddp_notebook.records.messages import WidgetMessage
@@ -120,3 +122,12 @@ def test_a_widget_proxy_keeps_the_state_and_forwards_the_front_ends_changes(monk
     forward.assert_called_once_with(WidgetMessage("comm_msg", "id", change, ()))
     assert proxy.get_state() == {**state, "value": 2, "blob": b"x"}
     proxy.close()
+
+
+def test_a_cells_sender_keeps_that_cell_as_the_parent():
+    publisher = ZMQDisplayPublisher(session=Session(), pub_socket=(socket := Mock()))
+    publisher.set_parent({"header": {"msg_id": "first"}})
+    send = ipython.cell_sender(Mock(display_pub=publisher))
+    publisher.set_parent({"header": {"msg_id": "second"}})
+    send("stream", {"name": "stderr", "text": "late"})
+    assert json.loads(socket.send_multipart.call_args.args[0][-3]) == {"msg_id": "first"}

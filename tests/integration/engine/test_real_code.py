@@ -164,6 +164,32 @@ trainer.train();""")  # fmt: skip
         assert_trained_together(pair, "line")
 
 
+def test_a_trainer_is_steered_between_its_steps_and_ends_the_same(pair):
+    code = DATA + """
+from transformers import Trainer, TrainerCallback, TrainingArguments
+class Waiting(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        stop = torch.tensor([float(os.path.exists('steered') and state.global_step >= steps)])
+        dist.broadcast(stop, 0)
+        control.should_training_stop = bool(stop)
+nn.init.ones_(line.weight); nn.init.zeros_(line.bias)
+arguments = TrainingArguments(
+    'out', use_cpu=True, per_device_train_batch_size=2, max_steps=10**6, learning_rate=0.01,
+    gradient_accumulation_steps=2, save_strategy='no', report_to=[], disable_tqdm=True,
+)
+trainer = Trainer(line, arguments, train_dataset=data, callbacks=[Waiting()])
+trainer.train();"""  # fmt: skip
+    pair.ddp(f"steps = 0{code}", "--background")
+    look = "line.eval(); torch.rand(3); print('at', trainer.state.global_step)"
+    step, at = re.findall(r"(?:step|at) (\d+)", pair.ddp(look, "--now").text)
+    assert step == at
+    (pair.cwd / "steered").touch()
+    assert "diverged" not in pair.run("%ddp wait").text
+    steered = pair.values("(line.weight.tolist(), trainer.state.global_step)")
+    pair.ddp(f"steps = {steered[0][1]}{code}")
+    assert pair.values("(line.weight.tolist(), trainer.state.global_step)") == steered
+
+
 def test_a_trainer_and_an_accelerator_go_on_after_a_death(kernel):
     kernel.run("%ddp start -n 2 --device cpu")
     kernel.ddp("import os\nfrom torch import nn" + DATA + """

@@ -43,6 +43,14 @@ def test_debugging():
 
 
 @pytest.mark.slow
+def test_long_run(tmp_path):
+    shutil.copy(EXAMPLES / "long_run.ipynb", tmp_path)
+    text = run("long_run.ipynb", tmp_path)
+    assert text.count("After step") == 3
+    assert re.search(r"accuracy [\d.]+\n.*Sequential.*\ntrained\n.*Stopped the ranks", text, re.S)
+
+
+@pytest.mark.slow
 def test_splits():
     text = run("splits.ipynb")
     assert re.search(r"^stock: .*\(misaligned\)$", text, re.MULTILINE)

@@ -9,8 +9,9 @@ BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
 
 @pytest.mark.slow
-def test_a_short_soak():
-    command = [sys.executable, BENCHMARKS / "soak.py", "--faults", "30", "--ranks", "3"]
+@pytest.mark.parametrize("flags", [[], ["--background"]])
+def test_a_short_soak(flags):
+    command = [sys.executable, BENCHMARKS / "soak.py", "--faults", "30", "--ranks", "3", *flags]
     assert "30 faults passed" in subprocess.check_output(command, text=True)
 
 
