@@ -74,6 +74,8 @@ found = {
 class Soak:
     """One cluster, and the faults done to it."""
 
+    WARM_UP = 8  # faults
+
     def __init__(self, cluster: dn.Cluster, n: int, seed: int, folder: str) -> None:
         self.cluster, self.n, self.random = cluster, n, random.Random(seed)
         self.signal_file = os.path.join(folder, "training")
@@ -262,7 +264,7 @@ class Soak:
             "MiB": process.memory_info().rss / 2**20,
         }
         self.ages[process.pid] += 1
-        if self.ages[process.pid] <= 8:  # the warm-up: the most that it has used so far
+        if self.ages[process.pid] <= self.WARM_UP:  # the warm-up: the most that it has used so far
             seen = self.baselines.get(process.pid, now)
             self.baselines[process.pid] = {key: max(seen[key], now[key]) for key in now}
             return
@@ -273,6 +275,8 @@ class Soak:
 
 class BackgroundSoak(Soak):
     """The same for cells in the background, which are also steered and lose their kernel."""
+
+    WARM_UP = 2 * len(BACKGROUND_DECK)
 
     def processes(self) -> list[psutil.Process]:
         agent = psutil.Process(self.pids()[0]).parent().parent()

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import sys
 import tokenize
+import traceback
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -180,3 +181,8 @@ def cell_sender(shell: Any) -> Callable[[str, dict[str, Any]], None]:
         session.send(socket, kind, content, parent=parent)
 
     return send
+
+
+def rendered(error: BaseException) -> list[str]:
+    """The lines that IPython would show for an error, by its own method if it has one."""
+    return list(getattr(error, "_render_traceback_", lambda: traceback.format_exception(error))())

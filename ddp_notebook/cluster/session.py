@@ -160,7 +160,7 @@ class Session:
                 runner = self._in_pause = Runner(self.plan, self.workers, follower, idle)
                 try:
                     step = max(each.step for each in pause.ranks.values())
-                    print(f"After step {step:,} of {pause.label}:")
+                    print(f"After step {step:,} of {pause.label}:", flush=True)
                     yield runner
                 finally:
                     self._in_pause = None
@@ -231,7 +231,7 @@ class Session:
         if settings.keep:
             own.append(
                 f"They are kept as {settings.name}: they outlive this kernel, until they have been "
-                f"idle for {duration(settings.keep)}. %ddp attach joins them, and %ddp stop ends "
+                f"idle for {duration(settings.keep)}.\n%ddp attach joins them, and %ddp stop ends "
                 "them."
             )
         return [*own, *kept.others_note()]

@@ -22,6 +22,7 @@ from jupyter_client.session import Session
 from ddp_notebook._compat import ipp_client, ipython, widget_proxy
 from ddp_notebook.cluster.config.resources import PortReservation
 from ddp_notebook.engine.ipython import shell
+from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.messages import WidgetMessage
 
 CONTROLLER = """
@@ -104,7 +105,7 @@ def test_ipyparallels_sockets_come_from_the_shared_context(monkeypatch):
     "kind", [shell.RankShell, shell._Publisher, shell._ResultHook, shell._Compiler]
 )
 def test_what_the_shell_overrides_exists_in_ipython(kind):
-    own = {"run_user_cell", "run_statement"}
+    own = {"run_user_cell", "run_whole_cell", "paused_cell_kept", "run_statement"}
     methods = {name for name, each in vars(kind).items() if inspect.isfunction(each)} - own
     assert methods
     assert [name for name in methods if not hasattr(kind.__base__, name)] == []
@@ -131,3 +132,8 @@ def test_a_cells_sender_keeps_that_cell_as_the_parent():
     publisher.set_parent({"header": {"msg_id": "second"}})
     send("stream", {"name": "stderr", "text": "late"})
     assert json.loads(socket.send_multipart.call_args.args[0][-3]) == {"msg_id": "first"}
+
+
+def test_an_error_is_rendered_by_its_own_method_if_it_has_one():
+    assert ipython.rendered(KeyError(1)) == ["KeyError: 1\n"]
+    assert ipython.rendered(ArgumentError("bad")) == ["\x1b[31mArgumentError\x1b[0m: bad"]

@@ -72,7 +72,7 @@ class Cells:
         if (run := self.last) is None:
             return
         if not run.ended:
-            print(f"{run.label} was running, and goes on here in the background.")
+            print(f"{run.label} was running, and goes on here in the background.", flush=True)
             self.start(run)
         elif run.error_is_owed:
             print(f"{run.label} has failed in the background. %ddp wait shows it.")

@@ -1,10 +1,11 @@
 """The IPython shell that runs cells on a rank."""
 
 import codeop
+import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -106,19 +107,22 @@ class RankShell(ZMQInteractiveShell):
 
     async def run_user_cell(self, cell: Cell) -> None:
         """Run a cell, and raise what it raised. Another may be paused beneath it."""
+        with self.paused_cell_kept(cell) if self._in_cell else contextlib.nullcontext():
+            await self.run_whole_cell(cell)
+
+    @contextlib.contextmanager
+    def paused_cell_kept(self, cell: Cell) -> Iterator[None]:
+        """Keep what is the paused cell's, while this one runs in the block."""
         assert isinstance(self.displayhook, _ResultHook)
-        if not self._in_cell:
-            await self._run_user_cell(cell)
-            return
         paused, now = self.displayhook.source, self.transform_cell(cell.code)
         with (
             attributes_kept(self, "_error", "_in_cell"),
             attributes_kept(self.displayhook, "source", "exec_result"),
             loop_variables.kept(self.user_ns, paused, now),
         ):
-            await self._run_user_cell(cell)
+            yield
 
-    async def _run_user_cell(self, cell: Cell) -> None:
+    async def run_whole_cell(self, cell: Cell) -> None:
         assert isinstance(self.compile, _Compiler)
         assert isinstance(self.displayhook, _ResultHook)
         self.compile.next_name = cell.filename

@@ -1,7 +1,6 @@
 """Where a cell's outputs go: to the running cell, to an earlier one, or to a terminal."""
 
 import sys
-import traceback
 from typing import Any
 
 from ddp_notebook._compat import ipython
@@ -50,6 +49,6 @@ class EarlierArea(OutputArea):
 
     def show_error(self, error: BaseException) -> None:
         """Show an error as IPython would have, had the cell raised it."""
-        render = getattr(error, "_render_traceback_", lambda: traceback.format_exception(error))
-        content = {"ename": type(error).__name__, "evalue": str(error), "traceback": render()}
+        lines = ipython.rendered(error)
+        content = {"ename": type(error).__name__, "evalue": str(error), "traceback": lines}
         self._send("error", content)

@@ -164,7 +164,8 @@ def test_a_users_training_thread_is_neither_waited_for_nor_judged(ranks):
 def test_an_idle_pool_thread_that_once_trained_turns_no_repair_off(ranks):
     ranks.ddp(
         "from concurrent.futures import ThreadPoolExecutor\n"
-        "pool = ThreadPoolExecutor(1, initializer=use_device); pool.submit(train, model, opt).result()"
+        "pool = ThreadPoolExecutor(1, initializer=use_device)\n"
+        "pool.submit(train, model, opt).result()"
     )
     code = "model(batch()).sum().backward()\nassert rank\nopt.step(); dist.barrier()"
     assert "Copied" in ranks.fault(code, "raised", [0])

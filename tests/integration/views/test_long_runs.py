@@ -57,7 +57,8 @@ def test_a_run_shows_under_its_cell_and_comes_back_after_a_restart(notebook, tmp
 
     def saved(index):
         outputs = notebook.save().cells[index].outputs
-        return [(o.output_type, sorted(o.get("data", ()))) for o in outputs]
+        shown = (o for o in outputs if o.get("data") != {"text/plain": ""})  # a status leaves those
+        return [(o.output_type, sorted(o.get("data", ()))) for o in shown]
 
     assert saved(5)[-4:] == saved(6)
     assert ("display_data", ["image/png", "text/plain"]) in saved(6)
