@@ -2,11 +2,18 @@
 
 import contextlib
 import copy
+import random
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils.data._utils import worker
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ddp_notebook._compat.patching import around
+
+around_next_batch = around(_BaseDataLoaderIter, "__next__")
 
 
 def pose_as_only_worker(dataset: Any, seed: int) -> None:
@@ -59,3 +66,25 @@ def own_workers(loader: Any) -> Iterator[None]:
         yield
     finally:
         loader._iterator = under_way
+
+
+def forget_workers(loader: Any) -> None:
+    """Have the next pass start new workers, even if the loader's are persistent."""
+    loader._iterator = None
+
+
+def base_seed(iterator: Any) -> int:
+    """The number from which the workers of a DataLoader's iterator took their seeds."""
+    return int(iterator._base_seed)
+
+
+def become_worker(number: int, base: int) -> None:
+    """Give this worker the id and the seeds that DataLoader gives that one under this base seed."""
+    info = copy.copy(worker.get_worker_info())
+    for name, value in {"id": number, "seed": base + number}.items():
+        object.__setattr__(info, name, value)
+    worker._worker_info = info
+    random.seed(base + number)
+    torch.manual_seed(base + number)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(worker._generate_state(base, number))

@@ -164,6 +164,18 @@ def reducer_buckets(ddp: Any, parameters: list[torch.Tensor]) -> list[list[torch
     return [list(bucket.parameters()) for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
 
 
+def reducer_arguments(ddp: Any) -> tuple[Any, ...]:
+    """What a wrapper makes its reducer from, for one whose constructor we did not see."""
+    parameters, sparse = ddp._build_parameters_for_reducer()
+    return parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), ddp.static_graph
+
+
+def rebuild_buckets(ddp: Any) -> None:
+    """Make the reducer's one rebuild now, if its next forward would. That is a collective."""
+    if has_reducer(ddp) and awaited_gradients(ddp) is None and ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets = True
+
+
 def has_rebuilt_buckets(ddp: Any) -> bool:
     """Whether the reducer has put its buckets in the order in which gradients arrive."""
     return bool(ddp._has_rebuilt_buckets)

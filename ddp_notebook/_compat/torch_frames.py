@@ -17,6 +17,7 @@ _DDP_STAGES = {"__init__": "constructor", "_sync_buffers": "buffers", "_pre_forw
 _LOADER_STAGES = {
     os.path.join(PACKAGE, "training", "streams.py"): "stream",
     os.path.join(PACKAGE, "training", "gathering.py"): "gather",
+    os.path.join(PACKAGE, "training", "checkpoints", "agreeing.py"): "checkpoint",
 }
 _OPTIMIZER = os.path.join(TORCH, "optim", "optimizer.py")
 _EVAL_FRAME = os.path.join(TORCH, "_dynamo", "eval_frame.py")
@@ -76,7 +77,7 @@ def c10d_call(stack: Sequence[CodeType]) -> str:
 def ddp_stage(stack: Sequence[CodeType]) -> str:
     """The part of DDP that is running: "backward", "buffers", "buckets", "constructor" or "".
 
-    In our own loader it is "stream" or "gather".
+    In our own helpers it is "stream", "gather" or "checkpoint".
     """
     for code in stack:
         if is_backward(code):

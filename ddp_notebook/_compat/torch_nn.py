@@ -51,6 +51,10 @@ def is_shard(parameter: torch.Tensor) -> bool:
     return type(parameter).__name__ in ("DTensor", "FlatParameter", "ShardedTensor")
 
 
+def is_dtensor(value: Any) -> bool:
+    return type(value).__name__ == "DTensor"
+
+
 def is_whole_parameter(tensor: torch.Tensor) -> bool:
     """Whether it is an ordinary parameter, and no shard of one, as the first FSDP's are."""
     return type(tensor) is torch.nn.Parameter and not hasattr(tensor, "_fsdp_flattened")
@@ -64,7 +68,7 @@ def global_hook_count() -> int:
 
 def local_part(tensor: Any) -> Any:
     """This rank's part of a DTensor, which can be read with no collective; else the tensor."""
-    return tensor.to_local() if type(tensor).__name__ == "DTensor" else tensor
+    return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
 def plain_parts(tensor: Any) -> list[torch.Tensor] | None:

@@ -13,15 +13,16 @@ _LEFT_OUT = "\n… output from while no notebook was attached is left out …\n"
 class Backlog:
     """A queue in a temporary file. Replies and logged values are never dropped from it.
 
-    The notebook takes messages only in order, and says once a second how far it is. If it has not
-    moved on, or is a new notebook that is further back, the sending starts again from there.
+    The notebook takes messages only in order, and says once a second how far it is. If it does not
+    move on, or is a new notebook, the sending starts again from there.
     """
 
     def __init__(self) -> None:
         self._table = sqlite3.connect("", isolation_level=None)
         self._table.execute("PRAGMA journal_mode = OFF")
         self._table.execute("CREATE TABLE m (number INTEGER PRIMARY KEY, weight, pickled)")
-        self._count = self._sent = self._received = self._output_bytes = 0
+        self._count = self._sent = self._stalls = self._output_bytes = 0
+        self._received = Received(0, 0)
 
     def append(self, pickled: bytes) -> None:
         kinds = (Text, Display, WidgetMessage)
@@ -49,9 +50,14 @@ class Backlog:
         self._sent = message.number
 
     def acknowledge(self, received: Received) -> None:
-        if received.number <= self._received or received.number > self._sent:
+        is_new = received.notebook != self._received.notebook
+        stalled = received.number == self._received.number < self._sent and not is_new
+        self._stalls = self._stalls + 1 if stalled else 0
+        # Less and less often, since a slow link may still be carrying a large message.
+        is_due = self._stalls > 1 and self._stalls.bit_count() == 1
+        if is_new or is_due or received.number > self._sent:
             self._sent = received.number
-        self._received = received.number
+        self._received = received
         self._delete("number <= ?", received.saved)
 
     def _drop_output(self) -> None:

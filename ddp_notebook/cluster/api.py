@@ -111,7 +111,8 @@ def current() -> "Cluster":
         return running
     if DEVICE_VARIABLE in os.environ:
         raise ClusterError("current() is for the notebook, and this is a rank. Use a %%local cell.")
-    raise ClusterError(_current._last.rpc.closed if _current else NOT_RUNNING)  # noqa: SLF001
+    why = _current._last.rpc.closed if _current else ""  # noqa: SLF001
+    raise ClusterError(why or "\n".join([NOT_RUNNING, *kept.others_note()]))
 
 
 def _running() -> "Cluster | None":
@@ -138,7 +139,9 @@ def current_session() -> Session:
 
 
 class Cluster:
-    """Running ranks. Get one from `start` or `current`. Leaving its `with` block stops them.
+    """Running ranks. Get one from `start`, `attach` or `current`.
+
+    Leaving its `with` block stops them, unless they are kept. Those are left running.
 
     Ranks are given as a number, a list, or text such as "0,2-3"; None means all. Every method
     raises ValueError for a bad argument, and RuntimeError if the ranks are stopped or cannot do it
@@ -163,7 +166,13 @@ class Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        global _current
+        if not self.plan.settings.keep:
+            self.stop()
+        elif _current is self and os.getpid() == self._owner:
+            self._last.workers.detach("The kept ranks were left running. Join them with attach().")
+            self._last.cells.join()
+            _current = None
 
     def __repr__(self) -> str:
         return f"<Cluster: {self.plan.headline if _running() is self else 'stopped'}>"
@@ -384,7 +393,7 @@ class Cluster:
 
     @property
     def _session(self) -> Session:
-        if _current is not self:
+        if _current is not self and not self.plan.settings.keep:
             raise ClusterError("These ranks were stopped. Start new ones with %ddp start.")
         if why := self._last.rpc.closed:
             raise ClusterError(why)

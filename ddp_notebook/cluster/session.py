@@ -89,6 +89,8 @@ class Session:
                 notes = sorted(set().union(*missing.results().values()))
             plan = replace(plan, notes=(*plan.notes, *notes))
             session = cls(plan, workers, follower, Runner(plan, workers, follower))
+            if workers.kept:  # first, so that no ranks are kept which cannot be found
+                session._write(workers.kept)
             for host in workers.nodes if settings.keep else ():
                 workers.hosts.keep(host, settings.keep or 0)
             workers.rpc.save_state = session.save
@@ -110,10 +112,15 @@ class Session:
 
     def save(self) -> None:
         """If the ranks are kept, put on disk all that another notebook would need to attach."""
+        with self.rpc.transcripts.lock:
+            if (record := self.workers.kept) and not (self.rpc.closed or self._in_pause):
+                sequel = "If this kernel ends now, %ddp attach may not find the running cell."
+                with logs.contained(f"save to {record.path}", sequel, ours=False):
+                    self._write(record)
+
+    def _write(self, record: kept.Kept) -> None:
         workers, rpc = self.workers, self.rpc
         with rpc.transcripts.lock:
-            if not workers.kept or rpc.closed or self._in_pause:
-                return
             state = SavedState(
                 workers.hosts.groups,
                 workers.nodes,
@@ -128,9 +135,7 @@ class Session:
                 self.cells.profile,
                 self.journal,
             )
-            sequel = "If this kernel ends now, %ddp attach may not find the running cell."
-            with logs.contained(f"save to {workers.kept.path}", sequel, ours=False):
-                saved_state.save(workers.kept, self.plan, workers, state)
+            saved_state.save(record, self.plan, workers, state)
 
     def stop(self) -> None:
         self.rpc.closed = self.rpc.closed or "The ranks were stopped."
@@ -160,12 +165,14 @@ class Session:
                 runner = self._in_pause = Runner(self.plan, self.workers, follower, idle)
                 try:
                     step = max(each.step for each in pause.ranks.values())
+                    pause.job.evidence.steered_at = step
                     print(f"After step {step:,} of {pause.label}:", flush=True)
                     yield runner
                 finally:
                     self._in_pause = None
                     if runner.left_broken:
                         pause.job.stop_without_group()
+                    self.save()  # or an attach would take this output for the run's
                 return
         self.cells.wait_for_turn()
         yield self.runner

@@ -63,6 +63,8 @@ _BY_STAGE = {
     "read it on one rank alone, make the loader with pad=False.",
     "gather": "Every rank must call the loader's gather, and all get the results. Take it out of "
     "the if, or leave out --ranks.",
+    "checkpoint": "Every rank must call save and load, since each has a part. Take the call out of "
+    "the if, or leave out --ranks.",
 }
 _NAME_ERROR = re.compile(r"name '(\w+)' is not defined")
 
@@ -90,6 +92,10 @@ def of(evidence: Evidence, kind: str, notebook_names: Collection[str]) -> tuple[
             found.append(
                 "Under --rank0-first the ranks take turns, so put collectives in another cell."
             )
+    if evidence.steered_at is not None and kind in ("raised", "deadlock"):
+        found.append(
+            f"A --now cell may have changed the run, last after step {evidence.steered_at:,}."
+        )
     for rank, code in evidence.deaths.items():
         if "op.preamble.length" in evidence.output.get(rank, ""):
             found.append("Gloo ends a rank that is sent more than it expects. Compare the shapes.")

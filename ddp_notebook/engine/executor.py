@@ -10,7 +10,7 @@ import re
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,6 +37,7 @@ from ddp_notebook.engine.state.samples import SampleTaker
 from ddp_notebook.engine.state.summarizing import Summarizer, unreduced_parameters
 from ddp_notebook.engine.state.variables import Variables
 from ddp_notebook.engine.steering.preserving import preserved
+from ddp_notebook.engine.steering.rejoining import rejoin
 from ddp_notebook.logs import marking_bugs, observing
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.jobs import CatchUp, Failure, Outcome
@@ -72,6 +73,7 @@ class Executor:
     _sharded: ShardedModels
     _threads: TrainingThreads
     _faulted = _running = _paused = unfinished_backward = False
+    _broken_in_pause = ""
     _error: BaseException | None = None
     last_error: BaseException | None = None
 
@@ -131,12 +133,11 @@ class Executor:
             self._rollback.begin_job()
 
     @contextlib.contextmanager
-    def suspended(self, token: int) -> Iterator[None]:
+    def suspended(self, token: int, step: int) -> Iterator[None]:
         """Put the running job aside, and tell the notebook. Other jobs may run in the block."""
         if self._group.on_device:
             self._await_device()
         scalars.recorder.flush()
-        step = max(self._progress.steps.values(), default=0)
         with (
             attributes_kept(self, "_began_ns", "_running", "_paused", "unfinished_backward"),
             self._progress.job_kept(),
@@ -147,8 +148,14 @@ class Executor:
             nanny.send(Paused(token, step, self._observer.at_rest(broken="")))
             yield
             self._sharded.reshard()
+            self._release_frames()  # the run needs the memory that a failed cell's frames hold
+            self._broken_in_pause = self._broken()
         if self._rollback and not self._rollback.at_risk:
             self._rollback.begin_job()
+
+    def rejoin(self, token: int, ranks: Sequence[int]) -> None:
+        own = Snapshot(self._tracker.issued(), broken=self._broken_in_pause)
+        rejoin(self._tracker, own, self._interrupts.at_boundary, token, ranks)
 
     def work_snapshot(self) -> Snapshot | None:
         """A snapshot, unless neither a job nor a training thread is running."""
@@ -242,7 +249,7 @@ class Executor:
             by_torch = self._faulted and nccl_aborts_by_itself()
             self._rollback.close(trusted=in_time and not by_torch)
             if self._rollback.at_risk:  # its values that are not read yet will be garbage
-                scalars.recorder.reset()
+                scalars.recorder.discard()
         self._group.abort()
 
     def leave(self) -> LeftGroups:

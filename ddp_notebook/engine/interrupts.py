@@ -62,6 +62,8 @@ class Interrupts:
         self._job: int | None = None
         self._task: asyncio.Task[Any] | None = None
         self._heard: dict[int, int] = {}  # how many Interrupts the latest jobs have had
+        self._paused_job: int | None = None  # beneath the running one
+        self._paused_and_stopped: int | None = None
         self._released: int | None = None
         self._freed: int | None = None  # the released job, if this rank was a waiter in it
         self._handled = 0
@@ -85,7 +87,7 @@ class Interrupts:
         """
         self.listen()
         self._last_boundary = -math.inf
-        outer = self._job, self._task
+        outer, self._paused_job = (self._job, self._task), self._job
         self._job, self._task = job, asyncio.current_task()
         if self._order:  # it has overtaken its job
             self._signal_delays.put(0)
@@ -95,6 +97,18 @@ class Interrupts:
             self._job, self._task = outer
             if self._order and self._job != self._order.job <= job:
                 self._order = None
+            self._paused_job = None
+            if (stopped := self._paused_and_stopped) is not None:
+                self._order = _Order(stopped, KeyboardInterrupt, 0, 0)
+                self._paused_and_stopped = None
+
+    def _innermost(self, job: int) -> int:
+        """The job itself, or the one that runs in its pause. That is stopped first, and then it."""
+        if job != self._paused_job or self._job is None:
+            return job
+        self._paused_and_stopped = job
+        self._heard.setdefault(job, 0)
+        return self._job
 
     def listen(self) -> None:
         signal.signal(_SIGNAL, self._on_signal)
@@ -108,7 +122,7 @@ class Interrupts:
             training = times == 1 and now - self._last_boundary < 2 * _BOUNDARY_SECONDS
             not_before = now + (_BOUNDARY_SECONDS if training else 0)
             careful_until = now + (_CRITICAL_SECONDS if times == 1 else _BOUNDARY_SECONDS)
-            self._order = _Order(job, KeyboardInterrupt, not_before, careful_until)
+            self._order = _Order(self._innermost(job), KeyboardInterrupt, not_before, careful_until)
             self._signal_delays.put(0)
 
     def release(self, job: int, *, waiter: bool) -> None:
@@ -116,6 +130,7 @@ class Interrupts:
 
         Any other rank works on, until its next collective, DDP forward or optimizer step.
         """
+        job = self._innermost(job)
         if job != self._job or job == (self._freed if waiter else self._released):
             return
         self._released = job

@@ -73,7 +73,9 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         return channel.call(server.handlers, request)
 
     # Before the hooks that count a forward, since other jobs may run within these two.
-    pausing = Pausing(interrupts, lambda token: executor.suspended(token), handle)
+    pausing = Pausing(
+        interrupts, lambda *a: executor.suspended(*a), lambda *a: executor.rejoin(*a), handle
+    )
     errands, threads = Errands(interrupts), TrainingThreads()
     watching.before_forward.append(errands.run_waiting)
     server.on_disconnect = pausing.resume

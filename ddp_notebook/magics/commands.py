@@ -225,7 +225,7 @@ class Commands:
         """Run this cell on the ranks, starting them if need be.
 
         Every rank has rank, local_rank, world_size, device, torch, dist and ddp_notebook defined.
-        ddp_notebook has wrap, unwrap, loader, log, check and tune for the training loop.
+        ddp_notebook has wrap, unwrap, loader, log, save, load, check and tune for training.
         """
         __tracebackhide__ = True
         # A typo should not cost a start.

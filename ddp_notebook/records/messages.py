@@ -69,6 +69,7 @@ class Received:
 
     number: int
     saved: int
+    notebook: int = 0  # differs from that of any earlier notebook
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ class Paused:
     """A rank has paused its job between two optimizer steps, as `pause_at` has asked."""
 
     token: int
-    step: int  # how often its busiest optimizer has stepped in the job
+    step: int  # counted from the job's start
     snapshot: Snapshot
 
 

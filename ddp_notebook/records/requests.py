@@ -91,7 +91,7 @@ def steps_done(job: int) -> int:
 
 
 @request("side")
-def pause_at(token: int, job: int, step: int) -> bool:
+def pause_at(token: int, job: int, step: int, ranks: Sequence[int]) -> bool:
     """Have a job pause after this step, and send `Paused`. False if it is too late for that."""
 
 

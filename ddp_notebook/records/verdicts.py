@@ -46,6 +46,7 @@ class Evidence:
     is_cell: bool = False  # and not one of our own jobs, or the time between two
     trained: set[int] = field(default_factory=set)  # the ranks that trained in the job
     unsynced: Unsynced | None = None
+    steered_at: int | None = None  # the step after which it was last paused
 
     @property
     def troubled(self) -> bool:

@@ -15,8 +15,7 @@ def states(device: torch.device | None = None) -> dict[str, Any]:
     """The states of Python's, NumPy's and torch's generators, and of that of a device."""
     found: dict[str, Any] = {"python": random.getstate(), "torch": torch.get_rng_state()}
     if numpy := sys.modules.get("numpy"):
-        name, keys, *rest = numpy.random.get_state()
-        found["numpy"] = name, torch.tensor(keys, device="cpu"), *rest
+        found["numpy"] = numpy.random.get_state()
     if device and device.type != "cpu":
         found[device.type] = torch.get_device_module(device).get_rng_state(device)
     return found
@@ -26,8 +25,7 @@ def set_states(saved: States, device: torch.device | None = None) -> None:
     random.setstate(saved["python"])
     torch.set_rng_state(saved["torch"])
     if "numpy" in saved and (numpy := sys.modules.get("numpy")):
-        name, keys, *rest = saved["numpy"]
-        numpy.random.set_state((name, keys.numpy(), *rest))
+        numpy.random.set_state(saved["numpy"])
     if device and device.type in saved:
         torch.get_device_module(device).set_rng_state(saved[device.type], device)
 

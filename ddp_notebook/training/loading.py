@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, Sampler, default_collate, default_convert
 
 from ddp_notebook._compat.patching import attributes_kept
-from ddp_notebook.training import gathering, process, sharing, streams
+from ddp_notebook.training import gathering, process, resuming, sharing, streams
 from ddp_notebook.training.epochs import EpochCounter
 from ddp_notebook.training.passes import Counted, Pass
 from ddp_notebook.training.samplers import SamplerShare
@@ -43,7 +43,7 @@ class ShardSampler(EpochCounter, Sampler[int]):
             generator = torch.Generator().manual_seed(self.seed + self.epoch)
             order = torch.randperm(n, generator=generator, device="cpu").tolist()
         rank, world_size = dist.get_rank(), dist.get_world_size()
-        for position in range(rank, len(self) * world_size, world_size):
+        for position in range(rank, len(self) * world_size, world_size)[record.skipped_draws :]:
             record.note(order[position] if position < n else None)
             yield order[position % n]
 
@@ -56,6 +56,7 @@ class ShardedLoader(DataLoader[Any]):
     """A DataLoader whose every pass is the next epoch."""
 
     _last_pass: Pass | None = None
+    _loaded: resuming.Position | None = None  # from a checkpoint, for the next pass
 
     def set_epoch(self, epoch: int) -> None:
         """Use this `epoch`'s order for the next pass, and count on from it: `set_epoch(3)`."""
@@ -87,8 +88,14 @@ class ShardedLoader(DataLoader[Any]):
         # Frameworks rebuild a loader's class round a sampler of their own.
         if not isinstance(sampler, ShardSampler | SamplerShare):
             return super().__iter__()
-        record = self._last_pass = sampler.begin()
-        return Counted(super().__iter__(), record)
+        record = sampler.begin()
+        return Counted(self._begin(record, sampler.epoch)(), record)
+
+    def _begin(self, record: Pass, epoch: int) -> Callable[[], Iterator[Any]]:
+        """Make this the last pass. Returns the function that starts DataLoader's iterator."""
+        start = resuming.Start(self, record, epoch, self._loaded, self._last_pass)
+        self._last_pass, self._loaded = record, start.for_next_pass
+        return start
 
 
 class StreamLoader(ShardedLoader):
@@ -101,19 +108,33 @@ class StreamLoader(ShardedLoader):
     def __iter__(self) -> Any:
         self.counter.advance(self.dataset.with_epochs)
         self.dataset.begin(self.counter.epoch, persistent_workers=self.persistent_workers)
-        self._last_pass = Pass(bounded=True)
-
-        def begin() -> Iterator[streams.Batch]:
-            return DataLoader.__iter__(self)
-
+        begin = self._begin(record := Pass(bounded=True), self.counter.epoch)
         together = self.pad and dist.get_world_size() > 1
         batches = streams.in_step(begin, shortest=self.drop_last) if together else begin()
-        return streams.recorded(batches, self._last_pass)
+        return streams.recorded(resuming.read_past(batches, record.skipped_batches), record)
 
 
 def last_pass_kept(batches: ShardedLoader) -> AbstractContextManager[None]:
     """After the block, the loader's last pass is again the one that it was before."""
-    return attributes_kept(batches, "_last_pass")
+    return attributes_kept(batches, "_last_pass", "_loaded")
+
+
+def position_of(batches: ShardedLoader) -> resuming.Position:
+    """Where a loader is, for a checkpoint."""
+    counter, record, loaded = counter_of(batches), batches._last_pass, batches._loaded  # noqa: SLF001
+    assert counter is not None
+    return resuming.position(batches, counter, record, loaded)
+
+
+def resume_at(batches: ShardedLoader, saved: resuming.Position) -> None:
+    """Have a loader's next pass go on from a checkpoint."""
+    counter = counter_of(batches)
+    assert counter is not None
+    counter.seed = saved["seed"]
+    counter.set_epoch(saved["next_epoch"] if saved["batches"] is None else saved["epoch"])
+    if batches.generator is not None and saved["generator"] is not None:
+        batches.generator.set_state(saved["generator"])
+    vars(batches).update(_last_pass=None, _loaded=saved)
 
 
 def counter_of(batches: ShardedLoader) -> EpochCounter | None:

@@ -1,7 +1,7 @@
 """Records which samples a pass over a loader has given this rank, for `gather`."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 MOST_SAMPLES = 1 << 22  # that are recorded of a pass with no known end
 
@@ -16,6 +16,11 @@ class Pass:
     def __init__(self, *, bounded: bool = False) -> None:
         self.keys: list[Any] = []
         self.batches = 0
+        self.finished = False
+        # What a resumed pass leaves out, as its sampler's draws and as batches.
+        self.skipped_draws = self.skipped_batches = 0
+        self.base_seed: int | None = None  # of its workers
+        self.worker_states: dict[int, bytes] = {}  # their generators, after the batches taken
         self._room = MOST_SAMPLES if bounded else float("inf")
 
     def __reduce__(self) -> Any:
@@ -29,6 +34,14 @@ class Pass:
         self._room -= len(key) if type(key) is list else 1
         if not self.too_long:
             self.keys.append(key)
+
+
+class FromWorker(NamedTuple):
+    """A batch, with the pickled state in which it left its worker's random generators."""
+
+    batch: Any
+    worker: int
+    states: bytes
 
 
 before_batch: list[Callable[[Pass], None]] = []  # called as the user asks for a pass's next batch
@@ -50,7 +63,13 @@ class Counted:
 
     def __next__(self) -> Any:
         announce_batch(self._record)
-        batch = next(self._batches)
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self._record.finished = True
+            raise
+        if type(batch) is FromWorker:
+            batch, worker, self._record.worker_states[worker] = batch
         self._record.batches += 1
         return batch
 

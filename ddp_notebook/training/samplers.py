@@ -55,7 +55,8 @@ class SamplerShare(EpochCounter, Sampler[Any]):
         self._warn_if_ranks_differ(first := next(chunks, []))
         draws = itertools.chain(first, itertools.chain.from_iterable(chunks))
         rank, world_size = dist.get_rank(), dist.get_world_size()
-        for position, draw in sharing.share(draws, rank, world_size, pad=self._pad):
+        own = sharing.share(draws, rank, world_size, pad=self._pad)
+        for position, draw in itertools.islice(own, record.skipped_draws, None):
             padding = [None] * len(draw) if type(draw) is list else None
             record.note(padding if position is None else draw)
             yield draw

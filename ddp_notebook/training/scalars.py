@@ -56,6 +56,11 @@ class Recorder:
                 run: dict(steps) for run, steps in (runs or {}).items()
             }
 
+    def discard(self) -> None:
+        """Drop what has not been sent, and go on counting."""
+        with self._adding:
+            self._entries, self._next = [], dict(self._next)
+
     def add(self, run: str | None, step: int | None, values: dict[str, tuple[Any, Any]]) -> None:
         with self._adding:
             if self.sink and run and run not in self._next and len(self._next) >= _RUNS:

@@ -140,6 +140,7 @@ def recorded(batches: Iterator[Batch], record: Pass) -> Iterator[Any]:
         record.batches += 1
         yield batch
         announce_batch(record)
+    record.finished = True
 
 
 def in_step(begin: Callable[[], Iterator[Batch]], *, shortest: bool) -> Iterator[Batch]:

@@ -68,12 +68,17 @@ class Watched:
 
     def note_layout(self) -> None:
         """Have new reducers keep the present buckets, if a hook may have state for each."""
-        ddp = self.ddp
-        if torch_ddp.hook_state(ddp) is not None and torch_ddp.has_rebuilt_buckets(ddp):
+        if torch_ddp.hook_state(self.ddp) is not None:
+            self.layout = self.rebuilt_layout() or self.layout
+
+    def rebuilt_layout(self) -> list[list[int]] | None:
+        """The positions of each bucket's parameters, once the reducer has rebuilt its buckets."""
+        if torch_ddp.has_rebuilt_buckets(self.ddp):
             positions = {id(p): position for position, p in enumerate(self.parameters)}
             with contextlib.suppress(KeyError, RuntimeError):
-                buckets = torch_ddp.reducer_buckets(ddp, self.parameters)
-                self.layout = [[positions[id(p)] for p in bucket] for bucket in buckets]
+                buckets = torch_ddp.reducer_buckets(self.ddp, self.parameters)
+                return [[positions[id(p)] for p in bucket] for bucket in buckets]
+        return None
 
     def changes(self) -> dict[str, str]:
         return self.wrapped.changes(self.ddp, self.parameters)
@@ -111,6 +116,19 @@ def live() -> list[Watched]:
 def of(ddp: DistributedDataParallel | None) -> Watched | None:
     """The record of exactly this wrapper."""
     return None if ddp is None else _watched.get(ddp)
+
+
+def of_any(ddp: DistributedDataParallel) -> Watched:
+    """As `of`, with a passing record for a wrapper that was made before `install`."""
+    if watched := _watched.get(ddp):
+        return watched
+    arguments = torch_ddp.reducer_arguments(ddp)
+    return Watched(weakref.ref(ddp), arguments, WrappedParameters.of(ddp, arguments[0]))
+
+
+def everything() -> list[Watched]:
+    """The wrappers that are still in memory, replaced ones included."""
+    return list(_watched.values())
 
 
 def active_capture() -> Capture | None:

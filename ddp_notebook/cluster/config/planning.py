@@ -8,7 +8,7 @@ from ddp_notebook.cluster.config.placement import place
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.launch import Hardware, Machine, Placement, Settings
 from ddp_notebook.reports.status import headline
-from ddp_notebook.views.words import count
+from ddp_notebook.views.words import count, duration
 
 # A cell has no limit unless it is given one, so a peer may keep the others waiting for days.
 _COLLECTIVE_SECONDS = 7 * 24 * 3600.0
@@ -54,8 +54,10 @@ class Plan:
         own = replace(self.settings, n=len(devices), device=kind, backend=backend, nccl_errors=mode)
         for name, value in vars(asked).items():
             if value and value != getattr(own, name):
+                pair = getattr(own, name), value
+                had, wanted = (duration(v) if name == "keep" and v else repr(v) for v in pair)
                 raise ArgumentError(
-                    f"Ranks are running with {name}={getattr(own, name)!r}, not {value!r}. To "
+                    f"Ranks are running with {name}={had}, not {wanted}. To "
                     "change that use %ddp restart with the same flags; the ranks' variables will "
                     "be lost."
                 )

@@ -33,14 +33,15 @@ class Prompter:
         elif not waiting or (holder in busy and began < until and not stopped):
             return 0.0
         rank = min(waiting)
-        prompt = self._workers.prompts.pop(rank)
+        if (prompt := self._workers.prompts.get(rank)) is None:  # another thread has refused it
+            return 0.0
         try:
             refused = Answer(prompt.id, refusal="The cell was stopped.")
             answer = refused if stopped else self._ask(rank, prompt)
         except KeyboardInterrupt:
-            interrupts.count += 1
-            self._workers.prompts.setdefault(rank, prompt)  # to be refused once it has been stopped
+            interrupts.count += 1  # the prompt stays, to be refused once the cell has been stopped
         else:
+            self._workers.prompts.pop(rank, None)
             self._workers.rpc.call_side([rank], requests.answer(answer))
         self._turn = rank, time.monotonic() + _TURN_SECONDS
         return time.monotonic() - began

@@ -55,6 +55,7 @@ def paused(rpc: RpcClient, cells: Cells) -> Iterator[Pause | None]:
                 for worker in workers:
                     stack.callback(vars(worker).update, in_pause=False, last_call=worker.last_call)
                     worker.in_pause, worker.last_call = True, None
+                rpc.call_main(job.evidence.chosen, requests.ping())  # so each knows of the others
             request.granted = True
         if request.granted:
             yield Pause(run.label, job, answers)
@@ -97,7 +98,7 @@ class _Request:
         while True:
             done = self._answers(rpc.call_side(self._ranks, requests.steps_done(self._id)))
             self._token, step = rpc.new_id(), max(done) + lead
-            order = requests.pause_at(self._token, self._id, step)
+            order = requests.pause_at(self._token, self._id, step, self._ranks)
             in_time = self._answers(rpc.call_side(self._ranks, order))
             if all(in_time):
                 return

@@ -51,6 +51,7 @@ class Supervisor:
 
     def poll_afresh(self) -> None:
         """Forget the earlier polls, as is due after a time in which nobody called `step`."""
+        self.job.began = min(self.job.began, time.monotonic())  # a reboot sets that clock back
         self._poller = SnapshotPoller(self._rpc, first_after=_POLL_SECONDS)
         self._interrupts, self._interrupted_at = Calls[None](self._rpc), math.inf
 

@@ -1,6 +1,7 @@
 """Connects this notebook to kept ranks, and takes in what they have sent since the last save."""
 
 import math
+import pickle
 import socket
 import time
 
@@ -35,7 +36,7 @@ def attach(
         workers = WorkerGroup(plan.settings, kept, kept.connection)
     except BaseException as error:
         kept.release()
-        if isinstance(error, OSError | zmq.ZMQError):
+        if isinstance(error, OSError | zmq.ZMQError | EOFError | pickle.UnpicklingError):
             raise ClusterError(_cannot_connect(kept, error)) from None
         raise
     try:
@@ -71,8 +72,8 @@ def _require_fit(kept: Kept) -> None:
 
 
 def _cannot_connect(kept: Kept, error: Exception) -> str:
-    if not (endpoint := kept.connection.endpoint) or getattr(error, "filename", None):
-        return f"{kept.name} cannot be attached to: {error}"
+    if not ((endpoint := kept.connection.endpoint) and isinstance(error, OSError | zmq.ZMQError)):
+        return f"{kept.name} cannot be attached to, with what is in {kept.path}: {error!r}"
     return (
         f"The ranks of {kept.name} look for the notebook at {endpoint[0]}, where this kernel "
         f"cannot listen: {error}. Attach once this machine has that address again."

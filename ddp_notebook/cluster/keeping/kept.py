@@ -114,6 +114,7 @@ class Kept:
         away = "" if own.machine == socket.gethostname() else f", started from {own.machine}"
         hosts = f" on {listed(own.hosts)}" if own.hosts else ""
         state = f"attached to process {own.notebook_pid}" if self.attached else "not attached"
+        state += f"; {own.last_cell} when last seen" * own.last_cell.endswith(" running")
         how = f"kept{hosts} for {duration(own.keep_seconds)}{away}"
         return f"{own.name}: {own.headline}; {how}; {state}"
 
@@ -146,8 +147,8 @@ class Kept:
                     self._wanted.touch()
                 elif waited > (_BUSY_SECONDS if (self.path / "visit").exists() else 0.5):
                     raise ClusterError(
-                        f"{self.name} is attached to another kernel, process {pid}. To take the "
-                        f"ranks from it, run:\n    {how}"
+                        f"{self.name} is attached to another kernel, process {pid}. To go ahead "
+                        f"all the same, run:\n    {how}"
                     )
                 time.sleep(0.05)
         finally:
@@ -209,7 +210,10 @@ def everything() -> list[Kept]:
 def others_note() -> list[str]:
     """A note that names the kept ranks which this process does not have, or no note."""
     lines = [f"  {each.summary()}" for each in everything() if not each.is_ours]
-    advice = "Join them with %ddp attach NAME, or end them with: python -m ddp_notebook stop NAME"
+    advice = (
+        "%ddp attach NAME joins them, once %ddp stop has ended any ranks of this kernel's. To end "
+        "them instead: python -m ddp_notebook stop NAME"
+    )
     return ["\n".join(["These kept ranks hold their devices:", *lines, advice])] * bool(lines)
 
 

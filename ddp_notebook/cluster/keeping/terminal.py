@@ -50,7 +50,8 @@ def stop(kept: Kept, *, force: bool) -> str:
                 for identity in list(heard):
                     transport.send(identity, Quit())
                 _until(lambda: all(isinstance(m, Quit) for m in heard.values()), _STOP_SECONDS)
-            doubt = _unanswered(kept, len(heard)) if len(heard) < len(own.hosts) else ""
+            ends = sum(isinstance(each, Quit) for each in heard.values())
+            doubt = _unanswered(kept, ends) if ends < len(own.hosts) else ""
         elif own.machine != socket.gethostname():
             doubt = f"{own.name} is on {own.machine}, so stop it there."
         else:

@@ -33,6 +33,7 @@ class Host:
     gone: set[str] = field(default_factory=set)  # the names of nannies that have ended
     silence: int = 0  # seconds since its last message
     given_up: bool = False
+    ended: bool = False  # it is kept, and known to have ended rather than merely lost
     out_of_reach: bool = False  # it is kept, and no host answers: the break is at our end
 
     @property
@@ -129,7 +130,7 @@ class Hosts:
         if host := group.arrived.get(int(index)):
             host.silence = 0
             if isinstance(message, Quit):
-                host.given_up = True
+                host.given_up = host.ended = True
             elif host.given_up:
                 self.send(host, Quit())  # it is back, but its ranks have been declared dead
             elif isinstance(message, Loaded):
@@ -153,7 +154,7 @@ class Hosts:
         for host in (each for each in living if each.group.kept):
             self.send(host, Heartbeat())
             if self._kept and not host.group.remote:
-                host.given_up |= not self._kept.agent_lives
+                host.given_up = host.ended = host.ended or not self._kept.agent_lives
 
     def close(self) -> bool:
         """End every agent, and with it all that it has started. False if a kept one may live on."""
@@ -171,7 +172,7 @@ class Hosts:
                 launch.terminate()
         for _, launch in launches:
             launch.stop()
-        return all(host.given_up for host in kept)
+        return all(host.ended for host in kept)
 
     def all(self) -> list[Host]:
         return [h for group in list(self.groups.values()) for h in list(group.arrived.values())]

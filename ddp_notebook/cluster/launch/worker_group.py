@@ -4,6 +4,7 @@ import functools
 import logging
 import shutil
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -65,6 +66,7 @@ class WorkerGroup:
         self.prompts: dict[int, Prompt] = {}  # by rank, the `input()` calls that await an answer
         self.nodes: list[Host] = []  # the hosts that have ranks, in rank order
         self._closed = self._controller_reported = False
+        self._began_ns = time.time_ns()
         self._closing = threading.Lock()
         self._relay = WidgetRelay()
         self._by_identity: dict[str, Worker] = {}
@@ -145,6 +147,12 @@ class WorkerGroup:
                 shutil.rmtree(self.folder, ignore_errors=True)
                 if self.kept:  # ranks that are out of reach must still be listed
                     self.kept.remove() if ended else self.kept.release()
+                if self.kept and not ended:
+                    print(
+                        f"Some hosts did not answer, and may still run ranks. Once they can be "
+                        f"reached, run: python -m ddp_notebook stop {self.kept.name}",
+                        file=sys.stderr,
+                    )
 
     def detach(self, why: str) -> None:
         """Leave kept ranks running, for another process to attach to."""
@@ -165,12 +173,13 @@ class WorkerGroup:
         self.hosts.tick()
         if self.kept:
             for worker in list(self.rpc.workers.values()):
-                progress = Received(worker.received, worker.saved)
+                progress = Received(worker.received, worker.saved, self._began_ns)
                 self.transport.send(channel.nanny_of(worker.name), progress)
             if self.kept.is_wanted and not self.rpc.closed:
                 why = (
-                    f"Another process has taken the ranks that are kept as {self.kept.name}. To "
-                    f"take them back, run:\n    %ddp attach {self.kept.name} --force"
+                    f"Another process has taken the ranks that are kept as {self.kept.name}, "
+                    "to attach to them or to stop them. If %ddp status still lists them, take them "
+                    f"back with:\n    %ddp attach {self.kept.name} --force"
                 )
                 threading.Thread(target=self.detach, args=[why]).start()  # it ends this thread
 

@@ -214,7 +214,7 @@ class OperationTracker:
         skips = 0 if c10d.is_hooked(group) else 2
         with (
             self._not_a_collective(group, skips),
-            self._blocking_call("monitored_barrier", name, ranks),
+            self.blocking_call("monitored_barrier", name, ranks),
         ):
             return original(group, *args, **kwargs)
 
@@ -224,17 +224,17 @@ class OperationTracker:
             self._begin()  # a new default group
         elif self._rank not in ranks:
             return original(*args, **kwargs)
-        with self._blocking_call("new_group", name, ranks or self._world):
+        with self.blocking_call("new_group", name, ranks or self._world):
             return original(*args, **kwargs)
 
     def _split_group(self, original: Any, parent: Any, *args: Any, **kwargs: Any) -> Any:
         if not c10d.is_streamed(parent):  # on NCCL, every rank of the parent takes part
             return original(parent, *args, **kwargs)
-        with self._blocking_call("split_group", *c10d.live_groups().get(parent, ("", ()))):
+        with self.blocking_call("split_group", *c10d.live_groups().get(parent, ("", ()))):
             return original(parent, *args, **kwargs)
 
     @contextlib.contextmanager
-    def _blocking_call(self, kind: str, name: str, ranks: tuple[int, ...]) -> Iterator[None]:
+    def blocking_call(self, kind: str, name: str, ranks: tuple[int, ...]) -> Iterator[None]:
         """Record a blocking call that all of `ranks` must make, on a `Comm` of its own."""
         comm = Comm(f"{kind} {name}", ranks)
         self._blocking_calls[comm] += 1

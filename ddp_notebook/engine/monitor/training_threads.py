@@ -2,15 +2,18 @@
 
 import sys
 import threading
+import time
 import weakref
 from types import CodeType
 
 import torch
 
+from ddp_notebook._compat import torch_frames
 from ddp_notebook.engine.ipython.tracebacks import frames
 from ddp_notebook.engine.monitor.stacks import stack_of
 from ddp_notebook.training import watching
 
+_IDLE_SECONDS = 30.0  # without a forward, after which a thread no longer trains
 _THREADS_AND_POOLS = ("threading", "concurrent.", "multiprocessing.", "ipykernel.")
 
 
@@ -19,16 +22,18 @@ class TrainingThreads:
 
     def __init__(self) -> None:
         self._tasks = weakref.WeakKeyDictionary[threading.Thread, CodeType]()  # what each runs
-        self._outlasted_a_job = False
+        self._outlasted_a_job, self._last_forward = False, 0.0
         watching.before_forward.append(self.before_forward)
 
     @property
     def alive(self) -> bool:
-        """Whether one is still in the function that trains. A pool's thread outlives that."""
-        return any(
-            thread.is_alive() and any(each.code is task for each in stack_of(thread.ident or 0))
-            for thread, task in self._tasks.copy().items()
-        )
+        """Whether one is still in the function that trains, and has not gone idle there."""
+        for thread, task in self._tasks.copy().items():
+            codes = [each.code for each in stack_of(thread.ident or 0)] if thread.is_alive() else []
+            recent = time.monotonic() - self._last_forward < _IDLE_SECONDS
+            if task in codes and (recent or any(map(torch_frames.is_in_a_step, codes))):
+                return True
+        return False
 
     @property
     def overlap_the_job(self) -> bool:
@@ -48,3 +53,5 @@ class TrainingThreads:
                 code for module, code in stack[::-1] if not module.startswith(_THREADS_AND_POOLS)
             )
             self._tasks[thread] = next(tasks)
+        if not own and thread in self._tasks:
+            self._last_forward = time.monotonic()

@@ -15,10 +15,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_notebook._compat import torch_nn
 from ddp_notebook.engine.state import hook_states, states
-from ddp_notebook.engine.state.checksums import Checksum
 from ddp_notebook.engine.state.objects import Found
 from ddp_notebook.logs import observing
 from ddp_notebook.training import watching
+from ddp_notebook.training.checksums import Checksum
 from ddp_notebook.training.watching import Watched
 
 _FOLLOWED_COPIES = 4  # of one model's weights. Further ones are named, and never repaired.

@@ -18,11 +18,11 @@ from ddp_notebook._compat.patching import attributes_kept, never_compile
 from ddp_notebook.engine.distributed.rollback import Rollback
 from ddp_notebook.engine.state import hook_states
 from ddp_notebook.engine.state.baselines import Baselines
-from ddp_notebook.engine.state.checksums import Checksum
 from ddp_notebook.engine.state.objects import TrainingObjects, managed, optimized
 from ddp_notebook.engine.state.relations import Relations
 from ddp_notebook.logs import observing
 from ddp_notebook.training import watching
+from ddp_notebook.training.checksums import Checksum
 from ddp_notebook.training.watching import Watched
 
 

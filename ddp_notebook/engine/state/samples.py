@@ -18,13 +18,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_notebook._compat import c10d, torch_frames, torch_nn
 from ddp_notebook._compat.patching import attributes_kept, never_compile
-from ddp_notebook.engine.state.checksums import Checksum
 from ddp_notebook.engine.state.objects import TrainingObjects, optimized
 from ddp_notebook.engine.state.progress import ProgressTracker
 from ddp_notebook.engine.state.variables import Variables, kind_of
 from ddp_notebook.logs import observing
 from ddp_notebook.records.replicas import Batches, Samples, Unwrapped
 from ddp_notebook.training import cuda_graphs, watching
+from ddp_notebook.training.checksums import Checksum
 from ddp_notebook.training.watching import Watched
 
 _FEWEST_STEPS = 2

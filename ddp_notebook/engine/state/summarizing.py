@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from ddp_notebook._compat import c10d, torch_ddp, torch_nn
 from ddp_notebook.engine.state import hook_states, states
-from ddp_notebook.engine.state.checksums import Checksum
 from ddp_notebook.engine.state.objects import Found, TrainingObjects, managed, optimized
 from ddp_notebook.engine.state.progress import Progress, ProgressTracker, versions
 from ddp_notebook.engine.state.relations import Relations
@@ -18,6 +17,7 @@ from ddp_notebook.engine.state.variables import Variables
 from ddp_notebook.logs import observing
 from ddp_notebook.records.replicas import Part, Replica, StateSummary
 from ddp_notebook.training import watching
+from ddp_notebook.training.checksums import Checksum
 from ddp_notebook.training.watching import Watched
 
 

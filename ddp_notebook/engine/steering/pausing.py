@@ -3,27 +3,37 @@
 Each rank only counts its steps. The notebook picks a number that none has reached, so they agree
 with no collective. The pause comes as the next step begins, after the scheduler, the scaler and
 whatever else the loop does: when it asks our loader for a batch, or else at the model's forward.
+Where several models train in turn, as in a GAN, a step is over once each has been stepped.
 """
 
 import os
 import queue
+import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from ddp_notebook import channel
 from ddp_notebook._compat.patching import graph_break, never_compile
 from ddp_notebook.engine.interrupts import Interrupts, outside_the_cell
 from ddp_notebook.engine.nanny_link import nanny
+from ddp_notebook.engine.steering.iterations import Iteration, Model
 from ddp_notebook.records.errors import ClusterError
+from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.messages import Reply
 from ddp_notebook.records.requests import MainRequest
 from ddp_notebook.training import cuda_graphs, passes, watching
+from ddp_notebook.training.watching import Watched
 
+_WRAPPED_AGAIN = (
+    "A --now cell has wrapped this model again, but the old wrapper's forward had begun, and would "
+    "not average its gradients. The run has stopped between two steps. Run its cell again."
+)
 _NO_AWAIT = "A --now cell cannot await. Put the work in a function that is not async."
 
 
@@ -32,19 +42,26 @@ class _Order:
     token: int
     job: int
     step: int
+    ranks: Sequence[int]
     requests: queue.SimpleQueue[MainRequest[Any] | None] = field(default_factory=queue.SimpleQueue)
     last_id: int = -1
 
 
 class Pausing:
-    """The step count and the pause. `suspend(token)` puts the job aside, and tells the notebook."""
+    """The step count and the pause.
+
+    `suspend(token, step)` puts the job aside, and tells the notebook. `rejoin(token, ranks)` raises
+    unless all the ranks can go on.
+    """
 
     def __init__(
         self,
         interrupts: Interrupts,
-        suspend: Callable[[int], AbstractContextManager[None]],
+        suspend: Callable[[int, int], AbstractContextManager[None]],
+        rejoin: Callable[[int, Sequence[int]], None],
         handle: Callable[[MainRequest[Any]], Any],
     ) -> None:
+        self._rejoin = rejoin
         self._interrupts, self._suspend, self._handle = interrupts, suspend, handle
         self._main, self._pid = threading.main_thread().ident, os.getpid()
         self._order: _Order | None = None
@@ -55,17 +72,18 @@ class Pausing:
 
     def begin_job(self, job: int) -> None:
         self._steps, self._job = 0, job
-        self._between_steps = self._has_model = self._in_step = False
+        self._between_steps = False
+        self._iteration = Iteration()
         self._last_pass: passes.Pass | None = None
         self._training_pass: passes.Pass | None = None
 
     def steps_done(self, job: int) -> int:
         return self._steps if job == self._job else 0
 
-    def pause_at(self, token: int, job: int, step: int) -> bool:
+    def pause_at(self, token: int, job: int, step: int, ranks: Sequence[int]) -> bool:
         if not (self._order and self._order.token == token):  # a kept rank may be asked twice
             self.resume()
-            self._order = _Order(token, job, step)
+            self._order = _Order(token, job, step, ranks)
         return (
             self.steps_done(job) < step
         )  # read after the order is in place, so it cannot be missed
@@ -83,10 +101,11 @@ class Pausing:
         if order:
             order.requests.put(None)
 
-    def before_forward(self, _: object) -> None:
+    def before_forward(self, model: Model) -> None:
         if self._is_the_job() and torch.is_grad_enabled():
-            self._at_boundary()
-            self._has_model = self._in_step = True
+            if self._at_boundary() and isinstance(model, Watched) and _was_wrapped_again(model):
+                raise RuntimeError(_WRAPPED_AGAIN)
+            self._iteration.note_forward(model)
             self._training_pass = self._last_pass
 
     @graph_break
@@ -97,39 +116,53 @@ class Pausing:
                 self._at_boundary()
 
     @never_compile
-    def after_step(self, *_: object) -> None:
+    def after_step(self, optimizer: Optimizer, *_: object) -> None:
         """A hook for all optimizers. Register it last, so that the others have counted the step."""
-        # A step counts once for each DDP or FSDP forward, since one rank alone may make others.
-        counts = self._in_step or not self._has_model
-        if counts and not torch.compiler.is_compiling() and self._is_the_job():
+        if torch.compiler.is_compiling() or not self._is_the_job():
+            return
+        if self._iteration.ends_with(optimizer):
             self._steps += 1
-            self._between_steps, self._in_step = True, False
-            if not self._has_model:
+            self._between_steps = True
+            if not self._iteration.has_models:
                 self._at_boundary()
 
     def _is_the_job(self) -> bool:
         return threading.get_ident() == self._main and not self.paused
 
-    def _at_boundary(self) -> None:
+    def _at_boundary(self) -> bool:
+        """Pause if that was asked for, and return whether it was."""
         order, first, self._between_steps = self._order, self._between_steps, False
         if not (order and first and (order.job, order.step) == (self._job, self._steps)):
-            return
+            return False
         if os.getpid() != self._pid or cuda_graphs.capturing():
-            return
+            return False
         self.paused = True
         try:
-            with self._suspend(order.token):
+            with self._suspend(order.token, order.step):
                 outside_the_cell(lambda: self._serve(order))
         finally:
             self.paused = False
         self._interrupts.check()  # the notebook stops a job whose group it could not repair
+        if order.last_id >= 0:  # then every rank has paused, and has been sent a request
+            self._rejoin(order.token, order.ranks)
+        return True
 
     def _serve(self, order: _Order) -> None:
         while request := order.requests.get():
             try:
-                nanny.send(Reply(request.id, _completed(self._handle(request))))
+                value = _completed(self._handle(request))
+                if self._order is not order and isinstance(value, Outcome) and value.failure:
+                    lost = "A --now cell failed after its kernel had gone:"
+                    print(lost, value.failure.traceback, sep="\n", file=sys.stderr)
+                nanny.send(Reply(request.id, value))
             except BaseException as error:
                 nanny.send(channel.failed(request.id, error))
+
+
+def _was_wrapped_again(model: Watched) -> bool:
+    own = set(map(id, model.parameters))
+    later = (each for each in watching.live() if each.made > model.made and not each.forwards)
+    return model.replaced or any(not own.isdisjoint(map(id, each.parameters)) for each in later)
 
 
 def _completed(value: Any) -> Any:

@@ -1,6 +1,8 @@
 """Puts back what a cell that runs in a pause may change by merely looking at the paused job."""
 
 import contextlib
+import random
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +27,11 @@ def preserved(variables: Variables, device: torch.device) -> Iterator[None]:
             found = [value for _, value in search.walk(variables.own())]
             wrappers = [watched.ddp for watched in watching.live()]
             roots = [*wrappers, *_of_type(found, torch.nn.Module)]
-            stack.enter_context(_modules_kept(torch_nn.submodules(roots)))
+            known: set[torch.nn.Module] = set()
+            for root in roots:  # outer ones come first
+                modules = [each for each in torch_nn.submodules([root]) if each not in known]
+                known.update(modules)
+                stack.enter_context(_modules_kept(modules))
             for watched in watching.live():
                 stack.enter_context(_wrapper_kept(watched))
             for counter in list(epochs.counters):
@@ -36,6 +42,14 @@ def preserved(variables: Variables, device: torch.device) -> Iterator[None]:
                 stack.enter_context(last_pass_kept(loader))
             for generator in _of_type(found, torch.Generator):
                 stack.callback(generator.set_state, generator.get_state())
+            for generator in _of_type(found, random.Random):
+                with contextlib.suppress(NotImplementedError):  # the system's has no state
+                    stack.callback(generator.setstate, generator.getstate())
+            if numpy := sys.modules.get("numpy"):
+                for generator in _of_type(found, numpy.random.RandomState):
+                    stack.callback(generator.set_state, generator.get_state())
+                for bits in (g.bit_generator for g in _of_type(found, numpy.random.Generator)):
+                    stack.enter_context(attributes_kept(bits, "state"))
         yield
 
 
@@ -58,14 +72,20 @@ def _default_modes(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _modules_kept(modules: list[torch.nn.Module]) -> Iterator[None]:
-    """Keep train modes and absent gradients, and running statistics unless the weights are set."""
+    """Keep a model's train modes and cleared gradients, and what torch's layers update in forward.
+
+    Those buffers stay changed if the weights are changed too, as by a load.
+    """
     modes = [(module, module.training) for module in modules]
     tensors = [each for each in torch_nn.tensors_of(modules) if each is not None]
     parameters = [each for each in tensors if isinstance(each, torch.nn.Parameter)]
     without_gradient = [each for each in parameters if each.grad is None]
     writes = list(map(torch_nn.write_count, parameters))
-    norms = _of_type(modules, torch_nn.NORM_LAYERS)
-    statistics = [(b, b.clone()) for norm in norms for b in norm.buffers(recurse=False)]
+    local = [torch_nn.local_part(p.grad) for p in parameters if p.grad is not None]
+    zeroed = [grad for grad in local if not grad.is_sparse and not grad.any()]
+    layers = [m for m in modules if _is_torchs(m)]
+    buffers = (b for layer in layers for b in layer.buffers(recurse=False))
+    statistics = [(b, b.clone()) for b in buffers if not torch.nn.parameter.is_lazy(b)]
     try:
         yield
     finally:
@@ -73,9 +93,16 @@ def _modules_kept(modules: list[torch.nn.Module]) -> Iterator[None]:
             module.training = training
         for parameter in without_gradient:
             parameter.grad = None
+        for grad in zeroed:
+            grad.detach().zero_()
         if writes == list(map(torch_nn.write_count, parameters)):
             for buffer, before in statistics:
                 buffer.data.copy_(before)
+
+
+def _is_torchs(module: torch.nn.Module) -> bool:
+    """Whether it is a layer of torch's. A user's own buffer may be set on purpose, as a rate is."""
+    return isinstance(module, torch_nn.NORM_LAYERS) or type(module).__module__.startswith("torch.")
 
 
 @contextlib.contextmanager

@@ -93,6 +93,24 @@ def test_a_kill_during_a_pause_lets_the_run_go_on(shared):
     finish(shared.kernel)
 
 
+@pytest.mark.parametrize(
+    ("code", "ending"),
+    [("hold('never')", "interrupt"), ("hold('gone')\nif rank: dist.all_reduce(x)", "wait")],
+)
+def test_a_pause_that_a_kill_leaves_broken_ends_the_run_with_its_state(shared, code, ending):
+    under_way(shared.kernel, COUNTING)
+    cell = shared.kernel.begin(f"%%ddp --now\nthen = digest(model, opt); print('ready')\n{code}")
+    cell.wait_for("ready")
+    shared.kill_kernel()
+    (shared.cwd / "gone").touch()
+    shared.kernel.run("%ddp attach")
+    cell = shared.kernel.begin(f"%ddp {ending}").finish()
+    assert "was interrupted" in cell.text or "deadlock" in cell.traceback
+    (shared.cwd / "gone").unlink()
+    assert shared.kernel.values("digest(model, opt) == then") == [True, True]
+    assert shared.kernel.ddp("train(model, opt, 2)").lines == []
+
+
 def test_one_kernel_is_attached_at_a_time_and_taking_over_is_explicit(shared):
     first, cell = shared.kernel, under_way(shared.kernel)
     assert "python -m ddp_notebook stop gpt --force" in shared.terminal("stop").stderr
@@ -108,6 +126,17 @@ def test_one_kernel_is_attached_at_a_time_and_taking_over_is_explicit(shared):
         first.run(text.splitlines()[-1])
     assert first.values("step > 2") == [True, True]
     assert "Already attached" in first.run("%ddp attach").text
+
+
+def test_a_with_block_leaves_kept_ranks_running(shared):
+    under_way(shared.kernel, COUNTING)
+    shared.kill_kernel()
+    assert "In[" in shared.kernel.fail("%ddp wait", "ClusterError").traceback  # it names the run
+    look = "import ddp_notebook as dn\nwith dn.attach() as ranks: ranks.pull('step', now=True)"
+    shared.kernel.run(look)
+    shared.await_steps(5)
+    shared.kernel.run("%ddp attach")
+    finish(shared.kernel)
 
 
 def test_another_version_refuses_to_attach_and_harms_nothing(shared):

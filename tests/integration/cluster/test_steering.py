@@ -125,6 +125,79 @@ def test_an_error_does_not_end_the_run(ranks, code, kind):
     ranks.assert_trains_on()
 
 
+GAN = """
+clear('stop'); made = 0
+G, D = (DDP(nn.utils.spectral_norm(nn.Linear(4, 4)).to(device)) for _ in 'GD')
+optG, optD = (torch.optim.SGD(each.parameters(), 0.01) for each in (G, D))
+while go_on():
+    fake = G(batch(4))
+    optD.zero_grad(); D(fake.detach()).square().mean().backward(); optD.step()
+    optG.zero_grad(); D(fake).mean().backward(); optG.step(); made += 1
+    if made == 3: print('under way')
+"""
+
+
+def test_two_models_that_train_in_turn_are_paused_once_both_have_stepped(ranks):
+    under_way(ranks, GAN)
+    for _ in range(4):
+        cell = ranks.fail("%%ddp --now\nprint('made', made)\nif rank: dist.barrier()")
+        assert f"made {step_of(cell)}" in cell.text
+    assert "diverged" not in finish(ranks).text
+    ranks.assert_equal("(digest(G), digest(D))")
+    ranks.ddp("del G, D, optG, optD, fake")
+
+
+def test_buffers_generators_and_zeroed_gradients_are_put_back(ranks):
+    code = """
+clear('stop'); mine, theirs = numpy.random.default_rng(0), random.Random(0)
+net = DDP(nn.utils.spectral_norm(nn.Linear(4, 4)).to(device)); best = nn.Linear(4, 4)
+sgd = torch.optim.SGD(net.parameters(), 0.01); print('under way')
+state = lambda: (net.module.weight_u.tolist(), net.module.bias.grad.tolist(),
+                 mine.bit_generator.state, theirs.getstate())
+looked = []
+net.module.register_forward_pre_hook(
+    lambda *_: kept.append(state() == looked.pop()) if looked and not inside else None, prepend=True
+)
+kept, inside = [], False
+while go_on():
+    net(batch(4)).sum().backward(); sgd.step(); sgd.zero_grad(set_to_none=False)
+"""
+    under_way(ranks, code)
+    look = "inside = True; looked.append(state()); net(batch(4)).sum().backward()\n"
+    ranks.ddp(
+        look + "mine.random(); theirs.random(); nn.init.ones_(best.bias)\ninside = False", "--now"
+    )
+    finish(ranks)
+    assert ranks.values("kept") == [[True]] * ranks.n
+    ranks.ddp("del net, sgd, state")
+
+
+@pytest.mark.parametrize("how", ["dn.wrap(net.module, compile=False)", "DDP(net.module)"])
+def test_wrapping_again_within_a_forward_stops_the_run_before_it_can_diverge(ranks, how):
+    ranks.ddp("net = DDP(Net(4).to(device)); sgd = torch.optim.SGD(net.parameters(), 0.1)")
+    loop = "clear('stop'); print('under way')\nwhile go_on(): train(net, sgd, width=4)"
+    under_way(ranks, loop)
+    ranks.ddp(f"net = {how}", "--now")
+    text = ranks.fail("%ddp wait").traceback
+    assert "Run its cell again" in text
+    assert "A --now cell may have changed the run" in text
+    under_way(ranks, f"import gc; gc.collect()\n{loop}")
+    ranks.ddp("pass", "--now")
+    finish(ranks)
+    ranks.assert_equal("digest(net)")
+    ranks.ddp("del net, sgd")
+
+
+def test_a_failed_cell_holds_no_memory_once_the_run_goes_on(ranks):
+    under_way(ranks)
+    code = "import weakref\ndef look():\n    global freed\n    freed, big = [], torch.ones(9)\n"
+    ranks.fail(
+        f"%%ddp --now\n{code}    weakref.finalize(big, freed.append, True)\n    raise MemoryError\nlook()"
+    )
+    assert ranks.value("_dn.current().gather('freed', now=True)") == [[True]] * ranks.n
+    finish(ranks)
+
+
 def test_interrupting_a_now_cell_stops_only_that_and_the_run_can_still_be_stopped(ranks):
     under_way(ranks)
     cell = ranks.begin("%%ddp --now\nprint('ready')\nif rank: dist.barrier()\ntime.sleep(1000)")

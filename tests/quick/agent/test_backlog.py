@@ -12,6 +12,7 @@ from ddp_notebook.records.series import Scalars
 class Notebook:
     def __init__(self):
         self.number, self.messages, self.saved = 0, [], (0, [])
+        self.serial = 1
 
     def take(self, queue, lose=False):
         if message := queue.peek():
@@ -21,9 +22,12 @@ class Notebook:
                 self.messages = [*self.messages, channel.decode([message.pickled])]
         return message
 
+    def acknowledge(self, queue):
+        queue.acknowledge(Received(self.number, self.saved[0], self.serial))
+
     def drain(self, queue):
-        for _ in range(2):
-            queue.acknowledge(Received(self.number, self.saved[0]))
+        for _ in range(128):
+            self.acknowledge(queue)
         while self.take(queue):
             pass
         return self.messages
@@ -37,11 +41,12 @@ def test_each_message_arrives_once_and_in_order(events):
             sent.append(Text(str(len(sent))))
             queue.append(channel.dumps(sent[-1]))
         elif event == "ack":
-            queue.acknowledge(Received(notebook.number, notebook.saved[0]))
+            notebook.acknowledge(queue)
         elif event == "save":
             notebook.saved = notebook.number, notebook.messages
         elif event == "kill":
             notebook.number, notebook.messages = notebook.saved
+            notebook.serial += 1
         else:
             notebook.take(queue, lose=event == "lose")
     assert notebook.drain(queue) == sent

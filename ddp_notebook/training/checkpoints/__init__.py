@@ -1,0 +1,1 @@
+"""`save` and `load`. docs/checkpoints.md describes the format."""

@@ -1,0 +1,149 @@
+"""`load`: reads and checks a whole checkpoint, and only then assigns it."""
+
+import functools
+import io
+import os
+import sys
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from ddp_notebook._compat import torch_nn
+from ddp_notebook._compat.patching import graph_break
+from ddp_notebook.training import generators, process
+from ddp_notebook.training.checkpoints import folders, kinds, outlines
+from ddp_notebook.training.checkpoints.agreeing import on_every_rank
+from ddp_notebook.training.checkpoints.saving import outline_key
+from ddp_notebook.views.words import count, listed
+
+
+@graph_break
+def load(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
+    """Fill these objects and the random generators from a checkpoint, and return its plain values.
+
+    Every rank must make the call. It unpickles, so load only what you trust.
+
+    Args:
+        path: The folder that `save` has written.
+        objects: By the names that `save` was given. Those left out are not read.
+
+    Raises:
+        FileNotFoundError: There is no checkpoint.
+        ValueError: A file is missing or cut short, or an object does not fit. Nothing is assigned.
+
+    Example:
+        >>> epoch = load("ckpt", model=model, opt=opt, train=train)["epoch"]
+    """
+    process.ensure_group()
+    reading = _Reading(Path(path).expanduser().resolve())
+    on_every_rank("load", lambda: reading.read(objects), "Nothing was loaded.")
+    return reading.assign()
+
+
+class _Reading:
+    """One rank's load."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._states: list[tuple[kinds.Value, kinds.Saved]] = []
+
+    def read(self, objects: Mapping[str, Any]) -> None:
+        manifest = folders.checked_manifest(self._folder)
+        self._data, self._ranks = self._folder / manifest["folder"], manifest["world_size"]
+        self._same_ranks = self._ranks == dist.get_world_size()
+        outline = functools.cache(self._outline)
+        own = outline(dist.get_rank() if self._same_ranks else 0)
+        self._generators, tensors = own["generators"], dict[str, torch.Tensor]()
+
+        def everyones(name: str) -> list[kinds.Saved]:
+            return [outline(rank)["objects"][name] for rank in range(self._ranks)]
+
+        plain = [name for name, kind in manifest["objects"].items() if kind == "value"]
+        for name in dict.fromkeys([*objects, *plain]):
+            each = kinds.of(name, objects.get(name))
+            saved = own["objects"].get(name)
+            if name in objects:
+                _require_kind(each, manifest["objects"])
+                saved = each.choose(saved, functools.partial(everyones, name))
+            allocate = functools.partial(_allocate, each.templates(saved), tensors)
+            self._states.append(
+                (each, saved | {"state": outlines.mapped(saved["state"], name, allocate)})
+            )
+        self._fill(tensors)
+        self._given = set(objects)
+
+    def assign(self) -> dict[str, Any]:
+        given = [(each, saved) for each, saved in self._states if each.name in self._given]
+        # First the objects whose own code runs, which may yet refuse the state.
+        for each, saved in sorted(given, key=lambda pair: pair[0].kind != "stateful"):
+            each.assign(saved)
+        notes = [each.inexact(saved) for each, saved in given]
+        if self._same_ranks:
+            generators.set_states(self._generators, process.local_device())
+        else:
+            notes.insert(
+                0,
+                f"it was saved by {count(self._ranks, 'rank')}, and there are "
+                f"{dist.get_world_size()}. Weights and optimizer state are exact. The random "
+                "generators are not restored, and all ranks have rank 0's buffers and values.",
+            )
+        for note in filter(None, notes if dist.get_rank() == 0 else ()):
+            print(f"load: {note}", file=sys.stderr)
+        return {each.name: saved["state"] for each, saved in self._states if each.kind == "value"}
+
+    def _outline(self, rank: int) -> dict[str, Any]:
+        try:
+            stored: Any = dcp.FileSystemReader(self._data).read_metadata().state_dict_metadata
+            data = bytearray(stored[outline_key(rank)].size[0])
+        except Exception as error:  # a damaged pickle may raise anything
+            raise ValueError(f"{self._data / '.metadata'} is damaged ({error!r}).") from None
+        self._fill({outline_key(rank): torch.frombuffer(data, dtype=torch.uint8)})
+        try:
+            return dict(torch.load(io.BytesIO(data), "cpu", weights_only=False))
+        except (AttributeError, ImportError) as error:
+            raise ValueError(
+                f"a saved value needs a class that is missing ({error}). Define or import it first."
+            ) from None
+
+    def _fill(self, tensors: dict[str, torch.Tensor]) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                dcp.load(tensors, storage_reader=dcp.FileSystemReader(self._data), no_dist=True)
+        except dcp.CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            raise ValueError(f"a file in {self._data} is damaged ({cause!s:.200}).") from None
+
+
+def _require_kind(each: kinds.Value, saved: Mapping[str, str]) -> None:
+    if each.name not in saved:
+        raise ValueError(f"there is no {each.name!r}. Choose from {listed(saved, 20) or 'none'}.")
+    if saved[each.name] != each.kind:
+        raise ValueError(
+            f"{each.name} was saved as the kind {saved[each.name]!r}, and is now a "
+            f"{type(each.value).__name__}. Give each object under the name that save had for it."
+        )
+
+
+def _allocate(
+    templates: Mapping[str, torch.Tensor], tensors: dict[str, torch.Tensor], path: str, leaf: Any
+) -> Any:
+    """In a placeholder's place, the tensor to read into: on the CPU, unless it is a shard."""
+    if not outlines.is_placeholder(leaf):
+        return leaf
+    like = templates.get(path)
+    if like is not None and tuple(like.shape) != leaf["shape"]:
+        raise ValueError(
+            f"{path} has the shape {list(like.shape)}, and was saved with {list(leaf['shape'])}. "
+            "Build it as it was when it was saved."
+        )
+    if like is not None and torch_nn.is_dtensor(like):
+        made = torch.empty_like(like.detach(), dtype=leaf["dtype"])
+    else:
+        made = torch.empty(leaf["shape"], dtype=leaf["dtype"], device="cpu")
+    return tensors.setdefault(leaf[outlines.KEY], made)

@@ -1,0 +1,175 @@
+"""`save`: writes a checkpoint in one step."""
+
+import contextlib
+import functools
+import io
+import os
+import shutil
+import socket
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from ddp_notebook._compat import torch_nn
+from ddp_notebook._compat.patching import graph_break
+from ddp_notebook.training import generators, process
+from ddp_notebook.training.checkpoints import folders, kinds, outlines
+from ddp_notebook.training.checkpoints.agreeing import on_every_rank
+from ddp_notebook.training.checksums import Checksum
+from ddp_notebook.views.words import size
+
+T = TypeVar("T")
+_VISIBLE_SECONDS = 10.0  # a network drive may be slow to show another host's new folder
+
+
+@graph_break
+def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
+    """Write a checkpoint of these objects, and of each rank's random generators.
+
+    Every rank must make the call. If it fails or is killed, the earlier checkpoint stays whole.
+
+    Args:
+        path: A folder that all ranks see. It must be new, empty or an earlier checkpoint.
+        objects: By name: models, optimizers, schedulers, scalers, loaders and plain values.
+
+    Raises:
+        FileExistsError: `path` holds something else.
+        OSError: It could not be written, or some rank does not see it.
+        TypeError: An object cannot be saved.
+
+    Example:
+        >>> save("ckpt", model=model, opt=opt, train=train, epoch=epoch)
+    """
+    process.ensure_group()
+    folder, first = Path(path).expanduser().resolve(), dist.get_rank() == 0
+    parts = _Parts()
+
+    def stage(work: Callable[[], T]) -> list[T]:
+        return on_every_rank("save", work, "Any earlier checkpoint is as it was.")
+
+    for name, value in objects.items():
+        if isinstance(value, torch.nn.Module):
+            kinds.Model(name, value).settle_buckets()
+    fingerprints = stage(lambda: parts.collect(objects))
+    data = stage(lambda: folders.begin(folder) if first else Path())[0]
+    try:
+        stage(lambda: parts.prepare(fingerprints, folder, data))
+        stage(lambda: _write(parts.entries, data))
+        details = {"world_size": dist.get_world_size(), "objects": parts.kinds}
+        stage(lambda: folders.commit(folder, data, details) if first else None)
+    except BaseException:
+        if first:
+            folders.abandon(folder, data)
+        raise
+
+
+def outline_key(rank: int) -> str:
+    return f"ddp_notebook/rank{rank}"
+
+
+class _Parts:
+    """This rank's outline and tensors. A tensor that is equal on several ranks is written once."""
+
+    def __init__(self) -> None:
+        self.kinds: dict[str, str] = {}
+        self.entries: dict[str, torch.Tensor] = {}  # by their keys in the files
+        self._outline: dict[str, Any] = {}
+        self._tensors: dict[str, tuple[torch.Tensor, dict[str, Any]]] = {}  # with placeholders
+
+    def collect(self, objects: Mapping[str, Any]) -> dict[str, Any]:
+        """Take the states. Returns by key what tells this rank's tensor from another's."""
+        handlers = [kinds.of(name, value) for name, value in objects.items()]
+        for each in handlers:
+            self.kinds[each.name], saved = each.kind, each.saved()
+            apart = functools.partial(self._take, keep_scalars=each.kind == "optimizer")
+            self._outline[each.name] = saved | {
+                "state": outlines.mapped(saved["state"], each.name, apart)
+            }
+        equal = set[int]().union(*(e.averaged for e in handlers if isinstance(e, kinds.Model)))
+        states = [t for each in handlers for t in each.replicated(equal)]
+        equal |= {tensor.data_ptr() for tensor in states if outlines.is_stored_apart(tensor)}
+
+        def fingerprint(tensor: torch.Tensor) -> Any:
+            known = torch_nn.is_dtensor(tensor) or tensor.data_ptr() in equal
+            values = None if known or dist.get_world_size() == 1 else int(Checksum(tensor))
+            return tuple(tensor.shape), str(tensor.dtype), values
+
+        return {"": self.kinds} | {key: fingerprint(t) for key, (t, _) in self._tensors.items()}
+
+    def prepare(self, fingerprints: list[dict[str, Any]], folder: Path, data: Path) -> None:
+        """Give the tensors their keys, pickle the outline, and check that `data` can be reached."""
+        rank = dist.get_rank()
+        if self.kinds != (theirs := fingerprints[0][""]):
+            raise ValueError(
+                f"it was given {', '.join(self.kinds)}, and rank 0 {', '.join(theirs)}. Give the "
+                "same names, of the same kinds, on all ranks."
+            )
+        for key, (tensor, placeholder) in self._tensors.items():
+            lowest = next(each[key] for each in fingerprints if key in each)
+            own = key if fingerprints[rank][key] == lowest else f"rank{rank}/{key}"
+            self.entries[own], placeholder[outlines.KEY] = tensor, own
+        outline = {
+            "objects": self._outline,
+            "generators": generators.states(process.local_device()),
+        }
+        self.entries[outline_key(rank)] = _pickled(outline)
+        _require_visible(folder, data)
+
+    def _take(self, path: str, leaf: Any, *, keep_scalars: bool) -> Any:
+        if not outlines.is_stored_apart(leaf) or (keep_scalars and not leaf.dim()):
+            return leaf
+        while path in self._tensors:  # as the keys 1 and "1" would
+            path += "+"
+        placeholder = {outlines.KEY: path, "shape": tuple(leaf.shape), "dtype": leaf.dtype}
+        self._tensors[path] = leaf.detach(), placeholder
+        return placeholder
+
+
+def _pickled(outline: dict[str, Any]) -> torch.Tensor:
+    try:
+        torch.save(outline, data := io.BytesIO())
+    except Exception:
+        for name, saved in outline["objects"].items():
+            try:
+                torch.save(saved, io.BytesIO())
+            except Exception as error:
+                raise TypeError(f"{name} cannot be pickled ({error}). Leave it out.") from None
+        raise
+    return torch.frombuffer(bytearray(data.getbuffer()), dtype=torch.uint8)
+
+
+def _require_visible(folder: Path, data: Path) -> None:
+    if data.parent not in (folder, folder.with_name(f".{folder.name}.partial")):
+        raise OSError(
+            f"its path is {folder}, and rank 0's is another. Give all ranks the same, as an "
+            "absolute path if their folders differ."
+        )
+    deadline = time.monotonic() + _VISIBLE_SECONDS
+    while not data.is_dir():
+        if time.monotonic() > deadline:
+            raise OSError(
+                f"{socket.gethostname()} does not see what rank 0 writes in {folder.parent}. Each "
+                "rank writes a part, so give a path on a disk that all hosts share."
+            )
+        with contextlib.suppress(OSError):
+            os.listdir(folder.parent)  # which makes NFS look again
+        time.sleep(0.05)
+
+
+def _write(entries: dict[str, torch.Tensor], data: Path) -> None:
+    # Copying ahead would open a context on a GPU even for ranks on the CPU.
+    writer = dcp.FileSystemWriter(data, per_thread_copy_ahead=0)
+    try:
+        dcp.save(entries, storage_writer=writer)
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        free = size(shutil.disk_usage(data).free)
+        raise OSError(
+            f"rank {rank} could not write in {data.parent}, where {free} is free ({cause}). A save "
+            "needs room beside the earlier one. Free some, or give another path."
+        ) from None
