@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, cast
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ddp_notebook._compat.patching import around
@@ -95,10 +96,14 @@ def submodules(roots: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
     return modules
 
 
+def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
+    """A module's parameters, without its submodules'. It runs none of the module's code."""
+    return [p for p in vars(module).get("_parameters", {}).values() if p is not None]
+
+
 def parameters_in(module: torch.nn.Module) -> list[torch.Tensor]:
     """A module's parameters, each once. It runs none of the module's code."""
-    found = (p for each in submodules([module]) for p in vars(each).get("_parameters", {}).values())
-    return list({id(p): p for p in found if p is not None}.values())
+    return list({id(p): p for each in submodules([module]) for p in own_parameters(each)}.values())
 
 
 def tensors_of(roots: Iterable[torch.nn.Module]) -> list[Any]:
@@ -145,3 +150,12 @@ def spin_gpu(cycles: int) -> None:
 def is_forked_after_cuda() -> bool:
     """Whether this process cannot use CUDA, because it was forked from one that had."""
     return bool(torch.cuda._is_in_bad_fork())
+
+
+class RefusingCollectives(TorchDispatchMode):
+    """Within it a collective raises, instead of waiting for ranks that will not make it."""
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError(f"{func} is a collective")
+        return func(*args, **(kwargs or {}))

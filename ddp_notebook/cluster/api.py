@@ -18,6 +18,7 @@ from ddp_notebook.records import requests
 from ddp_notebook.records.errors import NOT_RUNNING, ArgumentError, ClusterError
 from ddp_notebook.records.jobs import Cell, Completions
 from ddp_notebook.records.launch import DEVICE_VARIABLE, Settings
+from ddp_notebook.reports.memory import MemoryReport
 from ddp_notebook.reports.metrics import Metrics
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.reports.profile import Profile
@@ -201,6 +202,7 @@ class Cluster:
         first_line: int = 1,
         background: bool = False,
         now: bool = False,
+        finite: bool = False,
     ) -> list[RankOutput]:
         """Run IPython code on the ranks, show their output live, and return it in rank order.
 
@@ -213,6 +215,7 @@ class Cluster:
             first_line: The line number that tracebacks show for the first line of `code`.
             background: Return an empty list at once. `wait` gives the result.
             now: Run it between two optimizer steps of the cell in the background, if there is one.
+            finite: Stop before an optimizer applies a gradient that is not finite.
 
         Raises:
             RankError: A rank raised, died or could never finish, or the timeout passed.
@@ -226,7 +229,8 @@ class Cluster:
             raise ArgumentError(f"run takes code as text, not {code!r:.60}.")
         config.refuse_with_now(now, background=background, profile=profile)
         first_line = config.integer(first_line, "first_line")
-        cell, timeout = Cell(code, self._label(), first_line), config.seconds(timeout, "--timeout")
+        timeout = config.seconds(timeout, "--timeout")
+        cell = Cell(code, self._label(), first_line, finite)
         work = requests.profile_cell(cell) if profile else requests.run_cell(cell)
         with session.turn(now=now) as runner:
             run = runner.new_run(work, chosen, timeout, rank0_first=rank0_first)
@@ -335,6 +339,10 @@ class Cluster:
         Those are all the named runs' and the last cell's, or only one `run`'s.
         """
         return Metrics(self._last.rpc.transcripts.metrics(), run)
+
+    def memory(self) -> MemoryReport:
+        """What holds each rank's memory, as in `cluster.memory().to_dict()["ranks"]`."""
+        return self._session.memory()
 
     def status(self) -> Status:
         """The ranks, their memory and backend, and the last cell's outcome: `cluster.status()`."""

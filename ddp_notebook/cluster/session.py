@@ -18,6 +18,7 @@ from ddp_notebook.cluster.keeping import attaching, kept, saved_state
 from ddp_notebook.cluster.keeping.saved_state import SavedState
 from ddp_notebook.cluster.launch import startup
 from ddp_notebook.cluster.launch.worker_group import WorkerGroup
+from ddp_notebook.cluster.memory_report import with_notebook
 from ddp_notebook.cluster.rpc.client import RpcClient
 from ddp_notebook.cluster.rpc.waiting import WaitLimit
 from ddp_notebook.cluster.transfer import push_pull
@@ -25,6 +26,7 @@ from ddp_notebook.records import requests
 from ddp_notebook.records.launch import RankStatus, Settings
 from ddp_notebook.records.requests import JobRequest, MainRequest, T
 from ddp_notebook.records.verdicts import CellEnding
+from ddp_notebook.reports.memory import MemoryReport
 from ddp_notebook.reports.rank_error import RankError
 from ddp_notebook.reports.splits import Splits
 from ddp_notebook.reports.status import Status
@@ -172,7 +174,6 @@ class Session:
                     self._in_pause = None
                     if runner.left_broken:
                         pause.job.stop_without_group()
-                    self.save()  # or an attach would take this output for the run's
                 return
         self.cells.wait_for_turn()
         yield self.runner
@@ -182,15 +183,24 @@ class Session:
             runner.run(work, ranks)
 
     def splits(self, name: str | None) -> Splits:
-        request = requests.splits(name)
+        return Splits(self._read(requests.splits(name)))
+
+    def memory(self) -> MemoryReport:
+        uses = self._read(requests.memory_use())
+        silent = [rank for rank in self.rpc.ranks if rank not in uses]
+        return MemoryReport(
+            with_notebook(uses, same_machine=not self.plan.settings.launcher), silent
+        )
+
+    def _read(self, request: MainRequest[T]) -> dict[int, T]:
+        """The answers of the ranks that have one, without waiting for a cell in the background."""
         if self.cells.in_background:
             calls = self.rpc.call_side(self.rpc.living, requests.between_operations(request))
         else:
             self.runner.prepare()
             calls = self.rpc.call_main(self.rpc.ranks, request)
-        # A replacement rank, or one outside the model's group, does not have it.
         patience = _ERRAND_SECONDS if self.cells.in_background else None
-        return Splits(calls.results_within(patience) or calls.results(patience))
+        return calls.results_within(patience) or calls.results(patience)
 
     def replace(self, ranks: Sequence[int]) -> list[str]:
         """Kill these ranks and start others in their place. Returns what to tell the user."""

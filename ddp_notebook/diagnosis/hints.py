@@ -1,10 +1,9 @@
 """Recognises DDP's usual errors, and gives the cause and the fix of each."""
 
 import re
-import signal
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ddp_notebook.diagnosis import precision
+from ddp_notebook.diagnosis import out_of_memory, precision
 from ddp_notebook.records.jobs import Failure
 from ddp_notebook.records.verdicts import Evidence
 from ddp_notebook.views.words import alike, listed
@@ -96,11 +95,15 @@ def of(evidence: Evidence, kind: str, notebook_names: Collection[str]) -> tuple[
         found.append(
             f"A --now cell may have changed the run, last after step {evidence.steered_at:,}."
         )
-    for rank, code in evidence.deaths.items():
+    for rank in evidence.deaths:
         if "op.preamble.length" in evidence.output.get(rank, ""):
             found.append("Gloo ends a rank that is sent more than it expects. Compare the shapes.")
-        elif code == -signal.SIGKILL:
-            found.append("Unless you sent it, SIGKILL most often means that memory ran out.")
+    if kind == "nonfinite":
+        found.append(
+            "No weight or optimizer state has taken that step. %ddp debug opens on its batch, and "
+            "its gradients stay until the next backward."
+        )
+    found += out_of_memory.hints(evidence)
     return tuple(dict.fromkeys(found))
 
 

@@ -15,6 +15,8 @@ def judge(evidence: Evidence, notebook_names: Collection[str] = ()) -> Verdict |
         kind, culprits = "died", sorted(evidence.deaths)
         by_code = alike(dict(sorted(evidence.deaths.items())))
         headline = "; ".join(f"{ranks_text(r)} died: {ending(c)}" for c, r in by_code.items())
+    elif evidence.failures and all(each.nonfinite for each in evidence.failures.values()):
+        kind, (culprits, headline) = "nonfinite", _nonfinite(evidence)
     elif evidence.failures:
         kind, culprits = "raised", sorted(evidence.failures)
         types = dict.fromkeys(evidence.failures[rank].type for rank in culprits)
@@ -34,6 +36,19 @@ def judge(evidence: Evidence, notebook_names: Collection[str] = ()) -> Verdict |
         return None
     ranks = tuple(_part_of(rank, evidence, kind, culprits) for rank in evidence.ranks)
     return Verdict(kind, tuple(culprits), headline, ranks, hints.of(evidence, kind, notebook_names))
+
+
+def _nonfinite(evidence: Evidence) -> tuple[list[int], str]:
+    found = {rank: f.nonfinite for rank, f in sorted(evidence.failures.items()) if f.nonfinite}
+    step = min(each.step for each in found.values())
+    own = {rank: each.where for rank, each in found.items() if each.where}
+    # A rank whose gradients went bad later has only been sent another's.
+    own = {r: where for r, where in own.items() if not found[r].after_backward} or own
+    own = own or dict.fromkeys(found, "that came of summing the ranks' finite gradients")
+    places = (
+        f"{ranks_text(r)} had a NaN or an infinity {where}" for where, r in alike(own).items()
+    )
+    return sorted(own), f"in step {step:,} of the cell, {'; '.join(places)}"
 
 
 def _deadlock(blockages: list[Blockage], culprits: list[int]) -> str:
@@ -57,6 +72,9 @@ def _part_of(rank: int, evidence: Evidence, kind: str, culprits: list[int]) -> R
     detail = snapshot.stack
     if rank in evidence.deaths:
         state, summary, detail = "died", f"died: {ending(evidence.deaths[rank])}", ""
+    elif kind == "nonfinite" and rank in evidence.failures.keys() - culprits:
+        state, summary = "stopped", "stopped too; its own loss and gradients were finite"
+        detail = evidence.failures[rank].traceback
     elif failure := evidence.failures.get(rank):
         state, detail = "raised", failure.traceback
         summary = f"raised {failure.type}" + (f"\n{failure.place}" if failure.place else "")

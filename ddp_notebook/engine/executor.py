@@ -22,10 +22,14 @@ from ddp_notebook._compat.patching import attributes_kept
 from ddp_notebook.engine.catching_up import CatchingUp
 from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.distributed.rollback import Rollback
+from ddp_notebook.engine.finite.guard import NonFiniteGradient
 from ddp_notebook.engine.interrupts import Aborted, Interrupts
 from ddp_notebook.engine.ipython import debugging, tracebacks
 from ddp_notebook.engine.ipython.console import Console
 from ddp_notebook.engine.ipython.missing_names import missing_names
+from ddp_notebook.engine.memory import totals
+from ddp_notebook.engine.memory.measuring import Meter
+from ddp_notebook.engine.memory.pacing import PaceMeter
 from ddp_notebook.engine.monitor.collectives import OperationTracker
 from ddp_notebook.engine.monitor.observer import Observer
 from ddp_notebook.engine.monitor.sharded_models import ShardedModels
@@ -44,11 +48,13 @@ from ddp_notebook.records.jobs import CatchUp, Failure, Outcome
 from ddp_notebook.records.messages import Paused
 from ddp_notebook.records.replicas import Samples
 from ddp_notebook.records.snapshots import LeftGroups, Snapshot
+from ddp_notebook.records.usage import MemoryUse
 from ddp_notebook.training import cuda_graphs, scalars, watching
 
 # What a job that we stop may end with. The last two come of refusing it its input.
 _STOPS = (KeyboardInterrupt, asyncio.CancelledError, Aborted, EOFError, bdb.BdbQuit)
 _TRANSPORT_ERROR = re.compile(r"gloo[/\\]transport|NCCL (error|communicator)|by peer")
+_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|out of memory|can't allocate memory|_ALLOC_FAILED")
 _ON_WRAPPER = re.compile(r"'(?:DistributedDataParallel|CompiledDDP)' .* attribute '(\w+)'")
 _log = logging.getLogger(__name__)
 _CONTEXT_LOST = "a GPU's context was lost"
@@ -72,6 +78,8 @@ class Executor:
     _sampler: SampleTaker
     _sharded: ShardedModels
     _threads: TrainingThreads
+    _pacer: PaceMeter
+    _meter: Meter
     _faulted = _running = _paused = unfinished_backward = False
     _broken_in_pause = ""
     _error: BaseException | None = None
@@ -87,6 +95,8 @@ class Executor:
             with self._console.watched():
                 return await self._run(job, changes, work)
         finally:
+            if self._error is None:
+                self._progress.collect_replaced_models()
             self.last_error, self._error = self.last_error if keep_last_error else self._error, None
 
     async def _run(self, job: int, changes: CatchUp, work: Callable[[], Any]) -> Outcome[Any]:
@@ -129,6 +139,7 @@ class Executor:
         self._sampler.begin_job()
         if not self._paused:
             self._sharded.begin_job()
+            self._pacer.begin_job()
         if self._rollback:
             self._rollback.begin_job()
 
@@ -152,6 +163,9 @@ class Executor:
             self._broken_in_pause = self._broken()
         if self._rollback and not self._rollback.at_risk:
             self._rollback.begin_job()
+
+    def memory_use(self) -> MemoryUse:
+        return self._meter.measure(self.last_error, running=self._running or self._paused)
 
     def rejoin(self, token: int, ranks: Sequence[int]) -> None:
         own = Snapshot(self._tracker.issued(), broken=self._broken_in_pause)
@@ -217,7 +231,10 @@ class Executor:
         """Take a snapshot, on the side thread. The GPU is not read while a graph is captured."""
         with cuda_graphs.reading() as allowed:
             if allowed or not self._running:
-                return self._snapshot(full, thorough)
+                pace = self._pacer.pace() if self._running and not self._paused else None
+                return replace(
+                    self._snapshot(full, thorough), pace=pace, resident=totals.resident()
+                )
         issued = self._tracker.issued()
         return Snapshot(issued, may_be_stuck=True, activity="capturing a CUDA graph")
 
@@ -298,6 +315,13 @@ class Executor:
                 failure = replace(failure, parameters=names, changes=changes)
         with observing("the cell's names"):
             failure = replace(failure, missing=missing_names(error))
+        if isinstance(error, NonFiniteGradient):
+            failure = replace(failure, nonfinite=error.found)
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(
+            f"{failure.type} {failure.message}"
+        ):
+            with observing("what holds the memory"):
+                failure = replace(failure, memory=self._meter.measure(error, running=True))
         missing = _ON_WRAPPER.search(failure.message)
         if missing and any(hasattr(each.ddp.module, missing[1]) for each in watching.live()):
             failure = replace(failure, hidden_attribute=missing[1])

@@ -23,12 +23,17 @@ from ddp_notebook.engine.distributed.rollback import Rollback
 from ddp_notebook.engine.doctor import examining
 from ddp_notebook.engine.doctor.drills import Drills
 from ddp_notebook.engine.executor import Executor
+from ddp_notebook.engine.finite import weights
+from ddp_notebook.engine.finite.guard import FiniteGuard
+from ddp_notebook.engine.finite.locating import Locator
 from ddp_notebook.engine.idleness import Idleness
 from ddp_notebook.engine.interrupts import Interrupts
 from ddp_notebook.engine.ipython import completer, debugging, widgets
 from ddp_notebook.engine.ipython.console import Console
 from ddp_notebook.engine.ipython.reloading import Reloader
 from ddp_notebook.engine.ipython.shell import RankShell
+from ddp_notebook.engine.memory.measuring import Meter
+from ddp_notebook.engine.memory.pacing import PaceMeter
 from ddp_notebook.engine.monitor.collectives import OperationTracker
 from ddp_notebook.engine.monitor.observer import Observer
 from ddp_notebook.engine.monitor.profiling import Profiler
@@ -107,9 +112,12 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     sharded.before_forward.append(lambda _: interrupts.at_boundary())
     sharded.before_forward += [pausing.before_forward, errands.run_waiting]
     objects.registry.on_optimizer = sharded.watch  # one is made between sharding and training
+    pacer = PaceMeter(device)
+    meter = Meter(variables, device, lambda: pacer.peak)
     executor: Executor = Executor(
-        *parts, rollback, console, observer, catching_up, sampler, sharded, threads
+        *parts, rollback, console, observer, catching_up, sampler, sharded, threads, pacer, meter
     )
+    guard = FiniteGuard(objects.registry, sharded, Locator(variables, device), pausing.steps)
     if spec.address.kept:
         idleness = Idleness(spec, lambda: server.link.attended, executor.work_snapshot)
         watch = accelerator.bound(idleness.watch)
@@ -129,6 +137,10 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         call = functools.partial(handle, work)
         return await executor.run(job, changes, call, keep_last_error=work.where == "utility")
 
+    async def run_cell(cell: Cell) -> None:
+        with guard.during(cell.finite):
+            await shell.run_user_cell(cell)
+
     profilers: dict[str, Profiler] = {}  # by the label of a cell that has ended
 
     async def profile_cell(cell: Cell) -> None:
@@ -136,7 +148,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         profiler = Profiler(variables, device, sharded)
         try:
             with profiler.following():
-                await shell.run_user_cell(cell)
+                await run_cell(cell)
         finally:
             profilers[cell.label] = profiler
 
@@ -164,7 +176,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.ping.handled_by(lambda: None),
         r.missing_features.handled_by(features.missing_at_start),
         r.run_job.handled_by(run_job),
-        r.run_cell.handled_by(shell.run_user_cell),
+        r.run_cell.handled_by(run_cell),
         r.profile_cell.handled_by(profile_cell),
         r.take_profile.handled_by(take_profile),
         r.wrap.handled_by(variables.wrap),
@@ -190,6 +202,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.describe.handled_by(functools.partial(completer.describe, shell)),
         r.names.handled_by(lambda: list(variables.public())),
         r.widget.handled_by(widgets.receive),
+        r.memory_use.handled_by(executor.memory_use),
+        r.nonfinite_weights.handled_by(lambda: weights.nonfinite(progress, variables)),
         r.examine.handled_by(lambda: examining.examine(device)),
         r.fail_on_last_rank.handled_by(lambda: examining.drill(tracker, device)),
         r.gpu_drill.handled_by(drills.run),

@@ -151,6 +151,11 @@ class Commands:
         """Show DDPOptimizer's graph splits of a model, beside DDP's buckets."""
         show(dn.current().splits(name))
 
+    @command("%ddp memory")
+    def memory(self) -> None:
+        """Show what holds each rank's memory."""
+        show(dn.current().memory())
+
     @command("%ddp logs", Flag("--rank R", "Show more, of this rank only.", type=int))
     def logs(self, rank: int | None) -> None:
         """Show all that the ranks have printed, and ddp_notebook's own log."""
@@ -205,6 +210,9 @@ class Commands:
         Flag("--pull a,b", "After the cell, copy these from the first rank.", "ranks", **_NAMES),
         Flag("--timeout S", "Stop after S seconds, and show each rank's stack.", type=float),
         Flag("--profile", "Time the training steps, and show how communication overlaps."),
+        Flag(
+            "--finite", "Stop before a NaN or infinite gradient is applied, and say where it began."
+        ),
         Flag("--background", "Return at once. The output goes on under this cell."),
         _NOW,
     )
@@ -219,6 +227,7 @@ class Commands:
         pull: list[str],
         timeout: float | None,
         profile: bool,
+        finite: bool,
         background: bool,
         now: bool,
     ) -> None:
@@ -250,13 +259,14 @@ class Commands:
         step = Step("", code, some, rank0_first, pushed, tuple(wrap))
         first_line = 1 if code == self._auto.taken else 2
         how: dict[str, Any] = {"rank0_first": rank0_first, "profile": profile, "timeout": timeout}
+        how |= {"finite": finite, "background": background, "first_line": first_line}
         with _session().turn(now=now):  # one pause for all of it
             with self._recorded(step, "%%ddp --now" * now):
                 if values:
                     cluster.push(values, ranks=chosen)
                 if wrap:
                     cluster.wrap(*wrap)
-                cluster.run(code, ranks=chosen, first_line=first_line, background=background, **how)
+                cluster.run(code, ranks=chosen, **how)
             if local:
                 self.local(code)
             if pull:

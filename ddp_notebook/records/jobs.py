@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from ddp_notebook.records.replicas import Replica, Samples
 from ddp_notebook.records.snapshots import Snapshot
+from ddp_notebook.records.usage import MemoryUse
 
 T = TypeVar("T")
 Sources = dict[str, dict[str, bytes]]  # by top-level module, then by path from its parent folder
@@ -20,6 +21,7 @@ class Cell:
     code: str
     label: str  # "In[3]"
     first_line: int = 1  # 2 under a %%ddp line
+    finite: bool = False  # stop before a non-finite gradient is applied
 
     @property
     def filename(self) -> str:
@@ -74,6 +76,15 @@ class CatchUp:
 
 
 @dataclass(frozen=True)
+class NonFinite:
+    """What a rank found when `--finite` stopped it."""
+
+    step: int  # of the cell, from 1
+    where: str  # "" if its own loss and gradients were finite
+    after_backward: bool = False  # no rank's own were bad, and the gradients were changed later
+
+
+@dataclass(frozen=True)
 class Failure:
     """An exception on a rank, as plain data."""
 
@@ -89,6 +100,8 @@ class Failure:
     parameters: tuple[str, ...] = ()  # names for the indices in DDP's messages
     changes: tuple[tuple[str, str], ...] = ()  # to that model's parameters since it was wrapped
     hidden_attribute: str = ""  # what was looked for on a wrapper, and is on its module
+    nonfinite: NonFinite | None = None
+    memory: MemoryUse | None = None  # if it ran out
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from ddp_notebook.records.profiles import RankProfile
 from ddp_notebook.records.replicas import Delivery, NotSent, StateSummary, Variable
 from ddp_notebook.records.snapshots import LeftGroups, Snapshot, Subgroup
 from ddp_notebook.records.transfers import Holdings, Manifest
+from ddp_notebook.records.usage import MemoryUse
 
 # Where a request runs. A job runs on the main thread under supervision, so it may use collectives.
 # A "cell" is a job of the user's code. A "utility" is one that keeps the last error for %ddp debug.
@@ -329,6 +330,16 @@ def widget(message: WidgetMessage) -> None:
 @request("side")
 def memory() -> Memory:
     """What the rank uses, on the host and on its device."""
+
+
+@request("main")
+def memory_use() -> MemoryUse:
+    """What holds the rank's memory."""
+
+
+@request("main")
+def nonfinite_weights() -> list[str]:
+    """For each model that the last job trained, the first parameter that has a NaN or an inf."""
 
 
 @request("utility")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ddp_notebook.records.usage import Pace
+
 
 class Comm(NamedTuple):
     """A communicator, on which all members must issue operations in the same order."""
@@ -74,6 +76,8 @@ class Snapshot:
     activity: str = field(default="", compare=False)
     place: str = field(default="", compare=False)
     stack: str = field(default="", compare=False)
+    pace: Pace | None = field(default=None, compare=False)
+    resident: int = field(default=0, compare=False)  # bytes of RAM
 
 
 @dataclass(frozen=True)

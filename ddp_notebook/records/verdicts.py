@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ddp_notebook.records.jobs import Failure
 from ddp_notebook.records.snapshots import Operation, Snapshot, Wait
+from ddp_notebook.records.usage import MemoryUse
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Evidence:
     is_cell: bool = False  # and not one of our own jobs, or the time between two
     trained: set[int] = field(default_factory=set)  # the ranks that trained in the job
     unsynced: Unsynced | None = None
+    resident: dict[int, int] = field(default_factory=dict)  # each rank's RAM when last polled
+    memory: dict[int, MemoryUse] = field(default_factory=dict)  # of survivors of a SIGKILL
     steered_at: int | None = None  # the step after which it was last paused
 
     @property

@@ -10,7 +10,7 @@ class RankError(Exception):
     """A cell failed on the ranks. Its text says where, why, and what was repaired.
 
     Attributes:
-        kind: "raised", "deadlock", "died" or "timeout".
+        kind: "raised", "deadlock", "died", "timeout" or "nonfinite".
         culprits: The ranks at fault, as a sorted list.
 
     Example:

@@ -11,18 +11,21 @@ import torch
 States = Mapping[str, Any]  # by the name of the library, or by the type of the device
 
 
-def states(device: torch.device | None = None) -> dict[str, Any]:
+def states(device: torch.device | None = None, *, torch_only: bool = False) -> dict[str, Any]:
     """The states of Python's, NumPy's and torch's generators, and of that of a device."""
-    found: dict[str, Any] = {"python": random.getstate(), "torch": torch.get_rng_state()}
-    if numpy := sys.modules.get("numpy"):
-        found["numpy"] = numpy.random.get_state()
+    found: dict[str, Any] = {"torch": torch.get_rng_state()}
+    if not torch_only:
+        found["python"] = random.getstate()
+        if numpy := sys.modules.get("numpy"):
+            found["numpy"] = numpy.random.get_state()
     if device and device.type != "cpu":
         found[device.type] = torch.get_device_module(device).get_rng_state(device)
     return found
 
 
 def set_states(saved: States, device: torch.device | None = None) -> None:
-    random.setstate(saved["python"])
+    if "python" in saved:
+        random.setstate(saved["python"])
     torch.set_rng_state(saved["torch"])
     if "numpy" in saved and (numpy := sys.modules.get("numpy")):
         numpy.random.set_state(saved["numpy"])

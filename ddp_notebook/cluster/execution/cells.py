@@ -106,11 +106,17 @@ class Cells:
             raise ClusterError("No cell has run on these ranks. Start one with %%ddp --background.")
         transcripts = self._rpc.transcripts
         note = _FOLLOWING.format(run.label) if self.in_background else ""
-        view = transcripts.view(run.transcript, OutputArea(), note)
-        try:
-            self._follow(run, view, timeout)
-        finally:
-            transcripts.finish(view)
+        with held_interrupts(self._rpc.wake) as interrupts:
+            view = transcripts.view(run.transcript, OutputArea(), note)
+            try:
+                in_time = self._follow(run, view, interrupts, timeout)
+            finally:
+                transcripts.finish(view)
+        goes_on = f"{run.label} goes on in the background. %ddp interrupt stops it."
+        if interrupts.count:
+            raise interruption(goes_on if self.in_background else f"{run.label} had already ended.")
+        if not in_time:
+            raise TimeoutError(f"It has not ended in {timeout:g} s. {goes_on}")
         if self._bug:
             raise self._bug
         run.error_is_owed = False
@@ -145,23 +151,19 @@ class Cells:
         finally:
             presenter.finish()
 
-    def _follow(self, run: AnyRun, view: View, timeout: float | None) -> None:
+    def _follow(
+        self, run: AnyRun, view: View, interrupts: InterruptCount, timeout: float | None
+    ) -> bool:
         prompter = Prompter(self._workers, run.transcript)
-        with held_interrupts(self._rpc.wake) as interrupts:
 
-            def ended() -> bool:
-                self._rpc.transcripts.draw(view)
-                if (supervisor := run.supervisor) and not supervisor.job.stops:
-                    job = supervisor.job
-                    job.began += prompter.serve(job.busy, interrupts, stopped=False)
-                return not self.in_background or interrupts.count > 0
+        def ended() -> bool:
+            self._rpc.transcripts.draw(view)
+            if (supervisor := run.supervisor) and not supervisor.job.stops:
+                job = supervisor.job
+                job.began += prompter.serve(job.busy, interrupts, stopped=False)
+            return not self.in_background or interrupts.count > 0
 
-            in_time = not self.in_background or self._rpc.wait(ended, timeout, _FRAME_SECONDS)
-        goes_on = f"{run.label} goes on in the background. %ddp interrupt stops it."
-        if interrupts.count:
-            raise interruption(goes_on)
-        if not in_time:
-            raise TimeoutError(f"It has not ended in {timeout:g} s. {goes_on}")
+        return not self.in_background or self._rpc.wait(ended, timeout, _FRAME_SECONDS)
 
     def _drive(self, run: AnyRun, view: View | None, area: EarlierArea | None) -> None:
         try:

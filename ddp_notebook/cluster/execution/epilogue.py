@@ -1,4 +1,4 @@
-"""The reports under a cell's output: its profile, and the splits of a model that it compiled."""
+"""What follows a cell's output: a warning of NaNs, its profile, and a compiled model's splits."""
 
 import contextlib
 
@@ -10,16 +10,19 @@ from ddp_notebook.records.errors import ArgumentError, ClusterError
 from ddp_notebook.records.profiles import Overlap
 from ddp_notebook.reports.profile import Profile
 from ddp_notebook.reports.splits import Splits
+from ddp_notebook.views.words import alike, listed, ranks_text
 
 _NO_STEPS = (
     "No step was profiled. The cell must run a DDP or FSDP2 model's forward and backward, with no "
     "other profiler on. A model's first step, and those that compile, are left out: run a few more."
 )
+_WEIGHTS_SECONDS = 30.0
 _READ_SECONDS = 120.0  # for a rank to read its profiler's events
 
 
 def add_reports(rpc: RpcClient, run: AnyRun) -> Profile | None:
     """Add them to a cell's run that has ended. Returns the profile, if it has measured one."""
+    run.warnings += _nonfinite_warning(rpc, run)
     profiled = run.work.name == requests.profile_cell.name
     measured = _measured(rpc, run) if profiled else None
     if profile := Profile(measured) if measured else None:
@@ -34,6 +37,26 @@ def add_reports(rpc: RpcClient, run: AnyRun) -> Profile | None:
             # A replacement rank, or one outside the model's group, does not have it.
             run.reports.append(Splits(calls.results_within(None) or calls.results())._closed())  # noqa: SLF001
     return profile
+
+
+def _nonfinite_warning(rpc: RpcClient, run: AnyRun) -> list[str]:
+    if run.verdict and run.verdict.kind == "nonfinite":
+        return []
+    trained = [r for r, o in run.outcomes.items() if o.trained and not o.snapshot.thread_trains]
+    free = [rank for rank in trained if rank in rpc.living and not rpc.workers[rank].busy]
+    found = rpc.call_main(free, requests.nonfinite_weights()).results_within(_WEIGHTS_SECONDS)
+    lines = list(filter(None, [run.transcript.nonfinite_note]))
+    for names, ranks in alike({rank: tuple(names) for rank, names in found.items()}).items():
+        if names:
+            lines.append(
+                f"On {ranks_text(ranks)}, {listed(names)} now has NaN or infinite weights."
+            )
+    if lines and free and not run.work.args[0].finite:
+        lines.append(
+            "Under %%ddp --finite a cell stops before it applies such a gradient, and says on "
+            "which rank and in which module that began."
+        )
+    return ["\n".join(lines)] * bool(lines)
 
 
 def _measured(rpc: RpcClient, run: AnyRun) -> Overlap | None:

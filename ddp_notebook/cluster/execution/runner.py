@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+import signal
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -32,6 +33,7 @@ from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.replicas import Delivery
 from ddp_notebook.records.requests import JobRequest, T
 from ddp_notebook.records.snapshots import Snapshot
+from ddp_notebook.records.usage import MemoryUse
 from ddp_notebook.records.verdicts import CellEnding, Evidence, Verdict
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.reports.rank_error import RankError
@@ -46,6 +48,7 @@ _ADVICE_AFTER_FAILURE = (
     "To start afresh: %ddp restart"
 )
 _RESUME_SECONDS = 5.0
+_MEMORY_SECONDS = 3.0
 _OUTPUT_LINES = 20
 _ATTEMPTS = 3  # of a repair during which ranks keep dying
 
@@ -165,7 +168,9 @@ class Runner:
                 run.refusal = f"On rank {rank}: {failure.message}"
                 return
         if where != "utility":
-            self.failed = sorted(evidence.failures) + sorted(evidence.consequences)
+            culprits = verdict.culprits if verdict else ()
+            raised = sorted(evidence.failures, key=lambda rank: (rank not in culprits, rank))
+            self.failed = raised + sorted(evidence.consequences)
         if where == "cell":
             report = verdict_text(verdict) if verdict else "\n".join(run.notes)
             self.last_cell = CellEnding(run.label, verdict.kind if verdict else "finished", report)
@@ -283,9 +288,17 @@ class Runner:
         evidence.output = {r: tail(r, _OUTPUT_LINES, since_mark=True) for r in evidence.ranks}
         evidence.trained = {rank for rank, each in job.outcomes.items() if each.trained}
         evidence.unsynced = self.replacements.unsynced
+        evidence.resident = {rank: each.resident for rank, each in job.latest.items()}
         with logs.contained("explain the failure"):
+            if -signal.SIGKILL in evidence.deaths.values() and not (job.judged or job.busy):
+                evidence.memory = self._survivors_memory()
             return judge(evidence, notebook_names())
         return Verdict("died" if evidence.deaths else "raised", (), "the cell failed", ())
+
+    def _survivors_memory(self) -> dict[int, MemoryUse]:
+        """One living rank's. It ran the same code as one that the system may have killed."""
+        free = [rank for rank in self._rpc.living if not self._rpc.workers[rank].busy]
+        return self._rpc.call_main(free[:1], requests.memory_use()).results_within(_MEMORY_SECONDS)
 
     def _recover(self, job: Job, verdict: Verdict | None, notes: list[str]) -> None:
         """Form the group again if need be, and repair the replicas. A new death starts over."""

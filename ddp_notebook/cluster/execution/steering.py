@@ -50,6 +50,7 @@ def paused(rpc: RpcClient, cells: Cells) -> Iterator[Pause | None]:
             answers = request.pause()
             stack.enter_context(cells.gate)
             request.check()
+            stack.callback(rpc.save_state)  # or an attach would take this output for the run's
             stack.callback(_take_up, supervisor, time.monotonic())
             with held_interrupts():
                 for worker in workers:

@@ -23,7 +23,7 @@ from ddp_notebook.records import requests
 from ddp_notebook.records.jobs import Failure, Outcome
 from ddp_notebook.records.snapshots import Snapshot
 from ddp_notebook.records.verdicts import Evidence
-from ddp_notebook.views.verdict.text import status_text
+from ddp_notebook.views.verdict.text import pace_text, status_text
 
 _TICK_SECONDS = 0.04
 _FRAME_SECONDS = 0.1
@@ -154,8 +154,18 @@ class Supervisor:
     def _status(self, transcript: Transcript, *, background: bool) -> str:
         job, evidence, now = self.job, self.job.evidence, time.monotonic()
         quiet = now - max(job.began, transcript.last_output) > QUIET_SECONDS
-        if not (quiet or (self._calls and (evidence.failures or evidence.deaths))):
-            return ""
+        paces = {rank: s.pace for rank, s in job.latest.items() if s.pace and rank in job.busy}
+        pace = pace_text(paces) if now - job.began > QUIET_SECONDS else ""
+        news = "\n".join(filter(None, [transcript.nonfinite_note, pace]))
+        troubled = self._calls and (evidence.failures or evidence.deaths)
+        advice = "%ddp interrupt stops the cell." if background else "Interrupt stops the cell."
+        if background and self._workers.prompts:
+            advice = f"%ddp wait shows its input box. {advice}"
+        # Where a rank is says nothing while all of them make steps.
+        if not (troubled or job.silent) and (not quiet or paces.keys() == set(job.busy)) and pace:
+            return f"{status_text(now - job.began, {}, {}, advice)}{news}"
+        if not (quiet or troubled or (job.silent and paces)):
+            return transcript.nonfinite_note
         where = {}
         for rank in evidence.ranks:
             snapshot = job.latest.get(rank)
@@ -176,10 +186,8 @@ class Supervisor:
                 where[rank] = f"stopped by a signal: kill -CONT {self._rpc.workers[rank].pid}"
             elif (host := self._rpc.workers[rank].host).out_of_reach:
                 where[rank] = f"out of reach, as all hosts are; it is kept on {host.name}"
-        advice = "%ddp interrupt stops the cell." if background else "Interrupt stops the cell."
-        if background and self._workers.prompts:
-            advice = f"%ddp wait shows its input box. {advice}"
-        return status_text(now - job.began, evidence.failures, where, advice)
+        status = status_text(now - job.began, evidence.failures, where, advice)
+        return "\n".join(filter(None, [status, transcript.nonfinite_note]))
 
 
 def _internal_error_outcome(error: str) -> Outcome[Any]:

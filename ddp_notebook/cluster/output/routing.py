@@ -121,7 +121,8 @@ class Transcripts:
                 if not cell.charted:
                     self.store.begin_cell()
                 self.store.add(rank, scalars)
-                cell.charted, cell.last_output = True, time.monotonic()
+                cell.note_scalars(rank, scalars)
+                cell.last_output = time.monotonic()
                 for view in cell.views:
                     view.chart.stale = True
 

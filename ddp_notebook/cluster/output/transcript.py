@@ -1,18 +1,19 @@
 """One cell's output, and the views that draw it."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ddp_notebook.logs import contained
 from ddp_notebook.records.messages import Display, Output
-from ddp_notebook.records.series import Series
+from ddp_notebook.records.series import Scalars, Series
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.views.chart.live_chart import LiveChart
 from ddp_notebook.views.output.areas import OutputArea
 from ddp_notebook.views.output.presenters import presenter_for
 from ddp_notebook.views.output.screen import Rich, Screen
-from ddp_notebook.views.words import too_large
+from ddp_notebook.views.words import ranks_text, too_large
 
 _CELL_DISPLAY_BYTES = 32 << 20
 _SMALL_DISPLAY_BYTES = 10_000
@@ -27,6 +28,7 @@ class Transcript:
         self.status = ""
         self.muted = self.charted = False
         self.last_output = 0.0
+        self._nonfinite: dict[int, tuple[int, str, float]] = {}  # each rank's first such value
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "views": [], "last_output": 0.0}
@@ -39,6 +41,26 @@ class Transcript:
     def updatable(self) -> bool:
         """Whether it has a display that a later cell may update."""
         return any(rich.display_id for s in self.screens.values() for rich in s.displays())
+
+    @property
+    def nonfinite_note(self) -> str:
+        """The line that names the first logged value that is not finite, if there is one."""
+        if not self._nonfinite:
+            return ""
+        step, name, value = min(self._nonfinite.values(), key=lambda each: each[0])
+        ranks = (rank for rank, each in self._nonfinite.items() if each[0] == step)
+        return f"The logged {name} was first {value} at step {step:,}, on {ranks_text(ranks)}."
+
+    def note_scalars(self, rank: int, scalars: Scalars) -> None:
+        self.charted = True
+        bad = [
+            (step, name, value)
+            for name, series in ({} if rank in self._nonfinite else scalars.series).items()
+            for step, value in zip(*series, strict=True)
+            if not math.isfinite(value)
+        ]
+        if bad:
+            self._nonfinite[rank] = min(bad, key=lambda each: each[0])
 
     def note_output(self) -> None:
         for view in self.views:

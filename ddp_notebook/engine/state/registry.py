@@ -46,6 +46,11 @@ class ObjectRegistry:
     def begin_job(self, job: int) -> None:
         self._job, self._counts = job, Counter[str]()
 
+    @property
+    def made_any(self) -> bool:
+        """Whether the job has made a DDP model, an optimizer, a scheduler or a scaler."""
+        return bool(self._counts)
+
     def job_kept(self) -> AbstractContextManager[None]:
         """Other jobs may run within the block, and then this one goes on."""
         return attributes_kept(self, "_job", "_counts")

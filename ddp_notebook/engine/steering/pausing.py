@@ -77,6 +77,9 @@ class Pausing:
         self._last_pass: passes.Pass | None = None
         self._training_pass: passes.Pass | None = None
 
+    def steps(self) -> int:
+        return self._steps
+
     def steps_done(self, job: int) -> int:
         return self._steps if job == self._job else 0
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import FileSystem
 
 from ddp_notebook._compat import torch_nn
 from ddp_notebook._compat.patching import graph_break
@@ -43,6 +44,16 @@ def load(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
     reading = _Reading(Path(path).expanduser().resolve())
     on_every_rank("load", lambda: reading.read(objects), "Nothing was loaded.")
     return reading.assign()
+
+
+class _NotingFiles(FileSystem):
+    """The files of a checkpoint, with the name that an error in reading them leaves out."""
+
+    last_opened: object = None
+
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Any:
+        self.last_opened = path
+        return super().create_stream(path, mode)
 
 
 class _Reading:
@@ -111,13 +122,15 @@ class _Reading:
             ) from None
 
     def _fill(self, tensors: dict[str, torch.Tensor]) -> None:
+        reader = dcp.FileSystemReader(self._data)
+        files = reader.fs = _NotingFiles()
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                dcp.load(tensors, storage_reader=dcp.FileSystemReader(self._data), no_dist=True)
+                dcp.load(tensors, storage_reader=reader, no_dist=True)
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
-            raise ValueError(f"a file in {self._data} is damaged ({cause!s:.200}).") from None
+            raise ValueError(f"{files.last_opened} is damaged ({cause!s:.200}).") from None
 
 
 def _require_kind(each: kinds.Value, saved: Mapping[str, str]) -> None:

@@ -7,6 +7,7 @@ import os
 import shutil
 import socket
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -165,7 +166,9 @@ def _write(entries: dict[str, torch.Tensor], data: Path) -> None:
     # Copying ahead would open a context on a GPU even for ranks on the CPU.
     writer = dcp.FileSystemWriter(data, per_thread_copy_ahead=0)
     try:
-        dcp.save(entries, storage_writer=writer)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.save(entries, storage_writer=writer, no_dist=dist.get_world_size() == 1)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         free = size(shutil.disk_usage(data).free)

@@ -4,9 +4,12 @@ import textwrap
 from collections.abc import Callable, Collection, Mapping
 
 from ddp_notebook.records.jobs import Failure
+from ddp_notebook.records.usage import Pace
 from ddp_notebook.records.verdicts import RankVerdict, Verdict
 from ddp_notebook.views.verdict.operations import lined_up
-from ddp_notebook.views.words import alike, ranks_text, table
+from ddp_notebook.views.words import alike, ranks_text, size, table
+
+_MOSTLY, _BUSY_PERCENT = 0.5, 80
 
 
 def verdict_text(verdict: Verdict) -> str:
@@ -45,6 +48,32 @@ def status_text(
     errors = alike({rank: failure.traceback for rank, failure in sorted(failures.items())})
     lines = [f"Running for {seconds:.0f} s. {advice}", by_rank(where)]
     return "\n".join([*(f"On {ranks_text(r)}:\n{text}\n" for text, r in errors.items()), *lines])
+
+
+def pace_text(paces: Mapping[int, Pace]) -> str:
+    """Each rank's rate, memory and GPU use, and a line if ranks mostly wait for data."""
+    rows = [
+        [
+            f"rank {rank}",
+            f"{each.steps_per_second:.3g} steps/s",
+            size(round(each.memory / 2**20) * 2**20),
+            "" if each.gpu_percent is None else f"GPU {each.gpu_percent}%",
+        ]
+        for rank, each in sorted(paces.items())
+    ]
+    lines = [_indented(table(rows))] if rows else []
+    # On a GPU that is busy, the wait for the next batch is hidden behind the last one's work.
+    starved = {
+        rank: each.data_share
+        for rank, each in paces.items()
+        if each.data_share > _MOSTLY and (each.gpu_percent or 0) < _BUSY_PERCENT
+    }
+    if starved:
+        lines.append(
+            f"On {ranks_text(starved)}, {max(starved.values()):.0%} of a step is a wait for data. "
+            "Give the loader more num_workers, or make the dataset quicker."
+        )
+    return "\n".join(lines)
 
 
 def by_rank(texts: Mapping[int, str]) -> str:

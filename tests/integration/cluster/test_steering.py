@@ -164,9 +164,8 @@ while go_on():
 """
     under_way(ranks, code)
     look = "inside = True; looked.append(state()); net(batch(4)).sum().backward()\n"
-    ranks.ddp(
-        look + "mine.random(); theirs.random(); nn.init.ones_(best.bias)\ninside = False", "--now"
-    )
+    look += "mine.random(); theirs.random(); nn.init.ones_(best.bias); inside = False"
+    ranks.ddp(look, "--now")
     finish(ranks)
     assert ranks.values("kept") == [[True]] * ranks.n
     ranks.ddp("del net, sgd, state")
@@ -192,7 +191,8 @@ def test_a_failed_cell_holds_no_memory_once_the_run_goes_on(ranks):
     under_way(ranks)
     code = "import weakref\ndef look():\n    global freed\n    freed, big = [], torch.ones(9)\n"
     ranks.fail(
-        f"%%ddp --now\n{code}    weakref.finalize(big, freed.append, True)\n    raise MemoryError\nlook()"
+        f"%%ddp --now\n{code}    weakref.finalize(big, freed.append, True)\n"
+        "    raise MemoryError\nlook()"
     )
     assert ranks.value("_dn.current().gather('freed', now=True)") == [[True]] * ranks.n
     finish(ranks)

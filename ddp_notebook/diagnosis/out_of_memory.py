@@ -1,0 +1,80 @@
+"""Says what held a rank's memory when it ran out, and which next steps fit."""
+
+import signal
+
+from ddp_notebook.records.usage import MemoryUse
+from ddp_notebook.records.verdicts import Evidence
+from ddp_notebook.views.words import ranks_text, size
+
+_WORTH_IT = 0.02  # of the memory in use, which a step must free to be named
+_MOST_VARIABLES = 3
+_SMALLER = (
+    "Use a smaller batch, and accumulate the gradients of several to keep the same total. That "
+    "needs no restart."
+)
+
+
+def hints(evidence: Evidence) -> list[str]:
+    """One hint for the ranks that raised such an error, and one for those that were killed."""
+    found = []
+    full = {rank: f.memory for rank, f in sorted(evidence.failures.items()) if f.memory}
+    if full:
+        rank, use = max(full.items(), key=lambda item: item[1].in_use)
+        held = f"Rank {rank} held {size(use.in_use)} on {use.device}: {summary(use)}."
+        found.append("\n  ".join([held, *next_steps(use)]))
+    if killed := [rank for rank, code in evidence.deaths.items() if code == -signal.SIGKILL]:
+        lines = ["Unless you sent it, SIGKILL most often means that memory ran out."]
+        if seen := max(evidence.resident.get(rank, 0) for rank in killed):
+            lines.append(f"When last seen, {ranks_text(killed)} had {size(seen)} of RAM.")
+        for rank, use in sorted(evidence.memory.items())[:1]:
+            lines.append(f"Rank {rank} holds {size(use.in_use)} on {use.device}: {summary(use)}.")
+            lines += next_steps(use) if use.device == "cpu" else []
+        if not any(use.device == "cpu" for use in evidence.memory.values()):
+            lines.append("For less RAM, use fewer loader workers or a smaller batch.")
+        found.append("\n  ".join(lines))
+    return found
+
+
+def summary(use: MemoryUse) -> str:
+    parts = {
+        "parameters": use.parameters,
+        "gradients": use.gradients,
+        "optimizer state": use.optimizer,
+        "DDP's buckets": use.buckets,
+        "other variables": use.tensors,
+        "what only old wrappers and outputs hold": _stale(use),
+        "activations and the rest": use.other + use.stale.get("traceback", 0),
+    }
+    ordered = sorted(parts.items(), key=lambda item: -item[1])
+    return ", ".join(f"{size(n)} of {name}" for name, n in ordered if n)
+
+
+def next_steps(use: MemoryUse) -> list[str]:
+    least = _WORTH_IT * use.in_use
+    steps = [_SMALLER, *savings(use)]
+    if (outside := sum(use.other_processes.values())) > max(least, use.capacity / 10):
+        steps.append(f"{size(outside)} of that GPU is held outside this rank's allocator.")
+    return [*steps, "%ddp memory shows more."]
+
+
+def savings(use: MemoryUse) -> list[str]:
+    """What would free memory and leave the training as it is."""
+    least, steps = _WORTH_IT * use.in_use, []
+    spare = {name: n for name, n in use.spare_variables.items() if n > least}
+    if spare := dict(list(spare.items())[:_MOST_VARIABLES]):
+        steps.append(
+            f"To free {size(sum(spare.values()))}, if you no longer need it: del {', '.join(spare)}"
+        )
+    if (twice := use.copied_gradients) > least:
+        steps.append(
+            f"To free {size(twice)}, wrap the model again with gradient_as_bucket_view=True."
+        )
+    if (output := use.stale.get("output", 0)) > least:
+        steps.append(
+            f"To free {size(output)} of cells' results, run in a %%ddp cell: %reset -f out"
+        )
+    return steps
+
+
+def _stale(use: MemoryUse) -> int:
+    return sum(n for holder, n in use.stale.items() if holder != "traceback")

@@ -1,0 +1,144 @@
+"""`save` and `load` on real ranks: exact resumption, other numbers of ranks, and faults."""
+
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from harness import DEADLINE
+
+TESTS = Path(__file__).parents[2]
+WORKERS = "num_workers=2, multiprocessing_context='fork'"
+RUNS = {
+    "workers": (f"'ddp', {{}}, {WORKERS}", [1, 7, 10, "epoch 0"]),
+    "persistent": (f"'plain', {{}}, persistent_workers=True, {WORKERS}", [3, 6, "epoch 1"]),
+    "compiled": ("'compiled', {}", [7]),
+    "generator": ("'ddp', {}, generator=torch.Generator().manual_seed({} + 1)", [7]),
+    "sampler": ("'ddp', {}, sampler=torch.utils.data.RandomSampler(range(20 * world_size))", [7]),
+    "stream": (f"'ddp', {{}}, c.Stream(20 * world_size), {WORKERS}", [7, "epoch 0"]),
+    "zero": ("'zero', {}", [7]),
+    "fsdp": ("'fsdp', {}", [7]),
+}
+
+
+@pytest.fixture(autouse=True)
+def _module(request):
+    if "ranks" in request.fixturenames:
+        code = f"sys.path.append({str(TESTS)!r}); import checkpointed as c"
+        request.getfixturevalue("ranks").ddp(code)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_resumed_run_ends_bit_for_bit_as_an_uninterrupted_one(ranks, tmp_path, name):
+    arguments, stops = RUNS[name]
+
+    def train(seed, folder, save_at=None):
+        run = f"c.build({arguments.format(seed, seed)})"
+        return ranks.values(f"c.train({run}, {str(tmp_path / folder)!r}, {save_at!r})")
+
+    whole = train(0, "never")
+    assert train(1, "never") != whole
+    for stop in stops:
+        train(0, str(stop), stop)
+        assert train(1, str(stop)) == whole, stop
+    if name == "persistent":  # a resumed run is saved again, within the same pass
+        train(1, "6", 9)
+        assert train(2, "6") == whole
+
+
+def test_skipped_batches_are_not_read_again(ranks, tmp_path):
+    ranks.ddp(f"c.train(c.build(), {str(tmp_path / 'ckpt')!r}, 13)")
+    data = f"c.Noisy(20 * world_size, {str(tmp_path / 'read')!r})"
+    ranks.ddp(f"c.train(c.build(data={data}), {str(tmp_path / 'ckpt')!r});")
+    assert len(set(read := (tmp_path / "read").read_text().split())) == len(read) == 8 * ranks.n
+
+
+def test_each_rank_gets_back_its_own_values(ranks, tmp_path):
+    code = f"""
+mine = {{'order': torch.arange(9).roll(rank), 'same': torch.ones(2), 1: rank, '1': [rank]}}
+dn.save({str(tmp_path / "own")!r}, mine=mine)
+back = dn.load({str(tmp_path / "own")!r})['mine']"""
+    ranks.ddp(code)
+    assert ranks.values("repr(back) == repr(mine)") == [True] * ranks.n
+
+
+@pytest.mark.parametrize("kind", ["ddp", "zero", "fsdp"])
+def test_another_number_of_ranks_loads_it_and_is_told_what_is_not_exact(ranks, tmp_path, kind):
+    folder = str(tmp_path / "ckpt")
+    ranks.ddp(f"run = c.build({kind!r}); c.train(run, {folder!r}, 7); net = run['model']")
+    ranks.ddp("""
+whole = lambda t: getattr(t, 'full_tensor', t.detach)().double().sum().item()
+inner = getattr(run['opt'], 'optim', run['opt'])
+sums = [whole(p) for p in net.parameters()], [whole(s['exp_avg']) for s in inner.state.values()]""")
+    saved = ranks.values("sums")
+    moments = [each for _, own in (saved if kind == "zero" else saved[:1]) for each in own]
+    script = f"""
+import checkpointed as c, ddp_notebook as dn
+run = c.build(data=c.Noisy({20 * ranks.n}))
+assert dn.load({folder!r}, **run) == {{'epoch': 1, 'step': 7}}
+assert [p.double().sum().item() for p in run['model'].parameters()] == {saved[0][0]}
+moments = [s['exp_avg'].double().sum().item() for s in run['opt'].state.values()]
+assert sorted(moments) == {sorted(moments)}
+assert sum(len(x) for x, _ in run['train']) == {12 * ranks.n}"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=TESTS, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert f"saved by {ranks.n} ranks, and there are 1" in done.stderr
+    assert "train has another world_size" in done.stderr
+    ranks.ddp("del run, net, inner")
+
+
+def test_a_save_on_one_rank_alone_gets_a_hint_that_works(ranks, tmp_path):
+    call = f"dn.save({str(tmp_path / 'ckpt')!r}, model=model)"
+    text = ranks.fault(f"if rank == 0: {call}", "deadlock", ranks.all[1:])
+    assert "Every rank must call save and load" in text
+    ranks.ddp(call)
+
+
+def test_an_error_on_one_rank_is_raised_on_all_and_costs_nothing(ranks, tmp_path):
+    folder = str(tmp_path / "ckpt")
+    ranks.ddp(f"dn.save({folder!r}, model=model, note='first')")
+    bad = f"dn.save({folder!r}, model=model, note=threading.Lock() if rank == last else 1)"
+    text = ranks.fault(bad, "raised", ranks.all)
+    assert f"save on rank {ranks.last}: note cannot be pickled" in text
+    apart = ranks.fault(f"dn.save({folder!r} + str(rank), model=model)", "raised", ranks.all)
+    assert "Give all ranks the same" in apart
+    assert ranks.values(f"dn.load({folder!r})") == [{"note": "first"}] * ranks.n
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["ckpt"]
+    assert len(list(Path(folder).iterdir())) == 2
+
+
+def test_a_rank_that_dies_at_a_random_moment_leaves_a_whole_checkpoint(ranks, tmp_path):
+    folder, draw = tmp_path / "ckpt", random.Random(0)
+    saving = f"""
+for n in range(10**6):
+    dn.save({str(folder)!r}, n=n, own=torch.full([1 << 19], n + rank / 8), all=torch.full([99], n))
+    if n == 1: print('ready')"""
+    for victim in (0, ranks.last, 0):
+        pid, cell = ranks.pids()[victim], ranks.begin(f"%%ddp\n{saving}").wait_for("ready")
+        time.sleep(draw.random() / 10)  # a random moment
+        os.kill(pid, signal.SIGKILL)
+        ranks.follow(cell.finish().traceback, "%ddp sync")
+        ranks.ddp(f"back = dn.load({str(folder)!r})")
+        left = "{*(back['own'] - rank / 8).unique().tolist(), *back['all'].tolist(), back['n']}"
+        assert len(ranks.assert_equal(left)) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "n"), [("plain", 3), ("ddp", 1)])
+def test_a_script_that_is_killed_in_mid_epoch_resumes_exactly(tmp_path, kind, n):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={n}"] * (n > 1)
+
+    def run(folder, save_at):
+        command = [sys.executable, *torchrun, TESTS / "checkpointed.py", kind, folder, str(save_at)]
+        options = {"capture_output": True, "text": True, "timeout": DEADLINE}
+        done = subprocess.run(command, cwd=tmp_path, start_new_session=True, **options)
+        return sorted(re.findall(r"digest \d \w+", done.stdout))
+
+    assert len(whole := run("never", 0)) == n
+    assert run("ckpt", 8) == []
+    assert run("ckpt", 0) == whole

@@ -1,0 +1,202 @@
+"""A checkpoint's files in one plain process: format, damage, mismatches, kills, a full disk."""
+
+import json
+import os
+import random
+import re
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import checkpointed
+import pytest
+import torch
+import torch.distributed as dist
+
+import ddp_notebook as dn
+from ddp_notebook.training import epochs
+
+ROOT = Path(__file__).parents[3]
+SAMPLE = ROOT / "tests/compatibility/format_1/checkpoint"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _group():
+    yield
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@pytest.fixture
+def saved(tmp_path):
+    epochs.forget_loops()  # as a new cell does
+    checkpointed.train(checkpointed.build(), tmp_path / "ckpt", 7)
+    return tmp_path / "ckpt"
+
+
+def refused(folder, kind, pattern, **changes):
+    """A load must raise this, and leave the objects and the generators as they were."""
+    run = checkpointed.build(seed=5) | changes
+
+    def state():
+        plain = run["schedule"].last_epoch, len(run["opt"].state), random.getstate()
+        return checkpointed.digest(run["model"]), plain, torch.get_rng_state().tolist()
+
+    before = state()
+    with pytest.raises(kind, match=pattern):
+        dn.load(folder, **run)
+    assert state() == before
+
+
+def test_the_sample_of_format_1_loads_whole():
+    run, expected = checkpointed.build(seed=5), json.loads((SAMPLE / "expected.json").read_text())
+    assert dn.load(SAMPLE, **run) == {"epoch": 1, "step": 7}
+    assert checkpointed.digest(run["model"]) == expected["model"]
+    assert [int(each["step"]) for each in run["opt"].state.values()] == [7] * 6
+    assert (run["schedule"].last_epoch, run["scaler"].get_scale()) == (7, 2.0**17)
+    assert random.random() == expected["random"]
+    assert [y.tolist() for _, y in run["train"]] == expected["labels"]
+
+
+def test_the_manuals_lines_load_the_weights_without_this_package(saved):
+    [lines] = re.findall(
+        r"```python\n(import json.*?)```", (ROOT / "docs/checkpoints.md").read_text(), re.S
+    )
+    start = "import sys, torch; from torch import nn; sys.modules['ddp_notebook'] = None\n"
+    start += "net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(), "
+    start += "nn.Linear(16, 2))\n"
+    end = "print([t.tolist() for t in net.state_dict().values()])"
+    printed = subprocess.check_output([sys.executable, "-c", start + lines + end], cwd=saved.parent)
+    dn.load(saved, model=(net := checkpointed.layers()))
+    assert printed.decode().strip() == str([t.tolist() for t in net.state_dict().values()])
+
+
+@pytest.mark.parametrize("name", ["checkpoint.json", ".metadata", "__0_0.distcp"])
+@pytest.mark.parametrize("damage", ["cut", "zeroed", "removed"])
+def test_a_damaged_file_is_named_before_anything_is_assigned(saved, name, damage):
+    [file] = saved.rglob(name)
+    data = file.read_bytes()
+    file.write_bytes(data[: len(data) // 2] if damage == "cut" else bytes(len(data)))
+    if damage == "removed":
+        file.unlink()
+    refused(saved, (ValueError, FileNotFoundError), re.escape(name) + ".*Nothing was loaded")
+
+
+def test_an_object_that_does_not_fit_is_named_before_anything_is_assigned(saved):
+    wide, net = checkpointed.layers(32), checkpointed.layers()
+    refused(
+        saved, ValueError, r"model.0.weight has the shape \[32, 8\], and was saved with", model=wide
+    )
+    refused(saved, ValueError, "it has 3.weight, 3.bias, and the model does not", model=net[:3])
+    refused(
+        saved,
+        ValueError,
+        "opt is a SGD, and was saved from a AdamW",
+        opt=torch.optim.SGD(net.parameters()),
+    )
+    fewer, others = (torch.optim.AdamW(m.parameters()) for m in (net[:1], wide))
+    refused(
+        saved, ValueError, r"groups have \[2\] parameters, and were saved with \[6\]", opt=fewer
+    )
+    refused(saved, ValueError, r"param_groups\[0\]\['params'\]\[0\] has the shape", opt=others)
+    refused(saved, ValueError, "there is no 'ema'. Choose from model, opt", ema=net)
+    refused(saved, ValueError, "scaler was saved as the kind 'stateful'", scaler=net)
+    refused(saved, TypeError, r"epoch = load\(...\)\['epoch'\]", epoch=0)
+    short = dn.loader(checkpointed.Noisy(8), batch_size=4)
+    refused(saved, ValueError, r"train has 8 samples.*set_epoch\(2\)", train=short)
+
+
+def test_a_newer_format_is_neither_read_nor_replaced(saved):
+    manifest = saved / "checkpoint.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    refused(saved, ValueError, "has format 2")
+    with pytest.raises(FileExistsError):
+        dn.save(saved, n=1)
+
+
+def test_only_a_checkpoint_or_an_empty_folder_is_written_to(saved, tmp_path):
+    for name in ("notes.txt", "checkpoint.json"):
+        (theirs := tmp_path / f"with {name}").mkdir()
+        (theirs / name).write_text('{"mine": 1}')
+        for path in (theirs, theirs / name):
+            with pytest.raises(FileExistsError, match="is not a checkpoint"):
+                dn.save(path, n=1)
+        assert [each.read_text() for each in theirs.iterdir()] == ['{"mine": 1}']
+    (saved / "notes.txt").write_text("kept")
+    (tmp_path / "empty").mkdir()
+    for path in (saved, tmp_path / "empty", tmp_path / "a/new/one"):
+        dn.save(path, n=2)
+        assert dn.load(path) == {"n": 2}
+    assert (saved / "notes.txt").read_text() == "kept"
+
+
+def test_a_plain_data_loader_is_refused_with_advice(tmp_path):
+    with pytest.raises(TypeError, match=r"Make it with ddp_notebook.loader"):
+        dn.save(tmp_path / "ckpt", train=torch.utils.data.DataLoader(range(4)))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_tensors_generators_and_odd_values_come_back(tmp_path):
+    scale, generator = torch.nn.Parameter(torch.tensor(3.0)), torch.Generator().manual_seed(1)
+    odd = {
+        "sparse": torch.eye(2).to_sparse(),
+        "none": torch.zeros(0),
+        "path": Path("a"),
+        2: (1, []),
+    }
+    dn.save(tmp_path / "ckpt", scale=scale, generator=generator, odd=odd, path="also a name")
+    first, fresh = torch.rand(1, generator=generator), torch.nn.Parameter(torch.tensor(0.0))
+    back = dn.load(tmp_path / "ckpt", scale=fresh, generator=generator)
+    assert (fresh, torch.rand(1, generator=generator), back["path"]) == (3, first, "also a name")
+    assert repr(back["odd"]) == repr(odd)
+
+
+def test_a_loader_that_is_given_another_epoch_starts_that_one_whole(saved):
+    run = checkpointed.build(seed=5)
+    for epoch, batches in ((1, 3), (2, 5)):
+        dn.load(saved, train=run["train"])
+        run["train"].set_epoch(epoch)
+        assert len(list(run["train"])) == batches
+        assert len(list(run["train"])) == 5
+
+
+@pytest.mark.parametrize("room", [0, 300, 5000, 100_000])
+def test_a_write_that_runs_out_of_room_leaves_the_earlier_checkpoint(saved, room):
+    before, limits = sorted(saved.rglob("*")), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(
+            OSError, match=r"could not write in .* Any earlier checkpoint is as it was"
+        ):
+            dn.save(saved, big=torch.zeros(1 << 16))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert sorted(saved.rglob("*")) == before
+    assert dn.load(saved)["step"] == 7
+
+
+SAVING = """
+import os, random, signal, sys, time, torch, ddp_notebook as dn
+dn.save(sys.argv[1] + '-warm', n=torch.ones(1)); dn.load(sys.argv[1] + '-warm')
+draw, seen = random.Random(0), set()
+for trial in range(60):
+    folder = f'{sys.argv[1]}{trial // 6}'
+    if not (child := os.fork()):
+        for n in range(100 * trial, 10**9):
+            dn.save(folder, n=n, tensors=[torch.full([1 << 12], n) for _ in range(3)])
+    while trial % 6 and not os.path.exists(folder): time.sleep(0.001)
+    time.sleep(draw.random() * 0.04)  # a random moment
+    os.kill(child, signal.SIGKILL); os.waitpid(child, 0)
+    if os.path.exists(folder):
+        back = dn.load(folder)
+        assert torch.stack(back['tensors']).unique().tolist() == [back['n']]
+        assert len(os.listdir(folder)) <= 4
+        seen.add(back['n'])
+print(len(seen))
+"""
+
+
+def test_a_kill_at_a_random_moment_leaves_no_checkpoint_or_a_whole_one(tmp_path):
+    command = [sys.executable, "-c", SAVING, tmp_path / "ckpt"]
+    assert int(subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"})) >= 10
