@@ -24,7 +24,7 @@ NCCL_PARTS ?= $(GPU_PARTS) nccl_main t4 simulator soak
 BUNDLE ?= .bundle
 BUNDLE_PYTHON ?= 3.12
 GPU_PARTS ?= gpu verdicts repair changed_models training_state deaths hints advice \
-	loaders mistakes sharded background steering nccl_verdicts nccl_weights nccl_modes
+	loaders mistakes sharded background steering checkpoints nans memory nccl_verdicts nccl_weights nccl_modes
 
 .PHONY: demo lab wheel test test-quick test-hosted test-nccl soak-nccl bundle test-gpu test-matrix bench lint
 

@@ -1,6 +1,10 @@
 """What the adapters assume of DataLoader's workers, and of Hugging Face's streams."""
 
+import random
+
+import numpy
 import pytest
+import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ddp_notebook._compat import data_workers
@@ -49,3 +53,37 @@ def test_a_pass_with_its_own_workers_leaves_that_of_persistent_ones_whole():
     with data_workers.own_workers(loader):
         assert list(map(int, loader)) == [0, 1, 2, 3]
     assert list(map(int, [first, *under_way])) == [0, 1, 2, 3]
+
+
+class Draws:
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, _):
+        info, numpy_draw = get_worker_info(), numpy.random.rand()
+        return repr((info.id, info.seed, random.random(), torch.rand(1).item(), numpy_draw))
+
+
+def test_a_worker_can_become_one_of_an_earlier_iterator():
+    def draws(**more):
+        options = {"batch_size": None, "num_workers": 2, "multiprocessing_context": "fork"}
+        return iter(DataLoader(Draws(), **options, **more))
+
+    base = data_workers.base_seed(first := draws())
+    swapped = draws(worker_init_fn=lambda number: data_workers.become_worker(1 - number, base))
+    assert list(swapped) == list(first)[::-1]
+
+
+def test_persistent_workers_can_be_forgotten():
+    loader = DataLoader(range(2), num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+    first = iter(loader)
+    assert iter(loader) is first
+    data_workers.forget_workers(loader)
+    assert iter(loader) is not first
+
+
+def test_each_batch_comes_through_one_method(monkeypatch):
+    kind, calls = type(iter(DataLoader([0]))).__base__, []
+    monkeypatch.setattr(kind, "__next__", kind.__next__)  # so that it is put back
+    data_workers.around_next_batch(lambda original, own: calls.append(0) or original(own))
+    assert (len(list(DataLoader(range(2)))), len(calls)) == (2, 3)

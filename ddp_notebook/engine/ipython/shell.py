@@ -4,6 +4,7 @@ import codeop
 import contextlib
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
@@ -56,6 +57,15 @@ class _ResultHook(ZMQShellDisplayHook):
 
     def write_format_data(self, format_dict: Any, md_dict: Any = None) -> None:
         _send(format_dict, md_dict)
+
+    def flush(self) -> None:
+        """Forget the results, as `%reset out` asks. IPython leaves some of its references."""
+        super().flush()
+        assert self.shell is not None
+        hidden = self.shell.user_ns_hidden
+        for name in [name for name in hidden if re.fullmatch(r"_{1,3}|_\d+", name)]:
+            if self.shell.user_ns.get(name) is hidden.pop(name):
+                self.shell.user_ns.pop(name, None)
 
     def log_output(self, format_dict: Any) -> None:
         pass  # IPython would keep every result's text for good

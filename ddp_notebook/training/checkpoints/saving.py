@@ -6,15 +6,17 @@ import io
 import os
 import shutil
 import socket
+import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import FileSystem
 
 from ddp_notebook._compat import torch_nn
 from ddp_notebook._compat.patching import graph_break
@@ -25,6 +27,7 @@ from ddp_notebook.training.checksums import Checksum
 from ddp_notebook.views.words import size
 
 T = TypeVar("T")
+_FLUSH_SECONDS = 0.01
 _VISIBLE_SECONDS = 10.0  # a network drive may be slow to show another host's new folder
 
 
@@ -162,13 +165,43 @@ def _require_visible(folder: Path, data: Path) -> None:
         time.sleep(0.05)
 
 
+class _FlushingFiles(FileSystem):
+    """Files that go to the disk while they are written, so that the last fsync has little to do."""
+
+    @contextlib.contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[Any]:
+        done = threading.Event()
+
+        def flush() -> None:
+            # With a descriptor of its own, an error is still reported to the writer's.
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                while not done.wait(_FLUSH_SECONDS):
+                    os.fsync(file.fileno())
+
+        with super().create_stream(path, mode) as stream:
+            (flusher := threading.Thread(target=flush, name="ddp_notebook-flush")).start()
+            try:
+                yield stream
+            finally:
+                done.set()
+                flusher.join()
+
+
 def _write(entries: dict[str, torch.Tensor], data: Path) -> None:
     # Copying ahead would open a context on a GPU even for ranks on the CPU.
     writer = dcp.FileSystemWriter(data, per_thread_copy_ahead=0)
+    writer.fs = _FlushingFiles()
+    nested: dict[str, Any] = {}  # which is flattened to the same keys, and logged in fewer lines
+    for key, tensor in entries.items():
+        name, dot, rest = key.partition(".")
+        if dot:
+            nested.setdefault(name, {})[rest] = tensor
+        else:
+            nested[name] = tensor
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.save(entries, storage_writer=writer, no_dist=dist.get_world_size() == 1)
+            dcp.save(nested, storage_writer=writer, no_dist=dist.get_world_size() == 1)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         free = size(shutil.disk_usage(data).free)

@@ -268,6 +268,17 @@ def test_slurm(tmp_path_factory):
         until(lambda: not jobs(), "the job to end with the notebook", 30)
 
 
+def test_hosts_without_a_shared_disk_are_told_why_they_cannot_save(network, tmp_path):
+    config = f"--launcher-option config={network.config}"
+    with notebook(network) as kernel:
+        kernel.run(f"%ddp start --hosts a:1,b:1 --device cpu {config}")
+        text = kernel.fail("%%ddp\nddp_notebook.save('/dev/shm/ckpt', n=rank)").traceback
+        assert "save on rank 1: host-b does not see what rank 0 writes in /dev/shm" in text
+        shared = repr(str(tmp_path / "ckpt"))
+        kernel.ddp(f"ddp_notebook.save({shared}, n=rank)")
+        assert kernel.values(f"ddp_notebook.load({shared})['n']") == [0, 1]
+
+
 LINK_DOWN_SECONDS = float(os.environ.get("LINK_DOWN_SECONDS", 50))  # past every timeout of ours
 
 

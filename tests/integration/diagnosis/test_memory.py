@@ -71,7 +71,8 @@ def test_the_peak_includes_activations_that_are_gone(ranks):
 
 
 def test_what_only_an_output_a_traceback_or_an_old_wrapper_holds_is_stale(ranks):
-    ranks.ddp("torch.ones(8 << 20, device=device)")
+    ranks.ddp("import weakref; data = torch.ones(8 << 20, device=device); ref = weakref.ref(data)")
+    ranks.ddp("globals().pop('data')")
     ranks.ddp(BIG % "" + "import gc; gc.disable()")
     ranks.ddp("big.cycle = [big]; del big, adam")
     code = "def fail():\n    local = torch.ones(1 << 20, device=device)\n    1 / 0\nfail()"
@@ -82,6 +83,7 @@ def test_what_only_an_output_a_traceback_or_an_old_wrapper_holds_is_stale(ranks)
     text = ranks.run("%ddp memory").text
     ranks.ddp("gc.enable(); gc.collect()\n" + re.search("%reset.*", text)[0])
     assert [each["stale"] for each in report(ranks)] == [{}] * ranks.n
+    assert ranks.values("ref() is None") == [True] * ranks.n
 
 
 @pytest.mark.parametrize("how", ["False", "{'backend': 'aot_eager'}"])

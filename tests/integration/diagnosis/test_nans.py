@@ -109,7 +109,7 @@ def test_finite_works_under_fsdp(ranks, fault, place):
 
 
 def test_debug_opens_on_the_bad_batch_even_under_accumulation(ranks):
-    text = ranks.fault("build(); run('input', micro=3)", "nonfinite", [ranks.last], "--finite")
+    text = ranks.fail("%%ddp --finite\nbuild(); run('input', micro=3)").traceback
     assert "%ddp debug opens on its batch" in text
     cell = ranks.begin("%ddp debug")
     prompts = ranks.answer("p (step, part, int(inputs.isnan().sum()))", "q")
@@ -132,7 +132,8 @@ def test_gradients_that_go_bad_after_backward_stop_the_step_too(ranks):
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_scalers_overflows_are_no_fault_and_a_nan_loss_under_it_is(ranks, fused):
     fused = fused and ranks.backend == "gloo"  # the simulator has no fused kernel
-    start = f"build(); adam = torch.optim.Adam(net.parameters(), fused={fused})\n"
+    start = "build(); nn.init.constant_(small.head.bias, 99)\n"
+    start += f"adam = torch.optim.Adam(net.parameters(), fused={fused})\n"
     start += (
         "scaler = torch.amp.GradScaler(device.type, init_scale=2.0**127, backoff_factor=2**-20)\n"
     )

@@ -32,6 +32,25 @@ def notebook(tmp_path):
         yield opened
 
 
+def test_the_pace_the_memory_report_and_a_nan_are_drawn(tmp_path):
+    build = "%%ddp\nmodel = ddp_notebook.wrap(torch.nn.Linear(3000, 3000), compile=False)\n"
+    build += "opt = torch.optim.Adam(model.parameters()); x = torch.randn(2000 + 4000 * rank, 3000)"
+    train = "%%ddp --background --finite\nwhile True:\n"
+    train += "    opt.zero_grad(); model(x[:4]).sum().backward(); opt.step()"
+    spoil = "%%ddp --now\nif rank: x[0] = float('nan')"
+    cells = ["%load_ext ddp_notebook", build, train, "%ddp memory", spoil]
+    with jupyter(tmp_path) as open_notebook, open_notebook("memory", cells) as notebook:
+        notebook.run(0), notebook.run(1)
+        expect(run := notebook.run(2)).to_contain_text("steps/s")
+        report = notebook.run(3)
+        expect(report.locator("svg rect")).not_to_have_count(0)
+        expect(report.locator("tr", has_text="optimizer").first).to_contain_text("68.69 MiB")
+        notebook.photograph("memory")
+        notebook.run(4)
+        expect(run).to_contain_text("rank 1 had a NaN or an infinity in forward")
+        notebook.photograph("nonfinite", run)
+
+
 def test_a_run_shows_under_its_cell_and_comes_back_after_a_restart(notebook, tmp_path):
     notebook.run(0), notebook.run(1)
     run = notebook.run(2)
