@@ -134,6 +134,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/explorer.py
 	$(BIN)/python benchmarks/compiles.py
+	$(BIN)/python benchmarks/protection.py
 	if [ $$(id -u) = 0 ]; then $(BIN)/python benchmarks/overlap.py; else echo "overlap.py needs root"; fi
 
 node_modules: package.json

@@ -6,6 +6,7 @@ import numpy
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ddp_notebook._compat import data_workers
 
@@ -75,15 +76,15 @@ def test_a_worker_can_become_one_of_an_earlier_iterator():
 
 
 def test_persistent_workers_can_be_forgotten():
-    loader = DataLoader(range(2), num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+    loader = DataLoader(
+        range(2), num_workers=1, persistent_workers=True, multiprocessing_context="fork"
+    )
     first = iter(loader)
     assert iter(loader) is first
     data_workers.forget_workers(loader)
     assert iter(loader) is not first
 
 
-def test_each_batch_comes_through_one_method(monkeypatch):
-    kind, calls = type(iter(DataLoader([0]))).__base__, []
-    monkeypatch.setattr(kind, "__next__", kind.__next__)  # so that it is put back
-    data_workers.around_next_batch(lambda original, own: calls.append(0) or original(own))
+def test_each_batch_comes_through_one_method(calls_through):
+    calls = calls_through(data_workers.around_next_batch, _BaseDataLoaderIter, "__next__")
     assert (len(list(DataLoader(range(2)))), len(calls)) == (2, 3)

@@ -215,3 +215,20 @@ def test_a_forwards_arguments_are_on_its_stack(ddp):
     ddp(X)
     assert seen == [((X,), {})]
     assert torch_frames.ddp_inputs(sys._getframe()) is None
+
+
+def test_a_reducers_arguments_can_be_found_again(arguments, ddp):
+    [((_, *seen), _)] = arguments
+    parameters, *rest = torch_ddp.reducer_arguments(ddp)
+    assert (list(map(id, parameters)), rest) == (list(map(id, seen[0])), seen[1:])
+
+
+def test_the_rebuild_can_come_before_the_second_forward(ddp):
+    torch_ddp.rebuild_buckets(ddp)
+    assert not torch_ddp.has_rebuilt_buckets(ddp)
+    train(ddp, 1)
+    torch_ddp.rebuild_buckets(ddp)
+    early = layout(ddp)
+    assert torch_ddp.has_rebuilt_buckets(ddp)
+    train(ddp, 3)
+    assert layout(ddp) == early

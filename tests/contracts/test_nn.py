@@ -124,3 +124,18 @@ def test_the_first_fsdps_parameters_are_not_whole():
     assert torch_nn.is_whole_parameter(parameter)
     _set_fsdp_flattened(parameter)
     assert not torch_nn.is_whole_parameter(parameter)
+
+
+def test_a_modules_own_parameters_leave_out_its_submodules():
+    layer = nn.Linear(1, 1, bias=False)
+    assert (torch_nn.own_parameters(layer), torch_nn.own_parameters(nn.Sequential(layer))) == (
+        [layer.weight],
+        [],
+    )
+
+
+def test_a_collective_can_be_refused_and_a_dtensor_told_apart(group):
+    with torch_nn.RefusingCollectives(), pytest.raises(RuntimeError, match="is a collective"):
+        torch.distributed.all_reduce(torch.ones(1) + 1)
+    shard = distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,)))
+    assert list(map(torch_nn.is_dtensor, [shard, shard.to_local()])) == [True, False]
