@@ -96,6 +96,12 @@ def submodules(roots: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
     return modules
 
 
+def loads_as_usual(module: torch.nn.Module) -> bool:
+    """Whether `load_state_dict` only copies into a module's buffers. Some resize them."""
+    usual = (kind._load_from_state_dict for kind in (torch.nn.Module, NORM_LAYERS))
+    return type(module)._load_from_state_dict in usual
+
+
 def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
     """A module's parameters, without its submodules'. It runs none of the module's code."""
     return [p for p in vars(module).get("_parameters", {}).values() if p is not None]

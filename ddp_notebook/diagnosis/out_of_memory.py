@@ -7,7 +7,6 @@ from ddp_notebook.records.verdicts import Evidence
 from ddp_notebook.views.words import ranks_text, size
 
 _WORTH_IT = 0.02  # of the memory in use, which a step must free to be named
-_MOST_VARIABLES = 3
 _SMALLER = (
     "Use a smaller batch, and accumulate the gradients of several to keep the same total. That "
     "needs no restart."
@@ -60,8 +59,7 @@ def next_steps(use: MemoryUse) -> list[str]:
 def savings(use: MemoryUse) -> list[str]:
     """What would free memory and leave the training as it is."""
     least, steps = _WORTH_IT * use.in_use, []
-    spare = {name: n for name, n in use.spare_variables.items() if n > least}
-    if spare := dict(list(spare.items())[:_MOST_VARIABLES]):
+    if spare := {name: n for name, n in use.spare_variables.items() if n > least}:
         steps.append(
             f"To free {size(sum(spare.values()))}, if you no longer need it: del {', '.join(spare)}"
         )

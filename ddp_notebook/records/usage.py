@@ -19,7 +19,7 @@ class MemoryUse:
     capacity: int
     peak: int | None  # the most that was in use in the last step that was measured
     variables: dict[str, int]  # the largest; shared storage counts for the first that holds it
-    spare_variables: dict[str, int]  # those of them that training does not seem to need
+    spare_variables: dict[str, int]  # a few that are no part of training, and alone hold that
     copied_gradients: int  # that gradient_as_bucket_view would save
     other_processes: dict[str, int] = field(default_factory=dict)  # by a description
     device_id: str = ""  # a GPU's UUID

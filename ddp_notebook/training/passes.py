@@ -1,5 +1,6 @@
 """Records which samples a pass over a loader has given this rank, for `gather`."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ class Pass:
         self.keys: list[Any] = []
         self.batches = 0
         self.finished = False
+        self.iterator: Callable[[], object] = lambda: None  # while the caller still holds it
         # What a resumed pass leaves out, as its sampler's draws and as batches.
         self.skipped_draws = self.skipped_batches = 0
         self.base_seed: int | None = None  # of its workers
@@ -57,6 +59,7 @@ class Counted:
 
     def __init__(self, batches: Iterator[Any], record: Pass) -> None:
         self._batches, self._record = batches, record
+        record.iterator = weakref.ref(self)
 
     def __iter__(self) -> "Counted":
         return self

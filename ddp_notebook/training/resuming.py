@@ -64,6 +64,9 @@ def position(
     last = last or Pass()
     # An explicit epoch means that the user has left that pass for another.
     is_over = last.finished or last.base_seed is None or counter.next_epoch.explicit
+    if last.iterator() is None:  # a loop such as zip(range(n), loader) never asks past the end
+        with contextlib.suppress(TypeError):
+            is_over |= last.skipped_batches + last.batches >= len(loader)
     draws = last.skipped_draws + last.batches * (loader.batch_size or 1)
     return Position(
         seed=counter.seed,

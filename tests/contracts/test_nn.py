@@ -139,3 +139,9 @@ def test_a_collective_can_be_refused_and_a_dtensor_told_apart(group):
         torch.distributed.all_reduce(torch.ones(1) + 1)
     shard = distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,)))
     assert list(map(torch_nn.is_dtensor, [shard, shard.to_local()])) == [True, False]
+
+
+def test_a_module_that_resizes_its_buffers_does_not_load_as_usual():
+    observer = pytest.importorskip("torch.ao.quantization").PerChannelMinMaxObserver()
+    modules = nn.Linear(1, 1), nn.BatchNorm1d(1), observer
+    assert list(map(torch_nn.loads_as_usual, modules)) == [True, True, False]

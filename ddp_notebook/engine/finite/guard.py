@@ -52,7 +52,6 @@ class FiniteGuard:
         self._hooked: Any = WeakIdKeyDictionary()
         self._own: list[tuple[str | torch.Tensor, torch.Tensor]] = []  # each gradient's sum
         self._scaled: tuple[Any, Any] | None = None  # a scaler, and the loss that it was given
-        self._checked: dict[int, tuple[int, int]] = {}  # by parameter, its gradient and its writes
         self._in_backward = False
         self._leftovers: list[tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = []
         watching.before_forward.append(self._before_ddp_forward)
@@ -140,7 +139,7 @@ class FiniteGuard:
     def _check_backward(self, parameters: list[torch.Tensor], loss: Any, scaler: Any) -> None:
         own = [total for _, total in self._own]
         # A scaler skips the step by itself, so there the averaged gradients are not looked at.
-        if _all_finite([*own, *([] if scaler else self._totals(parameters))], parameters):
+        if _all_finite([*own, *([] if scaler else _totals(parameters))], parameters):
             return
         bad = [which for which, total in self._own if not total.isfinite()]
         losses = (each for each in torch_nn.tree_leaves(loss) if torch.is_tensor(each))
@@ -163,8 +162,7 @@ class FiniteGuard:
         if not self._is_on or has_closure or getattr(optimizer, "found_inf", None) is not None:
             return
         parameters = optimized(optimizer)
-        changed = [p for p in parameters if _stamp(p) != self._checked.get(id(p))]
-        if not _all_finite(self._totals(changed), parameters):  # as clipping may have done
+        if not _all_finite(_totals(parameters), parameters):  # as clipping may have done
             where = "that came after backward, where the gradients were clipped or averaged"
             self._stop(parameters, NonFinite(self._steps() + 1, where, after_backward=True))
 
@@ -173,11 +171,6 @@ class FiniteGuard:
         found = [p for optimizer in optimizers for p in optimized(optimizer)]
         found += [p for watched in watching.live() for p in watched.parameters]
         return list({id(p): p for p in found}.values())
-
-    def _totals(self, parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        stamped = [p for p in parameters if p.grad is not None]
-        self._checked = {id(p): _stamp(p) for p in stamped}
-        return [_total(p.grad) for p in stamped if p.grad is not None]
 
     def _stop(self, parameters: list[torch.Tensor], found: NonFinite) -> None:
         with_gradient = ((p, p.grad) for p in parameters if p.grad is not None)
@@ -195,6 +188,10 @@ class FiniteGuard:
 def _stamp(parameter: torch.Tensor) -> tuple[int, int]:
     gradient = parameter.grad
     return id(gradient), 0 if gradient is None else torch_nn.write_count(gradient)
+
+
+def _totals(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [_total(p.grad) for p in parameters if p.grad is not None]
 
 
 def _total(tensor: torch.Tensor) -> torch.Tensor:

@@ -29,6 +29,7 @@ def nonfinite(progress: ProgressTracker, variables: Variables) -> list[str]:
 def is_finite(tensor: torch.Tensor) -> bool:
     """This waits for the device. Unlike `isfinite`, it makes no tensor of the same size."""
     local = torch_nn.local_part(tensor.detach())
+    local = torch.view_as_real(local.resolve_conj()) if local.is_complex() else local
     if not (local.is_floating_point() and local.numel()) or local.is_meta:
         return True
     return bool(torch.stack(local.aminmax()).isfinite().all())

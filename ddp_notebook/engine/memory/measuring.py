@@ -21,6 +21,7 @@ from ddp_notebook.training.watching import Watched
 from ddp_notebook.views.frontend import any_shell
 
 _MOST_VARIABLES = 20
+_MOST_SPARE = 3
 _OUTPUTS = ("_", "__", "___", "_oh")
 
 
@@ -79,15 +80,30 @@ class Meter:
             capacity=whole.capacity,
             peak=self._peak(),
             variables=variables,
-            spare_variables=_largest(
-                {n: size for n, size in spare.items() if size == variables.get(n)}
-            ),
+            spare_variables=self._held_alone(own, by_name, _largest(spare), variables),
             copied_gradients=sum(
                 self._buckets(w) for w in in_use if not w.ddp.gradient_as_bucket_view
             ),
             other_processes=whole.other_processes,
             device_id=whole.device_id,
         )
+
+    def _held_alone(
+        self,
+        own: dict[str, Any],
+        by_name: dict[str, Storages],
+        spare: dict[str, int],
+        variables: dict[str, int],
+    ) -> dict[str, int]:
+        """Of the largest variables with nothing of the training's, those that `del` would free."""
+        found = {}
+        for name in [name for name in spare if spare[name] == variables.get(name)][:_MOST_SPARE]:
+            search = Search(self._device, [self._variables.namespace, any_shell()])
+            others = Storages()
+            for other in own.keys() - {name}:
+                others |= search.under(own[other])
+            found[name] = sum(n for address, n in by_name[name].items() if address not in others)
+        return _largest(found)
 
     def _stale(
         self,

@@ -1,7 +1,6 @@
 """Tracks what a job does to each DDP model: its forwards, and its optimizers' steps."""
 
 import contextlib
-import gc
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -71,10 +70,9 @@ class ProgressTracker:
     def name_objects_after(self, job: int) -> None:
         self._objects.registry.begin_job(job)
 
-    def collect_replaced_models(self) -> None:
-        """Free the models that a cell has built anew. They are in cycles, and so would pile up."""
-        if self._objects.registry.made_any:
-            gc.collect()
+    @property
+    def made_objects(self) -> bool:
+        return self._objects.registry.made_any
 
     def begin_job(self) -> None:
         self.progress: WeakKeyDictionary[Watched, Progress] = WeakKeyDictionary()

@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from ddp_notebook._compat import torch_ddp, torch_nn
-from ddp_notebook.training import loading, resuming, watching
+from ddp_notebook.training import loading, resuming, search, watching
 from ddp_notebook.training.checkpoints import outlines
 from ddp_notebook.training.wrapped_parameters import parameters_of
 from ddp_notebook.training.wrapping import unwrap
@@ -28,6 +29,12 @@ class Value:
         self.name, self.value = name, value
 
     def saved(self) -> Saved:
+        for path, held in search.walk({self.name: self.value}):
+            if _is_trained(held):
+                raise TypeError(
+                    f"{path} is a {type(held).__name__}, and would come back as a copy that is "
+                    "tied to nothing. Give it a name of its own, as in save(path, opt0=opts[0])."
+                )
         return {"state": self.value}
 
     def replicated(self, parameters: set[int]) -> Iterator[torch.Tensor]:
@@ -36,7 +43,7 @@ class Value:
 
     def templates(self, saved: Saved) -> Mapping[str, torch.Tensor]:
         """By their paths, the tensors whose shapes and sharding the loaded ones must have."""
-        return outlines.leaves(self.saved()["state"], self.name, torch.is_tensor)
+        return {self.name: self.value} if torch.is_tensor(self.value) else {}
 
     def choose(self, own: Saved, everyones: Callable[[], list[Saved]]) -> Saved:
         """What this rank is to load. Raises ValueError if that does not fit the object."""
@@ -47,6 +54,8 @@ class Value:
             )
         if not outlines.is_placeholder(own["state"]):
             raise ValueError(f"{self.name} was not saved as a tensor. Take it from the result.")
+        if (then := own["state"]["dtype"]) != self.value.dtype:
+            raise ValueError(f"{self.name} is {self.value.dtype}, and was saved as {then}.")
         return own
 
     def assign(self, saved: Saved) -> None:
@@ -64,6 +73,9 @@ class Stateful(Value):
 
     def saved(self) -> Saved:
         return {"state": self.value.state_dict(), "class": type(self.value).__name__}
+
+    def templates(self, saved: Saved) -> Mapping[str, torch.Tensor]:
+        return outlines.leaves(self.saved()["state"], self.name, torch_nn.is_dtensor)
 
     def choose(self, own: Saved, everyones: Callable[[], list[Saved]]) -> Saved:
         _require_class(self.name, own, self.value)
@@ -118,7 +130,15 @@ class Model(Value):
 
     def templates(self, saved: Saved) -> Mapping[str, torch.Tensor]:
         found = outlines.leaves(self._state(), self.name, torch.is_tensor)
-        return {key: each for key, each in found.items() if not torch.nn.parameter.is_lazy(each)}
+        lazy = torch.nn.parameter.is_lazy
+        # Extra state, and the buffers of a module that loads in its own way, may change shape.
+        fixed = {name for name, _ in self._module.named_parameters(remove_duplicate=False)}
+        for prefix, module in self._module.named_modules(remove_duplicate=False):
+            if torch_nn.loads_as_usual(module):
+                fixed.update(name for name, _ in module.named_buffers(prefix, recurse=False))
+        keys = (f"{self.name}.{torch_nn.plain_name(name)}" for name in fixed)
+        renamed = {key: each for key, each in found.items() if torch_nn.is_dtensor(each)}
+        return renamed | {key: found[key] for key in keys if key in found and not lazy(found[key])}
 
     def choose(self, own: Saved, everyones: Callable[[], list[Saved]]) -> Saved:
         ours, theirs = self._state(), own["state"]
@@ -191,6 +211,11 @@ class Optimizing(Value):
         return own | {"state": own["state"] | {"state": mine}}
 
     def assign(self, saved: Saved) -> None:
+        for own, group in zip(
+            self.value.param_groups, saved["state"]["param_groups"], strict=False
+        ):
+            if torch.is_tensor(own.get("lr")) and torch.is_tensor(group.get("lr")):
+                group["lr"] = group["lr"].to(own["lr"].device)
         self._holder.state.clear()
         self.value.load_state_dict(saved["state"])
         if self._is_zero:
@@ -227,6 +252,9 @@ class Loader(Value):
                 f"{self.name} has {now} samples, and was saved within a pass over {then}. Leave it "
                 f"out, and call {self.name}.set_epoch({own['position']['next_epoch']}) instead."
             )
+        seed = own["position"]["seed"]
+        if isinstance(self.value, loading.StreamLoader) and self.value.counter.seed != seed:
+            raise ValueError(f"{self.name} had another seed. Make it again with seed={seed}.")
         return own
 
     def assign(self, saved: Saved) -> None:
@@ -263,6 +291,12 @@ def of(name: str, value: Any) -> Value:
             "it with ddp_notebook.loader(dataset, ...), or leave it out."
         )
     return Value(name, value)
+
+
+def _is_trained(value: Any) -> bool:
+    if issubclass(type(value), torch.nn.Module):
+        return bool(torch_nn.parameters_in(value))
+    return issubclass(type(value), Optimizer | LRScheduler | DataLoader)
 
 
 def _address(tensor: torch.Tensor) -> int:

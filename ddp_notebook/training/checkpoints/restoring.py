@@ -81,7 +81,7 @@ class _Reading:
             if name in objects:
                 _require_kind(each, manifest["objects"])
                 saved = each.choose(saved, functools.partial(everyones, name))
-            allocate = functools.partial(_allocate, each.templates(saved), tensors)
+            allocate = functools.partial(_allocate, each, each.templates(saved), tensors)
             self._states.append(
                 (each, saved | {"state": outlines.mapped(saved["state"], name, allocate)})
             )
@@ -144,9 +144,13 @@ def _require_kind(each: kinds.Value, saved: Mapping[str, str]) -> None:
 
 
 def _allocate(
-    templates: Mapping[str, torch.Tensor], tensors: dict[str, torch.Tensor], path: str, leaf: Any
+    owner: kinds.Value,
+    templates: Mapping[str, torch.Tensor],
+    tensors: dict[str, torch.Tensor],
+    path: str,
+    leaf: Any,
 ) -> Any:
-    """In a placeholder's place, the tensor to read into: on the CPU, unless it is a shard."""
+    """In a placeholder's place, the tensor to read into."""
     if not outlines.is_placeholder(leaf):
         return leaf
     like = templates.get(path)
@@ -158,5 +162,8 @@ def _allocate(
     if like is not None and torch_nn.is_dtensor(like):
         made = torch.empty_like(like.detach(), dtype=leaf["dtype"])
     else:
-        made = torch.empty(leaf["shape"], dtype=leaf["dtype"], device="cpu")
+        # A model or an optimizer copies to its device by itself. Others may keep what they get.
+        keeps = leaf["on_device"] and owner.kind not in ("model", "optimizer")
+        device = process.local_device() if keeps else "cpu"
+        made = torch.empty(leaf["shape"], dtype=leaf["dtype"], device=device)
     return tensors.setdefault(leaf[outlines.KEY], made)

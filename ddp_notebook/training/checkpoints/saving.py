@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 import warnings
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,6 +28,7 @@ from ddp_notebook.training.checksums import Checksum
 from ddp_notebook.views.words import size
 
 T = TypeVar("T")
+_SAMPLED_VALUES = 32
 _FLUSH_SECONDS = 0.01
 _VISIBLE_SECONDS = 10.0  # a network drive may be slow to show another host's new folder
 
@@ -99,8 +101,13 @@ class _Parts:
         equal |= {tensor.data_ptr() for tensor in states if outlines.is_stored_apart(tensor)}
 
         def fingerprint(tensor: torch.Tensor) -> Any:
-            known = torch_nn.is_dtensor(tensor) or tensor.data_ptr() in equal
-            values = None if known or dist.get_world_size() == 1 else int(Checksum(tensor))
+            values: object = None
+            if dist.get_world_size() > 1 and not torch_nn.is_dtensor(tensor):
+                # Replicas that have drifted differ nearly everywhere, so a few values tell.
+                few = tensor.data_ptr() in equal
+                spread = tensor.flatten()[:: tensor.numel() // _SAMPLED_VALUES + 1]
+                values = repr(spread.tolist()) if few else int(Checksum(tensor))
+                values = zlib.crc32(str(values).encode())
             return tuple(tensor.shape), str(tensor.dtype), values
 
         return {"": self.kinds} | {key: fingerprint(t) for key, (t, _) in self._tensors.items()}
@@ -130,6 +137,7 @@ class _Parts:
         while path in self._tensors:  # as the keys 1 and "1" would
             path += "+"
         placeholder = {outlines.KEY: path, "shape": tuple(leaf.shape), "dtype": leaf.dtype}
+        placeholder["on_device"] = not leaf.is_cpu
         self._tensors[path] = leaf.detach(), placeholder
         return placeholder
 

@@ -54,6 +54,7 @@ def test_the_figures_match_known_sizes(ranks, as_view):
         assert each["peak"] >= (4 if as_view else 5) * WEIGHTS
         assert each["capacity"] > each["peak"]
     text = ranks.run("%ddp memory").text
+    assert not re.search("del .*data", text)  # which `view` and `lists` would still hold
     assert re.search(r"\nadam +32 MiB +32 MiB", text)
     assert ("the notebook" if ranks.backend == "gloo" else "the driver") in text
 
@@ -95,8 +96,8 @@ train(big, adam, 2, 1024)
 made[big.module.weight] = 0"""
     ranks.ddp("import gc; gc.disable(); made = torch.utils.weak.WeakIdKeyDictionary()")
     used = []
-    for _ in range(20):
-        ranks.ddp(cell)
+    for number in range(20):
+        ranks.fail(f"%%ddp{cell}\n1 / 0") if number > 15 else ranks.ddp(cell)
         used.append(report(ranks)[0]) if len(used) < 3 else None
     ranks.ddp("gc.enable()")
     assert ranks.values("len(made)") == [1] * ranks.n

@@ -46,7 +46,7 @@ def run(fault=None, steps=5, micro=1, scaler=None, clip=False):
             with net.no_sync() if part < micro - 1 else contextlib.nullcontext():
                 loss = (net(inputs) - target).square().mean()
                 scaler.scale(loss).backward()
-        if clip and step == 2: small.head.bias.grad.mul_(float('inf'))
+        if clip and step == 2: small.head.bias.grad.data.mul_(float('inf'))
         scaler.step(adam); scaler.update(); adam.zero_grad()
         dn.log(loss=loss)
     small.root.factor.fill_(1.0)
@@ -141,7 +141,7 @@ def test_a_scalers_overflows_are_no_fault_and_a_nan_loss_under_it_is(ranks, fuse
     assert ranks.assert_equal("scaler.get_scale()") < 2.0**127
     text = ranks.fault("run('forward', scaler=scaler)", "nonfinite", [ranks.last], "--finite")
     assert "root (Root)" in text
-    ranks.assert_equal("digest(net, adam)")
+    ranks.assert_equal("(digest(net, adam), scaler.get_scale())")
     assert_goes_on(ranks)
 
 

@@ -60,11 +60,21 @@ def test_skipped_batches_are_not_read_again(ranks, tmp_path):
 
 def test_each_rank_gets_back_its_own_values(ranks, tmp_path):
     code = f"""
-mine = {{'order': torch.arange(9).roll(rank), 'same': torch.ones(2), 1: rank, '1': [rank]}}
+mine = {{'order': torch.arange(9).roll(rank), 'same': torch.ones(2, device=device),
+        1: rank, '1': [rank]}}
 dn.save({str(tmp_path / "own")!r}, mine=mine)
 back = dn.load({str(tmp_path / "own")!r})['mine']"""
     ranks.ddp(code)
     assert ranks.values("repr(back) == repr(mine)") == [True] * ranks.n
+
+
+def test_replicas_that_have_drifted_are_not_mixed(ranks, tmp_path):
+    code = "net = DDP(Net(8).to(device)); other = Net(8).to(device)\n"
+    code += "for p in net.parameters(): p.data += rank\n"
+    folder = repr(str(tmp_path / "ckpt"))
+    ranks.ddp(f"{code}dn.save({folder}, net=net); dn.load({folder}, net=other);")
+    assert ranks.values("digest(net) == digest(other)") == [True] * ranks.n
+    ranks.ddp("del net")
 
 
 @pytest.mark.parametrize("kind", ["ddp", "zero", "fsdp"])

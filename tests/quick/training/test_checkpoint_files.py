@@ -7,6 +7,7 @@ import re
 import resource
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import checkpointed
@@ -135,6 +136,55 @@ def test_a_plain_data_loader_is_refused_with_advice(tmp_path):
     with pytest.raises(TypeError, match=r"Make it with ddp_notebook.loader"):
         dn.save(tmp_path / "ckpt", train=torch.utils.data.DataLoader(range(4)))
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("hold", [list, lambda each: {"a": types.SimpleNamespace(b=each)}])
+def test_optimizers_inside_a_value_are_refused_with_advice(tmp_path, hold):
+    opts = [torch.optim.SGD(checkpointed.layers().parameters())]
+    with pytest.raises(TypeError, match=r"opts.*\[0\] is a SGD.*a name of its own"):
+        dn.save(tmp_path / "ckpt", opts=hold(opts), activation=[torch.nn.GELU()])
+    dn.save(tmp_path / "ckpt", opt0=opts[0], activation=[torch.nn.GELU()])
+
+
+class Growing(torch.nn.Module):
+    """Its extra state is empty at first."""
+
+    seen = torch.empty(0)
+
+    def get_extra_state(self):
+        return self.seen
+
+    def set_extra_state(self, state):
+        self.seen = state
+
+
+def test_a_state_whose_tensors_have_grown_loads(tmp_path):
+    def helper(module):
+        return types.SimpleNamespace(
+            state_dict=module.state_dict, load_state_dict=module.load_state_dict
+        )
+
+    (grown := Growing()).seen = torch.ones(3)
+    dn.save(tmp_path / "ckpt", model=grown, helper=helper(grown))
+    dn.load(tmp_path / "ckpt", model=(first := Growing()), helper=helper(second := Growing()))
+    assert first.seen.tolist() == second.seen.tolist() == [1, 1, 1]
+
+
+def test_a_pass_whose_loop_took_every_batch_is_over(tmp_path):
+    first, second = (dn.loader(range(8), batch_size=2, shuffle=True, seed=0) for _ in range(2))
+    assert len(list(zip(range(4), first, strict=False))) == 4
+    dn.save(tmp_path / "ckpt", train=first)
+    dn.load(tmp_path / "ckpt", train=second)
+    assert torch.cat(list(second)).tolist() == torch.cat(list(first)).tolist()
+
+
+def test_a_stream_with_another_seed_and_a_tensor_of_another_dtype_are_refused(tmp_path):
+    first, other = (dn.loader(checkpointed.Stream(4), seed=seed) for seed in (1, 2))
+    dn.save(tmp_path / "ckpt", train=first, scale=torch.ones(1))
+    with pytest.raises(ValueError, match="Make it again with seed=1"):
+        dn.load(tmp_path / "ckpt", train=other)
+    with pytest.raises(ValueError, match=r"scale is torch.int64, and was saved as torch.float32"):
+        dn.load(tmp_path / "ckpt", train=first, scale=torch.ones(1, dtype=torch.int64))
 
 
 def test_tensors_generators_and_odd_values_come_back(tmp_path):
