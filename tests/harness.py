@@ -12,6 +12,7 @@ import weakref
 from dataclasses import dataclass, field
 
 import psutil
+import pytest
 from jupyter_client.manager import KernelManager
 
 from ddp_notebook._compat import psutil_process
@@ -27,6 +28,11 @@ def until(condition, what, seconds=DEADLINE):
         assert time.monotonic() < deadline, f"still waiting for {what} after {seconds} s"
         time.sleep(0.02)
     return value
+
+
+def slow_but(cases, *quick):
+    """These parameters, with all but the `quick` ones marked as slow."""
+    return [pytest.param(each, marks=[pytest.mark.slow] * (each not in quick)) for each in cases]
 
 
 def alive(processes):

@@ -166,7 +166,7 @@ def reducer_buckets(ddp: Any, parameters: list[torch.Tensor]) -> list[list[torch
 
 def reducer_arguments(ddp: Any) -> tuple[Any, ...]:
     """What a wrapper makes its reducer from, for one whose constructor we did not see."""
-    parameters, sparse = ddp._build_parameters_for_reducer()
+    parameters, sparse = ddp._build_params_for_reducer()
     return parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), ddp.static_graph
 
 

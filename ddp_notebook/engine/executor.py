@@ -28,6 +28,7 @@ from ddp_notebook.engine.ipython import debugging, tracebacks
 from ddp_notebook.engine.ipython.console import Console
 from ddp_notebook.engine.ipython.missing_names import missing_names
 from ddp_notebook.engine.memory import totals
+from ddp_notebook.engine.memory.garbage import Collector
 from ddp_notebook.engine.memory.measuring import Meter
 from ddp_notebook.engine.memory.pacing import PaceMeter
 from ddp_notebook.engine.monitor.collectives import OperationTracker
@@ -80,7 +81,8 @@ class Executor:
     _threads: TrainingThreads
     _pacer: PaceMeter
     _meter: Meter
-    _faulted = _has_garbage = _running = _paused = unfinished_backward = False
+    _collector: Collector
+    _faulted = _running = _paused = unfinished_backward = False
     _broken_in_pause = ""
     _error: BaseException | None = None
     last_error: BaseException | None = None
@@ -91,16 +93,14 @@ class Executor:
         """Run `work`, which may be async. `keep_last_error` leaves that for the debugger."""
         if not keep_last_error:
             self._release_frames()
-            self._collect_garbage()
+            self._collector.collect_if_due()
         try:
             with self._console.watched():
                 return await self._run(job, changes, work)
         finally:
-            # Models that a cell has built anew leave the old ones in cycles, which would pile up.
-            # After an error that waits, since a group that is broken must not be freed here.
-            self._has_garbage |= self._progress.made_objects
-            if self._error is None:
-                self._collect_garbage()
+            self._collector.note_job()
+            if self._error is None:  # else at the next job: a broken group must not be freed here
+                self._collector.collect_if_due()
             self.last_error, self._error = self.last_error if keep_last_error else self._error, None
 
     async def _run(self, job: int, changes: CatchUp, work: Callable[[], Any]) -> Outcome[Any]:
@@ -332,11 +332,6 @@ class Executor:
         transport = isinstance(error, RuntimeError) and _TRANSPORT_ERROR.search(failure.message)
         from_backend = bool(transport) or isinstance(error, dist.DistError)
         return replace(failure, refused=isinstance(error, ArgumentError), transport=from_backend)
-
-    def _collect_garbage(self) -> None:
-        if self._has_garbage:
-            self._has_garbage = False
-            gc.collect()
 
     def _release_frames(self) -> None:
         """Drop the last error. Its frames hold activations, which may have filled the memory."""

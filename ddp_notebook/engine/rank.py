@@ -32,6 +32,7 @@ from ddp_notebook.engine.ipython import completer, debugging, widgets
 from ddp_notebook.engine.ipython.console import Console
 from ddp_notebook.engine.ipython.reloading import Reloader
 from ddp_notebook.engine.ipython.shell import RankShell
+from ddp_notebook.engine.memory.garbage import Collector
 from ddp_notebook.engine.memory.measuring import Meter
 from ddp_notebook.engine.memory.pacing import PaceMeter
 from ddp_notebook.engine.monitor.collectives import OperationTracker
@@ -115,7 +116,17 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     pacer = PaceMeter(device)
     meter = Meter(variables, device, lambda: pacer.peak)
     executor: Executor = Executor(
-        *parts, rollback, console, observer, catching_up, sampler, sharded, threads, pacer, meter
+        *parts,
+        rollback,
+        console,
+        observer,
+        catching_up,
+        sampler,
+        sharded,
+        threads,
+        pacer,
+        meter,
+        Collector(variables, objects.registry),
     )
     guard = FiniteGuard(objects.registry, sharded, Locator(variables, device), pausing.steps)
     if spec.address.kept:

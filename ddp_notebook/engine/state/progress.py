@@ -70,10 +70,6 @@ class ProgressTracker:
     def name_objects_after(self, job: int) -> None:
         self._objects.registry.begin_job(job)
 
-    @property
-    def made_objects(self) -> bool:
-        return self._objects.registry.made_any
-
     def begin_job(self) -> None:
         self.progress: WeakKeyDictionary[Watched, Progress] = WeakKeyDictionary()
         self.steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()

@@ -101,6 +101,7 @@ def test_the_api_returns_from_wait_what_run_would_have(ranks):
     assert ranks.value("[o.text for o in _dn.current().wait()]") == [f"{r}\n" for r in ranks.all]
 
 
+@pytest.mark.slow
 def test_a_timeout_and_an_input_box_work_in_the_background(ranks):
     in_background(ranks, "time.sleep(1000)", "--timeout 0.2")
     assert "timeout after 0.2 s" in ranks.fail("%ddp wait").traceback
@@ -121,6 +122,7 @@ def test_flags_that_do_not_go_together_are_refused_with_advice_that_works(ranks)
 
 
 @pytest.mark.parametrize("how", ["kill", "restart"])
+@pytest.mark.slow
 def test_a_rank_that_ends_in_the_background_is_replaced(ranks, how):
     pid, cell = ranks.pids()[1], under_way(ranks)
     if how == "kill":

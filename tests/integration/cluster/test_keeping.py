@@ -72,6 +72,7 @@ def test_a_fault_waits_with_the_state_intact_and_is_reported_on_attach(shared):
     assert shared.kernel.ddp("train(model, opt, 2)").lines == []
 
 
+@pytest.mark.slow
 def test_a_rank_that_died_meanwhile_is_replaced_on_attach(shared):
     pid = shared.kernel.pids()[0]
     under_way(shared.kernel, COUNTING)
@@ -83,6 +84,7 @@ def test_a_rank_that_died_meanwhile_is_replaced_on_attach(shared):
     assert len(set(shared.kernel.values("digest(model, opt)"))) == 1
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_pause_lets_the_run_go_on(shared):
     under_way(shared.kernel, COUNTING)
     shared.kernel.begin("%%ddp --now\nprint('ready'); hold('killed')").wait_for("ready")
@@ -97,6 +99,7 @@ def test_a_kill_during_a_pause_lets_the_run_go_on(shared):
     ("code", "ending"),
     [("hold('never')", "interrupt"), ("hold('gone')\nif rank: dist.all_reduce(x)", "wait")],
 )
+@pytest.mark.slow
 def test_a_pause_that_a_kill_leaves_broken_ends_the_run_with_its_state(shared, code, ending):
     under_way(shared.kernel, COUNTING)
     cell = shared.kernel.begin(f"%%ddp --now\nthen = digest(model, opt); print('ready')\n{code}")
@@ -128,6 +131,7 @@ def test_one_kernel_is_attached_at_a_time_and_taking_over_is_explicit(shared):
     assert "Already attached" in first.run("%ddp attach").text
 
 
+@pytest.mark.slow
 def test_a_with_block_leaves_kept_ranks_running(shared):
     under_way(shared.kernel, COUNTING)
     shared.kill_kernel()
@@ -169,6 +173,7 @@ def test_ranks_end_once_they_have_been_idle_for_long_enough_and_not_before(own):
     assert "no kept ranks" in own.kernel.fail("%ddp attach", "ClusterError").traceback
 
 
+@pytest.mark.slow
 def test_a_kernel_restart_leaves_them_and_a_terminal_stops_them(own):
     own.kernel.run("%ddp start -n 1 --device cpu --keep 12h")
     before = own.processes()
@@ -186,7 +191,7 @@ def test_a_kernel_restart_leaves_them_and_a_terminal_stops_them(own):
 
 
 def test_a_stale_file_with_a_reused_pid_is_harmless(own):
-    sample = Path(__file__).parents[2] / "compatibility/format_1/connection.json"
+    sample = Path(__file__).parents[2] / "compatibility/samples/connection_1.json"
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
         folder = Path(own.env["JUPYTER_RUNTIME_DIR"], "ddp_notebook", "kept-stale")
         folder.mkdir(parents=True)
@@ -209,11 +214,13 @@ def test_a_stale_file_with_a_reused_pid_is_harmless(own):
         ("--keep 1h --name a/b", "letters"),
     ],
 )
+@pytest.mark.slow
 def test_bad_flags_are_refused(shared, flags, advice):
     with Kernel(shared.cwd, shared.env) as kernel:
         assert advice in kernel.refuse(f"%ddp start {flags}")
 
 
+@pytest.mark.slow
 def test_stop_ends_a_run_in_the_background_and_leaves_nothing(own):
     own.kernel.run("%ddp start -n 1 --device cpu --keep 1h")
     processes = own.processes()

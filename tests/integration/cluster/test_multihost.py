@@ -268,6 +268,7 @@ def test_slurm(tmp_path_factory):
         until(lambda: not jobs(), "the job to end with the notebook", 30)
 
 
+@pytest.mark.slow
 def test_hosts_without_a_shared_disk_are_told_why_they_cannot_save(network, tmp_path):
     config = f"--launcher-option config={network.config}"
     with notebook(network) as kernel:

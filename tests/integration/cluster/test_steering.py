@@ -5,6 +5,7 @@ import re
 import signal
 
 import pytest
+from harness import slow_but
 from long_runs import LOOP, finish, in_background, under_way
 
 # A run that uses every generator, and has a fixed number of steps.
@@ -74,7 +75,7 @@ def step_of(cell):
     return int(re.search(r"After step ([\d,]+) of In", cell.text)[1].replace(",", ""))
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", slow_but(WAYS, "wrap", "at the forward"))
 def test_a_run_that_is_only_looked_at_ends_bit_for_bit_the_same(ranks, way):
     ranks.ddp("clear('stop')")
     under_way(ranks, RUN % (*WAYS[way], "10**9", "not go_on()"))
@@ -172,6 +173,7 @@ while go_on():
 
 
 @pytest.mark.parametrize("how", ["dn.wrap(net.module, compile=False)", "DDP(net.module)"])
+@pytest.mark.slow
 def test_wrapping_again_within_a_forward_stops_the_run_before_it_can_diverge(ranks, how):
     ranks.ddp("net = DDP(Net(4).to(device)); sgd = torch.optim.SGD(net.parameters(), 0.1)")
     loop = "clear('stop'); print('under way')\nwhile go_on(): train(net, sgd, width=4)"
@@ -219,6 +221,7 @@ def test_where_no_step_comes_it_says_so_and_can_be_interrupted(ranks):
     assert ranks.values("'ran_now' in dir()") == [False] * ranks.n
 
 
+@pytest.mark.slow
 def test_if_the_run_ends_first_it_acts_as_without_the_flag(ranks):
     under_way(ranks, "clear('stop'); print('under way')\nhold('stop'); value = 1")
     cell = ranks.begin("%%ddp --now\nprint(value)").wait_for("to make an optimizer step")
@@ -242,6 +245,7 @@ while not os.path.exists('stop'):
     finish(ranks)
 
 
+@pytest.mark.slow
 def test_a_death_in_a_pause_ends_the_run_and_costs_the_others_nothing(ranks):
     pid, cell = ranks.pids()[1], under_way(ranks)
     now = ranks.begin(

@@ -59,6 +59,7 @@ def test_the_figures_match_known_sizes(ranks, as_view):
     assert ("the notebook" if ranks.backend == "gloo" else "the driver") in text
 
 
+@pytest.mark.slow
 def test_the_peak_includes_activations_that_are_gone(ranks):
     ranks.ddp("train(model, opt, 3)")
     [small, *_] = report(ranks)
@@ -88,11 +89,12 @@ def test_what_only_an_output_a_traceback_or_an_old_wrapper_holds_is_stale(ranks)
 
 
 @pytest.mark.parametrize("how", ["False", "{'backend': 'aot_eager'}"])
+@pytest.mark.slow
 def test_building_the_model_twenty_times_does_not_grow_memory(ranks, how):
     cell = f"""
 class Wide(nn.Linear): pass
 big = dn.wrap(Wide(1024, 1024), compile={how}); adam = torch.optim.Adam(big.parameters())
-train(big, adam, 2, 1024)
+train(big, adam, 2, 1024); big.cycle = [big]
 made[big.module.weight] = 0"""
     ranks.ddp("import gc; gc.disable(); made = torch.utils.weak.WeakIdKeyDictionary()")
     used = []
@@ -125,6 +127,7 @@ def test_running_out_names_what_holds_the_memory_and_each_step_works(ranks):
     ranks.assert_equal("digest(big, adam)")
 
 
+@pytest.mark.slow
 def test_a_kill_carries_a_survivors_summary(ranks):
     ranks.ddp(BIG % "" + LOOP)
     pid, cell = ranks.pids()[1], under_way(ranks)

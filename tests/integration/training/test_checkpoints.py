@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import DEADLINE
+from harness import DEADLINE, slow_but
 
 TESTS = Path(__file__).parents[2]
 WORKERS = "num_workers=2, multiprocessing_context='fork'"
@@ -33,7 +33,7 @@ def _module(request):
         request.getfixturevalue("ranks").ddp(code)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", slow_but(RUNS, "persistent", "zero", "fsdp"))
 def test_a_resumed_run_ends_bit_for_bit_as_an_uninterrupted_one(ranks, tmp_path, name):
     arguments, stops = RUNS[name]
 
@@ -78,6 +78,7 @@ def test_replicas_that_have_drifted_are_not_mixed(ranks, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "zero", "fsdp"])
+@pytest.mark.slow
 def test_another_number_of_ranks_loads_it_and_is_told_what_is_not_exact(ranks, tmp_path, kind):
     folder = str(tmp_path / "ckpt")
     ranks.ddp(f"run = c.build({kind!r}); c.train(run, {folder!r}, 7); net = run['model']")
@@ -122,6 +123,7 @@ def test_an_error_on_one_rank_is_raised_on_all_and_costs_nothing(ranks, tmp_path
     assert len(list(Path(folder).iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_at_a_random_moment_leaves_a_whole_checkpoint(ranks, tmp_path):
     folder, draw = tmp_path / "ckpt", random.Random(0)
     saving = f"""
@@ -151,4 +153,5 @@ def test_a_script_that_is_killed_in_mid_epoch_resumes_exactly(tmp_path, kind, n)
 
     assert len(whole := run("never", 0)) == n
     assert run("ckpt", 8) == []
+    assert (tmp_path / "ckpt" / "checkpoint.json").exists()
     assert run("ckpt", 0) == whole

@@ -217,6 +217,7 @@ OVERPRINTED = """svg => {
 }"""
 
 
+@pytest.mark.slow
 def test_many_splits_in_a_narrow_page(notebook):
     long = "%%ddp\nfor i in range(9): dn.log(**{'a_very_long_name_' * 5: i / 7})"
     cells = ["%load_ext ddp_notebook\n%ddp start -n 2 --device cpu", DEEP, "%ddp splits"]

@@ -32,6 +32,7 @@ def notebook(tmp_path):
         yield opened
 
 
+@pytest.mark.slow
 def test_the_pace_the_memory_report_and_a_nan_are_drawn(tmp_path):
     build = "%%ddp\nmodel = ddp_notebook.wrap(torch.nn.Linear(3000, 3000), compile=False)\n"
     build += "opt = torch.optim.Adam(model.parameters()); x = torch.randn(2000 + 4000 * rank, 3000)"

@@ -19,7 +19,7 @@ import ddp_notebook as dn
 from ddp_notebook.training import epochs
 
 ROOT = Path(__file__).parents[3]
-SAMPLE = ROOT / "tests/compatibility/format_1/checkpoint"
+SAMPLE = ROOT / "tests/compatibility/samples/checkpoint_1"
 
 
 @pytest.fixture(scope="module", autouse=True)
