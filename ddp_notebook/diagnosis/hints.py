@@ -100,8 +100,8 @@ def of(evidence: Evidence, kind: str, notebook_names: Collection[str]) -> tuple[
             found.append("Gloo ends a rank that is sent more than it expects. Compare the shapes.")
     if kind == "nonfinite":
         found.append(
-            "No weight or optimizer state has taken that step. %ddp debug opens on its batch, and "
-            "its gradients stay until the next backward."
+            "No weight or optimizer state has taken that step, which is counted from 1. "
+            "%ddp debug opens on its batch."
         )
     found += out_of_memory.hints(evidence)
     return tuple(dict.fromkeys(found))

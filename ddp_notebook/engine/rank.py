@@ -101,6 +101,11 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         rollback = Rollback(accelerator, DeviceState(variables, objects.registry, device))
         StreamedCalls(tracker, accelerator, interrupts.guard, rollback.note_new_objects)
         interrupts.after_release = rollback.restore
+    sharded = ShardedModels(threads)
+    sharded.before_forward.append(lambda _: interrupts.at_boundary())
+    sharded.before_forward += [pausing.before_forward, errands.run_waiting]
+    # Before the tracker, to which a step that the guard stops must look as if it had not begun.
+    guard = FiniteGuard(objects.registry, sharded, Locator(variables, device), pausing.steps)
     progress = ProgressTracker(objects, interrupts.guard, rollback)
     summarizer, console = Summarizer(variables, objects, progress), Console()
     observer = Observer(tracker, accelerator if on_device else None, interrupts.probe)
@@ -108,10 +113,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     mirror = Mirror(Path(spec.folder, f"{spec.name}-modules"))
     sampler = SampleTaker(variables, objects, progress, lambda: sum(tracker.issued().values()))
     register_optimizer_step_post_hook(pausing.after_step)
-    sharded = ShardedModels(threads)
     catching_up = CatchingUp(variables, mirror, Reloader(shell), sharded)
-    sharded.before_forward.append(lambda _: interrupts.at_boundary())
-    sharded.before_forward += [pausing.before_forward, errands.run_waiting]
     objects.registry.on_optimizer = sharded.watch  # one is made between sharding and training
     pacer = PaceMeter(device)
     meter = Meter(variables, device, lambda: pacer.peak)
@@ -128,7 +130,6 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         meter,
         Collector(variables, objects.registry),
     )
-    guard = FiniteGuard(objects.registry, sharded, Locator(variables, device), pausing.steps)
     if spec.address.kept:
         idleness = Idleness(spec, lambda: server.link.attended, executor.work_snapshot)
         watch = accelerator.bound(idleness.watch)
@@ -146,7 +147,10 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         if not pausing.paused:
             pausing.begin_job(job)
         call = functools.partial(handle, work)
-        return await executor.run(job, changes, call, keep_last_error=work.where == "utility")
+        outcome = await executor.run(job, changes, call, keep_last_error=work.where == "utility")
+        if outcome.failure and not pausing.paused and (record := pausing.training_pass):
+            record.note_cut_short()
+        return outcome
 
     async def run_cell(cell: Cell) -> None:
         with guard.during(cell.finite):

@@ -23,6 +23,8 @@ class Pass:
         self.skipped_draws = self.skipped_batches = 0
         self.base_seed: int | None = None  # of its workers
         self.worker_states: dict[int, bytes] = {}  # their generators, after the batches taken
+        self._stepped: tuple[int, dict[int, bytes]] = 0, {}
+        self._cut_short_at = -1
         self._room = MOST_SAMPLES if bounded else float("inf")
 
     def __reduce__(self) -> Any:
@@ -31,6 +33,19 @@ class Pass:
     @property
     def too_long(self) -> bool:
         return self._room < 0
+
+    @property
+    def used(self) -> tuple[int, dict[int, bytes]]:
+        """How many batches the loop has used, and the workers' states after those."""
+        cut_short = self._cut_short_at == self.batches
+        return self._stepped if cut_short else (self.batches, self.worker_states)
+
+    def note_step(self) -> None:
+        self._stepped = self.batches, dict(self.worker_states)
+
+    def note_cut_short(self) -> None:
+        """The loop has been stopped, so the batches since its last step were not trained on."""
+        self._cut_short_at = self.batches
 
     def note(self, key: Any) -> None:
         self._room -= len(key) if type(key) is list else 1

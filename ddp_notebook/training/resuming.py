@@ -62,23 +62,24 @@ def position(
     if last is None and loaded:  # no pass has begun since
         return loaded
     last = last or Pass()
+    used, worker_states = last.used
     # An explicit epoch means that the user has left that pass for another.
     is_over = last.finished or last.base_seed is None or counter.next_epoch.explicit
     if last.iterator() is None:  # a loop such as zip(range(n), loader) never asks past the end
         with contextlib.suppress(TypeError):
-            is_over |= last.skipped_batches + last.batches >= len(loader)
-    draws = last.skipped_draws + last.batches * (loader.batch_size or 1)
+            is_over |= last.skipped_batches + used >= len(loader)
+    draws = last.skipped_draws + used * (loader.batch_size or 1)
     return Position(
         seed=counter.seed,
         epoch=counter.epoch,
         next_epoch=counter.next_epoch.number,
-        batches=None if is_over else last.skipped_batches + last.batches,
+        batches=None if is_over else last.skipped_batches + used,
         draws=None if is_over else draws,
         length=length_of(loader),
         shape=shape_of(loader),
         generator=None if loader.generator is None else loader.generator.get_state(),
         base_seed=last.base_seed,
-        worker_states=dict(last.worker_states),
+        worker_states=dict(worker_states),
     )
 
 

@@ -48,9 +48,7 @@ def _nonfinite_warning(rpc: RpcClient, run: AnyRun) -> list[str]:
     lines = list(filter(None, [run.transcript.nonfinite_note]))
     for names, ranks in alike({rank: tuple(names) for rank, names in found.items()}).items():
         if names:
-            lines.append(
-                f"On {ranks_text(ranks)}, {listed(names)} now has NaN or infinite weights."
-            )
+            lines.append(f"On {ranks_text(ranks)}, a NaN or an infinity is now in {listed(names)}.")
     if lines and free and not run.work.args[0].finite:
         lines.append(
             "Under %%ddp --finite a cell stops before it applies such a gradient, and says on "

@@ -5,6 +5,7 @@ the same inputs, costs nothing until there is something to find.
 """
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -60,6 +61,7 @@ class Forward:
                 with (
                     torch.compiler.set_stance("force_eager"),
                     torch.no_grad(),
+                    warnings.catch_warnings(action="ignore"),
                     torch.autocast(*self._autocast),
                     torch_nn.RefusingCollectives(),  # type: ignore[no-untyped-call]
                 ):

@@ -6,6 +6,7 @@ import functools
 import os
 import resource
 import sys
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import psutil
@@ -94,7 +95,7 @@ def _uuid(device: torch.device) -> str:
 @functools.cache
 def _nvml(device: torch.device) -> tuple[Any, Any] | None:
     """The library, and its handle of this GPU."""
-    if device.type == "cuda":
+    if device.type == "cuda" and ("pynvml" in sys.modules or find_spec("pynvml")):
         import pynvml  # late: the agent, which forks the ranks, must not have loaded NVML
 
         with contextlib.suppress(pynvml.NVMLError):

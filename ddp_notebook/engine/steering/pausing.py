@@ -75,7 +75,7 @@ class Pausing:
         self._between_steps = False
         self._iteration = Iteration()
         self._last_pass: passes.Pass | None = None
-        self._training_pass: passes.Pass | None = None
+        self.training_pass: passes.Pass | None = None
 
     def steps(self) -> int:
         return self._steps
@@ -109,13 +109,13 @@ class Pausing:
             if self._at_boundary() and isinstance(model, Watched) and _was_wrapped_again(model):
                 raise RuntimeError(_WRAPPED_AGAIN)
             self._iteration.note_forward(model)
-            self._training_pass = self._last_pass
+            self.training_pass = self._last_pass
 
     @graph_break
     def _before_batch(self, record: passes.Pass) -> None:
         if self._is_the_job():
             self._last_pass = record
-            if record is self._training_pass:  # and not one that a rank evaluates on by itself
+            if record is self.training_pass:  # and not one that a rank evaluates on by itself
                 self._at_boundary()
 
     @never_compile
@@ -126,6 +126,8 @@ class Pausing:
         if self._iteration.ends_with(optimizer):
             self._steps += 1
             self._between_steps = True
+            if self.training_pass:
+                self.training_pass.note_step()
             if not self._iteration.has_models:
                 self._at_boundary()
 

@@ -32,4 +32,4 @@ def on_every_rank(verb: str, stage: Callable[[], T], sequel: str) -> list[T]:
 def _described(error: BaseException) -> tuple[type[Exception], str]:
     kind = next((each for each in _KINDS if isinstance(error, each)), RuntimeError)
     text = str(error) if isinstance(error, _KINDS) else f"{type(error).__name__}: {error}"
-    return kind, text.rstrip(".") + "." * (not text.endswith("]"))
+    return kind, f"{text.rstrip('.')}."

@@ -60,7 +60,7 @@ def checked_manifest(path: Path) -> dict[str, Any]:
     """The manifest, once every file that it names is known to be there, and whole."""
     if not (path / MANIFEST).is_file():
         raise FileNotFoundError(
-            f"{path / MANIFEST} does not exist. Name a folder that save has written, on a disk "
+            f"{path} has no {MANIFEST}. Name a folder that save has written, on a disk "
             "that all hosts share."
         )
     manifest = _read(path)

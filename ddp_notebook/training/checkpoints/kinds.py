@@ -27,12 +27,13 @@ class Value:
 
     def __init__(self, name: str, value: Any) -> None:
         self.name, self.value = name, value
+        self.parameter_names: Mapping[int, str] = {}  # by id, in the models that come with it
 
     def saved(self) -> Saved:
         for path, held in search.walk({self.name: self.value}):
             if _is_trained(held):
                 raise TypeError(
-                    f"{path} is a {type(held).__name__}, and would come back as a copy that is "
+                    f"{path} ({type(held).__name__}) would come back as a copy that is "
                     "tied to nothing. Give it a name of its own, as in save(path, opt0=opts[0])."
                 )
         return {"state": self.value}
@@ -50,7 +51,7 @@ class Value:
         if not torch.is_tensor(self.value):
             raise TypeError(
                 f"{self.name} is a plain value, which cannot be filled. Leave it out, and take it "
-                f"from the result: {self.name} = load(...)[{self.name!r}]"
+                f"from the result, as load(...)[{self.name!r}]."
             )
         if not outlines.is_placeholder(own["state"]):
             raise ValueError(f"{self.name} was not saved as a tensor. Take it from the result.")
@@ -105,7 +106,7 @@ class Model(Value):
 
     def __init__(self, name: str, value: Any) -> None:
         super().__init__(name, value)
-        self._module, outer = unwrap(value), torch_nn.uncompiled(value)
+        self.module, outer = unwrap(value), torch_nn.uncompiled(value)
         is_ddp = isinstance(outer, DistributedDataParallel)
         self._watched = watching.of_any(outer) if is_ddp else watching.find(outer)
 
@@ -116,6 +117,15 @@ class Model(Value):
         if ddp is None or dist.get_world_size(ddp.process_group) < dist.get_world_size():
             return set()
         return {p.data_ptr() for p in parameters_of(ddp).values() if outlines.is_stored_apart(p)}
+
+    def first_nan(self) -> str | None:
+        """The first parameter that has a NaN. A sum is the quickest way to one."""
+        for name, parameter in self.module.named_parameters(self.name):
+            local = torch_nn.local_part(parameter.detach())
+            plain = outlines.is_stored_apart(local) and local.itemsize > 1
+            if plain and local.sum().isnan() and local.isnan().any():
+                return torch_nn.plain_name(name)
+        return None
 
     def settle_buckets(self) -> None:
         """Have DDP choose its final buckets now. This is a collective."""
@@ -132,8 +142,8 @@ class Model(Value):
         found = outlines.leaves(self._state(), self.name, torch.is_tensor)
         lazy = torch.nn.parameter.is_lazy
         # Extra state, and the buffers of a module that loads in its own way, may change shape.
-        fixed = {name for name, _ in self._module.named_parameters(remove_duplicate=False)}
-        for prefix, module in self._module.named_modules(remove_duplicate=False):
+        fixed = {name for name, _ in self.module.named_parameters(remove_duplicate=False)}
+        for prefix, module in self.module.named_modules(remove_duplicate=False):
             if torch_nn.loads_as_usual(module):
                 fixed.update(name for name, _ in module.named_buffers(prefix, recurse=False))
         keys = (f"{self.name}.{torch_nn.plain_name(name)}" for name in fixed)
@@ -153,9 +163,9 @@ class Model(Value):
         return own
 
     def assign(self, saved: Saved) -> None:
-        state = self._module.state_dict()  # which has the modules' versions
+        state = self.module.state_dict()  # which has the modules' versions
         state.update({key: saved["state"][torch_nn.plain_name(key)] for key in state})
-        self._module.load_state_dict(state)
+        self.module.load_state_dict(state)
         watched, layout = self._watched, saved["buckets"] or [[]]
         positions = sorted(position for bucket in layout for position in bucket)
         if watched and positions == list(range(len(watched.parameters))):
@@ -163,7 +173,7 @@ class Model(Value):
             watched.renew_reducer()
 
     def _state(self) -> dict[str, Any]:
-        return {torch_nn.plain_name(key): v for key, v in self._module.state_dict().items()}
+        return {torch_nn.plain_name(key): v for key, v in self.module.state_dict().items()}
 
 
 class Optimizing(Value):
@@ -183,7 +193,10 @@ class Optimizing(Value):
             own = self._holder.state
             state["state"] = {n: own[p] for n, p in enumerate(self._parameters) if p in own}
         kind = type(self._holder).__name__
-        return {"state": state, "class": kind, "shapes": self._shapes(), "zero": self._is_zero}
+        return {"state": state, "class": kind, "zero": self._is_zero} | {
+            "shapes": self._shapes(),
+            "names": self._names(),
+        }
 
     def replicated(self, parameters: set[int]) -> Iterator[torch.Tensor]:
         for parameter, state in self._holder.state.items():
@@ -202,6 +215,12 @@ class Optimizing(Value):
     def choose(self, own: Saved, everyones: Callable[[], list[Saved]]) -> Saved:
         _require_class(self.name, own, self._holder)
         self._require_shapes(own["shapes"])
+        for n, (now, then) in enumerate(zip(self._names(), own["names"], strict=True)):
+            if now and then and now != then:
+                raise ValueError(
+                    f"{self.name}'s parameter {n} is {now}, and was {then} when it was saved. Make "
+                    "it from the same parameters, in the same order."
+                )
         if not (own["zero"] or self._is_zero):
             return own
         parts = everyones() if own["zero"] else [own]
@@ -220,6 +239,9 @@ class Optimizing(Value):
         self.value.load_state_dict(saved["state"])
         if self._is_zero:
             self.value.state.clear()  # a second copy, which it never uses
+
+    def _names(self) -> list[str | None]:
+        return [self.parameter_names.get(id(each)) for each in self._parameters]
 
     def _shapes(self) -> list[list[tuple[int, ...]]]:
         return [[tuple(p.shape) for p in group["params"]] for group in self.value.param_groups]
@@ -255,7 +277,12 @@ class Loader(Value):
         seed = own["position"]["seed"]
         if isinstance(self.value, loading.StreamLoader) and self.value.counter.seed != seed:
             raise ValueError(f"{self.name} had another seed. Make it again with seed={seed}.")
-        return own
+        # A fault may have stopped the ranks a step apart. The repair takes the furthest.
+        position = own["position"]
+        alike = [each["position"] for each in everyones()] if position["draws"] is not None else []
+        alike = [each for each in alike if each["epoch"] == position["epoch"] and each["draws"]]
+        furthest = max(alike, key=lambda each: each["draws"], default=position)
+        return own | {"position": position | {key: furthest[key] for key in ("draws", "batches")}}
 
     def assign(self, saved: Saved) -> None:
         loading.resume_at(self.value, saved["position"])
@@ -272,6 +299,20 @@ class Loader(Value):
                 "that were used, but its batches or its workers' random numbers differ."
             )
         return ""
+
+
+def of_all(objects: Mapping[str, Any]) -> dict[str, Value]:
+    """The handler of each object, by its name."""
+    handlers = {name: of(name, value) for name, value in objects.items()}
+    names = {
+        id(parameter): torch_nn.plain_name(key)
+        for model in handlers.values()
+        if isinstance(model, Model)
+        for key, parameter in model.module.named_parameters(model.name)
+    }
+    for each in handlers.values():
+        each.parameter_names = names
+    return handlers
 
 
 def of(name: str, value: Any) -> Value:
@@ -306,5 +347,5 @@ def _address(tensor: torch.Tensor) -> int:
 def _require_class(name: str, saved: Saved, value: Any) -> None:
     if saved["class"] != (kind := type(value).__name__):
         raise ValueError(
-            f"{name} is a {kind}, and was saved from a {saved['class']}. Leave it out."
+            f"{name}'s class is {kind}, and was {saved['class']} when it was saved. Leave it out."
         )

@@ -75,8 +75,7 @@ class _Reading:
             return [outline(rank)["objects"][name] for rank in range(self._ranks)]
 
         plain = [name for name, kind in manifest["objects"].items() if kind == "value"]
-        for name in dict.fromkeys([*objects, *plain]):
-            each = kinds.of(name, objects.get(name))
+        for name, each in kinds.of_all(dict.fromkeys(plain) | dict(objects)).items():
             saved = own["objects"].get(name)
             if name in objects:
                 _require_kind(each, manifest["objects"])
@@ -136,6 +135,11 @@ class _Reading:
 def _require_kind(each: kinds.Value, saved: Mapping[str, str]) -> None:
     if each.name not in saved:
         raise ValueError(f"there is no {each.name!r}. Choose from {listed(saved, 20) or 'none'}.")
+    if saved[each.name] == "value" != each.kind:
+        raise ValueError(
+            f"{each.name} was saved as a plain value. If that is a state_dict, use "
+            f"{each.name}.load_state_dict(load(path)[{each.name!r}])."
+        )
     if saved[each.name] != each.kind:
         raise ValueError(
             f"{each.name} was saved as the kind {saved[each.name]!r}, and is now a "

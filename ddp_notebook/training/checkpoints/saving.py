@@ -47,6 +47,7 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
         FileExistsError: `path` holds something else.
         OSError: It could not be written, or some rank does not see it.
         TypeError: An object cannot be saved.
+        ValueError: A model has NaN weights, and would replace an earlier checkpoint.
 
     Example:
         >>> save("ckpt", model=model, opt=opt, train=train, epoch=epoch)
@@ -61,7 +62,9 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     for name, value in objects.items():
         if isinstance(value, torch.nn.Module):
             kinds.Model(name, value).settle_buckets()
-    fingerprints = stage(lambda: parts.collect(objects))
+    fingerprints = stage(
+        lambda: parts.collect(objects, replaces=(folder / folders.MANIFEST).exists())
+    )
     data = stage(lambda: folders.begin(folder) if first else Path())[0]
     try:
         stage(lambda: parts.prepare(fingerprints, folder, data))
@@ -87,9 +90,15 @@ class _Parts:
         self._outline: dict[str, Any] = {}
         self._tensors: dict[str, tuple[torch.Tensor, dict[str, Any]]] = {}  # with placeholders
 
-    def collect(self, objects: Mapping[str, Any]) -> dict[str, Any]:
+    def collect(self, objects: Mapping[str, Any], *, replaces: bool) -> dict[str, Any]:
         """Take the states. Returns by key what tells this rank's tensor from another's."""
-        handlers = [kinds.of(name, value) for name, value in objects.items()]
+        handlers = list(kinds.of_all(objects).values())
+        for model in (each for each in handlers if replaces and isinstance(each, kinds.Model)):
+            if name := model.first_nan():
+                raise ValueError(
+                    f"{name} has a NaN, so it must not replace the earlier checkpoint. Load that "
+                    "one, or save to a new path."
+                )
         for each in handlers:
             self.kinds[each.name], saved = each.kind, each.saved()
             apart = functools.partial(self._take, keep_scalars=each.kind == "optimizer")

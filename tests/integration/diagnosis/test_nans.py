@@ -72,7 +72,7 @@ def assert_goes_on(ranks):
 def test_a_cell_that_spoils_its_weights_says_so_and_its_advice_finds_the_cause(ranks):
     text = ranks.ddp("build(); run('forward')").text
     assert f"The logged loss was first nan at step 2, on rank {ranks.last}." in text
-    assert f"On ranks 0-{ranks.last}, first.weight of net now has NaN or infinite weights" in text
+    assert f"On ranks 0-{ranks.last}, a NaN or an infinity is now in first.weight of net" in text
     [flag] = re.findall(r"%%ddp (--\w+)", text)
     assert "root (Root)" in ranks.fault("build(); run('forward')", "nonfinite", [ranks.last], flag)
 
@@ -82,7 +82,7 @@ def test_an_interrupted_cell_and_a_model_with_no_wrapper_say_so_too(ranks):
     code += "(w / rank).sum().backward(); lone.step(); dist.barrier(); x.sum().item()\n"
     cell = ranks.begin(f"%%ddp\n{code}print('ready'); time.sleep(1000)").wait_for("ready")
     ranks.interrupt()
-    assert "On rank 0, w now has NaN or infinite weights" in cell.finish().text
+    assert "On rank 0, a NaN or an infinity is now in w." in cell.finish().text
     ranks.ddp("del w, lone")
 
 
@@ -125,6 +125,7 @@ def test_debug_opens_on_the_bad_batch_even_under_accumulation(ranks):
 def test_gradients_that_go_bad_after_backward_stop_the_step_too(ranks):
     text = ranks.fault("build(); run(clip=True)", "nonfinite", ranks.all, "--finite")
     assert "came after backward" in text
+    assert "suspect" not in text
     assert ranks.values("state()[:4] == before[:4]") == [True] * ranks.n
     assert_goes_on(ranks)
 

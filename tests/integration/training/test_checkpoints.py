@@ -58,6 +58,18 @@ def test_skipped_batches_are_not_read_again(ranks, tmp_path):
     assert len(set(read := (tmp_path / "read").read_text().split())) == len(read) == 8 * ranks.n
 
 
+def test_a_batch_that_a_fault_kept_from_training_is_not_skipped(ranks, tmp_path):
+    loop = """
+data, steps = dn.loader(range(9 * world_size), seed=0), 0
+for _ in data:
+    assert (rank, steps) != (last, 3)
+    train(model, opt); steps += 1"""
+    ranks.fault(loop, "raised", [ranks.last])
+    folder = repr(str(tmp_path / "ckpt"))
+    ranks.ddp(f"dn.save({folder}, data=data); dn.load({folder}, data=data);")
+    assert ranks.values("(steps, len(list(data)))") == [(3, 6)] * ranks.n
+
+
 def test_each_rank_gets_back_its_own_values(ranks, tmp_path):
     code = f"""
 mine = {{'order': torch.arange(9).roll(rank), 'same': torch.ones(2, device=device),

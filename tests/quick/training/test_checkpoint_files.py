@@ -93,7 +93,7 @@ def test_an_object_that_does_not_fit_is_named_before_anything_is_assigned(saved)
     refused(
         saved,
         ValueError,
-        "opt is a SGD, and was saved from a AdamW",
+        "opt's class is SGD, and was AdamW",
         opt=torch.optim.SGD(net.parameters()),
     )
     fewer, others = (torch.optim.AdamW(m.parameters()) for m in (net[:1], wide))
@@ -103,9 +103,36 @@ def test_an_object_that_does_not_fit_is_named_before_anything_is_assigned(saved)
     refused(saved, ValueError, r"param_groups\[0\]\['params'\]\[0\] has the shape", opt=others)
     refused(saved, ValueError, "there is no 'ema'. Choose from model, opt", ema=net)
     refused(saved, ValueError, "scaler was saved as the kind 'stateful'", scaler=net)
-    refused(saved, TypeError, r"epoch = load\(...\)\['epoch'\]", epoch=0)
+    refused(saved, TypeError, r"as load\(...\)\['epoch'\]", epoch=0)
     short = dn.loader(checkpointed.Noisy(8), batch_size=4)
     refused(saved, ValueError, r"train has 8 samples.*set_epoch\(2\)", train=short)
+
+
+def test_an_optimizer_whose_parameters_changed_places_is_refused(tmp_path):
+    net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    dn.save(tmp_path / "ckpt", net=net, opt=torch.optim.Adam(net.parameters()))
+    with pytest.raises(ValueError, match=r"parameter 0 is net.1.weight, and was net.0.weight"):
+        dn.load(tmp_path / "ckpt", net=net, opt=torch.optim.Adam(net[::-1].parameters()))
+
+
+def test_nan_weights_do_not_replace_a_checkpoint(saved, tmp_path):
+    torch.nn.init.constant_((net := checkpointed.layers())[3].bias, float("nan"))
+    with pytest.raises(
+        ValueError, match=r"model.3.bias has a NaN.*Load that one, or save to a new"
+    ):
+        dn.save(saved, model=net)
+    dn.save(tmp_path / "new", model=net)
+    dn.load(saved, model=net)
+    assert net[3].bias.isfinite().all()
+
+
+def test_a_state_dict_that_was_saved_as_a_value_gets_advice_that_works(tmp_path):
+    model, first, path = checkpointed.layers(), checkpointed.layers(), tmp_path / "ckpt"
+    dn.save(path, model=first.state_dict())
+    with pytest.raises(ValueError, match="plain value") as error:
+        dn.load(path, model=model)
+    exec(re.search(r"use (.*)\. Nothing", str(error.value))[1], {"load": dn.load, **locals()})
+    assert checkpointed.digest(model) == checkpointed.digest(first)
 
 
 def test_a_newer_format_is_neither_read_nor_replaced(saved):
@@ -141,7 +168,7 @@ def test_a_plain_data_loader_is_refused_with_advice(tmp_path):
 @pytest.mark.parametrize("hold", [list, lambda each: {"a": types.SimpleNamespace(b=each)}])
 def test_optimizers_inside_a_value_are_refused_with_advice(tmp_path, hold):
     opts = [torch.optim.SGD(checkpointed.layers().parameters())]
-    with pytest.raises(TypeError, match=r"opts.*\[0\] is a SGD.*a name of its own"):
+    with pytest.raises(TypeError, match=r"opts.*\[0\] \(SGD\).*a name of its own"):
         dn.save(tmp_path / "ckpt", opts=hold(opts), activation=[torch.nn.GELU()])
     dn.save(tmp_path / "ckpt", opt0=opts[0], activation=[torch.nn.GELU()])
 
