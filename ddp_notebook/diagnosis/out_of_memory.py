@@ -35,6 +35,7 @@ def hints(evidence: Evidence) -> list[str]:
 
 
 def summary(use: MemoryUse) -> str:
+    rest = "the program itself" if use.device == "cpu" else "workspaces"
     parts = {
         "parameters": use.parameters,
         "gradients": use.gradients,
@@ -42,8 +43,7 @@ def summary(use: MemoryUse) -> str:
         "DDP's buckets": use.buckets,
         "other variables": use.tensors,
         "what only old wrappers and outputs hold": _stale(use),
-        f"activations and {'the program itself' if use.device == 'cpu' else 'workspaces'}": use.other
-        + use.stale.get("traceback", 0),
+        f"activations and {rest}": use.other + use.stale.get("traceback", 0),
     }
     ordered = sorted(parts.items(), key=lambda item: -item[1])
     return ", ".join(f"{size(n)} of {name}" for name, n in ordered if n)
