@@ -1,4 +1,7 @@
-"""A checkpoint's files in one plain process: format, damage, mismatches, kills, a full disk."""
+"""A checkpoint's files in one plain process: format, damage, mismatches, kills, a full disk.
+
+The models are under plain DDP, since `wrap` would patch Dynamo for the other tests in this process.
+"""
 
 import json
 import os
@@ -32,13 +35,13 @@ def _group():
 @pytest.fixture
 def saved(tmp_path):
     epochs.forget_loops()  # as a new cell does
-    checkpointed.train(checkpointed.build(), tmp_path / "ckpt", 7)
+    checkpointed.train(checkpointed.build("plain"), tmp_path / "ckpt", 7)
     return tmp_path / "ckpt"
 
 
 def refused(folder, kind, pattern, **changes):
     """A load must raise this, and leave the objects and the generators as they were."""
-    run = checkpointed.build(seed=5) | changes
+    run = checkpointed.build("plain", seed=5) | changes
 
     def state():
         plain = run["schedule"].last_epoch, len(run["opt"].state), random.getstate()
@@ -51,7 +54,10 @@ def refused(folder, kind, pattern, **changes):
 
 
 def test_the_sample_of_format_1_loads_whole():
-    run, expected = checkpointed.build(seed=5), json.loads((SAMPLE / "expected.json").read_text())
+    run, expected = (
+        checkpointed.build("plain", seed=5),
+        json.loads((SAMPLE / "expected.json").read_text()),
+    )
     assert dn.load(SAMPLE, **run) == {"epoch": 1, "step": 7}
     assert checkpointed.digest(run["model"]) == expected["model"]
     assert [int(each["step"]) for each in run["opt"].state.values()] == [7] * 6
@@ -230,7 +236,7 @@ def test_tensors_generators_and_odd_values_come_back(tmp_path):
 
 
 def test_a_loader_that_is_given_another_epoch_starts_that_one_whole(saved):
-    run = checkpointed.build(seed=5)
+    run = checkpointed.build("plain", seed=5)
     for epoch, batches in ((1, 3), (2, 5)):
         dn.load(saved, train=run["train"])
         run["train"].set_epoch(epoch)
@@ -276,4 +282,5 @@ print(len(seen))
 
 def test_a_kill_at_a_random_moment_leaves_no_checkpoint_or_a_whole_one(tmp_path):
     command = [sys.executable, "-c", SAVING, tmp_path / "ckpt"]
-    assert int(subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"})) >= 10
+    printed = subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    assert int(printed.split()[-1]) >= 10
