@@ -6,7 +6,6 @@ import contextlib
 import gc
 import logging
 import os
-import re
 import threading
 import time
 import traceback
@@ -19,14 +18,13 @@ import torch.distributed as dist
 
 from ddp_notebook._compat import torch_ddp, torch_frames
 from ddp_notebook._compat.patching import attributes_kept
+from ddp_notebook.engine import failures
 from ddp_notebook.engine.catching_up import CatchingUp
 from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.distributed.rollback import Rollback
-from ddp_notebook.engine.finite.guard import NonFiniteGradient
 from ddp_notebook.engine.interrupts import Aborted, Interrupts
 from ddp_notebook.engine.ipython import debugging, tracebacks
 from ddp_notebook.engine.ipython.console import Console
-from ddp_notebook.engine.ipython.missing_names import missing_names
 from ddp_notebook.engine.memory import totals
 from ddp_notebook.engine.memory.garbage import Collector
 from ddp_notebook.engine.memory.measuring import Meter
@@ -43,9 +41,8 @@ from ddp_notebook.engine.state.summarizing import Summarizer, unreduced_paramete
 from ddp_notebook.engine.state.variables import Variables
 from ddp_notebook.engine.steering.preserving import preserved
 from ddp_notebook.engine.steering.rejoining import rejoin
-from ddp_notebook.logs import marking_bugs, observing
-from ddp_notebook.records.errors import ArgumentError
-from ddp_notebook.records.jobs import CatchUp, Failure, Outcome
+from ddp_notebook.logs import marking_bugs
+from ddp_notebook.records.jobs import CatchUp, Outcome
 from ddp_notebook.records.messages import Paused
 from ddp_notebook.records.replicas import Samples
 from ddp_notebook.records.snapshots import LeftGroups, Snapshot
@@ -54,9 +51,6 @@ from ddp_notebook.training import cuda_graphs, scalars, watching
 
 # What a job that we stop may end with. The last two come of refusing it its input.
 _STOPS = (KeyboardInterrupt, asyncio.CancelledError, Aborted, EOFError, bdb.BdbQuit)
-_TRANSPORT_ERROR = re.compile(r"gloo[/\\]transport|NCCL (error|communicator)|by peer")
-_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|out of memory|can't allocate memory|_ALLOC_FAILED")
-_ON_WRAPPER = re.compile(r"'(?:DistributedDataParallel|CompiledDDP)' .* attribute '(\w+)'")
 _log = logging.getLogger(__name__)
 _CONTEXT_LOST = "a GPU's context was lost"
 _SAVE_SECONDS = 0.5  # for which one request waits, before the notebook has to ask again
@@ -196,7 +190,7 @@ class Executor:
         raised = self._error
         if raised and self._group.accelerator.error():
             return Outcome(Snapshot(broken=_CONTEXT_LOST), failure=tracebacks.describe(raised))
-        failure = self._describe(raised) if raised else None
+        failure = failures.describe(raised, self._meter) if raised else None
         self._tracker.failed |= bool(failure and failure.transport)
         # A thread's models are in the middle of some step, and differ by rank, for no fault.
         threaded = self._threads.overlap_the_job
@@ -210,10 +204,10 @@ class Executor:
         # On a stream, backward returns before its all-reduces have run.
         queued = raised and not threaded and self._tracker.calls.ran_backward(since=self._began_ns)
         if in_backward or queued:
-            halfway += filter(None, [_last_used()])
+            halfway += filter(None, [watching.last_used()])
         self._progress.note_unfinished(halfway)
         # These frames hold the group, and a recovery is quicker when nothing does.
-        _clear_frames(raised, under=os.path.dirname(dist.__file__))
+        failures.clear_frames(raised, under=os.path.dirname(dist.__file__))
         # Lightning turns an Interrupt into an exit.
         cause = raised.__context__ if isinstance(raised, SystemExit) else raised
         stopped = isinstance(cause, _STOPS)
@@ -279,8 +273,8 @@ class Executor:
             return left
         if rollback.aborted:
             rollback.restore()
-        if self.last_error and _is_out_of_memory(self.last_error):  # the repair needs memory too
-            _clear_frames(self.last_error)
+        if self.last_error and failures.is_out_of_memory(self.last_error):
+            failures.clear_frames(self.last_error)  # the repair needs memory too
             gc.collect()
             torch.accelerator.empty_cache()  # NCCL allocates outside torch's cache
         undone, unsaved = rollback.undone, rollback.unsaved
@@ -305,67 +299,16 @@ class Executor:
             return "DDP had not finished a backward"
         return "" if dist.is_initialized() else "the group had been destroyed"
 
-    def _describe(self, error: BaseException) -> Failure:
-        failure = tracebacks.describe(error)
-        if failure.unfolded:
-            _log.info("The error with every frame:\n%s", failure.unfolded)
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        inside = [ddp for ddp in map(torch_frames.ddp_starting_forward, frames) if ddp is not None]
-        watched = watching.find(inside[-1]) if inside else _last_used()
-        with observing("a model's parameters"):
-            if watched:
-                names = tuple(each.name for each in watched.wrapped.reduced)
-                changes = tuple(watched.changes().items())
-                failure = replace(failure, parameters=names, changes=changes)
-        with observing("the cell's names"):
-            failure = replace(failure, missing=missing_names(error))
-        if isinstance(error, NonFiniteGradient):
-            failure = replace(failure, nonfinite=error.found)
-        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(
-            f"{failure.type} {failure.message}"
-        ):
-            with observing("what holds the memory"):
-                failure = replace(failure, memory=self._meter.measure(error, running=True))
-        missing = _ON_WRAPPER.search(failure.message)
-        if missing and any(hasattr(each.ddp.module, missing[1]) for each in watching.live()):
-            failure = replace(failure, hidden_attribute=missing[1])
-        transport = isinstance(error, RuntimeError) and _TRANSPORT_ERROR.search(failure.message)
-        from_backend = bool(transport) or isinstance(error, dist.DistError)
-        return replace(failure, refused=isinstance(error, ArgumentError), transport=from_backend)
-
     def _release_frames(self) -> None:
         """Drop the last error. Its frames hold activations, which may have filled the memory."""
         error, self.last_error = self.last_error, None
         if error is not None:
-            exhausted = _is_out_of_memory(error)
-            _clear_frames(error)
+            exhausted = failures.is_out_of_memory(error)
+            failures.clear_frames(error)
             del error
             if exhausted:
                 gc.collect()  # slow, but those frames may have held cycles
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
-    texts = [type(error).__name__, *(each for each in error.args if isinstance(each, str))]
-    return any("memory" in text.lower() for text in texts)
-
-
-def _last_used() -> watching.Watched | None:
-    return max(watching.live(), key=lambda each: each.last_forward, default=None)
-
-
 def _last_compile() -> int:
     return max((watched.capture.compiled for watched in watching.live()), default=0)
-
-
-def _clear_frames(error: BaseException | None, under: str = "") -> None:
-    """Drop the variables of an error's frames, and its causes', in files under a folder."""
-    errors = [error] if error else []
-    for each in errors:
-        linked = (each.__cause__, each.__context__, *getattr(each, "exceptions", ()))
-        seen = set(map(id, errors))
-        errors += [e for e in linked if isinstance(e, BaseException) and id(e) not in seen]
-        for frame, _ in traceback.walk_tb(each.__traceback__):
-            if frame.f_code.co_filename.startswith(under) and frame.f_code.co_name != "<module>":
-                with contextlib.suppress(RuntimeError):  # it is still running
-                    frame.clear()
-                    frame.f_locals  # noqa: B018  (before 3.13, reading this drops its stale copy)

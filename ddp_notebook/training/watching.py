@@ -113,6 +113,11 @@ def live() -> list[Watched]:
     return [watched for watched in _watched.values() if not watched.replaced]
 
 
+def last_used() -> Watched | None:
+    """The wrapper whose forward began last."""
+    return max(live(), key=lambda watched: watched.last_forward, default=None)
+
+
 def of(ddp: DistributedDataParallel | None) -> Watched | None:
     """The record of exactly this wrapper."""
     return None if ddp is None else _watched.get(ddp)

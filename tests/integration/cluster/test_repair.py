@@ -181,6 +181,14 @@ forward()"""
     assert ranks.values("watch() is None") == [True] * ranks.n
 
 
+def test_an_error_that_only_mentions_memory_keeps_its_frames_for_the_debugger(ranks):
+    ranks.ddp("def look_up(width):\n    if rank == 0: {}['memory_bank']")
+    assert "formed again" in ranks.fail("%%ddp\nlook_up(417); dist.barrier()").traceback
+    debugger = ranks.begin("%ddp debug")
+    ranks.answer("p width + 1", "q")
+    assert "418" in debugger.finish().text
+
+
 @pytest.mark.parametrize(
     ("code", "cause"),
     [
