@@ -59,10 +59,11 @@ dist.all_reduce(x)"""
 
 CROWD = """
 from ddp_notebook.records.verdicts import RankVerdict, Verdict
-from ddp_notebook.views.frontend import show_verdict
+from ddp_notebook.views.verdict import grid
 states = ['absent' if r == 41 else 'finished' if r % 9 == 0 else 'waiting' for r in range(64)]
 parts = [RankVerdict(r, s, s, 'a stack', '', '', ()) for r, s in enumerate(states)]
-show_verdict(Verdict('deadlock', (41,), 'deadlock: rank 41 never joined barrier', parts))"""
+verdict = Verdict('deadlock', (41,), 'deadlock: rank 41 never joined barrier', parts)
+display(grid.bundle(verdict), raw=True)"""
 
 
 def test_the_grid_of_ranks(notebook):
