@@ -54,6 +54,7 @@ class Supervisor:
         self.job.began = min(self.job.began, time.monotonic())  # a reboot sets that clock back
         self._poller = SnapshotPoller(self._rpc, first_after=_POLL_SECONDS)
         self._interrupts, self._interrupted_at = Calls[None](self._rpc), math.inf
+        self._stops_sent = 0  # an earlier notebook may have died first. Ranks ignore a repeat.
 
     def note_endings(self) -> None:
         """Tell the job which ranks have ended it, and which have died."""
@@ -71,6 +72,8 @@ class Supervisor:
         self.note_endings()
         if job.active and interrupt:
             job.interrupt()
+        if job.active and self._stops_sent < job.stops:
+            self.interrupt(job.busy, job.stops)
         if time.monotonic() - self._interrupted_at > _ANSWER_SECONDS:
             # C code that holds the GIL silences the side thread, but may still check for signals.
             self._interrupted_at = math.inf
@@ -127,9 +130,10 @@ class Supervisor:
                 rpc.wait(has_event, self._pause(undrawn), tick=_SLEEP_SECONDS)
 
     def interrupt(self, ranks: Sequence[int], times: int) -> None:
+        self._rpc.save_state()
         self._poller.expect_news()
         self._interrupts = self._rpc.call_side(ranks, requests.interrupt(self.id, times))
-        self._interrupted_at = time.monotonic()
+        self._interrupted_at, self._stops_sent = time.monotonic(), times
 
     def full_snapshots(self) -> dict[int, Snapshot]:
         calls = self._rpc.call_side(self._rpc.living, requests.snapshot(full=True))
@@ -139,6 +143,7 @@ class Supervisor:
         # Aborting new_group makes torch print a page of C++ frames. The log keeps them.
         kinds = (each.operation.kind for each in self.job.evidence.blockages)
         self._rpc.transcripts.driven.muted |= "new_group" in kinds
+        self._rpc.save_state()  # or a later notebook would blame the ranks that this frees
         abort(self._rpc, self.id, snapshots, working=working, silent=self.job.silent)
 
     def _pause(self, undrawn: bool) -> float:

@@ -1,7 +1,8 @@
 """Saves the notebook's side of kept ranks, so that another notebook can go on from there.
 
-A save comes before each request for the ranks' main threads, after each cell, and twice a minute
-during one. All that the ranks have sent since the last save is still with their nannies.
+A save comes before each request for the ranks' main threads, before an interrupt or an abort, after
+each cell, and twice a minute during one. All that the ranks have sent since the last save is still
+with their nannies.
 """
 
 import io

@@ -72,6 +72,44 @@ def test_a_fault_waits_with_the_state_intact_and_is_reported_on_attach(shared):
     assert shared.kernel.ddp("train(model, opt, 2)").lines == []
 
 
+# Makes the kernel stand still in one function, so that it can be killed just there.
+HALT = """
+import threading
+from ddp_notebook.cluster.execution import runner, supervisor
+def halt(*_, **__): open('halted', 'w').close(); threading.Event().wait()
+{} = halt"""
+RAISES = "\nif rank: 1 / 0\ntrain(model, opt)", "raised", [1]
+SKIPS = "\nif rank: train(model, opt)", "deadlock", [0]
+OVERRUNS = "--timeout 1\nif rank == 0: hold('never')\ndist.barrier()", "timeout", [0]
+
+
+@pytest.mark.parametrize(
+    ("place", "cell", "kind", "culprits"),
+    [
+        ("runner.Runner._conclude", *SKIPS),
+        pytest.param("runner.Runner._conclude", *RAISES, marks=pytest.mark.slow),
+        pytest.param("runner.Runner._conclude", *OVERRUNS, marks=pytest.mark.slow),
+        pytest.param("supervisor.abort", *SKIPS, marks=pytest.mark.slow),
+        pytest.param("supervisor.requests.interrupt", *OVERRUNS, marks=pytest.mark.slow),
+    ],
+)
+def test_a_kill_while_a_cell_is_being_stopped_keeps_the_verdict(
+    shared, place, cell, kind, culprits
+):
+    shared.kernel.run(HALT.format(place))
+    shared.kernel.begin(f"%%ddp {cell}")
+    until((shared.cwd / "halted").exists, place)
+    (shared.cwd / "halted").unlink()
+    shared.kill_kernel()
+    shared.kernel.run("import sys\n%ddp attach")
+    report = shared.kernel.fail("%ddp wait").traceback
+    found = shared.kernel.value("(sys.last_value.kind, sys.last_value.culprits)")
+    assert found == (kind, culprits), report
+    assert "waited for" in report
+    assert shared.kernel.ddp("train(model, opt, 2)").lines == []
+    assert len(set(shared.kernel.values("digest(model, opt)"))) == 1
+
+
 @pytest.mark.slow
 def test_a_rank_that_died_meanwhile_is_replaced_on_attach(shared):
     pid = shared.kernel.pids()[0]
