@@ -101,6 +101,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         rollback = Rollback(accelerator, DeviceState(variables, objects.registry, device))
         StreamedCalls(tracker, accelerator, interrupts.guard, rollback.note_new_objects)
         interrupts.after_release = rollback.restore
+        pausing.log_undo = rollback.add_to_last
     sharded = ShardedModels(threads)
     sharded.before_forward.append(lambda _: interrupts.at_boundary())
     sharded.before_forward += [pausing.before_forward, errands.run_waiting]
@@ -148,8 +149,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             pausing.begin_job(job)
         call = functools.partial(handle, work)
         outcome = await executor.run(job, changes, call, keep_last_error=work.where == "utility")
-        if outcome.failure and not pausing.paused and (record := pausing.training_pass):
-            record.note_cut_short()
+        if outcome.failure and not pausing.paused:
+            pausing.note_failure()
         return outcome
 
     async def run_cell(cell: Cell) -> None:

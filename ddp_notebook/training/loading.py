@@ -1,7 +1,9 @@
 """`loader`: a DataLoader over this rank's share of a dataset."""
 
+import functools
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -95,7 +97,13 @@ class ShardedLoader(DataLoader[Any]):
         """Make this the last pass. Returns the function that starts DataLoader's iterator."""
         start = resuming.Start(self, record, epoch, self._loaded, self._last_pass)
         self._last_pass, self._loaded = record, start.for_next_pass
+        record.epoch, record.make_last = epoch, functools.partial(_make_last, weakref.ref(self))
         return start
+
+
+def _make_last(owner: Callable[[], ShardedLoader | None], record: Pass) -> None:
+    if (batches := owner()) is not None:
+        batches._last_pass = record  # noqa: SLF001
 
 
 class StreamLoader(ShardedLoader):

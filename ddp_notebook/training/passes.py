@@ -18,6 +18,9 @@ class Pass:
         self.keys: list[Any] = []
         self.batches = 0
         self.finished = False
+        self.epoch = 0
+        self.undone = False  # steps of this pass were undone, perhaps after the loop had left it
+        self.make_last: Callable[[Pass], None] = lambda _: None  # of its loader
         self.iterator: Callable[[], object] = lambda: None  # while the caller still holds it
         # What a resumed pass leaves out, as its sampler's draws and as batches.
         self.skipped_draws = self.skipped_batches = 0
@@ -40,8 +43,21 @@ class Pass:
         cut_short = self._cut_short_at == self.batches
         return self._stepped if cut_short else (self.batches, self.worker_states)
 
-    def note_step(self) -> None:
-        self._stepped = self.batches, dict(self.worker_states)
+    @property
+    def may_be_trained_on(self) -> bool:
+        """Whether a step has come in this pass, or none could have yet."""
+        return self._stepped[0] > 0 or self.batches <= 1
+
+    def note_step(self) -> Callable[[], None]:
+        """Note an optimizer step. Returns the function to call if that step is undone."""
+        before, self._stepped = self._stepped, (self.batches, dict(self.worker_states))
+
+        def undo() -> None:
+            self._stepped, self.undone = before, True
+            self.note_cut_short()
+            self.make_last(self)
+
+        return undo
 
     def note_cut_short(self) -> None:
         """The loop has been stopped, so the batches since its last step were not trained on."""

@@ -7,7 +7,7 @@ random numbers depend on all that it has read, so each batch brings its generato
 import contextlib
 import itertools
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -64,15 +64,17 @@ def position(
     last = last or Pass()
     used, worker_states = last.used
     # An explicit epoch means that the user has left that pass for another.
-    is_over = last.finished or last.base_seed is None or counter.next_epoch.explicit
+    is_left = counter.next_epoch.explicit
+    is_over = (last.finished and not last.undone) or last.base_seed is None or is_left
     if last.iterator() is None:  # a loop such as zip(range(n), loader) never asks past the end
         with contextlib.suppress(TypeError):
             is_over |= last.skipped_batches + used >= len(loader)
     draws = last.skipped_draws + used * (loader.batch_size or 1)
+    went_back = last.undone and not is_left  # the counter may be some passes ahead
     return Position(
         seed=counter.seed,
-        epoch=counter.epoch,
-        next_epoch=counter.next_epoch.number,
+        epoch=last.epoch if went_back else counter.epoch,
+        next_epoch=last.epoch + 1 if went_back else counter.next_epoch.number,
         batches=None if is_over else last.skipped_batches + used,
         draws=None if is_over else draws,
         length=length_of(loader),
@@ -81,6 +83,27 @@ def position(
         base_seed=last.base_seed,
         worker_states=dict(worker_states),
     )
+
+
+def agreed(own: Position, everyones: Sequence[Position]) -> Position:
+    """Where a rank goes on. A fault may leave the ranks a step apart, and a repair takes the later.
+
+    A rank that has begun a pass and used none of it is level with one that has not begun it.
+    """
+    within = [each for each in everyones if each["draws"] is not None]
+    if not within:
+        return own
+    furthest = max(within, key=lambda each: (each["epoch"], each["draws"]))
+    if furthest["draws"] and len(within) < len(everyones):
+        next_epoch = max(each["next_epoch"] for each in everyones)
+        return own | {"draws": None, "batches": None, "next_epoch": next_epoch}
+    if not furthest["draws"] and (own["draws"] is None or own["epoch"] != furthest["epoch"]):
+        own = own | {"base_seed": None, "worker_states": {}}  # those were for an earlier pass
+    return own | {
+        "epoch": furthest["epoch"],
+        "draws": furthest["draws"],
+        "batches": furthest["batches"],
+    }
 
 
 class Start:

@@ -107,6 +107,12 @@ class Rollback:
         if not self._opened:
             self._position()
 
+    def add_to_last(self, undo: Callable[[], None]) -> None:
+        """Log a change that goes with the last record, unless the device has come to that."""
+        with self._lock:
+            if self._log:
+                self._log[-1].undo.append(undo)
+
     def open(self) -> None:
         """Announce an abort. From now on `restore` waits for it."""
         self._opened = True

@@ -66,6 +66,8 @@ class Pausing:
         self._main, self._pid = threading.main_thread().ident, os.getpid()
         self._order: _Order | None = None
         self.paused = False
+        # Is given the function to call if the step that has just ended is undone.
+        self.log_undo: Callable[[Callable[[], None]], None] = lambda _: None
         self.begin_job(-1)
         watching.before_forward.append(self.before_forward)
         passes.before_batch.append(self._before_batch)
@@ -75,7 +77,14 @@ class Pausing:
         self._between_steps = False
         self._iteration = Iteration()
         self._last_pass: passes.Pass | None = None
-        self.training_pass: passes.Pass | None = None
+        self._training_pass: passes.Pass | None = None
+
+    def note_failure(self) -> None:
+        """The job has failed, so the batches since its last step were not trained on."""
+        if self._training_pass:
+            self._training_pass.note_cut_short()
+        if self._last_pass and self._last_pass.may_be_trained_on:  # its forward may not have come
+            self._last_pass.note_cut_short()
 
     def steps(self) -> int:
         return self._steps
@@ -109,13 +118,13 @@ class Pausing:
             if self._at_boundary() and isinstance(model, Watched) and _was_wrapped_again(model):
                 raise RuntimeError(_WRAPPED_AGAIN)
             self._iteration.note_forward(model)
-            self.training_pass = self._last_pass
+            self._training_pass = self._last_pass
 
     @graph_break
     def _before_batch(self, record: passes.Pass) -> None:
         if self._is_the_job():
             self._last_pass = record
-            if record is self.training_pass:  # and not one that a rank evaluates on by itself
+            if record is self._training_pass:  # and not one that a rank evaluates on by itself
                 self._at_boundary()
 
     @never_compile
@@ -126,8 +135,8 @@ class Pausing:
         if self._iteration.ends_with(optimizer):
             self._steps += 1
             self._between_steps = True
-            if self.training_pass:
-                self.training_pass.note_step()
+            if self._training_pass:
+                self.log_undo(self._training_pass.note_step())
             if not self._iteration.has_models:
                 self._at_boundary()
 

@@ -277,12 +277,8 @@ class Loader(Value):
         seed = own["position"]["seed"]
         if isinstance(self.value, loading.StreamLoader) and self.value.counter.seed != seed:
             raise ValueError(f"{self.name} had another seed. Make it again with seed={seed}.")
-        # A fault may have stopped the ranks a step apart. The repair takes the furthest.
-        position = own["position"]
-        alike = [each["position"] for each in everyones()] if position["draws"] is not None else []
-        alike = [each for each in alike if each["epoch"] == position["epoch"] and each["draws"]]
-        furthest = max(alike, key=lambda each: each["draws"], default=position)
-        return own | {"position": position | {key: furthest[key] for key in ("draws", "batches")}}
+        positions = [each["position"] for each in everyones()]
+        return own | {"position": resuming.agreed(own["position"], positions)}
 
     def assign(self, saved: Saved) -> None:
         loading.resume_at(self.value, saved["position"])

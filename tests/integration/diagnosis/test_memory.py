@@ -6,6 +6,7 @@ import re
 import signal
 
 import pytest
+from harness import until
 from long_runs import LOOP, finish, under_way
 
 MIB = 1 << 20
@@ -103,9 +104,15 @@ made[big.module.weight] = 0"""
         used.append(report(ranks)[0]) if len(used) < 3 else None
     ranks.ddp("gc.enable()")
     assert ranks.values("len(made)") == [1] * ranks.n
-    last = report(ranks)[0]
-    assert last["stale"] == {}
-    assert last["other"] - used[-1]["other"] < (MIB if ranks.backend == "nccl" else 100 * MIB)
+    assert report(ranks)[0]["stale"] == {}
+    most = used[-1]["other"] + (MIB if ranks.backend == "nccl" else 100 * MIB)
+
+    def is_back():
+        # torch keeps a finished NCCL call's buffer until a collective after its watchdog's poll.
+        ranks.assert_sums()
+        return report(ranks)[0]["other"] < most
+
+    until(is_back, "the memory to be as after the third model")
 
 
 def test_running_out_names_what_holds_the_memory_and_each_step_works(ranks):

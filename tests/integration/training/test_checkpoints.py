@@ -58,16 +58,49 @@ def test_skipped_batches_are_not_read_again(ranks, tmp_path):
     assert len(set(read := (tmp_path / "read").read_text().split())) == len(read) == 8 * ranks.n
 
 
-def test_a_batch_that_a_fault_kept_from_training_is_not_skipped(ranks, tmp_path):
-    loop = """
-data, steps = dn.loader(range(9 * world_size), seed=0), 0
-for _ in data:
-    assert (rank, steps) != (last, 3)
-    train(model, opt); steps += 1"""
-    ranks.fault(loop, "raised", [ranks.last])
+FAULTY_LOOP = """
+make = lambda: dn.loader(range(5 * world_size), shuffle=True, seed=0)
+data, steps = make(), 0
+def fail_at(place):
+    assert (rank, place, steps) != (last, %r, %d)
+for epoch in range(3):
+    fail_at('pass')
+    for _ in data:
+        fail_at('batch')
+        opt.zero_grad(); model(batch(512)).square().mean().backward()
+        fail_at('step')
+        opt.step(); steps += 1
+    if %r:
+        dist.barrier()"""
+
+
+# Where the last rank fails, after how many steps, whether a pass ends with a barrier, and how many
+# steps are kept. The others make the step that it fails just before, and the repair copies that.
+FAULTS = {
+    "first batch": ("batch", 0, False, 0),
+    "mid-pass": ("batch", 2, False, 2),
+    "last batch": ("batch", 4, False, 4),
+    "last batch, barrier": ("batch", 4, True, 4),
+    "next pass's first batch": ("batch", 5, False, 5),
+    "before any pass": ("pass", 0, False, 0),
+    "between passes": ("pass", 5, False, 5),
+    "step": ("step", 2, False, 3),
+    "last step": ("step", 4, False, 5),
+    "last step, barrier": ("step", 4, True, 5),
+}
+
+
+@pytest.mark.parametrize("name", slow_but(FAULTS, "mid-pass", "first batch", "between passes"))
+def test_after_a_fault_the_loader_is_saved_at_the_last_good_step(ranks, tmp_path, name):
+    """On NCCL the other ranks' CPUs have run ahead, perhaps into a later epoch."""
+    place, steps, barrier, trained = FAULTS[name]
+    ranks.fault(FAULTY_LOOP % (place, steps, barrier), "raised", [ranks.last])
     folder = repr(str(tmp_path / "ckpt"))
-    ranks.ddp(f"dn.save({folder}, data=data); dn.load({folder}, data=data);")
-    assert ranks.values("(steps, len(list(data)))") == [(3, 6)] * ranks.n
+    ranks.ddp(f"dn.save({folder}, data=data); data, whole = make(), make()")
+    ranks.ddp(f"dn.load({folder}, data=data);")
+    samples = "[int(x) for _ in range(3) for x in {}]"
+    expected = [each[trained:15] for each in ranks.values(samples.format("whole"))]
+    assert [each[: 15 - trained] for each in ranks.values(samples.format("data"))] == expected
 
 
 def test_each_rank_gets_back_its_own_values(ranks, tmp_path):
