@@ -94,7 +94,8 @@ def agreed(own: Position, everyones: Sequence[Position]) -> Position:
     if not within:
         return own
     furthest = max(within, key=lambda each: (each["epoch"], each["draws"]))
-    if furthest["draws"] and len(within) < len(everyones):
+    upcoming = [each["next_epoch"] for each in everyones if each["draws"] is None]
+    if upcoming and (furthest["draws"] or max(upcoming) > furthest["epoch"]):  # a rank ended it
         next_epoch = max(each["next_epoch"] for each in everyones)
         return own | {"draws": None, "batches": None, "next_epoch": next_epoch}
     if not furthest["draws"] and (own["draws"] is None or own["epoch"] != furthest["epoch"]):
