@@ -18,7 +18,7 @@ class Pass:
         self.keys: list[Any] = []
         self.batches = 0
         self.finished = False
-        self.epoch = 0
+        self.epoch: int | None = None  # until its loader has begun it
         self.undone = False  # steps of this pass were undone, perhaps after the loop had left it
         self.make_last: Callable[[Pass], None] = lambda _: None  # of its loader
         self.iterator: Callable[[], object] = lambda: None  # while the caller still holds it

@@ -65,16 +65,17 @@ def position(
     used, worker_states = last.used
     # An explicit epoch means that the user has left that pass for another.
     is_left = counter.next_epoch.explicit
-    is_over = (last.finished and not last.undone) or last.base_seed is None or is_left
+    is_over = (last.finished and not last.undone) or last.epoch is None or is_left
     if last.iterator() is None:  # a loop such as zip(range(n), loader) never asks past the end
         with contextlib.suppress(TypeError):
             is_over |= last.skipped_batches + used >= len(loader)
     draws = last.skipped_draws + used * (loader.batch_size or 1)
     went_back = last.undone and not is_left  # the counter may be some passes ahead
+    epoch = last.epoch if last.epoch is not None and (went_back or is_over) else counter.epoch
     return Position(
         seed=counter.seed,
-        epoch=last.epoch if went_back else counter.epoch,
-        next_epoch=last.epoch + 1 if went_back else counter.next_epoch.number,
+        epoch=epoch,
+        next_epoch=epoch + 1 if went_back else counter.next_epoch.number,
         batches=None if is_over else last.skipped_batches + used,
         draws=None if is_over else draws,
         length=length_of(loader),
@@ -94,8 +95,8 @@ def agreed(own: Position, everyones: Sequence[Position]) -> Position:
     if not within:
         return own
     furthest = max(within, key=lambda each: (each["epoch"], each["draws"]))
-    upcoming = [each["next_epoch"] for each in everyones if each["draws"] is None]
-    if upcoming and (furthest["draws"] or max(upcoming) > furthest["epoch"]):  # a rank ended it
+    between = [each for each in everyones if each["draws"] is None]
+    if any(furthest["draws"] or _has_ended(each, furthest["epoch"]) for each in between):
         next_epoch = max(each["next_epoch"] for each in everyones)
         return own | {"draws": None, "batches": None, "next_epoch": next_epoch}
     if not furthest["draws"] and (own["draws"] is None or own["epoch"] != furthest["epoch"]):
@@ -105,6 +106,11 @@ def agreed(own: Position, everyones: Sequence[Position]) -> Position:
         "draws": furthest["draws"],
         "batches": furthest["batches"],
     }
+
+
+def _has_ended(between: Position, epoch: int) -> bool:
+    """Whether a loader that is between two passes has had this epoch's."""
+    return between["base_seed"] is not None and between["epoch"] == epoch < between["next_epoch"]
 
 
 class Start:

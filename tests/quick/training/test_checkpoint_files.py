@@ -284,3 +284,26 @@ def test_a_kill_at_a_random_moment_leaves_no_checkpoint_or_a_whole_one(tmp_path)
     command = [sys.executable, "-c", SAVING, tmp_path / "ckpt"]
     printed = subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
     assert int(printed.split()[-1]) >= 10
+
+
+@pytest.mark.parametrize("passes", [0, 1])
+def test_a_pass_that_is_interrupted_while_its_workers_start_is_not_skipped(tmp_path, passes):
+    class Interrupted(torch.utils.data.RandomSampler):
+        armed = False
+
+        def __iter__(self):  # DataLoader draws the first indices as it starts its workers
+            if self.armed:
+                raise KeyboardInterrupt
+            return super().__iter__()
+
+    data, resumed, whole = (
+        dn.loader(range(8), sampler=Interrupted(range(8)), num_workers=1, seed=0) for _ in range(3)
+    )
+    for _ in range(passes):
+        assert list(data) == list(whole)
+    data.sampler.source.armed = True
+    with pytest.raises(KeyboardInterrupt):
+        iter(data)
+    dn.save(tmp_path / "ckpt", data=data)
+    dn.load(tmp_path / "ckpt", data=resumed)
+    assert [list(resumed), list(resumed)] == [list(whole), list(whole)]

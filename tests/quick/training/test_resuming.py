@@ -11,7 +11,7 @@ BATCH_SIZE = 4
 
 def position(epoch, batches):
     draws = None if batches is None else batches * BATCH_SIZE
-    return {"epoch": epoch, "next_epoch": epoch + 1, "batches": batches, "draws": draws}
+    return {"epoch": epoch, "batches": batches, "draws": draws, "base_seed": epoch}
 
 
 def after(steps, length, rng, *, in_the_next_step):
@@ -41,6 +41,8 @@ def test_every_rank_goes_on_after_the_last_step_that_any_rank_took(length):
             )  # it has reduced that step's gradients, and not applied them
             everyones.append(after(steps - behind, length, rng, in_the_next_step=behind))
         rng.shuffle(everyones)
+        next_epoch = max(each["epoch"] for each in everyones) + 1  # as the ranks agree after a cell
+        everyones = [each | {"next_epoch": next_epoch} for each in everyones]
         places = [resuming.agreed(own, everyones) for own in everyones]
         assert {steps_before(place, length) for place in places} == {steps}, everyones
         assert len({place["draws"] for place in places}) == 1, everyones
