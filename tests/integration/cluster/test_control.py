@@ -161,6 +161,7 @@ def test_displays_have_a_size_limit(trained):
     assert len(cell.bundles("text/html")) == 6
 
 
+@pytest.mark.slow
 def test_the_ranks_outlive_the_controller(kernel):
     kernel.run("%ddp start -n 2 --device cpu")
     kernel.ddp(MODEL)
@@ -191,6 +192,7 @@ def test_ranks_that_die_together_are_all_culprits(kernel):
     assert_trains(kernel)
 
 
+@pytest.mark.slow
 def test_rapid_interrupts_during_a_restart_leak_nothing(kernel):
     for stage in ("loading torch", "are up"):
         kernel.run("%ddp start -n 2 --device cpu")

@@ -102,6 +102,7 @@ def test_interrupts_during_a_recovery_do_no_harm(ranks):
     ranks.assert_sums()
 
 
+@pytest.mark.slow
 def test_a_second_death_during_a_recovery(ranks):
     pids = ranks.pids()
     with recovery_held_up(ranks) as cell:
@@ -127,6 +128,7 @@ dist.barrier()"""
     ranks.assert_sums()
 
 
+@pytest.mark.slow
 def test_a_rank_that_will_not_stop_is_not_killed(ranks):
     pids = ranks.pids()
     cell = ranks.begin("""%%ddp

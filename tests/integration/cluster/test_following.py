@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from faults import SETUP
 
 MODULE = """
@@ -62,6 +63,7 @@ model = make()""")
     assert kernel.ddp("added.value").lines == ["7"]
 
 
+@pytest.mark.slow
 def test_environment(kernel):
     def values(*names):
         return kernel.values(f"[os.environ.get(name) for name in {names}]")

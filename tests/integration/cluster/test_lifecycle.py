@@ -8,7 +8,7 @@ import nbclient
 import nbformat
 import pexpect
 import pytest
-from harness import DEADLINE, Kernel, alive, until
+from harness import DEADLINE, Kernel, alive, slow_but, until
 
 
 def test_loading_imports_nothing_heavy():
@@ -83,6 +83,7 @@ def test_interrupted_start(kernel, stage):
     assert kernel.descendants() == []
 
 
+@pytest.mark.slow
 def test_two_notebooks_start_at_once(kernel, tmp_path):
     with Kernel(tmp_path) as other:
         cells = [each.begin("%ddp start -n 2 --device cpu") for each in (kernel, other)]
@@ -103,7 +104,7 @@ dist.barrier() if rank else ctypes.PyDLL(None).sleep(600)  # the second holds th
 """
 
 
-@pytest.mark.parametrize("how", ["kill", "restart"])
+@pytest.mark.parametrize("how", slow_but(["kill", "restart"], "kill"))
 def test_nothing_outlives_the_kernel(kernel, how):
     kernel.run("%ddp start -n 2 --device cpu")
     folder = kernel.value("str(_dn.current()._session.workers.folder)")

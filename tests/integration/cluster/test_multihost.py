@@ -84,6 +84,7 @@ def test_ranks_and_addresses_come_out_right(four, network):
     assert four.values(f"os.listdir({str(network.notebook_folder)!r})") == [[]] * 4
 
 
+@pytest.mark.slow
 def test_an_exports_launch_lines_work(four, network):
     code = "%%ddp\nt = torch.tensor(rank); dist.all_reduce(t); print(f'rank {rank} has {t}')"
     saved, script = network.folder / "sum.ipynb", network.folder / "sum.py"
@@ -204,6 +205,7 @@ def test_names_and_options_stay_text(network):
     assert not marker.exists()
 
 
+@pytest.mark.slow
 def test_mpi(network):
     require("mpiexec")
     options = {
@@ -232,6 +234,7 @@ def test_mpi(network):
         assert kernel.values("world_size") == [1]
 
 
+@pytest.mark.slow
 def test_slurm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("slurm")
     start = "%ddp start --launcher slurm -n 2 --device cpu --launcher-option address=127.0.0.1"

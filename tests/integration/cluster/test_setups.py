@@ -68,6 +68,7 @@ placement.CPU_RANKS = 1
     assert threads == {min(wanted, 64)}  # the most that NumPy's OpenBLAS takes
 
 
+@pytest.mark.slow
 def test_a_first_collective_that_hangs(kernel):
     (kernel.cwd / "sitecustomize.py").write_text(
         "import os, time\nif os.environ.get('RANK') == '1':\n    import torch.distributed as dist\n"
@@ -81,6 +82,7 @@ def test_a_first_collective_that_hangs(kernel):
     assert kernel.descendants() == []
 
 
+@pytest.mark.slow
 def test_sixteen_ranks(kernel):
     kernel.run("%ddp start -n 16 --device cpu")
     assert len(set(kernel.values("torch.rand(()).item()"))) == 16

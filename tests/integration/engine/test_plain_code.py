@@ -18,6 +18,7 @@ if __name__ == '__main__':
 
 
 @pytest.mark.parametrize("cell", ["%run spawner.py", "!{sys.executable} spawner.py", "pasted"])
+@pytest.mark.slow
 def test_a_script_that_spawns_its_own_ranks(pair, cell):
     script = SPAWNER.format("spawn")
     (pair.cwd / "spawner.py").write_text(script)

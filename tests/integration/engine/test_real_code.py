@@ -190,6 +190,7 @@ trainer.train();"""  # fmt: skip
     assert pair.values("(line.weight.tolist(), trainer.state.global_step)") == steered
 
 
+@pytest.mark.slow
 def test_a_trainer_and_an_accelerator_go_on_after_a_death(kernel):
     kernel.run("%ddp start -n 2 --device cpu")
     kernel.ddp("import os\nfrom torch import nn" + DATA + """

@@ -123,6 +123,7 @@ def test_training_goes_on_after_a_fault_in_evaluation(ranks, code, kind):
     ranks.assert_equal("whole(big.parameters())")
 
 
+@pytest.mark.slow
 def test_the_profile_counts_fsdps_collectives(pair):
     pair.ddp("""
 from torch.distributed.fsdp import fully_shard

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import Kernel
+from harness import Kernel, slow_but
 
 ROOT = Path(__file__).parents[3]
 TRAIN = """
@@ -17,7 +17,7 @@ for x in dn.loader(torch.ones(80, 4), batch_size=2):
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", slow_but(["wheel", "git"], "wheel"))
 def test_installed_package_trains(tmp_path, source):
     if source == "wheel":
         subprocess.run([sys.executable, "-m", "build", "-w", "-o", tmp_path, ROOT], check=True)

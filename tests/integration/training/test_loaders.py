@@ -169,6 +169,7 @@ assert steps == {steps}""")
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("datasets"), reason="needs datasets")
+@pytest.mark.slow
 def test_hugging_face_streams(pair):
     pair.ddp("""
 import datasets
@@ -271,6 +272,7 @@ def test_bad_arguments(pair, arguments, advice):
     assert advice in pair.fail(f"%%ddp\n{SETUP}\ndn.loader({arguments})").traceback
 
 
+@pytest.mark.slow
 def test_the_notebook_and_its_export_agree(kernel):
     def run(cell_id, code, flags=""):
         return kernel.begin(f"%%ddp {flags}\n{code}", {"cellId": cell_id}).finish()

@@ -68,6 +68,7 @@ def test_a_changed_instance_does_not_run_stale_code(pair, change):
 @pytest.mark.parametrize(
     "each", ["start(Net(scale=n / 3))", "(globals().update(SHIFT=n / 7), start())[1]"]
 )
+@pytest.mark.slow
 def test_a_sweep_does_not_use_up_dynamos_recompiles(pair, each):
     assert pair.values(f"min({each} for n in range(11, 21))") == [1, 1]
 
@@ -82,6 +83,7 @@ for FACTOR in (2, 5):
     start(Opaque())""")
 
 
+@pytest.mark.slow
 def test_what_tune_has_compiled_is_used(pair):
     pair.ddp("""
 model = dn.wrap(Net(scale=0.5), compile=QUICK)

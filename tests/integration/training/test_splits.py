@@ -147,8 +147,8 @@ def finding_codes(found):
     [
         ("MLP", 2, [0.25, 3, 50]),
         ("ResNet", 0.25, [0.1, 0.6]),
-        ("Bert", 0.5, [1.2]),
-        ("GPT2", 0.5, [0.2]),
+        pytest.param("Bert", 0.5, [1.2], marks=pytest.mark.slow),
+        pytest.param("GPT2", 0.5, [0.2], marks=pytest.mark.slow),
         ("Ignoring", 2, [1]),
         ("Checkpointed", 2, [1]),
         ("Broken", 2, [1]),

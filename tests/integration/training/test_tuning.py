@@ -174,6 +174,7 @@ print(dn.check(t.BertForMaskedLM(config), lambda m: m(ids, labels=ids).loss))"""
     assert "\nOK: " in "\n" + subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
+@pytest.mark.slow
 def test_check_and_tune_leave_everything_as_it_was(two):
     two.ddp("train(model, opt, 1); before = everything()")
     two.ddp("""

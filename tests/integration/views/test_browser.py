@@ -26,7 +26,9 @@ for step in tqdm(range(20), bar_format='{bar:20} {n}/{total}', mininterval=0):
 plt.figure(figsize=(3, 1)); plt.plot([1, 3, 2]);"""
 
 
-@pytest.mark.parametrize(("app", "ranks"), [("lab", 16), ("notebook", 2)])
+@pytest.mark.parametrize(
+    ("app", "ranks"), [("lab", 16), pytest.param("notebook", 2, marks=pytest.mark.slow)]
+)
 def test_output(notebook, app, ranks):
     if app == "notebook" and metadata.version("notebook").startswith("6."):
         pytest.skip("this environment has Notebook 6")
@@ -66,6 +68,7 @@ verdict = Verdict('deadlock', (41,), 'deadlock: rank 41 never joined barrier', p
 display(grid.bundle(verdict), raw=True)"""
 
 
+@pytest.mark.slow
 def test_the_grid_of_ranks(notebook):
     mismatch = "%%ddp\ndist.barrier() if rank else dist.all_reduce(x)"
     cells = ["%load_ext ddp_notebook\n%ddp start -n 4 --device cpu", FAULT, mismatch, CROWD]
@@ -196,6 +199,7 @@ def test_the_timeline_follows_the_explorer(notebook):
             nb.photograph(f"tuning-{index}", nb.output(index))
 
 
+@pytest.mark.slow
 def test_export_follows_the_page(notebook):
     def act(index, *commands):
         nb.page.evaluate("i => {jupyterapp.shell.currentWidget.content.activeCellIndex = i}", index)
@@ -235,6 +239,7 @@ for _ in range(8):
     opt.zero_grad(); big(torch.rand(256, 1024)).sum().backward(); opt.step()"""
 
 
+@pytest.mark.slow
 def test_named_runs_and_an_fsdp_profile(notebook):
     cells = ["%load_ext ddp_notebook\n%ddp start -n 2 --device cpu"]
     cells += [SWEEP.format([0.003], False), SWEEP.format([0.01, 0.1], True), SHARDED]

@@ -255,6 +255,7 @@ def test_many_splits_in_a_narrow_page(notebook):
             nb.photograph(f"many-{number}-zoomed", output)
 
 
+@pytest.mark.slow
 def test_explorers_stay_after_many_others_and_after_reopening_in_the_same_page(notebook):
     many = (
         WIDE.replace("500", "3").replace("\nSplits(", "\nfor _ in range(33): display(Splits(") + ")"
