@@ -36,9 +36,8 @@ def test_every_rank_goes_on_after_the_last_step_that_any_rank_took(length):
         steps = rng.randint(1, 3 * length)
         everyones = [after(steps, length, rng, in_the_next_step=False)]
         for _ in range(rng.randint(0, 3)):
-            behind = (
-                rng.random() < 0.5
-            )  # it has reduced that step's gradients, and not applied them
+            # A rank that is behind has reduced that step's gradients, and not applied them.
+            behind = rng.random() < 0.5
             everyones.append(after(steps - behind, length, rng, in_the_next_step=behind))
         rng.shuffle(everyones)
         next_epoch = max(each["epoch"] for each in everyones) + 1  # as the ranks agree after a cell
