@@ -1,4 +1,4 @@
-"""Adapters for the private parts of Dynamo, DDPOptimizer and Inductor.
+"""Adapters for the private parts of Dynamo and Inductor.
 
 Importing Dynamo takes a second or two, so each function here imports what it needs when called.
 """
@@ -7,12 +7,11 @@ import contextlib
 import functools
 import inspect
 import logging
-import re
 import sys
-import threading
+import time
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import types
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -20,50 +19,10 @@ import torch
 from torch import fx
 
 from ddp_notebook._compat.patching import around
-from ddp_notebook.records.graphs import Split
-
-_compiling = threading.local()
 
 
 def _module(name: str) -> Any:
     return import_module(f"torch._dynamo.{name}")
-
-
-@dataclass
-class Splitting:
-    """What DDPOptimizer did to one graph. It has no `optimizer` if DDPOptimizer did not run."""
-
-    optimizer: Any = None
-    code: list[str] = field(default_factory=list)  # of each split, in the order they run
-    order: list[int] = field(default_factory=list)  # their places in the graph, if it was cut
-
-    @property
-    def caps(self) -> tuple[int, int]:
-        return self.optimizer.first_bucket_cap, self.optimizer.bucket_bytes_cap
-
-    def splits(self) -> Iterator[tuple[Split, list[fx.Node], list[str]]]:
-        """Each split in the order they run, with its nodes and its parameter inputs' names.
-
-        The names are in the order they were counted, from the end.
-        """
-        buckets = self.optimizer.buckets
-        caps = vars(self.optimizer).get("caps_by_split") or (min(self.caps), self.caps[1])
-        order = self.order if len(self.order) == len(buckets) else range(len(buckets))
-        for place, code in zip(order, [*self.code, *[""] * len(buckets)], strict=False):
-            each, cap = buckets[place], caps[min(len(buckets) - 1 - place, len(caps) - 1)]
-            extended = each.opcount_increased_to_capture_external_output
-            split = Split((), each.size, len(each.nodes), extended, code, cap)
-            yield split, each.nodes, each.params
-
-
-@contextlib.contextmanager
-def recording_splits() -> Iterator[Splitting]:
-    """Record what DDPOptimizer does within the block. It needs `around_compile` first."""
-    _compiling.splitting = Splitting()
-    try:
-        yield _compiling.splitting
-    finally:
-        _compiling.splitting = None
 
 
 def around_compile(wrapper: Callable[..., Any]) -> None:
@@ -82,27 +41,6 @@ def around_compile(wrapper: Callable[..., Any]) -> None:
         run = functools.partial(original, output, gm, inputs)
         return run() if getattr(output, "export", False) else wrapper(run, gm, inputs, ending)
 
-    @around(_module("backends.distributed").DDPOptimizer, "compile_fn")
-    def split(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (splitting := getattr(_compiling, "splitting", None)):
-            return original(optimizer, *args, **kwargs)
-        splitting.optimizer, backend = optimizer, optimizer.backend_compile_fn
-
-        def compile_split(gm: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-            splitting.code.append(gm.code.strip())
-            return backend(gm, *args, **kwargs)
-
-        optimizer.backend_compile_fn = compile_split
-        try:
-            whole = original(optimizer, *args, **kwargs)
-        finally:
-            optimizer.backend_compile_fn = backend
-        # Splits that do not depend on each other may run in another order than the graph's.
-        if len(optimizer.buckets) > 1 and isinstance(whole, fx.GraphModule):
-            calls = (str(node.target) for node in whole.graph.nodes if node.op == "call_module")
-            splitting.order = list(map(int, re.findall(r"submod_(\d+)", " ".join(calls))))
-        return whole
-
 
 def on_unsupported(callback: Callable[[str, Any, bool], None]) -> None:
     """Report code that Dynamo cannot trace: the reason, the stack, and whether the graph broke."""
@@ -114,37 +52,41 @@ def on_unsupported(callback: Callable[[str, Any, bool], None]) -> None:
         callback(getattr(error, "msg", ""), getattr(error, "real_stack", []), broke)
 
 
-def override_caps(choose: Callable[[], tuple[Sequence[int], Collection[int]] | None]) -> None:
-    """Have each new DDPOptimizer ask `choose` how to split. None leaves it as it is.
+def around_frame(wrapper: Callable[[Callable[[], Any], types.CodeType], Any]) -> None:
+    """Have Dynamo call `wrapper(compile, code)` for each frame that it traces, or refuses to."""
 
-    The answer is a cap in bytes for each split, from the last, and the ids of the parameters that
-    count toward them. The last cap repeats.
-    """
+    @around(_module("convert_frame"), "_compile")
+    def call(original: Any, code: types.CodeType, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(functools.partial(original, code, *args, **kwargs), code)
 
-    @around(_module("backends.distributed").DDPOptimizer, "__init__")
-    def configure(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        if (chosen := choose()) is None:
-            original(optimizer, *args, **kwargs)
-            return
-        caps, counted = chosen
-        original(optimizer, **{**kwargs, "bucket_bytes_cap": caps[0], "first_bucket_cap": caps[0]})
-        optimizer.caps_by_split = caps
-        add_param, seen = optimizer.add_param, list[Any]()
 
-        def add(bucket: Any, *args: Any) -> None:
-            # It has one cap for all buckets, which it reads again at each node.
-            if not seen or seen[-1] is not bucket:
-                optimizer.bucket_bytes_cap = caps[min(len(seen), len(caps) - 1)]
-                seen.append(bucket)
-            add_param(bucket, *args)
+def has_code(result: Any) -> bool:
+    """Whether what `around_frame`'s `compile` returned will run in place of the function."""
+    return getattr(result, "guarded_code", None) is not None
 
-        def add_args(bucket: Any, node: fx.Node) -> None:
-            # Its own version looks for the ignore mark on fake tensors, which do not carry it.
-            for arg in (each for each in node.args if isinstance(each, fx.Node)):
-                if (source := arg.meta.get("grapharg")) and id(source.example) in counted:
-                    add(bucket, arg.meta["example_value"], str(arg.target))
 
-        optimizer.add_param, optimizer.add_param_args = add, add_args
+def on_recompile_limit(callback: Callable[[str], None]) -> None:
+    """Report a frame that Dynamo will compile no more, with why it would have had to."""
+
+    @around(_module("convert_frame"), "exceeds_recompile_limit")
+    def check(original: Any, *args: Any) -> Any:
+        exceeded, limit = original(*args)
+        if exceeded:
+            callback(present_compile()[2])
+        return exceeded, limit
+
+
+def on_backward_compiled(callback: Callable[[int, int, float], None]) -> None:
+    """Report a backward that was compiled when it first ran: `present_compile`'s ids, and seconds."""
+
+    @around(_module("callback").CompilationCallbackHandler, "install_callbacks")
+    @contextlib.contextmanager
+    def timed(original: Any, handler: Any, trigger: Any, *args: Any) -> Iterator[None]:
+        began = time.perf_counter()
+        with original(handler, trigger, *args):
+            yield
+        if trigger.name == "LAZY_BACKWARD":
+            callback(*present_compile()[:2], time.perf_counter() - began)
 
 
 def without_ddp_optimizer() -> Any:

@@ -1,7 +1,9 @@
 """The private parts of torch that each feature needs. Without them it is off, and training runs."""
 
+import contextlib
 import functools
 import pkgutil
+from collections.abc import Iterator
 
 _DDP = "torch.nn.parallel:DistributedDataParallel"
 _C10D = "torch.distributed.distributed_c10d"
@@ -28,10 +30,16 @@ _CAPTURE = (
     "torch._dynamo.exc:Unsupported.add_to_stats",
     "torch._dynamo.utils:get_optimize_ddp_mode",
     "torch._guards:CompileContext.current_compile_id",
+    "torch._dynamo.convert_frame:_compile",
 )
 _RECORDS = (f"{_NATIVE}._dump_fr_trace", f"{_NATIVE}.ProcessGroup._get_sequence_number_for_group")
 _NEW_GROUPS = (f"{_C10D}:_new_process_group_helper", f"{_C10D}:_process_group_name")
-_CAPS = (*_CAPTURE, f"{_OPTIMIZER}.add_param", f"{_OPTIMIZER}.add_param_args")
+_PLANS = (
+    *_CAPTURE,
+    "torch._dynamo.symbolic_convert:TensorifyState.force_specializations",
+    "torch._dynamo.utils:to_fake_tensor",
+    "torch.autograd:_get_sequence_nr",
+)
 
 # What each feature is called, what is lost without it, and what it needs.
 _FEATURES = {
@@ -40,7 +48,7 @@ _FEATURES = {
     "freeing": ("Freeing blocked ranks", "use %ddp restart", (*_GROUPS, *_NEW_GROUPS)),
     "forward": ("Compiling inside DDP", "wrap compiles the module in place", _OWN_FORWARD),
     "splits": ("The split explorer", "torch still splits the graph", _CAPTURE),
-    "alignment": ("Aligning splits with buckets", "torch's own splits are used", _CAPS),
+    "alignment": ("Aligning splits with buckets", "torch's own splits are used", _PLANS),
 }
 ALL = tuple(_FEATURES)
 
@@ -59,9 +67,18 @@ def missing_at_start() -> set[str]:
     return set(map(unavailable, ("models", "verdicts", "freeing"))) - {""}
 
 
-def give_up(feature: str, error: Exception) -> None:
+def _give_up(feature: str, error: Exception) -> None:
     """Turn a feature off, since a hook that exists does not behave as it did."""
     _faults.setdefault(feature, f"{type(error).__name__}: {error}")
+
+
+@contextlib.contextmanager
+def given_up_on_error(feature: str) -> Iterator[None]:
+    """Turn a feature off, and go on after the block, if torch's objects are not as it expects."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError) as error:
+        _give_up(feature, error)
 
 
 @functools.cache

@@ -19,7 +19,7 @@ _NOT_THE_USERS = (
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(?: {4}(.*))?')
 _LIBRARY = re.compile(r"(?:site|dist)-packages/(\w+)")
 _PATH_STEP = re.compile(r"\['?([^]']+)'?\]|\.(\w+)")
-_TRANSPARENT = ("torch", "_operator", "builtins", "math", "einops", "None", "")
+_GUARD_PLACE = re.compile(r"# (?:(.*?)  # )?([^#]+):(\d+) in \S+")
 
 
 def value_text(value: Any) -> str:
@@ -63,9 +63,19 @@ def nodes_of(gm: fx.GraphModule) -> dict[fx.Node, Node]:
             counted=tuple(inputs[arg] for arg in plain if arg in inputs),
             split=0,
             output=any(user.op == "output" for user in node.users),
+            weight=_weight(node, gm),
         )
 
     return {node: read(node) for node in operations}
+
+
+def _weight(node: fx.Node, gm: fx.GraphModule) -> int:
+    body = getattr(gm, str(node.target), None) if node.op == "get_attr" else None
+    if not isinstance(body, fx.GraphModule):
+        return 1
+    return 1 + sum(
+        _weight(n, body) for n in body.graph.nodes if n.op not in ("placeholder", "output")
+    )
 
 
 def break_at(reason: str, stack: Iterable[Any]) -> Break | None:
@@ -76,6 +86,16 @@ def break_at(reason: str, stack: Iterable[Any]) -> Break | None:
     last = frames[-1]
     place, library = _place(last.filename, last.lineno, last.line), _LIBRARY.search(last.filename)
     return Break(reason.strip().partition("\n")[0], place, library[1] if library else "")
+
+
+def guard_of(reason: str) -> tuple[str, str]:
+    """From Dynamo's reason for a recompile: what has changed, and the line that depends on it."""
+    first = reason.partition("\n")[0]
+    guard = re.sub(r"^[\d/]+: |\s+#.*", "", first)
+    guard = re.sub(r"^([^ ]+) == (.+)", r"\1 changed from \2", guard)
+    guard = re.sub(r"(?<![\w.])model\.", "self.", guard)  # `wrap` calls the module by that name
+    place = _GUARD_PLACE.search(first)
+    return guard, _place(place[2], place[3], place[1]) if place else ""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -96,15 +116,3 @@ def _place(filename: str, line: object, text: str | None) -> str:
     cell = CELL_FILE.fullmatch(filename)
     where = f"Cell {cell[1]}" if cell else os.path.basename(filename)
     return f"{where}, line {line}: {(text or '').strip()}"
-
-
-def has_opaque_calls(gm: fx.GraphModule) -> bool:
-    """Whether it calls a custom operator, or a user's function that Dynamo has not looked into."""
-    graphs = (each.graph for each in gm.modules() if isinstance(each, fx.GraphModule))
-    for target in (n.target for graph in graphs for n in graph.nodes if n.op == "call_function"):
-        if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-            if not str(target).startswith(("aten.", "prims.", "_c10d_functional.")):
-                return True
-        elif str(getattr(target, "__module__", "")).partition(".")[0] not in _TRANSPARENT:
-            return True
-    return False

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ddp_notebook.diagnosis import precision
-from ddp_notebook.records.graphs import Finding, ModelSplits
+from ddp_notebook.records.graphs import Break, Finding, ModelSplits
 from ddp_notebook.views.explorer import flows
-from ddp_notebook.views.words import count, ranks_text, size
+from ddp_notebook.views.words import count, listed, ranks_text, size
 
 _LISTED = 3
 _SMALL_BYTES = 4 << 20
@@ -16,7 +16,7 @@ def findings(
     model: ModelSplits, variants: Sequence[tuple[list[int], ModelSplits]]
 ) -> list[Finding]:
     """The findings for `model`. `variants` has each different model that some ranks compiled."""
-    found = [*_compilation(model), *_cuts(model), *_tracing(model)]
+    found = [*_compilation(model), *_left_out(model), *_cuts(model), *_tracing(model)]
     if len(variants) > 1:
         each = "; ".join(
             f"{ranks_text(ranks)}: {count(sum(s.ops for s in flows.all_splits(m)), 'operation')} "
@@ -33,6 +33,17 @@ def findings(
         text += "trainable after the model was wrapped. DDP does not average such gradients, and "
         text += f"a graph that was compiled earlier may not compute them. To mend it, {_run(model)}"
         found.append(Finding("unfrozen", text))
+    if model.unreached:
+        what = f"{listed(model.unreached, 3)} got zeros for a gradient"
+        found.append(
+            Finding(
+                "unused",
+                f"{what}, since the loss leaves out the output that they lead to. Weight decay and "
+                "momentum still change them. To leave them alone, "
+                f"run: {model.line.text('find_unused_parameters=True')}",
+                f"{what}, and still decay, since the loss does not use them",
+            )
+        )
     if not model.final:
         text = "The buckets are provisional: the reducer settles them in the second training step."
         found.append(Finding("provisional", f"{text} Run two steps, then look again."))
@@ -54,8 +65,16 @@ def _compilation(model: ModelSplits) -> Iterator[Finding]:
         yield Finding("optimizer-off", f"{text} {fix}")
     if model.refused_bfloat16:
         yield Finding("no-bfloat16", precision.AFTER_A_COMPILE)
-    if not model.graphs:
-        yield Finding("not-compiled", f"Nothing was compiled under DDP. {_why_not(model)}")
+    if model.limit:
+        where = f", at {model.limit.source}" if model.limit.source else ""
+        what = f"{'Some of its code' if model.graphs else 'It'} reached the recompile limit and "
+        what += f"now runs eagerly ({model.limit.reason}{where})"
+        fix = f"{_against_recompiles(model.limit.reason)} Then {_run(model)}"
+        yield Finding("recompile-limit", f"{what}. {fix}", what)
+    elif not model.graphs:
+        why = _why_not(model)
+        headline = why.partition(". ")[0].rstrip(".") if model.forwards else ""
+        yield Finding("not-compiled", f"Nothing was compiled under DDP. {why}", headline)
     elif any(graph.reused for graph in model.graphs):
         yield Finding(
             "reused",
@@ -71,8 +90,8 @@ def _why_not(model: ModelSplits) -> str:
         return f"This is plain DDP. To compile it, {_run(model)}"
     if model.refused_bfloat16:
         return "Inductor has refused this model's bfloat16."
-    if model.breaks:
-        return "Dynamo gave up on forward, as it does at a graph break inside a loop."
+    if causes := model.skipped or model.breaks:
+        return f"Dynamo gave up on forward at {_cause(causes[0])}."
     if model.root and model.wrapping != "wrap":
         return f"torch.compile silently skips a bare nn.{model.root} here. Instead, {_run(model)}"
     if model.cached_elsewhere:
@@ -81,16 +100,52 @@ def _why_not(model: ModelSplits) -> str:
             f"Call torch._dynamo.reset() before compiling, or {_run(model)}"
         )
     return (
-        "Dynamo is disabled, skipped forward, or has reached its recompile limit. "
+        "Dynamo is disabled, or skipped forward. "
         "Run torch._logging.set_logs(graph_breaks=True, recompiles=True) and wrap again."
     )
+
+
+def _cause(found: Break) -> str:
+    return f"{found.source} ({found.reason})"
+
+
+def _left_out(model: ModelSplits) -> Iterator[Finding]:
+    """Parameters that no graph reads, although Dynamo has left some code to run eagerly."""
+    compiled = flows.homes(model)
+    names = [each.name for each in model.parameters if each.role != "buffer"]
+    left = [name for name in names if name not in compiled]
+    if model.refused_bfloat16:
+        cause = "Inductor has refused their bfloat16"
+    elif model.limit:
+        cause = "Dynamo has reached its recompile limit"
+    elif model.skipped:
+        cause = f"Dynamo gave up on a function at {_cause(model.skipped[0])}"
+    elif model.wrapping == "compile inside" or not model.breaks:
+        return  # the user has chosen what to compile, or forward did not use them
+    else:
+        cause = f"the graph breaks at {_cause(model.breaks[0])}"
+    if left and model.graphs:
+        what = f"{len(left):,} of {count(len(names), 'parameter')} were not compiled"
+        yield Finding(
+            "partly-compiled",
+            f"{what}: {listed(left, 3)}. They ran eagerly, or not at all, since {cause}.",
+            f"{what}, since {cause}",
+        )
 
 
 def _cuts(model: ModelSplits) -> Iterator[Finding]:
     splits = flows.all_splits(model)
     if not model.graphs or not all(graph.caps for graph in model.graphs):
         return
-    if len(splits) == len(model.graphs):
+    failed = [each for graph in model.graphs for each in graph.failed_cuts]
+    if failed:
+        where = f" at {failed[0].source}" if failed[0].source else ""
+        yield Finding(
+            "cut-dropped",
+            f"The split that began{where} failed to compile by itself ({failed[0].reason}), so "
+            "wrap dropped its cuts. The results are the same, but less communication may overlap.",
+        )
+    elif len(splits) == len(model.graphs):
         yield Finding("single-split", _why_uncut(model))
     distances = flows.boundary_distances(model) if model.final else []
     far = [distance for distance in distances if distance > max(model.caps) / 10]
@@ -120,6 +175,8 @@ def _why_uncut(model: ModelSplits) -> str:
     what = "The graph" if len(model.graphs) == 1 else f"The largest of {len(model.graphs)} graphs"
     text = f"DDPOptimizer made no cut. {what} has {size(largest.bytes)} of parameters"
     cap = size(largest.cap or model.graphs[0].caps[0])
+    if largest.obstacle:
+        return f"{text}. No cut is legal where it reached the {cap} cap: {largest.obstacle}."
     if largest.filled_by:
         text += f". Filled from the end, it reached the {cap} cap only with {largest.filled_by}, "
         text += "and no operation with parameters could be cut off before that."
@@ -148,11 +205,16 @@ def _tracing(model: ModelSplits) -> Iterator[Finding]:
 
     graphs = {(g.frame, g.compile): g for g in (*model.other_graphs, *model.graphs)}
     versions = Counter(frame for frame, _ in graphs)
-    if again := sum(versions.values()) - len(versions):
+    if not model.limit and (again := sum(versions.values()) - len(versions)):
         latest = max((g for g in graphs.values() if versions[g.frame] > 1), key=lambda g: g.compile)
         reason = latest.recompile_reason or "no reason was recorded"
-        if "size mismatch" in reason:
-            fix = "Keep shapes fixed (drop_last=True), or pass compile={'dynamic': True}."
-        else:
-            fix = "One recompile for evaluation is normal. Otherwise keep that value fixed."
+        fix = _against_recompiles(reason)
+        if "size mismatch" not in reason:
+            fix = f"One recompile for evaluation is normal. {fix}"
         yield Finding("recompiled", f"Recompiled {count(again, 'time')}, last for: {reason}. {fix}")
+
+
+def _against_recompiles(reason: str) -> str:
+    if "size mismatch" in reason:
+        return "Keep shapes fixed (drop_last=True), or pass compile={'dynamic': True}."
+    return "Keep that value fixed, or keep it in a tensor, such as a buffer."

@@ -22,10 +22,9 @@ _BY_MESSAGE = {
         "Stock DDPOptimizer cannot take a bucket_cap_mb under 1. Use 1 or more, or "
         "ddp_notebook.wrap(model, bucket_cap_mb=...), which takes any."
     ),
-    r"'(float|int|bool)' object has no attribute 'meta'": (
-        "A Python number that changes between steps crosses one of DDPOptimizer's cuts, which "
-        "Inductor cannot compile. Keep it in a tensor (a buffer, updated with fill_), or set "
-        "torch._dynamo.config.optimize_ddp = False and wrap again."
+    r"'(float|int|bool)' object has no attribute 'meta'|output spec mismatch|_InferenceMode": (
+        "Stock DDPOptimizer has cut the graph where a float, a size or inference_mode crosses the "
+        "cut, and cannot compile that. Use ddp_notebook.wrap(model), which cuts only where it may."
     ),
     r"set_runtime_stats_and_log": (
         "fullgraph=True cannot trace DDP's own forward. Use "

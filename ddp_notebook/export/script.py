@@ -16,6 +16,12 @@ from ddp_notebook.records.launch import DEVICE_VARIABLE, Placement, Settings
 _RANK = "torch.distributed.get_rank()"  # cells may have other uses for `rank` and `dist`
 _GIVEN = ("rank", "local_rank", "world_size", "device", "torch", "dist", "os")
 _BARRIER = "torch.distributed.barrier()"
+_IN_ORDER = """\
+# As on the notebook's ranks, torch.compile(DDP(...)) runs its splits in the program's order.
+torch.fx.passes.split_module.split_module = functools.partial(
+    torch.fx.passes.split_module.split_module, keep_original_order=True
+)
+"""
 
 
 @dataclass
@@ -181,6 +187,7 @@ def _opening(settings: Settings, placement: Placement, sections: Sequence[_Secti
     """The script's first lines, which define what every rank of the notebook starts with."""
     reads = set().union(*(section.reads for section in sections))
     imports = ["import torch", "import torch.distributed as dist"]
+    imports += ["import torch.fx.passes.split_module"]
     imports += ["import ddp_notebook"] * ("ddp_notebook" in reads)
     imports += ["from IPython.display import display"] * ("display" in reads)
     kind = placement.devices[0].partition(":")[0]
@@ -203,4 +210,15 @@ def _opening(settings: Settings, placement: Placement, sections: Sequence[_Secti
     )
     forming = f"dist.init_process_group({backend})"
     helper = [f"\n\n{HELPER}\n"] * (HELPER_NAME in reads)
-    return "\n".join(["import os\n", *imports, "", *numbers, device, forming, *helper])
+    return "\n".join(
+        [
+            "import functools\nimport os\n",
+            *imports,
+            "",
+            _IN_ORDER,
+            *numbers,
+            device,
+            forming,
+            *helper,
+        ]
+    )

@@ -17,6 +17,9 @@ class Node:
     counted: tuple[int, ...]  # those that DDPOptimizer looks at: plain positional arguments
     split: int
     output: bool
+    kind: int = 0  # equal for the same operation in each repeat of a block
+    weight: int = 1  # the operations that it stands for, as a checkpointed function does
+    obstacle: str = ""  # why no cut may come just before it
 
 
 @dataclass(frozen=True)
@@ -30,21 +33,24 @@ class Input:
 
 @dataclass(frozen=True)
 class Split:
-    """A part of a graph that was compiled by itself."""
+    """A part of a graph that runs as one compiled function."""
 
     params: tuple[str, ...]
     bytes: int  # as DDPOptimizer counted them: a parameter once for each use
     ops: int
-    extended: int = 0  # operations added beyond the cap, so that it has an output
+    extended: int = 0  # operations added beyond the cap, to reach a place where it can be cut
     code: str = ""
     cap: int = 0  # the bytes at which DDPOptimizer would close it, or 0 if it did not run
     filled_by: str = ""  # the parameter that took it to its cap, if one did
     filled_to: int = 0  # its bytes with that parameter
+    why: str = "cap"  # it begins where it does: "cap", "repeat", or "start" for a graph's first
+    obstacle: str = ""  # why it could not be cut where it reached its cap
+    twin: int | None = None  # the graph's first split that runs the same compiled code, if another
 
 
 @dataclass(frozen=True)
 class Break:
-    """A place in the model's code that Dynamo could not trace."""
+    """A place in the model's code that could not be compiled as it was."""
 
     reason: str
     source: str
@@ -65,6 +71,26 @@ class Graph:
     ends_at: Break | None = None
     caps: tuple[int, ...] = ()  # DDPOptimizer's, in bytes, or none if it did not run
     reused: bool = False  # compiled for a wrapper whose settings were different
+    failed_cuts: tuple[Break, ...] = ()  # splits that did not compile, and lost their cuts
+
+
+@dataclass(frozen=True)
+class Compile:
+    """One time that Dynamo compiled a function of the model."""
+
+    step: int  # the wrapper's forward, from 1
+    line: str  # that the failed guard is for, or else where the graph begins
+    reason: str
+    seconds: float  # with the backward's, once that has run
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What `wrap` would make of a model's graphs at one cap."""
+
+    cap_mb: float
+    graphs: tuple[tuple[tuple[int, int], ...], ...]  # the bytes and the operations of each split
+    buckets: int | None  # None if they would close by size
 
 
 @dataclass(frozen=True)
@@ -131,6 +157,11 @@ class ModelSplits:
     line: WrapLine = WrapLine()
     cap_list: bool = True  # the reducer takes a cap for each bucket, as from torch 2.11
     refused_bfloat16: bool = False  # Inductor did, since the GPU has none
+    compiles: tuple[Compile, ...] = ()
+    skipped: tuple[Break, ...] = ()  # what made Dynamo leave a whole function uncompiled
+    limit: Break | None = None  # the guard that failed when the recompile limit was reached
+    unreached: tuple[str, ...] = ()  # parameters that the loss left out, and DDP gave zeros
+    predictions: tuple[Prediction, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -139,6 +170,7 @@ class Finding:
 
     code: str
     message: str
+    headline: str = ""  # for the line that ends a cell, if its code alone would not be enough
 
 
 @dataclass(frozen=True)

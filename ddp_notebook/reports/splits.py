@@ -26,10 +26,14 @@ class Splits(ChartReport):
         self._first = self._variants[0]
 
     def to_dict(self) -> dict[str, Any]:
-        """`name`, `graphs`, `buckets`, `ignored` and `findings`: `r.to_dict()["buckets"]`."""
+        """`name`, `graphs`, `buckets`, `ignored`, `compiles` and `findings`: `r.to_dict()["buckets"]`."""
         model = self._first.model
+        code = iter(flows.code_numbers(model))
         graphs = [
-            [{"params": list(s.params), "bytes": s.bytes, "ops": s.ops} for s in graph.splits]
+            [
+                {"params": list(s.params), "bytes": s.bytes, "ops": s.ops, "code": next(code)}
+                for s in graph.splits
+            ]
             for graph in model.graphs
         ]
         return {
@@ -37,7 +41,8 @@ class Splits(ChartReport):
             "graphs": [{"splits": splits} for splits in graphs],
             "buckets": [{"params": list(b.params), "bytes": b.bytes} for b in model.buckets],
             "ignored": [p.name for p in model.parameters if p.role == "ignored"],
-            "findings": [dict(vars(finding)) for finding in self._first.findings],
+            "compiles": [dict(vars(each)) for each in model.compiles],
+            "findings": [{"code": f.code, "message": f.message} for f in self._first.findings],
         }
 
     def _charts(self) -> tuple[Sequence[Chart], str, str]:
@@ -58,12 +63,14 @@ class Splits(ChartReport):
     def _tables(self) -> list[Part]:
         model = self._first.model
         parts: list[Part] = []
-        numbers = iter(range(len(flows.all_splits(model))))
+        numbers = enumerate(flows.code_numbers(model))
         for graph in model.graphs:
-            rows: list[list[object]] = [["split", "size", "ops", "parameters"]]
+            rows: list[list[object]] = [["split", "size", "ops", "code", "parameters"]]
             for split in graph.splits:
                 ops = f"{split.ops}{' (extended)' * bool(split.extended)}"
-                rows.append([next(numbers), size(split.bytes), ops, Names(split.params)])
+                number, first = next(numbers)
+                code = "own" if first == number else f"split {first}'s"
+                rows.append([number, size(split.bytes), ops, code, Names(split.params)])
             after = ", after a graph break" if parts else ""
             parts.append(Table(f"Splits, in the order they run{after}", rows))
         waiting = (flow for flow in flows.flows(model) if flow.waits_for is not None)
@@ -72,6 +79,8 @@ class Splits(ChartReport):
         for number, bucket in enumerate(model.buckets):
             rows.append([number, size(bucket.bytes), waits.get(number, "-"), Names(bucket.params)])
         parts.append(Table("Buckets, in the order they are reduced", rows))
+        if model.compiles:
+            parts.append(Table("Compiles", pages.compile_rows(model)))
         marked: dict[str, list[str]] = {}
         for name, marks in flows.marks(model).items():
             for mark in marks:

@@ -1,18 +1,30 @@
-"""Records how Dynamo and DDPOptimizer compile a DDP model. It changes nothing that they do."""
+"""Hooks Dynamo for DDP models: it records each compile, and hands `wrap`'s graphs to our splitter."""
 
 import functools
 import itertools
-import re
+import time
+import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from ddp_notebook._compat import dynamo, features, fx_graphs, torch_ddp, torch_nn
-from ddp_notebook.records.graphs import Break, Graph, Input, Split
+from ddp_notebook._compat import (
+    ddp_optimizer,
+    dynamo,
+    features,
+    fx_graphs,
+    thread_state,
+    torch_ddp,
+    torch_nn,
+)
+from ddp_notebook._compat.patching import never_compile
+from ddp_notebook.records.graphs import Break, Compile, Graph
+from ddp_notebook.training.compile import splitter
+from ddp_notebook.training.compile.graph_compile import Description, GraphCompile
 
 _REMEMBERED_GRAPHS = 64
 _compiles = itertools.count(1)
@@ -22,12 +34,9 @@ refused_bfloat16: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True, eq=False)
-class Compiled:
-    """A compiled graph, whose inputs still have Dynamo's names."""
+class Compiled(Description):
+    """A compiled graph of a DDP model."""
 
-    graph: Graph
-    counted: tuple[tuple[int, ...], ...]  # for each split, the inputs that DDPOptimizer counted
-    fillers: tuple[int | None, ...]  # for each split, the input that took it to its cap
     state: tuple[int, ...]  # the inputs that are parameters or buffers
     settings: tuple[object, ...]
 
@@ -52,6 +61,10 @@ class Findings:
     last_unsupported: Break | None = None
     refused_bfloat16: bool = False  # for some of its graphs
     opaque: bool = False  # some graph runs code whose changes no guard would notice
+    compiles: dict[tuple[int, int], Compile] = field(default_factory=dict)  # by Dynamo's ids
+    skipped: dict[str, Break] = field(default_factory=dict)  # what left a function uncompiled
+    limit: Break | None = None  # the guard that failed when the recompile limit was reached
+    floats: dict[str, float] = field(default_factory=dict)  # each float's first value
 
 
 @dataclass(eq=False)
@@ -60,18 +73,43 @@ class Capture:
 
     ddp: Callable[[], Any]  # a weak reference
     reduced: frozenset[int]  # the ids of the parameters that its reducer averages
-    compiled: int = 0  # higher for a model that was compiled later
+    compiled: int = 0  # higher for a model that was compiled later, or has news since
     adopted: int = 0  # the same, for when it first ran a graph, which may be from Dynamo's cache
+    step: int = 0  # the number of the latest forward
     calls: list[GraphCall] = field(default_factory=list)  # those of the latest forward
     history: dict[Compiled, GraphCall] = field(default_factory=dict)
     found: Findings = field(default_factory=Findings)
+    unreached: set[int] = field(default_factory=set)  # the ids of parameters that a loss left out
 
     def share(self, found: Findings) -> None:
         """Take the findings of code that may be compiled already, and count as compiled now."""
         self.found, self.compiled = found, next(_compiles)
 
+    def check_reached(self, parameters: list[torch.Tensor]) -> None:
+        """A split's backward has no gradient for these. Note those that get none elsewhere either."""
+        ddp = self.ddp()
+        if ddp is None or ddp.find_unused_parameters or ddp.static_graph:
+            return  # DDP then leaves them with None
+        for parameter in parameters:
+            if id(parameter) in self.reduced and id(parameter) not in self.unreached:
+                self._check_once(parameter)
+
+    def _check_once(self, parameter: torch.Tensor) -> None:
+        key = id(parameter)
+
+        @never_compile
+        def note(gradient: torch.Tensor | None) -> None:
+            handle.remove()
+            if gradient is None:
+                self.unreached.add(key)
+                self.compiled = next(_compiles)
+
+        handle = parameter.register_hook(note)
+
 
 Active = Callable[[], Capture | None]  # finds the capture of the model whose forward is running
+# Where each compile is recorded, by Dynamo's ids. Its backward is compiled outside any forward.
+_logs: "weakref.WeakValueDictionary[tuple[int, int], Findings]" = weakref.WeakValueDictionary()
 
 
 def is_ours(ddp: object) -> bool:
@@ -86,8 +124,12 @@ def settings_of(ddp: Any) -> tuple[object, ...]:
 
 
 def install_capture(active: Active) -> None:
+    ddp_optimizer.install(takes_any_cap=lambda: is_ours(torch_ddp.active_ddp()))
+    dynamo.around_frame(functools.partial(_frame, active))
     dynamo.around_compile(functools.partial(_compile, active))
     dynamo.on_unsupported(functools.partial(_note_break, active))
+    dynamo.on_recompile_limit(functools.partial(_note_limit, active))
+    dynamo.on_backward_compiled(_note_backward)
 
 
 def _note_break(active: Active, reason: str, stack: Any, broke_graph: bool) -> None:
@@ -98,107 +140,121 @@ def _note_break(active: Active, reason: str, stack: Any, broke_graph: bool) -> N
             capture.found.breaks.setdefault(found.source, found)
 
 
+def _note_limit(active: Active, reason: str) -> None:
+    if capture := active():
+        capture.found.limit = Break(*fx_graphs.guard_of(reason))
+        capture.compiled = next(_compiles)
+
+
+def _note_backward(frame: int, number: int, seconds: float) -> None:
+    if found := _logs.get((frame, number)):
+        entry = found.compiles[frame, number]
+        found.compiles[frame, number] = replace(entry, seconds=entry.seconds + seconds)
+
+
+def _frame(active: Active, compile_frame: Callable[[], Any], code: types.CodeType) -> Any:
+    """Time one function's compile. If Dynamo gives the function up, record why."""
+    if (capture := active()) is None:
+        return compile_frame()
+    found, began = capture.found, time.perf_counter()
+    known, unsupported = set(found.compiles), found.last_unsupported
+    result = None
+    try:
+        result = compile_frame()
+    finally:
+        for key in found.compiles.keys() - known:
+            found.compiles[key] = replace(found.compiles[key], seconds=time.perf_counter() - began)
+        cause = found.last_unsupported
+        if cause and cause is not unsupported and not dynamo.has_code(result):
+            found.skipped.setdefault(cause.source, cause)
+    return result
+
+
 def _compile(
     active: Active, backend: Callable[[], Any], gm: fx.GraphModule, inputs: list[Any], ending: Any
 ) -> Any:
     """Compile a graph and record it. If only the recording fails, the compiled code is kept."""
-    if (capture := active()) is None or features.unavailable("splits"):
-        return backend()
-    attempts: list[Any] = []
-
-    def compile_graph() -> Any:
-        attempts.append(None)
+    with thread_state.restored_on_error():
+        if (capture := active()) is None or features.unavailable("splits"):
+            return backend()
         try:
-            attempts[0] = backend()
+            function, done = _through_ddp_optimizer(active, capture, backend, gm, inputs)
         except Exception as error:
             if "BF16 is not supported" in str(error):  # Dynamo goes on without compiling
                 capture.found.refused_bfloat16, capture.compiled = True, next(_compiles)
                 refused_bfloat16.add(type(torch_nn.uncompiled(capture.ddp().module)))
             raise
-        return attempts[0]
-
-    try:
-        return _captured(compile_graph, active, capture, ending, gm, inputs)
-    except (AttributeError, LookupError, TypeError) as error:
-        if attempts == [None]:  # the backend's own
-            raise
-        features.give_up("splits", error)
-    return attempts[0] if attempts else compile_graph()
+    with features.given_up_on_error("splits"):
+        if done and done.description:
+            capture.found.opaque |= done.opaque
+            return _recorded(active, capture, function, done.description, inputs, ending())
+    return function
 
 
-def _captured(
-    compile_graph: Callable[[], Any],
+def _through_ddp_optimizer(
     active: Active,
     capture: Capture,
-    ending: Callable[[], Any],
+    backend: Callable[[], Any],
     gm: fx.GraphModule,
-    example_inputs: list[Any],
-) -> Any:
-    # Read first: the backend may rewrite the graph.
-    nodes, inputs = fx_graphs.nodes_of(gm), fx_graphs.inputs_of(gm)
-    capture.found.opaque |= fx_graphs.has_opaque_calls(gm)
-    positions = {str(n.target): i for i, n in enumerate(gm.graph.find_nodes(op="placeholder"))}
-    own = {id(t) for t in (*capture.ddp().module.parameters(), *capture.ddp().module.buffers())}
-    state = tuple(i for i, value in enumerate(example_inputs) if id(value) in own)
-    code = gm.code.strip() if dynamo.optimize_ddp_mode() != "ddp_optimizer" else ""
-    with dynamo.recording_splits() as splitting:
-        function = compile_graph()
+    inputs: list[Any],
+) -> tuple[Any, GraphCompile | None]:
+    done: GraphCompile | None = None
+    planned = is_ours(capture.ddp()) and not features.unavailable("alignment")
 
-    if splitting.optimizer:
-        splits, members, params = zip(*splitting.splits(), strict=True)
-        homes = {node: number for number, own in enumerate(members) for node in own}
-        nodes = {node: replace(read, split=homes.get(node, 0)) for node, read in nodes.items()}
-        # DDPOptimizer lists a parameter once for each use.
-        used = [[positions[name] for name in own if name in positions] for own in params]
-        counted = list(map(set, used))
-        fills = [_fill(s, own, inputs) for s, own in zip(splits, used, strict=True)]
-        splits = tuple(replace(s, filled_to=n) for s, (_, n) in zip(splits, fills, strict=True))
-        fillers = tuple(position for position, _ in fills)
-    else:
-        counted = [{i for i in state if id(example_inputs[i]) in capture.reduced}]
-        splits = (Split((), sum(inputs[i].bytes for i in counted[0]), len(nodes), code=code),)
-        fillers = (None,)
+    def split(call: ddp_optimizer.Call) -> Any:
+        nonlocal done
+        if planned:
+            splitter.fix_steady_floats(capture.found.floats)
+        with features.given_up_on_error("splits"):
+            done = GraphCompile(call.gm, call.example_inputs, capture.reduced)
+        if done is None:
+            return call.run()
+        if not planned:
+            return done.stock(call)
+        caps = [max(1, cap) for cap in torch_ddp.bucket_caps(capture.ddp())]
+        return done.planned(call, caps, functools.partial(_listener, active))
 
-    frame, number, why_again = dynamo.present_compile()
-    graph = Graph(
-        splits=splits,
-        nodes=tuple(nodes.values()),
-        inputs=inputs,
-        frame=frame,
-        compile=number,
-        recompile_reason=re.sub(r"^\S+: |\s+#.*", "", why_again.partition("\n")[0]),
-        ends_at=_ending(capture, ending()),
-        caps=splitting.caps if splitting.optimizer else (),
-    )
-    if graph.ends_at:
-        capture.found.breaks[graph.ends_at.source] = graph.ends_at
-    capture.compiled = next(_compiles)
-    if not any(isinstance(example_inputs[i], torch.nn.Parameter) for i in state):
-        return function
-    ordered = tuple(tuple(sorted(each)) for each in counted)
-    compiled = Compiled(graph, ordered, fillers, state, settings_of(capture.ddp()))
-    return _recording(active, function, compiled)
+    if dynamo.optimize_ddp_mode() != "ddp_optimizer":
+        with features.given_up_on_error("splits"):
+            done = GraphCompile(gm, inputs, capture.reduced)
+            done.whole()
+    with ddp_optimizer.intercepted(split):
+        function = backend()
+    return function, done
 
 
-def _fill(split: Split, counted: list[int], inputs: Sequence[Input]) -> tuple[int | None, int]:
-    """The input with which a split reached its cap, and the split's bytes then."""
-    totals = zip(counted, itertools.accumulate(inputs[i].bytes for i in counted), strict=True)
-    return next(((position, n) for position, n in totals if n >= split.cap), (None, 0))
+def _listener(active: Active) -> Callable[[list[torch.Tensor]], None]:
+    """Who is told of the parameters that the backward of the present forward leaves out."""
+    capture = active()
+    return capture.check_reached if capture else lambda _: None
 
 
-def _ending(capture: Capture, ending: Any) -> Break | None:
-    """The break that ends a graph. Where Dynamo gives only its own label, look for the reason."""
-    found = fx_graphs.break_at(*ending) if ending else None
-    if found and found.reason.isidentifier():
-        earlier = (capture.found.breaks.get(found.source), capture.found.last_unsupported)
-        reasons = (each.reason for each in earlier if each and each.source == found.source)
-        return replace(found, reason=next(reasons, "Dynamo could not trace it"))
-    return found
-
-
-def _recording(
-    active: Active, function: Callable[..., Any], compiled: Compiled
+def _recorded(
+    active: Active,
+    capture: Capture,
+    function: Callable[..., Any],
+    description: Description,
+    inputs: list[Any],
+    ending: Any,
 ) -> Callable[..., Any]:
+    """Record a compiled graph. The result records its calls too, if it has parameters."""
+    frame, number, why_again = dynamo.present_compile()
+    guard, line = fx_graphs.guard_of(why_again)
+    ends_at = _ending(capture, ending)
+    graph = replace(
+        description.graph, frame=frame, compile=number, recompile_reason=guard, ends_at=ends_at
+    )
+    if ends_at:
+        capture.found.breaks[ends_at.source] = ends_at
+    _log(capture, graph, line)
+    module = capture.ddp().module
+    own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    state = tuple(i for i, value in enumerate(inputs) if id(value) in own)
+    if not any(isinstance(inputs[i], torch.nn.Parameter) for i in state):
+        return function
+    settings = settings_of(capture.ddp())
+    compiled = Compiled(graph, description.counted, description.fillers, state, settings)
+
     def run(*args: Any) -> Any:
         if capture := active():
             call = GraphCall(compiled, [args[i] for i in compiled.state])
@@ -209,3 +265,21 @@ def _recording(
         return function(*args)
 
     return run
+
+
+def _log(capture: Capture, graph: Graph, guard_line: str) -> None:
+    line = guard_line or next((node.source for node in graph.nodes if node.source), "")
+    reason = graph.recompile_reason or ("no reason was recorded" if graph.compile else "first call")
+    key = graph.frame, graph.compile
+    capture.found.compiles[key], _logs[key] = Compile(capture.step, line, reason, 0), capture.found
+    capture.compiled = next(_compiles)
+
+
+def _ending(capture: Capture, ending: Any) -> Break | None:
+    """The break that ends a graph. Where Dynamo gives only its own label, look for the reason."""
+    found = fx_graphs.break_at(*ending) if ending else None
+    if found and found.reason.isidentifier():
+        earlier = (capture.found.breaks.get(found.source), capture.found.last_unsupported)
+        reasons = (each.reason for each in earlier if each and each.source == found.source)
+        return replace(found, reason=next(reasons, "Dynamo could not trace it"))
+    return found

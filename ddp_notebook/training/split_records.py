@@ -10,6 +10,7 @@ from ddp_notebook._compat.fx_graphs import value_text
 from ddp_notebook.records.graphs import Bucket, Graph, ModelSplits, Parameter, WrapLine
 from ddp_notebook.training import capture, watching
 from ddp_notebook.training.capture import is_ours
+from ddp_notebook.training.compile.predictions import predictions
 
 
 def record(
@@ -20,7 +21,8 @@ def record(
     calls: Collection[capture.GraphCall] = (),
 ) -> ModelSplits:
     """The record of the forward that made these `calls`, or else of the latest."""
-    ddp = watched.ddp
+    ddp, found = watched.ddp, watched.capture.found
+    caps = torch_ddp.bucket_caps(ddp)
     inner = torch_nn.uncompiled(ddp.module)
     parameters = _parameters(watched)
     names = {key: parameter.name for key, parameter in parameters.items()}
@@ -29,11 +31,9 @@ def record(
     calls = {(c.compiled, *map(id, c.state)): c for c in calls or watched.capture.calls}.values()
     current = {call.compiled for call in calls}
     graphs = tuple(_named(call, names, settings) for call in calls)
-    breaks = {
-        g.ends_at.source: g.ends_at for g in graphs if g.ends_at
-    } | watched.capture.found.breaks
-    if not graphs and not breaks and watched.capture.found.last_unsupported:
-        breaks = {"": watched.capture.found.last_unsupported}
+    breaks = {g.ends_at.source: g.ends_at for g in graphs if g.ends_at} | found.breaks
+    if not graphs and not breaks and found.last_unsupported:
+        breaks = {"": found.last_unsupported}
 
     if is_ours(ddp):
         wrapping = "wrap"
@@ -52,7 +52,7 @@ def record(
         graphs=graphs,
         buckets=tuple(buckets),
         parameters=tuple(parameters.values()),
-        caps=torch_ddp.bucket_caps(ddp),
+        caps=caps,
         other_graphs=tuple(_named(call, names, settings) for call in others),
         breaks=tuple(breaks.values()),
         final=torch_ddp.buckets_are_final(ddp),
@@ -65,8 +65,13 @@ def record(
         rebuilds=ddp.static_graph or not ddp.find_unused_parameters,
         line=line or WrapLine(),
         cap_list=torch_ddp.takes_cap_list(),
-        refused_bfloat16=watched.capture.found.refused_bfloat16
+        refused_bfloat16=found.refused_bfloat16
         or (not graphs and type(inner) in capture.refused_bfloat16),
+        compiles=tuple(found.compiles.values()),
+        skipped=tuple(found.skipped.values()),
+        limit=found.limit,
+        unreached=tuple(name for key, name in names.items() if key in watched.capture.unreached),
+        predictions=predictions(graphs, list(parameters.values()), max(caps)),
     )
 
 

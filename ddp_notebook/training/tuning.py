@@ -86,7 +86,9 @@ def tune(model: torch.nn.Module, step: Step, *, caps: Iterable[float] | None = N
 def _ways(trials: Trials, caps: Iterable[float] | None) -> dict[str, dict[str, Any]]:
     # DDPOptimizer counts a tied weight once for each use.
     used = trials.module.named_parameters(remove_duplicate=False)
-    size = sum(p.numel() * p.element_size() for _, p in used if p.requires_grad) / 2**20
+    sizes = [(p.numel() * p.element_size() / 2**20, p.requires_grad) for _, p in used]
+    size = sum(each for each, trains in sizes if trains)
+    whole = math.ceil(sum(each for each, _ in sizes)) * 100  # frozen blocks can be cut too
     if caps is None:
         caps = (float(f"{size / buckets:.2g}") for buckets in (2, 4, 8))
     given = caps.tolist() if hasattr(caps, "tolist") else caps  # NumPy's and torch's, of any shape
@@ -100,7 +102,7 @@ def _ways(trials: Trials, caps: Iterable[float] | None) -> dict[str, dict[str, A
     compiled = {"compile": own.compile_options or True, **own.switches}
     return {
         "eager": {"compile": False, **own.switches, **own.caps},
-        "compiled, one split": {**compiled, "bucket_cap_mb": math.ceil(size) * 100},
+        "compiled, one split": {**compiled, "bucket_cap_mb": whole},
         **{f"compiled, {cap:g} MiB": {**compiled, "bucket_cap_mb": cap} for cap in chosen},
     }
 

@@ -207,4 +207,4 @@ def _before_forward(ddp: DistributedDataParallel) -> None:
             listener(watched)
         watched.forwards += 1
         watched.last_forward = next(_clock)
-        watched.capture.calls = []
+        watched.capture.calls, watched.capture.step = [], watched.forwards

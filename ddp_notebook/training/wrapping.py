@@ -10,7 +10,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_notebook._compat import dynamo, features, torch_ddp, torch_nn
-from ddp_notebook.training import alignment, forward_cache, process, watching
+from ddp_notebook.training import forward_cache, process, watching
+from ddp_notebook.training.compile import buckets
 from ddp_notebook.training.wrapper_settings import WrapperSettings
 
 
@@ -24,7 +25,6 @@ class CompiledDDP(torch_ddp.CompilingDDP):
         self._may_snap = False
         if not features.unavailable("alignment"):
             self._may_snap = self.static_graph or not self.find_unused_parameters
-            alignment.install()
 
     def _after_forward(self) -> None:
         """Once the cuts are known, and before any backward, make the buckets end at them.
@@ -36,7 +36,7 @@ class CompiledDDP(torch_ddp.CompilingDDP):
         self._may_snap = False
         if watched := watching.of(self):
             calls, caps = watched.capture.calls, torch_ddp.bucket_caps(self)
-            watched.snapped_caps = alignment.snapped_caps(calls, watched.parameters, caps)
+            watched.snapped_caps = buckets.snapped_caps(calls, watched.parameters, caps)
             if watched.snapped_caps:
                 watched.renew_reducer()
                 torch_ddp.begin_forward(self)

@@ -26,7 +26,8 @@ def test_every_feature_has_what_it_needs(feature):
 
 def test_a_feature_that_was_given_up_says_why(monkeypatch):
     monkeypatch.setattr(features, "_faults", {})
-    features.give_up("splits", KeyError("moved"))
+    with features.given_up_on_error("splits"):
+        raise KeyError("moved")
     assert "KeyError: 'moved'" in features.unavailable("splits")
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import types
 
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.backends.distributed import DDPOptimizer
+from torch._dynamo import convert_frame
+from torch._dynamo.callback import CompilationCallbackHandler
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.output_graph import OutputGraph
 
@@ -26,15 +28,13 @@ class Breaks(nn.Module):
 def graphs(restore):
     """What is seen of each graph that Dynamo compiles."""
     restore(OutputGraph, "call_user_compiler")
-    restore(DDPOptimizer, "compile_fn", "__init__")
     restore(Unsupported, "add_to_stats")
     found = []
 
     def record(compile_graph, gm, inputs, ending):
         seen = {"nodes": fx_graphs.nodes_of(gm), "inputs": fx_graphs.inputs_of(gm)}
-        with dynamo.recording_splits() as splitting:
-            function = compile_graph()
-        found.append({**seen, "splitting": splitting, "ending": ending()})
+        function = compile_graph()
+        found.append({**seen, "ending": ending()})
         found[-1]["compile"] = dynamo.present_compile()
         return function
 
@@ -42,20 +42,10 @@ def graphs(restore):
     return found
 
 
-def sizes(graph):
-    return [split.bytes >> 20 for split, _, _ in graph["splitting"].splits()]
-
-
-def test_ddp_optimizers_splits_can_be_read(ddp, graphs):
+def test_a_graph_can_be_read(ddp, graphs):
     torch.compile(lambda x: ddp(x), backend="eager")(X)
     assert dynamo.optimize_ddp_mode() == "ddp_optimizer"
-    [graph] = [each for each in graphs if each["splitting"].optimizer]
-    assert isinstance(graph["splitting"], dynamo.Splitting)
-    assert (sizes(graph), graph["splitting"].caps) == ([1, 1, 1], (2**20, 2**20))
-    for split, nodes, parameters in graph["splitting"].splits():
-        assert "linear" in split.code
-        assert len(parameters) == 1
-        assert set(nodes) & set(graph["nodes"])
+    [graph] = [each for each in graphs if each["nodes"]]
     nodes = list(graph["nodes"].values())
     assert [(node.op, node.module, node.value) for node in nodes] == [
         ("linear", str(number), "float32[2, 512]") for number in range(3)
@@ -64,15 +54,40 @@ def test_ddp_optimizers_splits_can_be_read(ddp, graphs):
     assert fx_graphs.value_text([X, 1]) == "(float32[2, 512], int)"
 
 
-def test_ddp_optimizer_takes_our_caps_or_can_be_turned_off(ddp, graphs):
-    dynamo.override_caps(lambda: ([2**20, 2**21], set(map(id, ddp.parameters()))))
-    torch.compile(lambda x: ddp(x), backend="eager")(X)
-    assert [sizes(each) for each in graphs if each["splitting"].optimizer] == [[2, 1]]
-    graphs.clear()
-    torch.compiler.reset()
-    with dynamo.without_ddp_optimizer():
-        torch.compile(lambda x: ddp(x), backend="eager")(X)
-    assert {each["splitting"].optimizer for each in graphs} == {None}
+def test_each_frame_is_seen_up_to_the_recompile_limit(restore):
+    restore(convert_frame, "_compile", "exceeds_recompile_limit")
+    compiled, limits = [], []
+
+    def frame(compile_frame, code):
+        result = compile_frame()
+        compiled.append((code.co_name, dynamo.has_code(result)))
+        return result
+
+    def function(x, holder):
+        return x + len(holder.text)
+
+    dynamo.around_frame(frame)
+    dynamo.on_recompile_limit(limits.append)
+    torch.compile(lambda: 1, backend="eager")()
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for text in ("a", "b", "c"):
+            torch.compile(function, backend="eager")(X, types.SimpleNamespace(text=text))
+    assert compiled == [("<lambda>", False), ("function", True), ("function", True)]
+    guard, line = fx_graphs.guard_of(*limits)
+    assert guard == "holder.text changed from 'b'"
+    assert line.endswith("return x + len(holder.text)")
+
+
+def test_a_backward_that_is_compiled_late_is_timed(graphs, restore):
+    restore(CompilationCallbackHandler, "install_callbacks")
+    timed = []
+    dynamo.on_backward_compiled(lambda *report: timed.append(report))
+    output = torch.compile(lambda x: x.sin(), backend="aot_eager")(X.clone().requires_grad_())
+    assert timed == []
+    output.sum().backward()
+    [(frame, number, seconds)] = timed
+    assert (frame, number) == graphs[0]["compile"][:2]
+    assert seconds > 0
 
 
 def test_a_graph_break_is_reported_with_the_users_line(graphs):
@@ -199,19 +214,6 @@ def test_an_error_while_tracing_has_its_cause_and_the_users_frames(restore, capl
         torch.compile(product, backend="eager", dynamic=True)(torch.ones(5, 7))
     cause = dynamo.cause_of(raised.value)[0]
     assert {size for name, size in dynamo.sizes_in(cause).items() if name in str(cause)} == {5, 7}
-
-
-def test_calls_that_dynamo_does_not_look_into_are_found():
-    @torch.library.custom_op("contract::twice", mutates_args=())
-    def twice(x: torch.Tensor) -> torch.Tensor:
-        return x * 2
-
-    twice.register_fake(torch.empty_like)
-    found, allowed = [], torch.compiler.allow_in_graph(lambda x: x * 2)
-    for inner in (lambda x: nn.functional.gelu(x[0] * 2).sum(), twice, allowed):
-        torch.compiler.reset()
-        torch.compile(lambda x, f: f(x + 1), backend=lambda gm, _: found.append(gm) or gm)(X, inner)
-    assert list(map(fx_graphs.has_opaque_calls, found)) == [False, True, True]
 
 
 def test_attributes_are_put_back_after_an_error_too():

@@ -1,7 +1,14 @@
 import { button, element, menu, refill, soft } from "../interactive/dom.js";
 import { Zoomable } from "../interactive/zoom.js";
 import { Canvas } from "./canvas.js";
-import { bucketFacts, parameterFacts, parameterTable, rowFacts, splitFacts } from "./panels.js";
+import {
+  bucketFacts,
+  compileTable,
+  parameterFacts,
+  parameterTable,
+  rowFacts,
+  splitFacts,
+} from "./panels.js";
 import { preview } from "./preview.js";
 
 const MOST_RESULTS = 12;
@@ -78,7 +85,10 @@ class Explorer {
     const title = older
       ? `Compile ${older.graph.compile + 1}, part ${older.part}`
       : `Split ${split}`;
-    refill(this.facts, this.shown && splitFacts(this.shown.graph, this.shown.part, title));
+    const code = older ? older.graph.splits.map((each, n) => each.twin ?? n) : this.model.codeOf;
+    const own = code[older ? older.part : split];
+    const sharing = code.flatMap((first, number) => (first === own ? [number] : []));
+    refill(this.facts, this.shown && splitFacts(this.shown.graph, this.shown.part, title, sharing));
   }
 
   showBucket(bucket) {
@@ -164,7 +174,9 @@ class Explorer {
   }
 
   draw() {
-    const tabs = (this.shown ? ["Graph", "Parameters", "Code"] : ["Parameters"]).map((tab) => {
+    const names = this.shown ? ["Graph", "Parameters", "Code"] : ["Parameters"];
+    if (this.model.compiles.length > 1) names.push("Compiles");
+    const tabs = names.map((tab) => {
       const choose = () => {
         this.tab = tab;
         this.draw();
@@ -184,8 +196,11 @@ class Explorer {
       );
       [pane, controls] = [this.canvas.pane, this.canvas.controls()];
     } else if (this.tab === "Code") {
-      const { code } = this.shown.graph.splits[this.shown.part];
+      const { graph, part } = this.shown;
+      const { code } = graph.splits[graph.splits[part].twin ?? part];
       pane = element("div", { class: "ddpx-pane", tabindex: 0 }, element("pre", {}, code));
+    } else if (this.tab === "Compiles") {
+      pane = compileTable(this.model.compiles);
     } else {
       const listed = this.model.parameters.filter(
         (each) => this.bucket === null || each.bucket === this.bucket,

@@ -9,12 +9,23 @@ def all_splits(model: ModelSplits) -> list[Split]:
     return [split for graph in model.graphs for split in graph.splits]
 
 
+def code_numbers(model: ModelSplits) -> list[int]:
+    """For each split, the first one that runs the same compiled code, which may be itself."""
+    numbers: list[int] = []
+    firsts: dict[tuple[int, int, int], int] = {}
+    for graph in model.graphs:  # Dynamo may have run one graph for several blocks
+        for place, split in enumerate(graph.splits):
+            code = graph.frame, graph.compile, place if split.twin is None else split.twin
+            numbers.append(firsts.setdefault(code, len(numbers)))
+    return numbers
+
+
 def homes(model: ModelSplits) -> dict[str, int]:
     """The split that first reads each input. Its backward completes the gradient."""
     found: dict[str, int] = {}
     offset = 0
     for graph in model.graphs:
-        for node in sorted(graph.nodes, key=lambda each: each.split):
+        for node in graph.nodes:
             for position in node.reads:
                 found.setdefault(graph.inputs[position].name, offset + node.split)
         offset += len(graph.splits)

@@ -72,7 +72,7 @@ def overview(model: ModelSplits) -> Overview:
     widths, scale = _widths(found, by_split, narrowest)
     order = {name: position for position, name in enumerate(homes)}  # as forward reads them
 
-    picture = Overview()
+    picture, codes = Overview(), flows.code_numbers(model)
     firsts = {sum(len(g.splits) for g in model.graphs[:i]) for i in range(len(model.graphs))}
     tops, gaps, x, gap = {}, {}, 0.0, 0.0
     for column, own in by_split.items():
@@ -84,7 +84,7 @@ def overview(model: ModelSplits) -> Overview:
             x += widths[flow]
         if not own:  # all its parameters are tied to an earlier split's
             x, gap = x + 2 * narrowest, gap + 2 * narrowest
-        picture.boxes.append(_split_box(splits, homes, column, own, (left, x - left), order))
+        picture.boxes.append(_split_box(splits, homes, codes, column, own, (left, x - left), order))
         if column is not None and (names := _in_order(own, order)):
             block = block_of(names[0].rpartition(".")[0] or names[0])
             if not picture.blocks or picture.blocks[-1][1] != block:
@@ -139,6 +139,7 @@ def _in_order(own: list[Flow], order: dict[str, int]) -> list[str]:
 def _split_box(
     splits: list[Split],
     homes: dict[str, int],
+    codes: list[int],
     number: int | None,
     own: list[Flow],
     span: Span,
@@ -157,12 +158,15 @@ def _split_box(
     )
     description += f", {count(split.ops, 'operation')}"
     if split.extended:
-        description += f", extended by {count(split.extended, 'operation')} to get an output"
+        description += f", extended by {count(split.extended, 'operation')} to reach a legal cut"
     if any(homes.get(name, number) != number for name in split.params):
         notes.append("tied")
         description += ", with a weight that an earlier split also uses"
-    last = ", ".join(notes) or count(split.ops, "op")
-    lines = (f"split {number}", str(number)), modules, (size(split.bytes),), (last,)
+    last: tuple[str, ...] = (", ".join(notes) or count(split.ops, "op"),)
+    if (first := codes[number]) != number:
+        description += f", running the code of split {first}"
+        last = f"code of split {first}", f"code of {first}", f"= {first}", f"={first}"
+    lines = (f"split {number}", str(number)), modules, (size(split.bytes),), last
     return Box("split", number, x, width, lines, description)
 
 

@@ -15,11 +15,11 @@ from ddp_notebook.views.words import count, ranks_text
 
 _DESCRIPTION = "Splits above, buckets below"
 _CAP = "CAP"  # stands for the number in the slider's line
+_NODE_FIELDS = ("name", "op", "value", "source", "args", "reads", "split", "output")
 _VIEW = embedding.View(
     "explorer",
     (
         "../interactive/zoom.js",
-        "predict.js",
         "preview.js",
         "outline.js",
         "canvas.js",
@@ -46,7 +46,8 @@ class Variant:
         cut = count(splits, "split") + graphs if splits else "not compiled"
         codes = dict.fromkeys(finding.code for finding in self.findings)
         noted = f" ({', '.join(codes)})" if codes else ""
-        return f"{model.name}: {cut}, {count(len(model.buckets), 'bucket')}{noted}"
+        line = f"{model.name}: {cut}, {count(len(model.buckets), 'bucket')}{noted}"
+        return ". ".join([line, *(each.headline for each in self.findings if each.headline)])
 
 
 def html(variants: Sequence[Variant], tables: str, *, opened: bool) -> str:
@@ -70,9 +71,12 @@ def data(variant: Variant) -> dict[str, Any]:
         "ranks": ranks_text(variant.ranks),
         "summary": variant.summary,
         **_picture(model),
-        "findings": [vars(finding) for finding in variant.findings],
+        "findings": [{"code": f.code, "message": f.message} for f in variant.findings],
         "caps": model.caps,
+        "predictions": [vars(each) for each in model.predictions],
+        "compiles": compile_rows(model),
         "line": model.line.text(f"bucket_cap_mb={_CAP}").split(f"={_CAP}"),
+        "codeOf": flows.code_numbers(model),
         "graphs": list(map(_graph, model.graphs)),
         "otherGraphs": list(map(_graph, model.other_graphs)),
         "parameters": [
@@ -80,6 +84,12 @@ def data(variant: Variant) -> dict[str, Any]:
             for p in model.parameters
         ],
     }
+
+
+def compile_rows(model: ModelSplits) -> list[list[str]]:
+    """The table of every compile, after its heading."""
+    rows = [[f"{c.step:,}", f"{c.seconds:.1f}", c.reason, c.line or "-"] for c in model.compiles]
+    return [["step", "seconds", "reason", "line"], *rows]
 
 
 def _picture(model: ModelSplits) -> dict[str, str]:
@@ -94,7 +104,9 @@ def _picture(model: ModelSplits) -> dict[str, str]:
 def _graph(graph: Graph) -> dict[str, Any]:
     return {
         "nodes": [
-            dict(vars(n), module=f"{graph.module}.{n.module}".strip(".")) for n in graph.nodes
+            {name: getattr(n, name) for name in _NODE_FIELDS}
+            | {"module": f"{graph.module}.{n.module}".strip(".")}
+            for n in graph.nodes
         ],
         "inputs": [vars(each) for each in graph.inputs],
         "splits": [{k: v for k, v in vars(s).items() if k != "params"} for s in graph.splits],

@@ -28,11 +28,20 @@ function lines(texts) {
     : shown;
 }
 
-export function splitFacts(graph, split, title) {
+/** "1-3, 7" for [1, 2, 3, 7]. */
+function ranges(numbers) {
+  const starts = numbers.filter((n) => !numbers.includes(n - 1));
+  const ends = numbers.filter((n) => !numbers.includes(n + 1));
+  return starts.map((n, i) => (n === ends[i] ? `${n}` : `${n}-${ends[i]}`)).join(", ");
+}
+
+/** `sharing` has the numbers of the splits that run this one's compiled code, with its own. */
+export function splitFacts(graph, split, title, sharing) {
   const { arriving, leaving } = crossings(graph.nodes, split);
   const values = (positions) =>
     lines(positions.map((p) => `${graph.nodes[p].name}: ${graph.nodes[p].value}`));
-  const { bytes, extended } = graph.splits[split];
+  const { bytes, extended, obstacle } = graph.splits[split];
+  const purpose = obstacle ? `where no cut is legal: ${obstacle}` : "to get an output";
   const ops = graph.nodes.filter((node) => node.split === split).length;
   const last = graph.nodes.at(-1)?.split === split;
   const { reason, source, library } = (last && graph.endsAt) || {};
@@ -40,7 +49,8 @@ export function splitFacts(graph, split, title) {
   return facts(title, [
     ["Holds", `${count(ops, "operation")}, ${size(bytes)} of parameters`],
     ["Why it is cut here", whyCut(graph, split)],
-    ["Extended", extended && `by ${count(extended, "operation")} past the cap, to get an output`],
+    ["Extended", extended && `by ${count(extended, "operation")} past the cap, ${purpose}`],
+    ["Shares its code", sharing.length > 1 && `Splits ${ranges(sharing)} were compiled once.`],
     ["Takes across the cut", values(arriving)],
     ["Hands on", values(leaving)],
     ["Ends at", last && (reason ? `${whose}: ${reason}. ${source}` : "the end of the graph")],
@@ -50,14 +60,19 @@ export function splitFacts(graph, split, title) {
 
 /** Why a split begins where it does. DDPOptimizer fills splits from the end of the graph. */
 function whyCut(graph, split) {
-  const { bytes, cap, filled_by, filled_to } = graph.splits[split];
+  const { bytes, cap, filled_by, filled_to, why, obstacle } = graph.splits[split];
   if (!cap) return "DDPOptimizer did not run, so the graph is whole.";
+  if (why === "repeat") {
+    return "The model repeats a block, and each repeat is cut alike so that they can share code.";
+  }
   if (!filled_by) {
     const what = graph.splits.length > 1 ? "what was left at the graph's start" : "the whole graph";
     return `It is ${what}: ${size(bytes)}, under the ${size(cap)} cap.`;
   }
-  const first =
-    graph.nodes[0].split === split ? " No parameter before it was left to cut off." : "";
+  const start = obstacle
+    ? ` No cut is legal there: ${obstacle}.`
+    : " No parameter before it was left to cut off.";
+  const first = why === "start" ? start : "";
   const reach = filled_to > cap ? "past" : "which is";
   const effect = ` took it to ${size(filled_to)}, ${reach} the ${size(cap)} cap.${first}`;
   return ["Filled from the end; ", element("code", {}, filled_by), effect];
@@ -107,13 +122,22 @@ export function rowFacts(graph, row) {
   ]);
 }
 
+function row(tag, cells) {
+  return element(
+    "tr",
+    {},
+    cells.map((cell) => element(tag, {}, cell)),
+  );
+}
+
+export function compileTable([heading, ...compiles]) {
+  const rows = compiles.map(([step, seconds, reason, line]) =>
+    row("td", [step, seconds, reason, element("code", {}, line)]),
+  );
+  return element("div", { class: "ddpx-pane" }, element("table", {}, row("th", heading), rows));
+}
+
 export function parameterTable(parameters, choose) {
-  const row = (tag, cells) =>
-    element(
-      "tr",
-      {},
-      cells.map((cell) => element(tag, {}, cell)),
-    );
   const rows = parameters.map((each) =>
     row("td", [
       button(each.name, () => choose(each), { class: "ddpx-link" }),

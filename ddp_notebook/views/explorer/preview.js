@@ -1,44 +1,34 @@
 import { count, element, refill, size, soft } from "../interactive/dom.js";
-import { predict, wouldBeReduced } from "./predict.js";
 
-const MIB = 2 ** 20;
-const CAPS = [
-  0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 25, 32, 50, 64, 100, 128, 200,
-  256, 512, 1024, 2048,
-];
-
-/** The slider that predicts the splits at other bucket sizes. */
+/** The slider that shows the splits that wrap() would make at other bucket sizes. */
 export function preview(model) {
-  const parameters = model.parameters.filter(wouldBeReduced);
-  const reduced = new Set(parameters.map((each) => each.name));
-  const total = parameters.reduce((sum, each) => sum + each.bytes, 0) / MIB;
-  const present = Number((Math.max(...model.caps) / MIB).toPrecision(4));
-  const useful = CAPS.filter((cap) => cap > total / 300 && cap < total * 2);
-  const caps = [...new Set([...useful, present])].sort((a, b) => a - b);
+  const { predictions } = model;
+  const present = Math.max(...model.caps) / 2 ** 20;
+  const gaps = predictions.map((each) => Math.abs(each.cap_mb - present));
+  const start = gaps.indexOf(Math.min(...gaps));
 
   const reading = element("output");
   const result = element("div");
   const slider = element("input", {
     type: "range",
     "aria-label": "Bucket size",
-    max: caps.length - 1,
-    value: caps.indexOf(present),
-    oninput: () => show(caps[slider.value]),
+    max: predictions.length - 1,
+    value: start,
+    oninput: () => show(predictions[slider.value]),
   });
 
-  function show(cap) {
-    const graphs = model.graphs.map((graph) => predict(graph, reduced, Math.floor(cap * MIB)));
-    const all = graphs.flat().reduce((sum, split) => sum + split.bytes, 0);
+  function show({ cap_mb: cap, graphs, buckets }) {
+    const all = graphs.flat().reduce((sum, [bytes]) => sum + bytes, 0);
     const boxes = graphs.flatMap((splits, graph) =>
-      splits.map((split, number) =>
+      splits.map(([bytes, ops], number) =>
         element(
           "div",
           {
             class: graph && !number ? "ddpx-after-break" : undefined,
-            style: `flex-grow:${split.bytes}`,
-            title: `${size(split.bytes)}, ${count(split.ops, "operation")}`,
+            style: `flex-grow:${bytes}`,
+            title: `${size(bytes)}, ${count(ops, "operation")}`,
           },
-          split.bytes > all / 14 ? size(split.bytes) : "\u00a0",
+          bytes > all / 14 ? size(bytes) : "\u00a0",
         ),
       ),
     );
@@ -48,6 +38,7 @@ export function preview(model) {
       reading,
       element("b", {}, "Prediction, not compiled: "),
       `${count(boxes.length, "split")} at ${cap} MiB`,
+      buckets && `, in ${count(buckets, "bucket")}`,
     );
     refill(
       result,
@@ -61,7 +52,7 @@ export function preview(model) {
     );
   }
 
-  reading.append(soft(`now ${present} MiB`));
+  reading.append(soft(`now ${predictions[start].cap_mb} MiB`));
   const bar = element("div", { class: "ddpx-bar" }, "Try another bucket size", slider, reading);
   return element("div", { class: "ddpx-section ddpx-preview" }, bar, result);
 }

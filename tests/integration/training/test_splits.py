@@ -2,14 +2,10 @@
 
 import json
 import re
-import shutil
-import subprocess
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 
-STATIC = Path(__file__).parents[3] / "ddp_notebook" / "views" / "explorer"
 MIB = 2**20
 
 DEFINITIONS = """
@@ -123,18 +119,8 @@ def explorer_data(kernel):
 
 
 def predicted(data, cap):
-    if not shutil.which("node"):
-        pytest.skip("node is needed to run the prediction")
-    script = f"""
-    import {{ predict, wouldBeReduced }} from {json.dumps((STATIC / "predict.js").as_uri())};
-    import {{ readFileSync }} from "node:fs";
-    const model = JSON.parse(readFileSync(0));
-    const reduced = new Set(model.parameters.filter(wouldBeReduced).map(p => p.name));
-    const cap = {int(cap * MIB)};
-    console.log(JSON.stringify(model.graphs.map(graph => predict(graph, reduced, cap))));
-    """
-    command = ["node", "--input-type=module", "-e", script]
-    return json.loads(subprocess.check_output(command, input=json.dumps(data), text=True))
+    [found] = [each["graphs"] for each in data["predictions"] if each["cap_mb"] == cap]
+    return [[{"bytes": size, "ops": ops} for size, ops in graph] for graph in found]
 
 
 def finding_codes(found):
@@ -145,10 +131,10 @@ def finding_codes(found):
 @pytest.mark.parametrize(
     ("kind", "cap", "others"),
     [
-        ("MLP", 2, [0.25, 3, 50]),
-        ("ResNet", 0.25, [0.1, 0.6]),
-        pytest.param("Bert", 0.5, [1.2], marks=pytest.mark.slow),
-        pytest.param("GPT2", 0.5, [0.2], marks=pytest.mark.slow),
+        ("MLP", 2, [0.25, 3, 12]),
+        ("ResNet", 0.25, [0.1, 0.5]),
+        pytest.param("Bert", 0.5, [1.5], marks=pytest.mark.slow),
+        pytest.param("GPT2", 0.5, [0.25], marks=pytest.mark.slow),
         ("Ignoring", 2, [1]),
         ("Checkpointed", 2, [1]),
         ("Broken", 2, [1]),
@@ -256,12 +242,15 @@ def test_a_split_that_was_extended(pair):
     pair.ddp("""
 class Mutating(MLP):
     def forward(self, x):
-        x = self.run(x, self.layers)
-        x.clone().add_(self.layers[0].weight[:4].detach())
-        torch.mul(self.layers[1].weight, 2)
-        return x
+        x = self.run(x, self.layers[:5]) + 1
+        half = x[:, :256]
+        y = self.layers[5](x + 1)
+        half.mul_(2)
+        return x + y
 model = dn.wrap(Mutating(), compile=QUICK, bucket_cap_mb=1); steps(model)""")
     assert "(extended)" in pair.run("%ddp splits").text
+    last = explorer_data(pair)["graphs"][0]["splits"][-1]
+    assert last["obstacle"] == "half shares memory that is later changed in place"
     ops = [split["ops"] for split in report(pair)["graphs"][0]["splits"]]
     assert [split["ops"] for split in predicted(explorer_data(pair), 1)[0]] == ops
 
@@ -437,7 +426,7 @@ class Scaled(MLP):
             x = layer(x) * self.scale
         return x
 net = Scaled(); del net.layers[2:]
-model = dn.wrap(net)
+model = torch.compile(DDP(net))
 for net.scale in (1.0, 0.5, 0.25): steps(model, 1)"""
 
 
@@ -446,7 +435,7 @@ for net.scale in (1.0, 0.5, 0.25): steps(model, 1)"""
     [
         ("steps(DDP(torch.compile(nn.Sequential(MLP()), **QUICK), bucket_cap_mb=0.5))", "under 1"),
         ("steps(torch.compile(DDP(MLP()), fullgraph=True, **QUICK))", "cannot trace DDP's own"),
-        (SCALAR, "crosses one of DDPOptimizer's cuts"),
+        (SCALAR, "where a float, a size or inference_mode crosses"),
     ],
 )
 def test_known_failures_get_a_hint_and_break_nothing(pair, code, hint):
