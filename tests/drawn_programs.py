@@ -75,7 +75,7 @@ class Writer:
     def __init__(self, seed):
         self.draw = random.Random(seed)
         self.names, self.layers, self.features = ["x", "y"], 0, set()
-        self.budget = self.draw.randint(2, 4)  # of layers, which bounds the caps to try
+        self.spare = self.draw.randint(0, 2)  # more uses of a layer. Each adds a cap to try.
 
     def lines(self, count, layer=None, depth=0):
         found = []
@@ -89,7 +89,8 @@ class Writer:
                 found += [CONTEXTS[feature], *(f"    {line}" for line in inner)]
                 if feature != "no_grad":
                     found += [f"{name} = {name}.float().clone()" for name in self.names[known:]]
-            elif roll < 0.35:
+            elif roll < 0.35 and self.spare and not layer:
+                self.spare -= 1
                 found.append(self.fill("{new} = linear({a}.float(), {layer})", layer))
             else:
                 kinds = list(STATEMENTS)
@@ -109,7 +110,7 @@ class Writer:
         return text.format(**words)
 
     def layer(self):
-        if self.layers and (self.layers >= self.budget or self.draw.random() < 0.15):
+        if self.layers and self.draw.random() < 0.15:
             self.features.add("ties")
             return self.draw.randrange(self.layers)
         self.layers += 1
@@ -118,6 +119,7 @@ class Writer:
     def loop(self):
         """Blocks that repeat, or that only look as if they did."""
         self.features.add("repeats")
+        self.spare = 0
         carried, first = self.names[-1], self.layers
         self.layers += (blocks := self.draw.randint(2, 3))
         body = [self.fill(f"{{new}} = linear({carried}.float(), layer)")]
@@ -149,11 +151,11 @@ def drawn(seed):
         "shape, factor = x.shape, self.scale * 2",
         writer.fill("{new} = linear({a}, {layer})"),
     ]
-    lines += writer.lines(draw.randint(2, 5))
-    if draw.random() < 0.3:
+    lines += writer.lines(draw.randint(2, 4))
+    if draw.random() < 0.2:
         lines += writer.loop()
     lines += [
-        *writer.lines(draw.randint(1, 4)),
+        *writer.lines(draw.randint(1, 3)),
         writer.fill("{new} = linear({a}.float(), {layer})"),
     ]
     returned = [writer.names[-1], *draw.sample(writer.names[:-1], draw.randint(0, 2))]
@@ -172,10 +174,10 @@ def drawn(seed):
     model.norm = nn.BatchNorm1d(WIDTH)
     model.register_buffer("centre", torch.zeros(WIDTH))
     model.register_buffer("calls", torch.zeros(()))
-    rows, scale = draw.choices([(5, 0.5), (3, 0.5), (5, 0.75)], [6, 2, 1])[0]
+    rows, scale = draw.choices([(5, 0.5), (3, 0.5), (5, 0.75)], [8, 2, 1])[0]
     in_loss = [0, *(i for i in range(1, len(returned)) if draw.random() < 0.7)]
     in_loss = in_loss[1:] if len(in_loss) > 1 and draw.random() < 0.2 else in_loss
-    dynamic = True if draw.random() < 0.08 else None
+    dynamic = True if draw.random() < 0.05 else None
     return Program(source, model, writer.features, [(5, 0.5), (rows, scale)], in_loss, dynamic)
 
 
