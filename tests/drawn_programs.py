@@ -49,6 +49,7 @@ STATEMENTS = {
         "{new} = torch.cat(({a}, {b}), 1)[:, 1:5]",
         "{new} = {a}.t().contiguous().t()",
         "{new} = {a}.detach()",
+        "{new} = Reverse.apply({a})",
         "{new}, _ = torch.cat(({a}, {b}), 1).chunk(2, 1)",
     ],
     "sizes": [
@@ -67,6 +68,13 @@ CONTEXTS = {
     "no_grad": "with torch.no_grad():",
     "inference_mode": "with torch.inference_mode():",
 }
+
+
+class Reverse(torch.autograd.Function):
+    """A view whose gradient is not its base's."""
+
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, gradient: -gradient)
 
 
 class Writer:
@@ -121,9 +129,9 @@ class Writer:
         self.features.add("repeats")
         self.spare = 0
         carried, first = self.names[-1], self.layers
-        self.layers += (blocks := self.draw.randint(2, 3))
+        self.layers += (blocks := 3)
         body = [self.fill(f"{{new}} = linear({carried}.float(), layer)")]
-        body += self.lines(self.draw.randint(1, 3), "layer")
+        body += self.lines(self.draw.randint(2, 3), "layer")
         factor = self.draw.choice(["1", "1", "(i + 1)", "(1 if i else 1.5)"])
         body.append(f"{carried} = {carried} + {self.names[-1]} * {factor}")
         weights = ", ".join(f"self.w{n}" for n in range(first, first + blocks))
@@ -163,6 +171,7 @@ def drawn(seed):
     source = "def forward(self, x, y):\n" + textwrap.indent("\n".join(lines), "    ")
 
     filename, names = f"<program {seed}>", {"torch": torch, "nn": nn, "checkpoint": checkpoint}
+    names["Reverse"] = Reverse
     names["linear"] = nn.functional.linear  # Dynamo takes twice as long over modules
     linecache.cache[filename] = len(source), None, source.splitlines(True), filename
     exec(compile(source, filename, "exec"), names)

@@ -1,6 +1,6 @@
 """Adapters for handing a part of Dynamo's graph to a backend, and for what AOTAutograd makes of it.
 
-Apart from `next_node_number` and `edge_of`, these work only while Dynamo is calling a backend.
+Most of them work only while Dynamo is calling a backend.
 """
 
 import contextlib
@@ -122,6 +122,16 @@ def using_only_floats(symbols: Collection[Any]) -> Iterator[None]:
         raise
     finally:
         _specialized().difference_update(others)
+
+
+@contextlib.contextmanager
+def constants_for_one_frame() -> Iterator[None]:
+    """Forget which floats were made constants in the block. Dynamo would keep them so for good."""
+    before = set(_specialized())
+    try:
+        yield
+    finally:
+        _specialized().intersection_update(before)
 
 
 def all_floats_are_inputs() -> bool:

@@ -111,6 +111,11 @@ def is_opaque(node: fx.Node) -> bool:
     return str(getattr(node.target, "__module__", "")).partition(".")[0] not in _TRANSPARENT
 
 
+def may_have_own_backward(node: fx.Node) -> bool:
+    """Whether it may hide an `autograd.Function`."""
+    return isinstance(node.target, torch._ops.HigherOrderOperator) or is_opaque(node)
+
+
 def opaque_calls(gm: fx.GraphModule) -> list[Any]:
     """What the opaque nodes call, in the graph and in its subgraphs."""
     graphs = (each.graph for each in gm.modules() if isinstance(each, fx.GraphModule))

@@ -1,7 +1,7 @@
 """Derives findings, each with its fix, from a model's splits and buckets."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ddp_notebook.diagnosis import precision
 from ddp_notebook.records.graphs import Break, Finding, ModelSplits
@@ -33,21 +33,40 @@ def findings(
         text += "trainable after the model was wrapped. DDP does not average such gradients, and "
         text += f"a graph that was compiled earlier may not compute them. To mend it, {_run(model)}"
         found.append(Finding("unfrozen", text))
-    if model.unreached:
-        what = f"{listed(model.unreached, 3)} got zeros for a gradient"
-        found.append(
-            Finding(
-                "unused",
-                f"{what}, since the loss leaves out the output that they lead to. Weight decay and "
-                "momentum still change them. To leave them alone, "
-                f"run: {model.line.text('find_unused_parameters=True')}",
-                f"{what}, and still decay, since the loss does not use them",
-            )
-        )
+    found += _unreached(model)
     if not model.final:
         text = "The buckets are provisional: the reducer settles them in the second training step."
         found.append(Finding("provisional", f"{text} Run two steps, then look again."))
     return found
+
+
+def on_other_ranks(own: Sequence[Finding], by_rank: Mapping[int, ModelSplits]) -> list[Finding]:
+    """What only some ranks have failed to compile, or have left out of their loss."""
+    seen: dict[str, tuple[Finding, list[int]]] = {}
+    for rank, model in sorted(by_rank.items()):
+        for each in (*_compilation(model), *_left_out(model), *_dropped(model), *_unreached(model)):
+            seen.setdefault(each.code, (each, []))[1].append(rank)
+    return [
+        Finding(
+            code,
+            f"On {ranks_text(ranks)}: {each.message}",
+            each.headline and f"On {ranks_text(ranks)}: {each.headline}",
+        )
+        for code, (each, ranks) in seen.items()
+        if all(code != finding.code for finding in own)
+    ]
+
+
+def _unreached(model: ModelSplits) -> Iterator[Finding]:
+    if model.unreached:
+        what = f"{listed(model.unreached, 3)} got zeros for a gradient"
+        yield Finding(
+            "unused",
+            f"{what}, since the loss leaves out the output that they lead to. Weight decay and "
+            "momentum still change them. To leave them alone, "
+            f"run: {model.line.text('find_unused_parameters=True')}",
+            f"{what}, and can decay, since the loss does not use them",
+        )
 
 
 def _run(model: ModelSplits) -> str:
@@ -137,14 +156,8 @@ def _cuts(model: ModelSplits) -> Iterator[Finding]:
     splits = flows.all_splits(model)
     if not model.graphs or not all(graph.caps for graph in model.graphs):
         return
-    failed = [each for graph in model.graphs for each in graph.failed_cuts]
-    if failed:
-        where = f" at {failed[0].source}" if failed[0].source else ""
-        yield Finding(
-            "cut-dropped",
-            f"The split that began{where} failed to compile by itself ({failed[0].reason}), so "
-            "wrap dropped its cuts. The results are the same, but less communication may overlap.",
-        )
+    if dropped := list(_dropped(model)):
+        yield from dropped
     elif len(splits) == len(model.graphs):
         yield Finding("single-split", _why_uncut(model))
     distances = flows.boundary_distances(model) if model.final else []
@@ -167,6 +180,16 @@ def _cuts(model: ModelSplits) -> Iterator[Finding]:
             f"In {buckets} of {count(len(model.buckets), 'bucket')}, "
             f"gradients that are ready wait for more of backward: {size(early)} in all. "
             f"A bucket ends up to {size(max(far))} from a cut. {fix}",
+        )
+
+
+def _dropped(model: ModelSplits) -> Iterator[Finding]:
+    if failed := [each for graph in model.graphs for each in graph.failed_cuts]:
+        where = f" at {failed[0].source}" if failed[0].source else ""
+        yield Finding(
+            "cut-dropped",
+            f"The split that began{where} failed to compile by itself ({failed[0].reason}), so "
+            "wrap dropped its cuts. The results are the same, but less communication may overlap.",
         )
 
 

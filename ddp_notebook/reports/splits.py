@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ddp_notebook.diagnosis.findings import findings
+from ddp_notebook.diagnosis.findings import findings, on_other_ranks
 from ddp_notebook.records.graphs import ModelSplits
 from ddp_notebook.reports.base import ChartReport
 from ddp_notebook.views.drawing.marks import Chart
@@ -22,7 +22,10 @@ class Splits(ChartReport):
 
     def __init__(self, by_rank: Mapping[int, ModelSplits]) -> None:
         variants = flows.variants(dict(by_rank))
-        self._variants = [pages.Variant(r, each, findings(each, variants)) for r, each in variants]
+        self._variants = []
+        for ranks, model in variants:
+            own = findings(model, variants)
+            self._variants.append(pages.Variant(ranks, model, own + on_other_ranks(own, by_rank)))
         self._first = self._variants[0]
 
     def to_dict(self) -> dict[str, Any]:

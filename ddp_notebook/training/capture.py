@@ -6,6 +6,7 @@ import time
 import types
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import fx
 
 from ddp_notebook._compat import (
+    aot_autograd,
     ddp_optimizer,
     dynamo,
     features,
@@ -160,7 +162,8 @@ def _frame(active: Active, compile_frame: Callable[[], Any], code: types.CodeTyp
     known, unsupported = set(found.compiles), found.last_unsupported
     result = None
     try:
-        result = compile_frame()
+        with aot_autograd.constants_for_one_frame() if _is_planned(capture) else nullcontext():
+            result = compile_frame()
     finally:
         for key in found.compiles.keys() - known:
             found.compiles[key] = replace(found.compiles[key], seconds=time.perf_counter() - began)
@@ -191,6 +194,10 @@ def _compile(
     return function
 
 
+def _is_planned(capture: Capture) -> bool:
+    return is_ours(capture.ddp()) and not features.unavailable("alignment")
+
+
 def _through_ddp_optimizer(
     active: Active,
     capture: Capture,
@@ -199,7 +206,7 @@ def _through_ddp_optimizer(
     inputs: list[Any],
 ) -> tuple[Any, GraphCompile | None]:
     done: GraphCompile | None = None
-    planned = is_ours(capture.ddp()) and not features.unavailable("alignment")
+    planned = _is_planned(capture)
 
     def split(call: ddp_optimizer.Call) -> Any:
         nonlocal done

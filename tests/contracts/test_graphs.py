@@ -97,7 +97,9 @@ def test_calls_that_dynamo_does_not_look_into_are_found():
 
     calls = within_backend(lambda gm, _: fx_effects.opaque_calls(gm), function, torch.ones(2))
     assert list(map(fx_effects.is_operator, calls)) == [False, True]
-    assert names(fx_effects.is_opaque, nodes_of(function, torch.ones(2))) == ["<lambda>"]
+    nodes = nodes_of(function, torch.ones(2))
+    assert names(fx_effects.is_opaque, nodes) == ["<lambda>"]
+    assert len(names(fx_effects.may_have_own_backward, nodes)) == 2
 
 
 def test_example_values_show_what_shares_memory():
@@ -169,9 +171,13 @@ def test_floats_can_be_made_constants():
             with pytest.raises(aot_autograd.signals()) as raised:
                 aot_autograd.trace_again_with_constants(floats)
             raise raised.value
+        return gm
 
-    within_backend(inspect, lambda x, a, b: x * a + b, torch.ones(1), 0.5, 0.25, dynamic=True)
-    assert seen == [([0.25, 0.5], 8), ([], 4)]
+    function = torch.compile(lambda x, a, b: x * a + b, backend=inspect, dynamic=True)
+    for a in (0.5, 0.75):
+        with aot_autograd.constants_for_one_frame():
+            function(torch.ones(1), a, 0.25)
+    assert seen == [([0.25, 0.5], 8), ([], 4), ([0.25, 0.75], 8), ([], 4)]
 
 
 @pytest.fixture

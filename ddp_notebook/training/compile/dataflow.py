@@ -55,7 +55,7 @@ class Dataflow:
         for node in gm.graph.nodes:
             self._read(node)
         self.contexts: list[Context] = []
-        found = [*self._contexts(), *self._values(), *self._writes()]
+        found = [*self._contexts(), *self._values(), *self._writes(), *self._odd_views()]
         self.obstacles = _by_position(found, len(self.operations))  # to a cut before each
 
     def origin(self, node: fx.Node) -> fx.Node:
@@ -152,6 +152,38 @@ class Dataflow:
             elif not self._is_known(value):
                 yield _Obstacle(made, within[-1], f"the size of {origin.name} depends on the data")
 
+    def _odd_views(self) -> Iterator[_Obstacle]:
+        """Views whose gradient does not simply flow to their base, which must not leave its split.
+
+        They come from `no_grad` or from a custom backward. AOTAutograd makes an output that is a view
+        again from its base, as an ordinary one.
+        """
+        untracked = {
+            position
+            for context in self.contexts
+            if fx_effects.sets_grad_mode(context.enter)
+            for position in range(context.first, context.last)
+        }
+        made: dict[int, int] = {}  # where each storage first appears
+        odd: set[fx.Node] = set()
+        for position, node in enumerate(self.operations):
+            tensors = [t for t in fx_values.tensors_in(value_of(node)) if t.requires_grad]
+            storages = [fx_values.storage_of(tensor) for tensor in tensors]
+            bases = [each for each in node.all_input_nodes if _storages(each) & set(storages)]
+            first = min((made.setdefault(each, position) for each in storages), default=position)
+            if self.origin(node) is not node or not (bases or len(set(storages)) < len(storages)):
+                continue
+            is_new = all(value_of(each) is not value_of(node) for each in bases)
+            custom = fx_effects.may_have_own_backward(node)
+            if (
+                custom
+                or (is_new and position in untracked)
+                or odd.intersection(map(self.origin, bases))
+            ):
+                odd.add(node)
+                why = f"{node.name} is a view that has a gradient of its own"
+                yield _Obstacle(first, self.last_use(node), why)
+
     def _writes(self) -> Iterator[_Obstacle]:
         """Memory that is written to after a cut."""
         last_write = {s: self.position[node] for node, own in self.written.items() for s in own}
@@ -185,6 +217,10 @@ class Dataflow:
         if readers:
             first = min(self.position[each] for each in readers)
             yield _Obstacle(first, last, f"{nodes[0].name} is read, and later changed in place")
+
+
+def _storages(node: fx.Node) -> set[int]:
+    return set(map(fx_values.storage_of, fx_values.tensors_in(value_of(node))))
 
 
 def _by_position(obstacles: list[_Obstacle], length: int) -> list[str]:

@@ -31,7 +31,7 @@ def find_repeats(nodes: Sequence[Node], tokens: Sequence[Hashable]) -> list[Repe
     Operations are alike if their `tokens` are equal. Where repeats overlap, the one that has the
     most operations after its first block wins.
     """
-    stretches = [each for length in _lengths(nodes, tokens) for each in _stretches(tokens, length)]
+    stretches = [each for length in _lengths(tokens) for each in _stretches(tokens, length)]
     stretches.sort(key=lambda each: (each[0] - each[1] + each[2], each[2]))
     found: list[Repeat] = []
     crossing = _crossing(nodes)
@@ -46,14 +46,13 @@ def find_repeats(nodes: Sequence[Node], tokens: Sequence[Hashable]) -> list[Repe
     return sorted(found)
 
 
-def _lengths(nodes: Sequence[Node], tokens: Sequence[Hashable]) -> set[int]:
-    """The lengths worth trying: how far each operation on an input is from the last one like it."""
+def _lengths(tokens: Sequence[Hashable]) -> set[int]:
+    """The lengths worth trying: how far each operation is from the last one like it."""
     last: dict[Hashable, int] = {}
     lengths = set()
-    for position, (node, token) in enumerate(zip(nodes, tokens, strict=True)):
-        if node.reads:
-            lengths.add(position - last.get(token, position))
-            last[token] = position
+    for position, token in enumerate(tokens):
+        lengths.add(position - last.get(token, position))
+        last[token] = position
     return lengths - {0}
 
 

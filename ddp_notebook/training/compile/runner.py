@@ -1,5 +1,6 @@
 """Runs a graph's compiled splits, one after another in the program's order."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from ddp_notebook._compat import fx_values
+from ddp_notebook._compat.fx_values import value_of
 from ddp_notebook.training.compile.dataflow import Dataflow
 from ddp_notebook.training.compile.subgraphs import Subgraph
 from ddp_notebook.training.compile.unused_outputs import Listener, UnusedOutputs
@@ -52,12 +55,46 @@ class _Restrided(torch.autograd.Function):
         return gradient, None
 
 
+class _Joined(torch.autograd.Function):
+    """Hands on a graph's outputs, so that a backward from any one runs that of every split.
+
+    Uncut, the graph would have one backward. DDP waits for each parameter's, even if it gives None.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, count: int, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.others = len(tensors) - count
+        return tuple(tensor.detach() for tensor in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *gradients, *[None] * ctx.others
+
+
+def _to_join(flow: Dataflow, results: list[fx.Node], last: Subgraph) -> tuple[list[int], list[int]]:
+    """The outputs for `_Joined` to hand on, and those that it must leave, since they share memory."""
+    tensors = {n: t for n in (*flow.inputs, *results) for t in fx_values.tensors_in(value_of(n))}
+    owners = Counter(map(fx_values.storage_of, tensors.values()))
+    trained = [
+        position
+        for position, node in enumerate(results)
+        if node.op != "placeholder" and node in tensors and tensors[node].requires_grad
+    ]
+    if all(results[position] in last.outputs for position in trained):
+        return [], []
+    alone = [i for i in trained if owners[fx_values.storage_of(tensors[results[i]])] == 1]
+    alone = [i for i in alone if results.count(results[i]) == 1]
+    return alone, [position for position in trained if position not in alone]
+
+
 class Runner:
     """The function that stands for a cut graph. It keeps none of the graph's nodes."""
 
     def __init__(self, flow: Dataflow, splits: Sequence[tuple[Subgraph, CompiledSplit]]) -> None:
         slots: dict[fx.Node, int] = {node: slot for slot, node in enumerate(flow.inputs)}
-        results = [flow.origin(node) for node in flow.output.all_input_nodes]
+        returned: Any = flow.output.args[0]
+        results = list(map(flow.origin, returned))
         last_reader = {node: n for n, (each, _) in enumerate(splits) for node in each.inputs}
         last_reader |= dict.fromkeys(results, len(splits))
         self._steps = []
@@ -69,8 +106,8 @@ class Runner:
             freed = [slots[node] for node in touched if last_reader.get(node, 0) <= number]
             self._steps.append((code, taken, given, freed))
         self._empty = [None] * (len(slots) - len(flow.inputs))
-        returned: Any = flow.output.args[0]
-        self._results = [slots[flow.origin(node)] for node in returned]
+        self._results = [slots[node] for node in results]
+        self._joined, self._shared = _to_join(flow, results, splits[-1][0])
 
     def __call__(self, arguments: list[Any], listener: Listener) -> Sequence[Any]:
         values = arguments + self._empty
@@ -80,4 +117,9 @@ class Runner:
                 values[slot] = value
             for slot in freed:
                 values[slot] = None
-        return tuple([values[slot] for slot in self._results])
+        results = [values[slot] for slot in self._results]
+        if joined := [position for position in self._joined if results[position].requires_grad]:
+            tensors = [results[position] for position in joined + self._shared]
+            for position, tensor in zip(joined, _Joined.apply(len(joined), *tensors), strict=True):
+                results[position] = tensor
+        return tuple(results)
