@@ -9,7 +9,7 @@ import os
 import statistics
 import tempfile
 
-from kernels import START, Kernel, choose, duration
+from real_kernel import START, Kernel, choose, duration
 
 MODELS = """
 import transformers as t, ddp_notebook as dn

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 import psutil
-from kernels import START, Kernel, choose, duration
+from real_kernel import START, Kernel, choose, duration
 
 
 def roles(kernel: Kernel) -> dict[str, psutil.Process]:

@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import sys
 
-from kernels import START, Kernel, choose, compare, in_turns
+from real_kernel import START, Kernel, choose, compare, in_turns
 
 SETUP = """%%ddp
 import contextlib, time, transformers as t, ddp_notebook as dn

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernels import START, TORCHRUN, Kernel, choose, compare, duration
+from real_kernel import START, TORCHRUN, Kernel, choose, compare, duration
 
 MODELS = """
 import time, torch, torch.distributed as dist

@@ -24,7 +24,7 @@ def edge_of(output: Any, since: int) -> tuple[Any, int] | None:
     Only an autograd node counts whose number is `since` or higher.
     """
     for tensor in (output, output._base):  # AOTAutograd makes some outputs as views of its own
-        node = None if tensor is None else tensor.grad_fn
+        node: Any = None if tensor is None else tensor.grad_fn
         if type(node).__name__ == "CompiledFunctionBackward" and node._sequence_nr() >= since:
             return node, tensor.output_nr
     return None
@@ -74,15 +74,14 @@ def compiling_a_split() -> Iterator[None]:
         yield
 
 
-def caching(*, sound: bool) -> contextlib.AbstractContextManager[Any]:
-    """A context in which AOTAutograd's cache on disk is off, unless it is `sound`.
+def configured(*, cache: bool, donate: bool) -> Any:
+    """A context in which AOTAutograd's cache on disk, or its donated buffers, are off if not true.
 
-    Its key has only the name of a custom operator, whose backward the user may have changed.
+    The cache's key has only the name of a custom operator, whose backward may have been changed.
     """
-    if sound:
-        return contextlib.nullcontext()
-    config = import_module("torch._functorch.config")
-    return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)  # type: ignore[no-any-return]
+    off = [] if cache else ["enable_autograd_cache", "enable_remote_autograd_cache"]
+    off += [] if donate else ["donated_buffer"]
+    return import_module("torch._functorch.config").patch(dict.fromkeys(off, False))
 
 
 def signals() -> tuple[type[Exception], ...]:

@@ -13,7 +13,7 @@ from torch import fx
 from ddp_notebook._compat import fx_values
 
 _TRANSPARENT = ("torch", "_operator", "builtins", "math", "einops", "None", "")
-_AUGMENTED = "add and floordiv lshift matmul mod mul or pow rshift sub truediv xor".split()  # noqa: SIM905
+_AUGMENTED = "add and floordiv lshift mod mul or pow rshift sub truediv xor".split()  # noqa: SIM905
 _WRITING_OPERATORS = {operator.setitem, *(getattr(operator, f"i{name}") for name in _AUGMENTED)}
 _WRITING_METHODS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED)}
 _HARMLESS = ("_backend_from_string", "_log_api_usage_once", "lazy_load_decompositions")
@@ -28,10 +28,14 @@ def name_of(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
+def first_argument(node: fx.Node) -> Any:
+    return node.args[0] if node.args else node.kwargs.get("input")
+
+
 def works_in_place(node: fx.Node) -> bool:
     """Whether it changes its first argument, as `x.add_(y)`, `x += y` and `x[0] = y` do."""
     name, target = name_of(node), node.target
-    if not (name and node.args) or is_opaque(node):
+    if not name or is_opaque(node):
         return False
     if target in _WRITING_OPERATORS or name in _WRITING_METHODS:
         return True
@@ -42,9 +46,9 @@ def works_in_place(node: fx.Node) -> bool:
 
 
 def written_by(node: fx.Node) -> list[torch.Tensor]:
-    """The example tensors whose memory it writes to."""
+    """The example tensors whose memory it may write to."""
     if works_in_place(node):
-        return _tensors_of(node.args[0])
+        return _tensors_of(first_argument(node))
     arguments = (node.args, tuple(node.kwargs.values()))
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         if "mutation" in name_of(node):  # a Triton kernel
@@ -54,6 +58,12 @@ def written_by(node: fx.Node) -> list[torch.Tensor]:
     if is_opaque(node):
         mutable = any(each._schema.is_mutable for each in _overloads(node.target))
         return [t for t in _tensors_of(arguments) if mutable or t.is_inference() or t._version]
+    name, values = name_of(node), (*node.args, *node.kwargs.values())
+    if name.endswith(("batch_norm", "instance_norm")) and any(each is True for each in values):
+        return [t for t in _tensors_of(values[1:]) if not t.requires_grad]  # running statistics
+    if name in ("embedding", "embedding_bag") and isinstance(node.target, types.FunctionType):
+        given = inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments
+        return _tensors_of(given["weight"]) if given.get("max_norm") is not None else []
     return _tensors_of(node.kwargs.get("out"))
 
 
@@ -65,6 +75,11 @@ def changes_metadata(node: fx.Node) -> bool:
 def needs_the_original(node: fx.Node) -> bool:
     """Whether a copy of its first argument would not do."""
     return name_of(node) in _NEED_THE_ORIGINAL or changes_metadata(node)
+
+
+def runs_backward(node: fx.Node) -> bool:
+    """Whether it differentiates through the operations before it."""
+    return node.target is torch.autograd.grad
 
 
 def changes_global_state(node: fx.Node) -> bool:

@@ -70,7 +70,7 @@ def symbol_of(value: Any) -> Any:
 def signature(value: Any) -> Hashable:
     """All that compiled code assumes of an input, apart from whether it needs a gradient."""
     if isinstance(value, SYMBOLIC):
-        return type(value), value.node.expr
+        return type(value).__name__, value.node.expr
     if isinstance(value, tuple | list):
         return tuple(map(signature, value))
     if is_plain(value):
@@ -98,7 +98,9 @@ def strides_of(
     tensor: torch.Tensor, inputs: Sequence[Any]
 ) -> Callable[[Sequence[Any]], tuple[int, ...]]:
     """A function from real arguments like `inputs` to the strides that this example stands for."""
-    strides = [each.node.expr if isinstance(each, SYMBOLIC) else each for each in tensor.stride()]
+    strides: list[Any] = [
+        each.node.expr if isinstance(each, SYMBOLIC) else each for each in tensor.stride()
+    ]
     symbols = symbols_in(tuple(tensor.stride()))
     if not symbols:
         fixed = tuple(map(int, strides))

@@ -70,6 +70,8 @@ def test_writes_are_found():
     in_place = ["add_", "iadd", "setitem", "relu", "unsqueeze_"]
     assert names(fx_effects.works_in_place, nodes) == in_place
     assert names(fx_effects.written_by, nodes) == [*in_place[:4], "neg", "double", "unsqueeze_"]
+    assert {fx_effects.first_argument(n).name for n in nodes if n.target == "add_"} == {"y"}
+    assert not any(map(fx_effects.runs_backward, nodes))
     assert names(fx_effects.changes_metadata, nodes) == ["unsqueeze_"]
     assert names(fx_effects.needs_the_original, nodes) == ["unsqueeze_", "as_strided"]
 
@@ -152,10 +154,11 @@ def test_a_part_of_a_graph_compiles_in_a_context_of_its_own():
     assert aot_autograd.edge_of(compiled(x, y)[0], before + 1000) is None
 
 
-def test_the_cache_can_be_turned_off():
-    for sound in (True, False):
-        with aot_autograd.caching(sound=sound):
-            assert torch._functorch.config.enable_autograd_cache is sound
+@pytest.mark.parametrize(("cache", "donate"), [(True, False), (False, True)])
+def test_the_cache_and_donated_buffers_can_be_turned_off(cache, donate):
+    config = torch._functorch.config
+    with aot_autograd.configured(cache=cache, donate=donate):
+        assert (config.enable_autograd_cache, config.donated_buffer) == (cache, donate)
 
 
 def test_floats_can_be_made_constants():

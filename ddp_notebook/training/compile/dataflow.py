@@ -81,8 +81,10 @@ class Dataflow:
             self._readers[each].append(node)
         if tensors := fx_effects.written_by(node):
             self.written[node] = set(map(fx_values.storage_of, tensors))
-            changed = node.args[0] if fx_effects.works_in_place(node) else node.kwargs.get("out")
-            if isinstance(changed, fx.Node) and isinstance(value_of(node), torch.Tensor):
+            in_place = fx_effects.works_in_place(node)
+            changed = fx_effects.first_argument(node) if in_place else node.kwargs.get("out")
+            is_tensor = isinstance(value_of(node), torch.Tensor)
+            if is_tensor and isinstance(changed, fx.Node) and _storages(changed) == _storages(node):
                 self._origins[node] = self.origin(changed)
         # Dynamo passes a float as a tensor.
         is_float = node.target == "item" and node.all_input_nodes[0].op == "placeholder"
@@ -132,6 +134,8 @@ class Dataflow:
 
     def _values(self) -> Iterator[_Obstacle]:
         """Values that cannot be handed from one split to another."""
+        for node in filter(fx_effects.runs_backward, self.operations):
+            yield _Obstacle(0, self.position[node], f"{node.name} needs its inputs' history")
         for origin, readers in self._readers.items():
             within = [self.position[each] for each in readers if each is not self.output]
             needy = [each for each in readers if fx_effects.needs_the_original(each)]
@@ -213,7 +217,10 @@ class Dataflow:
         if any(value_of(node).requires_grad for node in nodes):  # a write may add to its history
             last = max(self.position[each] for each in readers)
         else:
-            readers = [each for each in readers if storage not in self.written.get(each, ())]
+            writers = {each for each in readers if storage in self.written.get(each, ())}
+            readers = [
+                n for n in readers if n not in writers or fx_effects.may_have_own_backward(n)
+            ]
         if readers:
             first = min(self.position[each] for each in readers)
             yield _Obstacle(first, last, f"{nodes[0].name} is read, and later changed in place")

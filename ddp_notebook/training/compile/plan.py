@@ -5,12 +5,14 @@ legal, and each repeat of a block is cut in the same places, so that its splits 
 """
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from ddp_notebook.records.graphs import Input, Node
 from ddp_notebook.training.compile.repeats import Repeat, find_repeats
 
+K = TypeVar("K")
 # Blocks under the cap are put together until a split has this many operations. Fewer would make
 # the call of each split slow a step down, and more would take longer to compile.
 _ENOUGH_OPERATIONS = 20
@@ -111,7 +113,7 @@ def without_cuts(spans: Sequence[Span], positions: Collection[int]) -> list[Span
 
 
 def bucket_sizes(
-    reads: Iterable[Iterable[Hashable]], gradients: Mapping[Hashable, int], caps: Sequence[int]
+    reads: Iterable[Iterable[K]], gradients: Mapping[K, int], caps: Sequence[int]
 ) -> list[int] | None:
     """The bytes of buckets that end at cuts, in the order they are sent.
 

@@ -1,7 +1,6 @@
 """Finds the blocks of operations that a graph repeats, such as a transformer's layers. Pure."""
 
 import itertools
-import os
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -83,8 +82,9 @@ def _aligned(
 
     def cost(repeat: Repeat) -> tuple[int, int, int]:
         second = repeat.start + length
-        paths = [nodes[second - 1].module.split("."), nodes[second].module.split(".")]
-        return crossing[second], -repeat.times, len(os.path.commonprefix(paths))
+        before, after = (nodes[position].module.split(".") for position in (second - 1, second))
+        depth = sum(a == b for a, b in zip(before, after, strict=False))  # of the modules it is in
+        return crossing[second], -repeat.times, depth
 
     choices = []
     for first in stretch[: max(0, len(stretch) - 2 * length + 1)][:length]:

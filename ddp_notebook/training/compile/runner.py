@@ -30,7 +30,7 @@ class CompiledSplit:
         for position, strides in self.strides:
             tensor, expected = arguments[position], strides(arguments)
             if tensor.stride() != expected and _differs(tensor, expected):
-                arguments[position] = _Restrided.apply(tensor, expected)
+                arguments[position] = _restride(tensor, expected)
         return self.unused.watch(self.function, arguments, listener)
 
 
@@ -72,10 +72,15 @@ class _Joined(torch.autograd.Function):
         return None, *gradients, *[None] * ctx.others
 
 
+_restride: Callable[..., torch.Tensor] = _Restrided.apply
+_join: Callable[..., tuple[torch.Tensor, ...]] = _Joined.apply
+
+
 def _to_join(flow: Dataflow, results: list[fx.Node], last: Subgraph) -> tuple[list[int], list[int]]:
-    """The outputs for `_Joined` to hand on, and those that it must leave, since they share memory."""
+    """The outputs for `_Joined` to hand on, and those that share memory, which it must leave."""
     tensors = {n: t for n in (*flow.inputs, *results) for t in fx_values.tensors_in(value_of(n))}
-    owners = Counter(map(fx_values.storage_of, tensors.values()))
+    sharing = (t for node, t in tensors.items() if t.requires_grad or node.op == "placeholder")
+    owners = Counter(map(fx_values.storage_of, sharing))
     trained = [
         position
         for position, node in enumerate(results)
@@ -120,6 +125,6 @@ class Runner:
         results = [values[slot] for slot in self._results]
         if joined := [position for position in self._joined if results[position].requires_grad]:
             tensors = [results[position] for position in joined + self._shared]
-            for position, tensor in zip(joined, _Joined.apply(len(joined), *tensors), strict=True):
+            for position, tensor in zip(joined, _join(len(joined), *tensors), strict=True):
                 results[position] = tensor
         return tuple(results)

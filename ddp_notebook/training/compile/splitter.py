@@ -1,7 +1,8 @@
 """Compiles a graph by its plan: each kind of split once, and without any cut that fails."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import fx
@@ -53,11 +54,10 @@ def compile_graph(
             failures.append((failed[0].start, f"{type(cause).__name__}: {text:.200}"))
         spans = plan.without_cuts(spans, {end for s in failed for end in (s.start, s.stop)})
     code, unused = flow.gm.code.strip(), UnusedOutputs(flow.gm.graph)
-    with aot_autograd.caching(sound=not fx_effects.opaque_calls(flow.gm)):
+    with aot_autograd.configured(cache=not fx_effects.opaque_calls(flow.gm), donate=True):
         whole = CompiledSplit(backend(flow.gm, example_inputs), unused)
-    return Compilation(
-        whole, plan.without_cuts(spans, flow.position.values()), [code], [0], failures
-    )
+    uncut = replace(spans[0], stop=len(flow.operations))
+    return Compilation(whole, [uncut], [code], [0], failures)
 
 
 def fix_steady_floats(first_values: dict[str, float]) -> None:
@@ -67,8 +67,12 @@ def fix_steady_floats(first_values: dict[str, float]) -> None:
     `first_values` has what earlier compiles saw, and gets the new ones.
     """
     if aot_autograd.all_floats_are_inputs():
-        floats = aot_autograd.symbolic_floats().items()
-        steady = [s for s, (name, value) in floats if first_values.setdefault(name, value) == value]
+        steady = []
+        for symbol, (name, value) in aot_autograd.symbolic_floats().items():
+            if first_values.setdefault(name, value) == value:
+                steady.append(symbol)
+            else:
+                first_values[name] = math.nan  # which no later value equals
         if steady:
             aot_autograd.trace_again_with_constants(steady)
 
@@ -90,21 +94,28 @@ class _Compiler:
             subgraph = subgraphs.extract(self._flow, span.start, span.stop)
             extracted.append(subgraph)
             crossing = tuple(node.op == "placeholder" for node in subgraph.inputs)
-            key = subgraphs.structure(subgraph.graph, self._flow.gm), crossing
+            key: Hashable = subgraphs.structure(subgraph.graph, self._flow.gm), crossing
             kinds.setdefault(key, []).append(number)
 
         chosen: dict[int, tuple[CompiledSplit, str, int]] = {}
         for key, numbers in kinds.items():
             self.current = [spans[number] for number in numbers]
             if key not in self._compiled:
-                self._compiled[key] = self._compile(extracted[numbers[0]])
+                self._compiled[key] = self._compile(
+                    extracted[numbers[0]], is_last=numbers == [len(spans) - 1]
+                )
             chosen |= dict.fromkeys(numbers, (*self._compiled[key], numbers[0]))
         self.current = spans
         compiled, code, twins = zip(*(chosen[n] for n in range(len(spans))), strict=True)
         runner = Runner(self._flow, list(zip(extracted, compiled, strict=True)))
         return Compilation(runner, spans, list(code), list(twins), failures)
 
-    def _compile(self, subgraph: Subgraph) -> tuple[CompiledSplit, str]:
+    def _compile(self, subgraph: Subgraph, *, is_last: bool) -> tuple[CompiledSplit, str]:
+        """Compile one split. Only the last may overwrite its saved tensors in backward.
+
+        Memory peaks in its backward, so that is where this pays. Such code refuses retain_graph,
+        and so must not come from a cache that a run without retain_graph has filled.
+        """
         values = [value_of(node) for node in subgraph.inputs]
         strides = [
             (position, fx_values.strides_of(values[position], values))
@@ -124,7 +135,9 @@ class _Compiler:
         with (
             thread_state.restored_on_error(),
             aot_autograd.compiling_a_split(),
-            aot_autograd.caching(sound=not fx_effects.opaque_calls(gm)),
+            aot_autograd.configured(
+                cache=not (is_last or fx_effects.opaque_calls(gm)), donate=is_last
+            ),
             aot_autograd.using_only_floats(used),
         ):
             return CompiledSplit(self._backend(gm, examples), unused, strides), code

@@ -174,5 +174,5 @@ def _frozen(value: Any, numbers: dict[fx.Node, int]) -> Hashable:
     if isinstance(value, tuple | list):
         return isinstance(value, list), tuple(_frozen(item, numbers) for item in value)
     if isinstance(value, int | float | complex | str | torch.device):
-        return type(value), repr(value)
+        return type(value).__name__, repr(value)
     return id(value)

@@ -79,7 +79,8 @@ def _masks(graph: fx.Graph, inputs: dict[fx.Node, int]) -> list[int]:
 
     def mask_of(node: Any) -> int:
         tensors = fx_values.tensors_in(value_of(node)) if isinstance(node, fx.Node) else []
-        if not any(tensor.requires_grad for tensor in tensors):
+        # Inside torch.func a tensor may carry a gradient, and not say so.
+        if not any(tensor.requires_grad or not fx_values.is_plain(tensor) for tensor in tensors):
             return 0
         mask = masks[node]
         for tensor in tensors:

@@ -1,4 +1,4 @@
-"""What torch.compile gets right without DDP, wrap gets right, and it says what it did not compile."""
+"""What torch.compile gets right without DDP, wrap gets right. It says what it left out."""
 
 import subprocess
 import sys
@@ -39,7 +39,8 @@ def agrees(net, prepare=wrap, rows=(8, 8, 5), each_step=lambda net, step: None):
             torch.manual_seed(10 * rank + step)
             model.zero_grad()
             (output := model(torch.randn(n, len(inner.centre)) + 1)).square().mean().backward()
-            found.append(copy.deepcopy([output.detach(), [p.grad for p in inner.parameters()], inner.centre]))
+            gradients = [p.grad for p in inner.parameters()]
+            found.append(copy.deepcopy([output.detach(), gradients, inner.centre]))
     torch.testing.assert_close(found[len(rows):], found[:len(rows)], rtol=1e-4, atol=1e-5)
 
 def centred(self, x):
@@ -88,6 +89,32 @@ def reversed_gradient(self, x):
     x = self.a(x)
     return self.d(self.c(y := Reverse.apply(x)) + self.b(x) + y.t().t())
 
+def multiplied(self, x):
+    h = self.a(x)
+    h @= self.b.weight
+    return self.d(self.c(h) + self.b(h))
+
+def by_keyword(self, x):
+    h = self.a(x) + 1
+    view = h.t()
+    y = self.b(x)
+    nn.functional.relu(input=h, inplace=True)
+    return self.d(self.c(y) + view.t())
+
+def normalised(self, x):
+    mean = self.centre.view(1, -1)
+    h = nn.functional.batch_norm(self.b(self.a(x)), self.centre, torch.ones(64), training=True)
+    return self.d(self.c(h)) + mean
+
+def viewed_without_grad(self, x):
+    h = self.a(x)
+    with torch.no_grad():
+        view = h[:, :]
+    return self.d(self.c(h) + self.b(view))
+
+def mapped(self, x):
+    return self.d(torch.vmap(torch.sin)(self.a(x)) + self.c(self.b(x)))
+
 def squeezed(self, x):
     y = self.a(x)[None].clone()
     z = self.c(self.b(y))[0]
@@ -131,8 +158,12 @@ def test_a_program_is_cut_and_gives_eagers_results(pair, forward, count):
     assert "cut-dropped" not in findings(pair)
 
 
-def test_a_tensor_whose_history_is_changed_in_place_does_not_cross(pair):
-    pair.ddp("agrees(Model(squeezed))")
+@pytest.mark.parametrize(
+    "forward",
+    ["multiplied", "by_keyword", "normalised", "viewed_without_grad", "mapped", "squeezed"],
+)
+def test_what_a_cut_would_change_does_not_cross(pair, forward):
+    pair.ddp(f"agrees(Model({forward}), rows=[8, 8])")
     assert "cut-dropped" not in findings(pair)
 
 
@@ -294,8 +325,8 @@ for _ in range(3): model(torch.randn(8, 64)).sum().backward()""")
 
 HEADS = """
 def heads(self, x):
-    features = self.a(x)
-    return self.d(self.c(features)), self.b(features).t(), self.a(features)
+    features = torch.vmap(torch.sin)(self.a(x))
+    return self.d(self.c(features)), self.b(features).t(), features.detach()
 def train(used):
     for _ in range(3):
         model.zero_grad()

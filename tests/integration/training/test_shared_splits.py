@@ -30,7 +30,7 @@ class Stack(nn.Module):
         x = self.first(x)
         for block in self.blocks:
             x = checkpoint(block, x, use_reentrant=False) if self.checkpointed else block(x)
-        return self.head(x)
+        return self.head(x).sin()
 
 compiled = []
 def counting(gm, examples):
@@ -102,7 +102,7 @@ def test_blocks_share_code_over_changing_shapes(two, checkpointed, dynamic):
     [
         "odd.scale = 0.25",
         "odd.smooth = False",
-        "odd.register_forward_hook(lambda module, inputs, output: output * 2)",
+        "odd.layers[1].register_forward_hook(lambda module, inputs, output: output * 2)",
         "odd.layers[2].weight = odd.layers[0].weight",
         "odd.layers[1].requires_grad_(False)",
     ],
@@ -162,24 +162,20 @@ counts = torch._dynamo.utils.counters['aot_autograd']
 """
 
 
-def test_inductor_donates_each_splits_own_buffers_and_a_restart_compiles_nothing(kernel, tmp_path):
+def test_inductor_with_donated_buffers_and_its_cache_after_a_restart(kernel, tmp_path):
     start = f"import ddp_notebook as dn\n{DEFINITIONS}\n{INDUCTOR}"
     step = "agrees(Stack(), 64, backend='inductor', mode='reduce-overhead')"
     kernel.run(f"%ddp start -n 1 --device cpu --env TORCHINDUCTOR_CACHE_DIR={tmp_path}/cache")
     kernel.ddp(f"{start}\n{step}", seconds=380)
     assert code(kernel) == [0, *[1] * 6, 7]
-    # The head, a block and the first layer. Only the block saves tensors of its own.
+    # The head, a block and the first layer. Only the head may overwrite what it saved.
     found = kernel.values("[(len(m.input_info), bool(m.bw_donated_idxs)) for _, m in donated]")
-    assert found == [[(3, False), (5, True), (3, False)]]
+    assert found == [[(3, True), (5, False), (3, False)]]
 
+    # A backward that had been given buffers to overwrite could run only once.
     kernel.run("%ddp restart")
-    kernel.ddp(f"{start}\n{step}")
-    assert kernel.values("(counts['autograd_cache_hit'], counts['autograd_cache_miss'])") == [
-        (3, 0)
-    ]
-
-    # The cache has a backward that overwrites what it saved, so it can run only once.
-    kernel.ddp("agrees(Stack(), 64, backwards=2, backend='inductor', mode='reduce-overhead')")
+    kernel.ddp(f"{start}\n{step.replace('64', '64, backwards=2')}")
+    assert kernel.values("[counts[f'autograd_cache_{n}'] for n in ('hit', 'miss')]") == [[2, 0]]
 
 
 def test_a_custom_operators_new_backward_is_not_taken_from_the_cache(two):

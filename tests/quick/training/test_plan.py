@@ -9,7 +9,7 @@ from ddp_notebook.records.graphs import Input, Node
 from ddp_notebook.training.compile import plan
 from ddp_notebook.training.compile.repeats import find_repeats
 
-# An operation's kind, the bytes of the parameter that it reads, and whether a cut before it is legal.
+# An operation's kind, the bytes of its parameter, and whether a cut before it is legal.
 OPERATIONS = st.tuples(st.integers(0, 5), st.integers(0, 9), st.sampled_from([True] * 4 + [False]))
 CAPS = st.lists(st.integers(1, 60), min_size=1, max_size=3)
 
