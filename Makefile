@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
 TESTS ?=
+# For test-architectures. None means all.
+ARCHITECTURES ?=
 # Two files at a time, since much of a test is waiting.
 PARALLEL ?= -n 2 --dist loadfile
 NEWEST_PYTHON ?= 3.15
@@ -24,9 +26,9 @@ NCCL_PARTS ?= $(GPU_PARTS) nccl_main t4 simulator soak
 BUNDLE ?= .bundle
 BUNDLE_PYTHON ?= 3.12
 GPU_PARTS ?= gpu verdicts repair changed_models training_state deaths hints advice \
-	loaders mistakes sharded background steering checkpoints nans memory nccl_verdicts nccl_weights nccl_modes
+	loaders mistakes shared_splits sharded background steering checkpoints nans memory nccl_verdicts nccl_weights nccl_modes
 
-.PHONY: demo lab wheel test test-quick test-hosted test-nccl soak-nccl bundle test-gpu test-matrix bench lint
+.PHONY: demo lab wheel test test-quick test-hosted test-nccl test-architectures soak-nccl bundle test-gpu test-matrix bench lint
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -51,7 +53,7 @@ test-quick: $(READY)
 
 $(CUDA_VENV)/.ready: pyproject.toml
 	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet "$(CUDA_TORCH)" --editable ".[test,simulator]"
+	$(CUDA_VENV)/bin/python -m pip install --quiet "$(CUDA_TORCH)" --editable ".[test,simulator,architectures]"
 	touch $@
 
 # $(call files,NAMES) gives the integration tests with these names.
@@ -64,6 +66,10 @@ on_simulator = for gpus in $(SIMULATED_GPUS); do \
 
 test-nccl: $(CUDA_VENV)/.ready
 	$(call on_simulator,$(CUDA_VENV)/bin/python)
+
+# The CUDA build of torch has a torchvision, which timm needs. This runs on the CPU.
+test-architectures: $(CUDA_VENV)/.ready
+	$(CUDA_VENV)/bin/python benchmarks/architectures.py $(ARCHITECTURES)
 
 soak-nccl: $(CUDA_VENV)/.ready
 	$(CUDA_VENV)/bin/python -m tests.simulator 4 $(CUDA_VENV)/bin/python benchmarks/weights.py --ranks 2 4

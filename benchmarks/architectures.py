@@ -1,7 +1,7 @@
 """Compares `wrap` with eager mode on tiny real architectures: python architectures.py [NAME...]
 
 Each trains for three steps of different shapes, cut into about eight splits. Outputs, gradients and
-buffers must agree. Those from timm need it and torchvision. Set BACKEND to use another than aot_eager.
+buffers must agree. The last seven need timm. BACKEND chooses another backend than aot_eager.
 """
 
 import copy

@@ -91,7 +91,7 @@ class Call:
 
 @contextlib.contextmanager
 def intercepted(handler: Callable[[Call], Any]) -> Iterator[None]:
-    """Have `handler` compile the graph if the block calls DDPOptimizer. It needs `install` first."""
+    """Have `handler` compile the graph if the block calls DDPOptimizer. Call `install` first."""
     _compiling.handler = handler
     try:
         yield

@@ -77,7 +77,7 @@ def on_recompile_limit(callback: Callable[[str], None]) -> None:
 
 
 def on_backward_compiled(callback: Callable[[int, int, float], None]) -> None:
-    """Report a backward that was compiled when it first ran: `present_compile`'s ids, and seconds."""
+    """Report a backward that is compiled as it first runs: `present_compile`'s ids, and seconds."""
 
     @around(_module("callback").CompilationCallbackHandler, "install_callbacks")
     @contextlib.contextmanager

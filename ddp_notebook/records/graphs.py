@@ -74,7 +74,7 @@ class Graph:
     failed_cuts: tuple[Break, ...] = ()  # splits that did not compile, and lost their cuts
 
 
-@dataclass(frozen=True)
+@dataclass
 class Compile:
     """One time that Dynamo compiled a function of the model."""
 

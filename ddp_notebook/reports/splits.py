@@ -29,7 +29,7 @@ class Splits(ChartReport):
         self._first = self._variants[0]
 
     def to_dict(self) -> dict[str, Any]:
-        """`name`, `graphs`, `buckets`, `ignored`, `compiles` and `findings`: `r.to_dict()["buckets"]`."""
+        """The graphs, buckets, compiles and findings, as plain data: `r.to_dict()["buckets"]`."""
         model = self._first.model
         code = iter(flows.code_numbers(model))
         graphs = [

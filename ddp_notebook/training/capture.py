@@ -1,4 +1,4 @@
-"""Hooks Dynamo for DDP models: it records each compile, and hands `wrap`'s graphs to our splitter."""
+"""Hooks Dynamo for DDP models: records each compile, and hands `wrap`'s graphs to our splitter."""
 
 import functools
 import itertools
@@ -63,9 +63,10 @@ class Findings:
     last_unsupported: Break | None = None
     refused_bfloat16: bool = False  # for some of its graphs
     opaque: bool = False  # some graph runs code whose changes no guard would notice
-    compiles: dict[tuple[int, int], Compile] = field(default_factory=dict)  # by Dynamo's ids
+    compiles: list[Compile] = field(default_factory=list)
     skipped: dict[str, Break] = field(default_factory=dict)  # what left a function uncompiled
     limit: Break | None = None  # the guard that failed when the recompile limit was reached
+    limited: types.CodeType | None = None  # the function that reached it
     floats: dict[str, float] = field(default_factory=dict)  # each float's first value
 
 
@@ -88,7 +89,7 @@ class Capture:
         self.found, self.compiled = found, next(_compiles)
 
     def check_reached(self, parameters: list[torch.Tensor]) -> None:
-        """A split's backward has no gradient for these. Note those that get none elsewhere either."""
+        """A split's backward has no gradient for these. Note those that get none anywhere."""
         ddp = self.ddp()
         if ddp is None or ddp.find_unused_parameters or ddp.static_graph:
             return  # DDP then leaves them with None
@@ -110,8 +111,8 @@ class Capture:
 
 
 Active = Callable[[], Capture | None]  # finds the capture of the model whose forward is running
-# Where each compile is recorded, by Dynamo's ids. Its backward is compiled outside any forward.
-_logs: "weakref.WeakValueDictionary[tuple[int, int], Findings]" = weakref.WeakValueDictionary()
+# Each compile by Dynamo's ids, since its backward is compiled outside any forward.
+_logged: "weakref.WeakValueDictionary[tuple[int, int], Compile]" = weakref.WeakValueDictionary()
 
 
 def is_ours(ddp: object) -> bool:
@@ -149,9 +150,8 @@ def _note_limit(active: Active, reason: str) -> None:
 
 
 def _note_backward(frame: int, number: int, seconds: float) -> None:
-    if found := _logs.get((frame, number)):
-        entry = found.compiles[frame, number]
-        found.compiles[frame, number] = replace(entry, seconds=entry.seconds + seconds)
+    if entry := _logged.get((frame, number)):
+        entry.seconds += seconds
 
 
 def _frame(active: Active, compile_frame: Callable[[], Any], code: types.CodeType) -> Any:
@@ -159,14 +159,18 @@ def _frame(active: Active, compile_frame: Callable[[], Any], code: types.CodeTyp
     if (capture := active()) is None:
         return compile_frame()
     found, began = capture.found, time.perf_counter()
-    known, unsupported = set(found.compiles), found.last_unsupported
+    known, unsupported, limit = len(found.compiles), found.last_unsupported, found.limit
     result = None
     try:
         with aot_autograd.constants_for_one_frame() if _is_planned(capture) else nullcontext():
             result = compile_frame()
     finally:
-        for key in found.compiles.keys() - known:
-            found.compiles[key] = replace(found.compiles[key], seconds=time.perf_counter() - began)
+        for entry in found.compiles[known:]:
+            entry.seconds = time.perf_counter() - began
+        if found.limit is not limit:
+            found.limited = code
+        elif code is found.limited:  # torch.compiler.reset() has let it compile again
+            found.limit = None
         cause = found.last_unsupported
         if cause and cause is not unsupported and not dynamo.has_code(result):
             found.skipped.setdefault(cause.source, cause)
@@ -277,8 +281,8 @@ def _recorded(
 def _log(capture: Capture, graph: Graph, guard_line: str) -> None:
     line = guard_line or next((node.source for node in graph.nodes if node.source), "")
     reason = graph.recompile_reason or ("no reason was recorded" if graph.compile else "first call")
-    key = graph.frame, graph.compile
-    capture.found.compiles[key], _logs[key] = Compile(capture.step, line, reason, 0), capture.found
+    entry = _logged[graph.frame, graph.compile] = Compile(capture.step, line, reason, 0)
+    capture.found.compiles.append(entry)
     capture.compiled = next(_compiles)
 
 

@@ -67,7 +67,7 @@ def record(
         cap_list=torch_ddp.takes_cap_list(),
         refused_bfloat16=found.refused_bfloat16
         or (not graphs and type(inner) in capture.refused_bfloat16),
-        compiles=tuple(found.compiles.values()),
+        compiles=tuple(found.compiles),
         skipped=tuple(found.skipped.values()),
         limit=found.limit,
         unreached=tuple(name for key, name in names.items() if key in watched.capture.unreached),

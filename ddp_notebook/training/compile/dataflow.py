@@ -120,7 +120,7 @@ class Dataflow:
             yield from self._settings(calls)
 
     def _settings(self, calls: list[fx.Node]) -> Iterator[_Obstacle]:
-        """Dynamo ends each `with` by setting what it found, so the last call sets the outer value."""
+        """Dynamo ends each `with` by setting what it found, so the last call has the outer one."""
         outer, is_grad = calls[-1], fx_effects.sets_grad_mode(calls[0])
         if is_grad and outer.args[0] != torch.is_grad_enabled():
             yield _Obstacle(self.position[calls[0]], len(self.operations), "grad mode is changed")
@@ -159,8 +159,8 @@ class Dataflow:
     def _odd_views(self) -> Iterator[_Obstacle]:
         """Views whose gradient does not simply flow to their base, which must not leave its split.
 
-        They come from `no_grad` or from a custom backward. AOTAutograd makes an output that is a view
-        again from its base, as an ordinary one.
+        They come from `no_grad` or from a custom backward. AOTAutograd would make such an output
+        again from its base, as an ordinary view.
         """
         untracked = {
             position

@@ -1,4 +1,4 @@
-"""Compiles one of a DDP model's graphs, by our plan or by stock DDPOptimizer's, and describes it."""
+"""Compiles one of a DDP model's graphs, by our plan or stock DDPOptimizer's, and describes it."""
 
 import itertools
 from collections.abc import Callable, Collection, Hashable, Sequence

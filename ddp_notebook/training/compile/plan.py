@@ -51,7 +51,7 @@ class Planner:
         self._repeats = find_repeats(nodes, tokens)
 
     def plan(self, caps: Sequence[int]) -> list[Span]:
-        """The splits in the order they run. `caps` begin with the last split's, and the last repeats."""
+        """The splits in the order they run. `caps` go from the end, and the last repeats."""
         rules: dict[int, str] = {}
         for repeat in self._repeats if self._total >= caps[0] else ():
             rules |= self._rules(repeat, caps[-1])

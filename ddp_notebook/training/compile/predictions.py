@@ -1,4 +1,4 @@
-"""What the explorer's slider shows: the plan that `wrap` would follow at each of many caps. Pure."""
+"""What the explorer's slider shows: the plan that `wrap` would follow at other caps. Pure."""
 
 from collections.abc import Sequence
 

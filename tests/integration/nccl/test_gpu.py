@@ -60,6 +60,24 @@ def test_inductor_training_and_its_splits(one):
     assert (len(splits["graphs"][0]["splits"]), len(splits["buckets"])) == (3, 3)
 
 
+def test_shared_splits_under_cuda_graphs(one, real):
+    one.ddp("""
+        import copy
+        blocks = (nn.TransformerEncoderLayer(64, 2, 64, 0, batch_first=True) for _ in range(4))
+        eager = nn.Sequential(*blocks).to(device)
+        options = {'mode': 'reduce-overhead'}
+        graphed = dn.wrap(copy.deepcopy(eager), compile=options, bucket_cap_mb=0.1)
+        for _ in range(5):  # it warms up, records and replays
+            tokens = torch.randn(2, 8, 64, device=device)
+            for each in (eager, graphed):
+                each.zero_grad(); each(tokens).sin().sum().backward()
+            gradients = ([p.grad for p in each.parameters()] for each in (graphed, eager))
+            torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-3)
+    """, seconds=300)  # fmt: skip
+    splits = one.value("_dn.current().splits('graphed').to_dict()")["graphs"][0]["splits"]
+    assert len({each["code"] for each in splits}) < len(splits)
+
+
 def test_the_recorder_sees_collectives(one):
     one.ddp("dist.all_reduce(x)")
     kinds = one.value("[op.kind for op in _dn.current()._session.runner._idle[0].operations]")

@@ -70,6 +70,7 @@ def test_in_jupyterlab(notebook):
 
         view.locator(".ddpx-split").nth(1).click()
         expect(facts).to_contain_text("Takes across the cut")
+        expect(facts).to_contain_text(re.compile(r"Filled from the end; blocks\S+ took it to"))
         view.get_by_role("treeitem").filter(has_text="linear").first.click()
         expect(facts).to_contain_text("return x + self.down(")
         expect(facts).to_contain_text("float32[8, ")
@@ -136,6 +137,36 @@ def test_in_jupyterlab(notebook):
         offline.locator(".ddpx-split").nth(2).click()
         expect(offline.locator(".ddpx-facts")).to_contain_text("Split 2")
         assert problems == []
+
+
+SHARED = """%%ddp
+class Long(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(256, 256), nn.Linear(256, 10)
+        self.layers = nn.Sequential(*(Block() for _ in range(24)))
+    def forward(self, x):
+        return self.head(self.layers(self.embed(x)))
+model = dn.wrap(Long(), compile={'backend': 'aot_eager'}, bucket_cap_mb=8)
+steps(model); steps(model, rows=5)"""
+
+
+def test_shared_code_and_the_list_of_compiles(notebook):
+    cells = ["%load_ext ddp_notebook\n%ddp start -n 2 --device cpu", DEFINE, SHARED, "%ddp splits"]
+    with notebook("shared", cells) as nb:
+        view = [nb.run(index) for index in range(4)][-1].locator(".ddpx")
+        view.locator(".ddpx-split[data-number='3']").click()
+        expect(view.locator(".ddpx-split[data-number='3']")).to_contain_text("code of split 1")
+        expect(view.locator(".ddpx-facts")).to_contain_text("Splits 1-6 were compiled once")
+        expect(view.locator(".ddpx-facts")).to_contain_text("The model repeats a block")
+        view.get_by_role("button", name="Code", exact=True).click()
+        expect(view.locator("pre")).to_contain_text("def forward")
+        view.get_by_role("button", name="Compiles").click()
+        expect(view.locator("table tr")).to_have_count(3)
+        expect(view.locator("table")).to_contain_text("size mismatch")
+        view.get_by_role("slider").press("ArrowRight")
+        expect(view.locator(".ddpx-preview")).to_contain_text("8 splits at 12 MiB, in 3 buckets")
+        nb.photograph("explorer-shared", view)
 
 
 def large(operations):
@@ -239,9 +270,7 @@ def test_many_splits_in_a_narrow_page(notebook):
         deep.get_by_role("searchbox").press("Enter")
         expect(deep.locator(".ddpx-facts")).to_contain_text("x = block(x)")
         deep.locator(".ddpx-split[data-number='7']").click()
-        expect(deep.locator(".ddpx-facts")).to_contain_text(
-            "Filled from the end; h.7.0.weight took it to 16 KiB, past the 15.36 KiB cap."
-        )
+        expect(deep.locator(".ddpx-facts")).to_contain_text("The model repeats a block")
         for output, label, times in ((deep, "h.7", 3), (wide, "h.62", 7), (profile, "h.", 5)):
             if output is wide:
                 wide.locator(".ddpx-split[data-number='250']").press("Enter")
