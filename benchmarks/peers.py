@@ -66,16 +66,17 @@ dist.destroy_process_group()
 # Adds up the time that the capture takes, apart from the backend that it calls.
 TIMED_CAPTURE = """
 from ddp_notebook.training import capture
-captured, spent = capture._captured, [0.0]
-def timed(compile_graph, *args):
-    def backend():
-        spent[0] += time.perf_counter()
-        try: return compile_graph()
-        finally: spent[0] -= time.perf_counter()
-    spent[0] -= time.perf_counter()
-    try: return captured(backend, *args)
-    finally: spent[0] += time.perf_counter()
-capture._captured = timed
+from ddp_notebook.training.compile import splitter
+spent = [0.0]
+def timed(function, sign):
+    def call(*args):
+        spent[0] -= sign * time.perf_counter()
+        try: return function(*args)
+        finally: spent[0] += sign * time.perf_counter()
+    return call
+split, compile_graph = capture._through_ddp_optimizer, splitter.compile_graph
+capture._through_ddp_optimizer = timed(split, 1)
+splitter.compile_graph = lambda *args: compile_graph(*args[:-1], timed(args[-1], -1))
 """
 
 LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -200,7 +201,9 @@ def capture() -> None:
                 "prepare(Transformer, True); share = spent[0] / (time.perf_counter() - began)"
             )
             shares.append(kernel.value("dn.current().pull('share')"))
-        print(f"Capturing splits: at most {max(shares):.2%} of the compile time (3 rounds)")
+        print(
+            f"Recording splits: at most {max(shares):.2%} of the compile time (3 rounds)"
+        )
 
 
 def idle() -> None:

@@ -25,6 +25,17 @@ def _module(name: str) -> Any:
     return import_module(f"torch._dynamo.{name}")
 
 
+def on_torch_compile(callback: Callable[[], None]) -> None:
+    """Have each call of `torch.compile` call this. It does not import Dynamo."""
+
+    def make(original: Any, *args: Any, **kwargs: Any) -> None:
+        callback()
+        original(*args, **kwargs)
+
+    for name in ("_TorchCompileWrapper", "_TorchCompileInductorWrapper"):
+        around(getattr(torch, name, None), "__init__")(make)
+
+
 def around_compile(wrapper: Callable[..., Any]) -> None:
     """Have Dynamo call `wrapper(compile, graph_module, example_inputs, ending)` for each graph.
 

@@ -91,7 +91,7 @@ def break_at(reason: str, stack: Iterable[Any]) -> Break | None:
 def guard_of(reason: str) -> tuple[str, str]:
     """From Dynamo's reason for a recompile: what has changed, and the line that depends on it."""
     first = reason.partition("\n")[0]
-    guard = re.sub(r"^[\d/]+: |\s+#.*", "", first)
+    guard = re.sub(r"^[\d/]+: |\s+#.*|\s+$", "", first)
     guard = re.sub(r"^([^ ]+) == (.+)", r"\1 changed from \2", guard)
     guard = re.sub(r"(?<![\w.])model\.", "self.", guard)  # `wrap` calls the module by that name
     place = _GUARD_PLACE.search(first)

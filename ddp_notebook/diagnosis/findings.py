@@ -59,14 +59,11 @@ def on_other_ranks(own: Sequence[Finding], by_rank: Mapping[int, ModelSplits]) -
 
 def _unreached(model: ModelSplits) -> Iterator[Finding]:
     if model.unreached:
-        what = f"{listed(model.unreached, 3)} got zeros for a gradient"
-        yield Finding(
-            "unused",
-            f"{what}, since the loss leaves out the output that they lead to. Weight decay and "
-            "momentum still change them. To leave them alone, "
-            f"run: {model.line.text('find_unused_parameters=True')}",
-            f"{what}, and can decay, since the loss does not use them",
-        )
+        what = f"In step {min(model.unreached.values()):,} the loss did not use "
+        what += f"{listed(model.unreached, 3)}, and DDP gave them zeros, with which they can decay"
+        keywords = "find_unused_parameters=True" + ", static_graph=False" * model.finds_unused
+        fix = f"To leave them alone in such steps, run: {model.line.text(keywords)}"
+        yield Finding("unused", f"{what}. {fix}", what)
 
 
 def _run(model: ModelSplits) -> str:
@@ -88,7 +85,8 @@ def _compilation(model: ModelSplits) -> Iterator[Finding]:
         where = f", at {model.limit.source}" if model.limit.source else ""
         what = f"{'Some of its code' if model.graphs else 'It'} reached the recompile limit and "
         what += f"now runs eagerly ({model.limit.reason}{where})"
-        fix = f"{_against_recompiles(model.limit.reason)} Then {_run(model)}"
+        fix = _against_recompiles(model.limit.reason)
+        fix += " Then wrap it again." if "size" in model.limit.reason else f" Then {_run(model)}"
         yield Finding("recompile-limit", f"{what}. {fix}", what)
     elif not model.graphs:
         why = _why_not(model)
@@ -145,11 +143,10 @@ def _left_out(model: ModelSplits) -> Iterator[Finding]:
         cause = f"the graph breaks at {_cause(model.breaks[0])}"
     if left and model.graphs:
         what = f"{len(left):,} of {count(len(names), 'parameter')} were not compiled"
-        yield Finding(
-            "partly-compiled",
-            f"{what}: {listed(left, 3)}. They ran eagerly, or not at all, since {cause}.",
-            f"{what}, since {cause}",
-        )
+        if model.finds_unused and not (model.skipped or model.limit or model.refused_bfloat16):
+            cause = f"forward did not use them, or {cause}"
+        text = f"{what}: {listed(left, 3)}. This is because {cause}. Code in no graph runs eagerly."
+        yield Finding("partly-compiled", text, f"{what}, since {cause}")
 
 
 def _cuts(model: ModelSplits) -> Iterator[Finding]:
@@ -218,11 +215,11 @@ def _tracing(model: ModelSplits) -> Iterator[Finding]:
         if each.library:
             whose = f"Code in {each.library}"
             fix = "That line is not yours, but an argument or a setting of the model may avoid it."
-        yield Finding(
-            "graph-break",
-            f"{whose} breaks the graph at {each.source} ({each.reason}). Each graph is split by "
-            f"itself. {fix} With compile={{'fullgraph': True}}, Dynamo explains it in full.",
-        )
+        text = f"{whose} breaks the graph at {each.source} ({each.reason})."
+        if model.graphs:
+            text += " Each graph is split by itself."
+        full = "With compile={'fullgraph': True}, Dynamo explains it in full."
+        yield Finding("graph-break", f"{text} {fix} {full}")
     if len(model.breaks) > _LISTED:
         yield Finding("graph-break", f"There are {len(model.breaks) - _LISTED} more graph breaks.")
 
@@ -232,12 +229,14 @@ def _tracing(model: ModelSplits) -> Iterator[Finding]:
         latest = max((g for g in graphs.values() if versions[g.frame] > 1), key=lambda g: g.compile)
         reason = latest.recompile_reason or "no reason was recorded"
         fix = _against_recompiles(reason)
-        if "size mismatch" not in reason:
-            fix = f"One recompile for evaluation is normal. {fix}"
         yield Finding("recompiled", f"Recompiled {count(again, 'time')}, last for: {reason}. {fix}")
 
 
 def _against_recompiles(reason: str) -> str:
     if "size mismatch" in reason:
         return "Keep shapes fixed (drop_last=True), or pass compile={'dynamic': True}."
+    if ".size()" in reason:
+        return "Some sizes, such as 1, need code of their own. drop_last=True avoids a short batch."
+    if any(word in reason for word in ("grad_mode", "requires_grad", "training", "dispatch key")):
+        return "Training, evaluation and inputs that need a gradient each take one compile."
     return "Keep that value fixed, or keep it in a tensor, such as a buffer."

@@ -123,7 +123,7 @@ class Executor:
         try:
             if not (self._error and self._group.on_device):  # or the device may be stuck
                 scalars.recorder.flush()
-            outcome = self._outcome(job, value, compiled=_last_compile() > compiled)
+            outcome = self._outcome(job, value, compiled=self._compiled_since(compiled))
             if self._threads.overlap_the_job and not outcome.snapshot.thread_trains:
                 # That thread has begun to train while the outcome was read.
                 outcome = self._outcome(job, value, compiled=outcome.compiled)
@@ -184,8 +184,12 @@ class Executor:
         self._tracker.errors()
         self._tracker.raise_errors()
 
+    def _compiled_since(self, moment: int) -> tuple[str | None, ...]:
+        models = [each for each in watching.live() if each.capture.compiled > moment]
+        return tuple(map(self._variables.name_of, sorted(models, key=lambda each: each.recency)))
+
     @marking_bugs()
-    def _outcome(self, job: int, value: Any, *, compiled: bool) -> Outcome[Any]:
+    def _outcome(self, job: int, value: Any, *, compiled: tuple[str | None, ...]) -> Outcome[Any]:
         self._group.remember()
         raised = self._error
         if raised and self._group.accelerator.error():

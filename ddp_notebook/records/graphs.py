@@ -1,6 +1,7 @@
 """What Dynamo, DDPOptimizer and the reducer did to one model on one rank."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,10 @@ class ModelSplits:
     compiles: tuple[Compile, ...] = ()
     skipped: tuple[Break, ...] = ()  # what made Dynamo leave a whole function uncompiled
     limit: Break | None = None  # the guard that failed when the recompile limit was reached
-    unreached: tuple[str, ...] = ()  # parameters that the loss left out, and DDP gave zeros
+    inherited: int = 0  # so many of the compiles were for an earlier wrapper, whose code it runs
+    # Parameters that the loss left out, and DDP gave zeros, with the first step in which it did.
+    unreached: Mapping[str, int] = field(default_factory=dict)
+    finds_unused: bool = False  # DDP lets a forward leave parameters out
     predictions: tuple[Prediction, ...] = ()
 
 

@@ -114,7 +114,8 @@ class Outcome(Generic[T]):
     stopped: bool = False  # the failure is one that we caused
     epochs: dict[str, Epoch] = field(default_factory=dict)
     replicas: dict[str, Replica] = field(default_factory=dict)  # those that it trained
-    compiled: bool = False  # it compiled some DDP model
+    # The DDP models that it compiled, oldest first, each by its variable's name if it has one.
+    compiled: tuple[str | None, ...] = ()
     trained: bool = False  # some DDP model ran a forward with gradients, or an optimizer stepped
     unreduced: tuple[str, ...] = ()  # parameters that a half-done backward is still waiting for
     samples: Samples = field(default_factory=Samples)

@@ -54,6 +54,9 @@ class Splits(ChartReport):
     def _repr_html_(self) -> str:
         return pages.html(self._variants, as_html(self._tables()), opened=True)
 
+    def _has_headline(self) -> bool:
+        return any(finding.headline for finding in self._first.findings)
+
     def _closed(self) -> dict[str, str]:
         """The summary line, which opens into the explorer, by MIME type."""
         html = pages.html(self._variants, as_html(self._tables()), opened=False)

@@ -27,6 +27,7 @@ from ddp_notebook._compat.patching import never_compile
 from ddp_notebook.records.graphs import Break, Compile, Graph
 from ddp_notebook.training.compile import splitter
 from ddp_notebook.training.compile.graph_compile import Description, GraphCompile
+from ddp_notebook.training.compile.unused_outputs import Listener
 
 _REMEMBERED_GRAPHS = 64
 _compiles = itertools.count(1)
@@ -82,30 +83,39 @@ class Capture:
     calls: list[GraphCall] = field(default_factory=list)  # those of the latest forward
     history: dict[Compiled, GraphCall] = field(default_factory=dict)
     found: Findings = field(default_factory=Findings)
-    unreached: set[int] = field(default_factory=set)  # the ids of parameters that a loss left out
+    inherited: int = 0  # how many of its compiles an earlier wrapper waited for
+    # By id, the parameters that a loss has left out and DDP has given zeros, with the first step.
+    unreached: dict[int, int] = field(default_factory=dict)
+    _checked: set[int] = field(default_factory=set)
 
     def share(self, found: Findings) -> None:
         """Take the findings of code that may be compiled already, and count as compiled now."""
-        self.found, self.compiled = found, next(_compiles)
+        self.found, self.compiled, self.inherited = found, next(_compiles), len(found.compiles)
 
-    def check_reached(self, parameters: list[torch.Tensor]) -> None:
-        """A split's backward has no gradient for these. Note those that get none anywhere."""
-        ddp = self.ddp()
-        if ddp is None or ddp.find_unused_parameters or ddp.static_graph:
-            return  # DDP then leaves them with None
-        for parameter in parameters:
-            if id(parameter) in self.reduced and id(parameter) not in self.unreached:
-                self._check_once(parameter)
+    def note_unreached(self, parameters: list[torch.Tensor]) -> bool:
+        """A split's backward has no gradient for these. Returns whether it may give them None.
 
-    def _check_once(self, parameter: torch.Tensor) -> None:
-        key = id(parameter)
+        Under `static_graph` it may not: DDP would silently never average them again.
+        """
+        if (ddp := self.ddp()) is None:
+            return True
+        gets_zeros = ddp.static_graph or not ddp.find_unused_parameters
+        for each in parameters if gets_zeros and ddp.require_backward_grad_sync else ():
+            if id(each) in self.reduced and id(each) not in self._checked and each.requires_grad:
+                self._check_once(each, static=ddp.static_graph)
+        return not ddp.static_graph
+
+    def _check_once(self, parameter: torch.Tensor, *, static: bool) -> None:
+        """Record the parameter if it gets no gradient from elsewhere either, as a tied one may."""
+        key, accumulated = id(parameter), parameter.grad is not None
 
         @never_compile
         def note(gradient: torch.Tensor | None) -> None:
             handle.remove()
-            if gradient is None:
-                self.unreached.add(key)
-                self.compiled = next(_compiles)
+            if not accumulated and (gradient is None or (static and not gradient.any())):
+                self.unreached[key], self.compiled = self.step, next(_compiles)
+            if static or key in self.unreached:
+                self._checked.add(key)
 
         handle = parameter.register_hook(note)
 
@@ -137,6 +147,8 @@ def install_capture(active: Active) -> None:
 
 def _note_break(active: Active, reason: str, stack: Any, broke_graph: bool) -> None:
     """Record a graph break. One in a loop, or with no operation before it, ends no graph."""
+    if "making fake tensor call" in reason:  # the model's own error, which is raised
+        return
     if (capture := active()) and (found := fx_graphs.break_at(reason, stack)):
         capture.found.last_unsupported = found  # Dynamo gets round many of these with no break
         if broke_graph:
@@ -234,10 +246,10 @@ def _through_ddp_optimizer(
     return function, done
 
 
-def _listener(active: Active) -> Callable[[list[torch.Tensor]], None]:
+def _listener(active: Active) -> Listener:
     """Who is told of the parameters that the backward of the present forward leaves out."""
     capture = active()
-    return capture.check_reached if capture else lambda _: None
+    return capture.note_unreached if capture else lambda _: True
 
 
 def _recorded(
@@ -280,7 +292,7 @@ def _recorded(
 
 def _log(capture: Capture, graph: Graph, guard_line: str) -> None:
     line = guard_line or next((node.source for node in graph.nodes if node.source), "")
-    reason = graph.recompile_reason or ("no reason was recorded" if graph.compile else "first call")
+    reason = graph.recompile_reason or "first call"
     entry = _logged[graph.frame, graph.compile] = Compile(capture.step, line, reason, 0)
     capture.found.compiles.append(entry)
     capture.compiled = next(_compiles)
@@ -289,7 +301,7 @@ def _log(capture: Capture, graph: Graph, guard_line: str) -> None:
 def _ending(capture: Capture, ending: Any) -> Break | None:
     """The break that ends a graph. Where Dynamo gives only its own label, look for the reason."""
     found = fx_graphs.break_at(*ending) if ending else None
-    if found and found.reason.isidentifier():
+    if found and found.reason.partition(" TensorVariable")[0].isidentifier():
         earlier = (capture.found.breaks.get(found.source), capture.found.last_unsupported)
         reasons = (each.reason for each in earlier if each and each.source == found.source)
         return replace(found, reason=next(reasons, "Dynamo could not trace it"))

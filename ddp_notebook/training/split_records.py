@@ -22,7 +22,7 @@ def record(
 ) -> ModelSplits:
     """The record of the forward that made these `calls`, or else of the latest."""
     ddp, found = watched.ddp, watched.capture.found
-    caps = torch_ddp.bucket_caps(ddp)
+    caps, unreached = torch_ddp.bucket_caps(ddp), watched.capture.unreached
     inner = torch_nn.uncompiled(ddp.module)
     parameters = _parameters(watched)
     names = {key: parameter.name for key, parameter in parameters.items()}
@@ -70,7 +70,9 @@ def record(
         compiles=tuple(found.compiles),
         skipped=tuple(found.skipped.values()),
         limit=found.limit,
-        unreached=tuple(name for key, name in names.items() if key in watched.capture.unreached),
+        inherited=watched.capture.inherited,
+        unreached={name: unreached[key] for key, name in names.items() if key in unreached},
+        finds_unused=ddp.static_graph or ddp.find_unused_parameters,
         predictions=predictions(graphs, list(parameters.values()), max(caps)),
     )
 

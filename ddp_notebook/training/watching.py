@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_notebook._compat import features, torch_ddp, torch_nn
+from ddp_notebook._compat import dynamo, features, torch_ddp, torch_nn
 from ddp_notebook._compat.patching import around
 from ddp_notebook.training.capture import Capture, install_capture, is_ours
 from ddp_notebook.training.wrapped_parameters import WrappedParameters
@@ -170,6 +170,7 @@ def adopt(ddp: DistributedDataParallel, portable: dict[str, Any]) -> None:
 def install() -> None:
     if features.unavailable("models"):
         return
+    dynamo.on_torch_compile(_watch_forwards)  # a failed compile must not spoil the process
     copies: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
     @torch_ddp.around_new_reducer
@@ -190,7 +191,7 @@ def install() -> None:
 
 @functools.cache
 def _watch_forwards() -> None:
-    """Hook DDP's forward. This waits for the first model, since it imports Dynamo."""
+    """Hook DDP's forward, and Dynamo. This waits until either is used, since it imports Dynamo."""
     torch_ddp.before_each_forward(_before_forward)
     if not features.unavailable("splits"):
         install_capture(active_capture)

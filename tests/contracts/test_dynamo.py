@@ -54,6 +54,16 @@ def test_a_graph_can_be_read(ddp, graphs):
     assert fx_graphs.value_text([X, 1]) == "(float32[2, 512], int)"
 
 
+def test_each_call_of_torch_compile_is_seen(restore):
+    restore(torch._TorchCompileWrapper, "__init__")
+    restore(torch._TorchCompileInductorWrapper, "__init__")
+    calls = []
+    dynamo.on_torch_compile(lambda: calls.append(None))
+    torch.compile(print)
+    nn.ReLU().compile(backend="eager")
+    assert len(calls) == 2
+
+
 def test_each_frame_is_seen_up_to_the_recompile_limit(restore):
     restore(convert_frame, "_compile", "exceeds_recompile_limit")
     compiled, limits = [], []

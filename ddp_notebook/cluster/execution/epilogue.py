@@ -31,12 +31,25 @@ def add_reports(rpc: RpcClient, run: AnyRun) -> Profile | None:
         return profile
     run.warnings += [_NO_STEPS] * (profiled and not measured)
     model = measured.model if measured and not measured.sharded else None
+    earlier = (name for outcome in run.outcomes.values() for name in outcome.compiled[:-1] if name)
+    for name in dict.fromkeys(earlier):  # such as a GAN's generator
+        if name != model:
+            run.reports += _closing_line(rpc, name, only_with_news=True)
     if model or any(outcome.compiled for outcome in run.outcomes.values()):
-        with contextlib.suppress(ArgumentError, ClusterError):  # the cell itself has succeeded
-            calls = rpc.call_main(rpc.ranks, requests.splits(model, unnamed_too=True))
-            # A replacement rank, or one outside the model's group, does not have it.
-            run.reports.append(Splits(calls.results_within(None) or calls.results())._closed())  # noqa: SLF001
+        run.reports += _closing_line(rpc, model, only_with_news=False)
     return profile
+
+
+def _closing_line(
+    rpc: RpcClient, name: str | None, *, only_with_news: bool
+) -> list[dict[str, str]]:
+    with contextlib.suppress(ArgumentError, ClusterError):  # the cell itself has succeeded
+        calls = rpc.call_main(rpc.ranks, requests.splits(name, unnamed_too=True))
+        # A replacement rank, or one outside the model's group, does not have it.
+        report = Splits(calls.results_within(None) or calls.results())
+        if report._has_headline() or not only_with_news:  # noqa: SLF001
+            return [report._closed()]  # noqa: SLF001
+    return []
 
 
 def _nonfinite_warning(rpc: RpcClient, run: AnyRun) -> list[str]:

@@ -16,7 +16,8 @@ from ddp_notebook._compat.fx_values import value_of
 from ddp_notebook._compat.patching import never_compile
 
 Gradients = tuple[torch.Tensor | None, ...]
-Listener = Callable[[list[torch.Tensor]], None]  # is told of the parameters that are given None
+# It is told of the parameters that have no gradient, and says whether None may be given.
+Listener = Callable[[list[torch.Tensor]], bool]
 
 
 class UnusedOutputs:
@@ -66,7 +67,8 @@ class UnusedOutputs:
         for number, gradient in enumerate(received):
             if gradient is not None:
                 reached |= masks.get(number, -1)  # an output that we do not know may reach all
-        listener([p for edge, p in parameters if not reached >> edge & 1 and p.requires_grad])
+        if not listener([p for edge, p in parameters if not reached >> edge & 1]):
+            return None
         return tuple(each if reached >> edge & 1 else None for edge, each in enumerate(results))
 
 

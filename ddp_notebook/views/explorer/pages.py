@@ -89,6 +89,8 @@ def data(variant: Variant) -> dict[str, Any]:
 def compile_rows(model: ModelSplits) -> list[list[str]]:
     """The table of every compile, after its heading."""
     rows = [[f"{c.step:,}", f"{c.seconds:.1f}", c.reason, c.line or "-"] for c in model.compiles]
+    for row in rows[: model.inherited]:
+        row[0] += " of an earlier wrapper"
     return [["step", "seconds", "reason", "line"], *rows]
 
 

@@ -285,6 +285,23 @@ def test_a_failed_compile_spoils_nothing_and_its_hint_works(pair, forward):
     pair.ddp("import gc; gc.collect()\nnet.zero_grad()\nagrees(copy.deepcopy(net))")
 
 
+def test_a_failed_compile_without_ddp_spoils_nothing(kernel):
+    kernel.run("%ddp start -n 1 --device cpu")
+    failed = kernel.fail("""%%ddp
+def only_once(x, calls=[]):
+    calls.append(None)
+    assert len(calls) == 1, 'only once'
+    return x + 1
+allowed = torch.compiler.allow_in_graph(only_once)
+def function(x):
+    with torch.inference_mode():
+        return allowed(x)
+torch.compile(function, backend='aot_eager')(torch.ones(2))""")
+    assert "only once" in failed.traceback
+    kernel.fail("%%ddp\n1 / 0")  # the first error is let go
+    kernel.ddp("import gc; gc.collect()\ntorch.nn.Linear(2, 2)(torch.ones(2)).sum().backward()")
+
+
 def test_layers_that_run_eagerly_are_counted_with_the_cause(pair):
     cell = pair.ddp("""
 def noting(layer, x):
@@ -347,6 +364,42 @@ def test_a_head_that_the_loss_leaves_out_gets_none(pair, cap):
 
 def test_a_head_that_ddp_gives_zeros_is_named_and_the_advice_works(pair):
     assert "unused" not in pair.ddp(f"{HEADS}\nmodel = wrap(Model(heads))\ntrain([0, 1])").text
-    assert "b.weight, b.bias got zeros for a gradient" in pair.ddp("train([0])").lines[-1]
+    assert "step 4 the loss did not use b.weight, b.bias" in pair.ddp("train([0])").lines[-1]
     pair.ddp(findings(pair)["unused"].partition("run: ")[2])
     assert pair.values("train([0])") == ["b"] * 2
+
+
+def test_a_head_that_another_batch_of_the_step_used_is_not_named(pair):
+    pair.ddp(f"""{HEADS}
+model = wrap(Model(heads))
+for _ in range(2):
+    model.zero_grad()
+    with model.no_sync():
+        model(torch.randn(8, 64))[0].sum().backward()
+    model(torch.randn(8, 64))[1].sum().backward()""")
+    assert "unused" not in findings(pair)
+
+
+@pytest.mark.parametrize("cap", [0.01, 1])
+def test_under_static_graph_a_head_that_joins_the_loss_later_is_averaged(pair, cap):
+    wrap = f"dn.wrap(Model(heads), compile=QUICK, bucket_cap_mb={cap}, static_graph=True)"
+    pair.ddp(f"{HEADS}\nmodel = {wrap}\ntorch.manual_seed(rank)\ntrain([0]); train([0, 1])")
+    first, second = pair.values("model.module.b.weight.grad.sum().item()")
+    assert first == second != 0
+    pair.ddp(findings(pair)["unused"].partition("run: ")[2])
+    assert pair.values("train([0])") == ["b"] * 2
+
+
+def test_each_model_of_a_cell_says_what_was_not_compiled(pair):
+    cell = pair.ddp("""
+def chatty(self, x):
+    for layer in self.children():
+        print(end='')
+        x = layer(x)
+    return x
+generator, model = wrap(Model(chatty)), wrap(Model(scaled))
+for _ in range(2):
+    model(generator(torch.randn(8, 64))).sum().backward()""")
+    assert cell.lines[-2].startswith("generator: not compiled")
+    assert "print(end='')" in cell.lines[-2]
+    assert cell.lines[-1].startswith("model: 4 splits")
