@@ -201,9 +201,7 @@ def capture() -> None:
                 "prepare(Transformer, True); share = spent[0] / (time.perf_counter() - began)"
             )
             shares.append(kernel.value("dn.current().pull('share')"))
-        print(
-            f"Recording splits: at most {max(shares):.2%} of the compile time (3 rounds)"
-        )
+        print(f"Recording splits: at most {max(shares):.2%} of the compile time (3 rounds)")
 
 
 def idle() -> None:

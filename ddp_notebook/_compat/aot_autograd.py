@@ -5,12 +5,15 @@ Most of them work only while Dynamo is calling a backend.
 
 import contextlib
 import copy
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
+
+from ddp_notebook._compat.patching import around, attributes_kept
 
 
 def next_node_number() -> int:
@@ -74,14 +77,49 @@ def compiling_a_split() -> Iterator[None]:
         yield
 
 
-def configured(*, cache: bool, donate: bool) -> Any:
+@contextlib.contextmanager
+def configured(*, cache: bool, donate: bool) -> Iterator[None]:
     """A context in which AOTAutograd's cache on disk, or its donated buffers, are off if not true.
 
     The cache's key has only the name of a custom operator, whose backward may have been changed.
     """
-    off = [] if cache else ["enable_autograd_cache", "enable_remote_autograd_cache"]
-    off += [] if donate else ["donated_buffer"]
-    return import_module("torch._functorch.config").patch(dict.fromkeys(off, False))
+    off = () if cache else ("enable_autograd_cache", "enable_remote_autograd_cache")
+    stage: Any = import_module("torch._functorch._aot_autograd.graph_compile")
+    with (
+        import_module("torch._functorch.config").patch(dict.fromkeys(off, False)),
+        attributes_kept(stage, "collect_bw_donated_buffer_idxs"),
+        _cached_by_donation(donate),
+    ):
+        if not donate:  # torch's own switch must stay off while the code runs, too
+            stage.collect_bw_donated_buffer_idxs = lambda *_: []
+        yield
+
+
+def _cached_by_donation(donates: bool) -> Any:
+    """A context in which code that must not overwrite saved tensors has cache keys of its own.
+
+    Inductor's key is the same with and without donated buffers. A backward under retain_graph
+    would be given code that overwrites them, and its second run would be silently wrong.
+    """
+    config: Any = torch.compiler.config
+    return config.patch(cache_key_tag=config.cache_key_tag + ("" if donates else " keeps saved"))
+
+
+def around_backward_compile(done: Callable[[float], None]) -> None:
+    """Report the seconds of each backward that is compiled as it first runs, and cache it safely."""
+
+    @around(import_module("torch._dynamo.callback").CompilationCallbackHandler, "install_callbacks")
+    @contextlib.contextmanager
+    def compiling(original: Any, handler: Any, trigger: Any, *args: Any) -> Iterator[None]:
+        with original(handler, trigger, *args):
+            if trigger.name != "LAZY_BACKWARD":
+                yield
+                return
+            metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+            began = time.perf_counter()
+            with _cached_by_donation(bool(getattr(metadata, "bw_donated_idxs", None))):
+                yield
+            done(time.perf_counter() - began)
 
 
 def signals() -> tuple[type[Exception], ...]:

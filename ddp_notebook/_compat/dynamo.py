@@ -8,10 +8,9 @@ import functools
 import inspect
 import logging
 import sys
-import time
 import traceback
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -85,19 +84,6 @@ def on_recompile_limit(callback: Callable[[str], None]) -> None:
         if exceeded:
             callback(present_compile()[2])
         return exceeded, limit
-
-
-def on_backward_compiled(callback: Callable[[int, int, float], None]) -> None:
-    """Report a backward that is compiled as it first runs: `present_compile`'s ids, and seconds."""
-
-    @around(_module("callback").CompilationCallbackHandler, "install_callbacks")
-    @contextlib.contextmanager
-    def timed(original: Any, handler: Any, trigger: Any, *args: Any) -> Iterator[None]:
-        began = time.perf_counter()
-        with original(handler, trigger, *args):
-            yield
-        if trigger.name == "LAZY_BACKWARD":
-            callback(*present_compile()[:2], time.perf_counter() - began)
 
 
 def without_ddp_optimizer() -> Any:

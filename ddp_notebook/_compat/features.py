@@ -38,6 +38,7 @@ _PLANS = (
     *_CAPTURE,
     "torch._dynamo.symbolic_convert:TensorifyState.force_specializations",
     "torch._dynamo.utils:to_fake_tensor",
+    "torch._functorch._aot_autograd.graph_compile:collect_bw_donated_buffer_idxs",
     "torch.autograd:_get_sequence_nr",
 )
 

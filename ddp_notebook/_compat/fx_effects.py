@@ -77,6 +77,11 @@ def needs_the_original(node: fx.Node) -> bool:
     return name_of(node) in _NEED_THE_ORIGINAL or changes_metadata(node)
 
 
+def changes_history(node: fx.Node) -> bool:
+    """Whether it changes if a tensor needs a gradient. Example values show only the end state."""
+    return name_of(node) in ("detach_", "requires_grad_")
+
+
 def runs_backward(node: fx.Node) -> bool:
     """Whether it differentiates through the operations before it."""
     return node.target is torch.autograd.grad

@@ -38,6 +38,11 @@ def is_plain(value: Any) -> bool:
     )
 
 
+def may_carry_gradient(value: Any) -> bool:
+    """Inside torch.func a tensor may carry one, and not say so."""
+    return any(tensor.requires_grad or not is_plain(tensor) for tensor in tensors_in(value))
+
+
 def storage_of(tensor: torch.Tensor) -> int:
     """A number that tensors have in common if they share memory."""
     return int(tensor.untyped_storage()._cdata) if is_plain(tensor) else id(tensor)

@@ -142,7 +142,7 @@ def install_capture(active: Active) -> None:
     dynamo.around_compile(functools.partial(_compile, active))
     dynamo.on_unsupported(functools.partial(_note_break, active))
     dynamo.on_recompile_limit(functools.partial(_note_limit, active))
-    dynamo.on_backward_compiled(_note_backward)
+    aot_autograd.around_backward_compile(_note_backward)
 
 
 def _note_break(active: Active, reason: str, stack: Any, broke_graph: bool) -> None:
@@ -161,8 +161,8 @@ def _note_limit(active: Active, reason: str) -> None:
         capture.compiled = next(_compiles)
 
 
-def _note_backward(frame: int, number: int, seconds: float) -> None:
-    if entry := _logged.get((frame, number)):
+def _note_backward(seconds: float) -> None:
+    if entry := _logged.get(dynamo.present_compile()[:2]):
         entry.seconds += seconds
 
 

@@ -12,7 +12,7 @@ from torch._dynamo.callback import CompilationCallbackHandler
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.output_graph import OutputGraph
 
-from ddp_notebook._compat import dynamo, fx_graphs, kineto, patching
+from ddp_notebook._compat import aot_autograd, dynamo, fx_graphs, kineto, patching
 
 X = torch.ones(2, 512)
 
@@ -91,7 +91,9 @@ def test_each_frame_is_seen_up_to_the_recompile_limit(restore):
 def test_a_backward_that_is_compiled_late_is_timed(graphs, restore):
     restore(CompilationCallbackHandler, "install_callbacks")
     timed = []
-    dynamo.on_backward_compiled(lambda *report: timed.append(report))
+    aot_autograd.around_backward_compile(
+        lambda seconds: timed.append((*dynamo.present_compile()[:2], seconds))
+    )
     output = torch.compile(lambda x: x.sin(), backend="aot_eager")(X.clone().requires_grad_())
     assert timed == []
     output.sum().backward()

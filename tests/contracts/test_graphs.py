@@ -71,7 +71,7 @@ def test_writes_are_found():
     assert names(fx_effects.works_in_place, nodes) == in_place
     assert names(fx_effects.written_by, nodes) == [*in_place[:4], "neg", "double", "unsqueeze_"]
     assert {fx_effects.first_argument(n).name for n in nodes if n.target == "add_"} == {"y"}
-    assert not any(map(fx_effects.runs_backward, nodes))
+    assert not any(fx_effects.runs_backward(n) or fx_effects.changes_history(n) for n in nodes)
     assert names(fx_effects.changes_metadata, nodes) == ["unsqueeze_"]
     assert names(fx_effects.needs_the_original, nodes) == ["unsqueeze_", "as_strided"]
 
@@ -108,6 +108,8 @@ def test_example_values_show_what_shares_memory():
     nodes = nodes_of(lambda x: (x.t(), x[:1], x + 1, x.chunk(2)), torch.ones(2, 3))
     x, turned, part, other, chunks = map(fx_values.value_of, nodes[:5])
     assert all(map(fx_values.is_plain, (x, *fx_values.tensors_in(chunks))))
+    assert not fx_values.may_carry_gradient(chunks)
+    assert torch.vmap(lambda y: y * fx_values.may_carry_gradient(y))(torch.ones(1)) == 1
     assert not fx_values.is_plain(torch.ones(1).to_sparse())
     assert list(map(fx_values.fills_storage, (turned, part))) == [True, False]
     assert fx_values.storage_of(x) == fx_values.storage_of(part) != fx_values.storage_of(other)
@@ -156,9 +158,11 @@ def test_a_part_of_a_graph_compiles_in_a_context_of_its_own():
 
 @pytest.mark.parametrize(("cache", "donate"), [(True, False), (False, True)])
 def test_the_cache_and_donated_buffers_can_be_turned_off(cache, donate):
-    config = torch._functorch.config
+    function = torch.compile(lambda x: (x @ x) @ x, backend="aot_eager")
     with aot_autograd.configured(cache=cache, donate=donate):
-        assert (config.enable_autograd_cache, config.donated_buffer) == (cache, donate)
+        assert torch._functorch.config.enable_autograd_cache is cache
+        output = function(torch.ones(2, 2, requires_grad=True))
+    assert (output.grad_fn._forward_cls.metadata.bw_donated_idxs != []) is donate
 
 
 def test_floats_can_be_made_constants():

@@ -5,6 +5,7 @@ inputs, and enters the contexts that were open at its cut. A split that writes t
 earlier split writes to a copy, which it hands on, so that tensor must have no view in use.
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -72,6 +73,24 @@ class Dataflow:
         if isinstance(value, fx_values.SCALARS):
             return self._is_known(value)
         return node.op == "get_attr"
+
+    def gets_no_gradient(self, node: fx.Node) -> bool:
+        """Whether autograd tracks this tensor, although no gradient can come back to it."""
+        return value_of(node).requires_grad and not _storages(node) & self._differentiated
+
+    @functools.cached_property
+    def _differentiated(self) -> set[int]:
+        """The storages that a gradient may reach, from the outputs or from a changed input."""
+        found = {
+            s for node in (*self.inputs, *self.output.all_input_nodes) for s in _storages(node)
+        }
+        unknown = any(map(fx_effects.changes_history, self.operations))
+        for node in reversed(self.operations):
+            carries = fx_values.may_carry_gradient(value_of(node)) and _storages(node) & found
+            opaque = fx_effects.is_opaque(node) or fx_effects.runs_backward(node)
+            if unknown or opaque or carries or self.written.get(node, set()) & found:
+                found.update(*map(_storages, node.all_input_nodes))
+        return found
 
     def _is_known(self, value: Any) -> bool:
         return all(symbol in self.symbols for symbol in fx_values.symbols_in(value))

@@ -133,8 +133,9 @@ def bucket_sizes(
     buckets = [0]
     for size in filter(None, reversed(finished)):
         cap = caps[min(len(buckets), len(caps)) - 1]
-        # Under half a cap is what a graph break or a tied weight has left over.
-        if buckets[-1] >= cap / 2 and buckets[-1] + size > cap:
+        # It ends at the cut nearest to its cap. Under half a cap is only what a graph break or
+        # a tied weight has left over.
+        if buckets[-1] >= cap / 2 and buckets[-1] + size / 2 > cap:
             buckets.append(0)
         buckets[-1] += size
     return buckets

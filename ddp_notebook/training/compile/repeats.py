@@ -80,11 +80,11 @@ def _aligned(
 ) -> Repeat | None:
     """The blocks of a periodic stretch. They begin where the fewest values cross a cut."""
 
-    def cost(repeat: Repeat) -> tuple[int, int, int]:
+    def cost(repeat: Repeat) -> tuple[int, ...]:
         second = repeat.start + length
         before, after = (nodes[position].module.split(".") for position in (second - 1, second))
         depth = sum(a == b for a, b in zip(before, after, strict=False))  # of the modules it is in
-        return crossing[second], -repeat.times, depth
+        return crossing[second], -repeat.times, repeat.stop < len(nodes), depth
 
     choices = []
     for first in stretch[: max(0, len(stretch) - 2 * length + 1)][:length]:

@@ -62,7 +62,7 @@ class _Extraction:
 
         made = (node for node in own if flow.origin(node) is node and self._is_handed_on(node))
         outputs = [node for node in (*changed, *made) if flow.last_use(node) >= stop]
-        self._graph.output(tuple(self._copies[node] for node in outputs))
+        self._graph.output(tuple(map(self._handed_on, outputs)))
         for node in reversed(own):  # numbers that only later splits use
             copy = self._copies[node]
             if flow.is_computed_again(node) and not copy.users:
@@ -73,6 +73,13 @@ class _Extraction:
         if self._flow.output in node.users:
             return True
         return isinstance(value_of(node), torch.Tensor) and node.op != "get_attr"
+
+    def _handed_on(self, node: fx.Node) -> Any:
+        """Detach what no gradient comes back to. Uncut, its backward would never be traced."""
+        copy = self._copies[node]
+        if fx_values.is_plain(value_of(node)) and self._flow.gets_no_gradient(node):
+            return self._graph.call_method("detach", (copy,))
+        return copy
 
     def _copy(self, node: fx.Node) -> fx.Node:
         copy = self._copies[node] = self._graph.node_copy(node, self._local)

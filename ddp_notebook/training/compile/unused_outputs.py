@@ -74,15 +74,14 @@ class UnusedOutputs:
 
 def _masks(graph: fx.Graph, inputs: dict[fx.Node, int]) -> list[int]:
     """For each output, the inputs that its gradient may flow to."""
-    if any(fx_effects.name_of(node) in ("detach_", "requires_grad_") for node in graph.nodes):
-        return []  # the example values do not show what needed a gradient before that
+    if any(map(fx_effects.changes_history, graph.nodes)):
+        return []
     masks = dict(inputs)
     written: dict[int, int] = {}  # by storage: what has been put into it in place
 
     def mask_of(node: Any) -> int:
         tensors = fx_values.tensors_in(value_of(node)) if isinstance(node, fx.Node) else []
-        # Inside torch.func a tensor may carry a gradient, and not say so.
-        if not any(tensor.requires_grad or not fx_values.is_plain(tensor) for tensor in tensors):
+        if not fx_values.may_carry_gradient(tensors):
             return 0
         mask = masks[node]
         for tensor in tensors:

@@ -130,9 +130,10 @@ function row(tag, cells) {
   );
 }
 
-export function compileTable([heading, ...compiles]) {
+export function compileTable([, ...compiles]) {
+  const heading = ["step", "seconds", "reason and line"];
   const rows = compiles.map(([step, seconds, reason, line]) =>
-    row("td", [step, seconds, reason, element("code", {}, line)]),
+    row("td", [step, seconds, [reason, element("div", {}, element("code", {}, line))]]),
   );
   return element("div", { class: "ddpx-pane" }, element("table", {}, row("th", heading), rows));
 }
