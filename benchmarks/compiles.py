@@ -1,4 +1,4 @@
-"""The wait for a new model's first step: python compiles.py [Llama] [ViT] [ResNet] [depth]
+"""The wait for a new model's first step: python compiles.py [Llama] [ViT] [ResNet]
 
 `wrap` beside `torch.compile(DDP(...))` and Accelerate's `compile_regions`, with Inductor: with an
 empty cache on disk, for another instance in the same ranks, and after a restart.
@@ -73,15 +73,11 @@ def table(title: str, contenders: dict[str, tuple[str, str]], base: str) -> None
 
 def beside_peers(kind: str) -> None:
     contenders = {way: (f"{kind}()", wrapping) for way, wrapping in WAYS.items()}
+    if kind != "ResNet":
+        contenders["wrap, 48 layers"] = f"{kind}(48)", WAYS["wrap"]
     table(kind, contenders, "torch.compile(DDP(...))")
-
-
-def depth() -> None:
-    for kind in ("Llama", "ViT"):
-        contenders = {f"{n} layers": (f"{kind}({n})", WAYS["wrap"]) for n in (24, 48)}
-        table(kind, contenders, "24 layers")
 
 
 if __name__ == "__main__":
     kinds = ("Llama", "ViT", "ResNet")
-    choose({kind: functools.partial(beside_peers, kind) for kind in kinds} | {"depth": depth})
+    choose({kind: functools.partial(beside_peers, kind) for kind in kinds})

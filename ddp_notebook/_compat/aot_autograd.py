@@ -106,7 +106,7 @@ def _cached_by_donation(donates: bool) -> Any:
 
 
 def around_backward_compile(done: Callable[[float], None]) -> None:
-    """Report the seconds of each backward that is compiled as it first runs, and cache it safely."""
+    """Report the seconds of each backward that is compiled as it first runs. Cache it safely."""
 
     @around(import_module("torch._dynamo.callback").CompilationCallbackHandler, "install_callbacks")
     @contextlib.contextmanager
