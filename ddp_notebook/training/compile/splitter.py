@@ -12,7 +12,7 @@ from ddp_notebook._compat.fx_values import value_of
 from ddp_notebook.training.compile import plan, subgraphs
 from ddp_notebook.training.compile.dataflow import Dataflow
 from ddp_notebook.training.compile.plan import Span
-from ddp_notebook.training.compile.runner import CompiledSplit, Runner
+from ddp_notebook.training.compile.split_calls import CompiledSplit, Runner
 from ddp_notebook.training.compile.subgraphs import Subgraph
 from ddp_notebook.training.compile.unused_outputs import Listener, UnusedOutputs
 
