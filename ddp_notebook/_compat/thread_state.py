@@ -53,7 +53,8 @@ def _saved_state() -> Callable[[], None]:
     nesting = torch.autocast_decrement_nesting()
 
     def restore() -> None:
-        _C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(transforms)
+        while _C._functorch.get_dynamic_layer_stack_depth() > transforms:
+            _C._functorch.pop_dynamic_layer_stack()
         torch.set_grad_enabled(grad)
         attention._sdpa_kernel(backends)
         torch.set_autocast_cache_enabled(caches)

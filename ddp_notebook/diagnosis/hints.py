@@ -22,7 +22,8 @@ _BY_MESSAGE = {
         "Stock DDPOptimizer cannot take a bucket_cap_mb under 1. Use 1 or more, or "
         "ddp_notebook.wrap(model, bucket_cap_mb=...), which takes any."
     ),
-    r"'(float|int|bool)' object has no attribute 'meta'|output spec mismatch|_InferenceMode": (
+    r"'(float|int|bool)' object has no attribute 'meta'|_InferenceMode"
+    r"|output spec mismatch|TreeSpec[\s\S]*%submod_": (
         "Stock DDPOptimizer has cut the graph where a float, a size or inference_mode crosses the "
         "cut, and cannot compile that. Use ddp_notebook.wrap(model), which cuts only where it may."
     ),

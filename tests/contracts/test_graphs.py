@@ -150,7 +150,8 @@ def test_a_part_of_a_graph_compiles_in_a_context_of_its_own():
     x, y = torch.ones(2, 3), torch.ones(2, 3, requires_grad=True)
     compiled = within_backend(inspect, lambda x, y: ((z := x * y)[0], z[1], y.t()), x, y)
     before = aot_autograd.next_node_number()
-    first, second, view = (aot_autograd.edge_of(each, before) for each in compiled(x, y))
+    outputs = compiled(x, y)
+    first, second, view = (aot_autograd.edge_of(each, before) for each in outputs)
     assert first == second
     assert (len(first[0].next_functions), view) == (2, None)
     assert aot_autograd.edge_of(compiled(x, y)[0], before + 1000) is None

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -136,6 +137,11 @@ def findings(kernel):
     return {finding["code"]: finding["message"] for finding in report(kernel)["findings"]}
 
 
+def require_plain_compile(forward):
+    if forward == "distilled" and metadata.version("torch").startswith("2.10."):
+        pytest.skip("torch 2.10 cannot compile a layer under inference_mode, even without DDP")
+
+
 def splits(kernel):
     return [split for graph in report(kernel)["graphs"] for split in graph["splits"]]
 
@@ -153,6 +159,7 @@ def splits(kernel):
     ],
 )
 def test_a_program_is_cut_and_gives_eagers_results(pair, forward, count):
+    require_plain_compile(forward)
     pair.ddp(f"agrees(Model({forward}))")
     assert len(splits(pair)) == count
     assert "cut-dropped" not in findings(pair)
@@ -275,6 +282,7 @@ def test_an_error_of_the_whole_graph_is_raised(pair):
 
 @pytest.mark.parametrize("forward", ["distilled", "keeps_shape"])
 def test_a_failed_compile_spoils_nothing_and_its_hint_works(pair, forward):
+    require_plain_compile(forward)
     pair.ddp(f"torch._dynamo.reset()\nnet = Model({forward}, width=512)")
     cell = pair.begin(f"%%ddp\nagrees(net, {STOCK})").finish()
     if cell.error:  # torch may mend its own cuts
