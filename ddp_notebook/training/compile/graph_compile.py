@@ -96,7 +96,8 @@ class GraphCompile:
             parts.append(
                 ddp_optimizer.Part(operations[span.start : span.stop], names, planner.size(span), 0)
             )
-        call.set_parts(parts)
+        with features.given_up_on_error("splits"):
+            call.set_parts(parts)
         failed = tuple(Break(error, self._nodes[start].source) for start, error in done.failures)
         self._describe(found, (caps[0], caps[-1]), failed)
         function = done.function

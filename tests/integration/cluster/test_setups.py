@@ -101,7 +101,7 @@ def test_sixteen_ranks(kernel):
     ("renamed", "said_at_start", "said_by_splits"),
     [
         ("_inside_ddp_forward _new_process_group_helper pg_group_ranks", 3, "_inside_ddp_forward"),
-        ("opcount_increased_to_capture_external_output add_param_args", 0, "AttributeError"),
+        ("pretty_print_buckets add_param_args", 0, "AttributeError"),
     ],
 )
 def test_training_runs_without_private_hooks(tmp_path, renamed, said_at_start, said_by_splits):
