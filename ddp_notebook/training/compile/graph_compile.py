@@ -14,7 +14,7 @@ from ddp_notebook.training.compile.dataflow import Dataflow
 from ddp_notebook.training.compile.unused_outputs import Listener
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Description:
     """A compiled graph, whose inputs still have Dynamo's names."""
 
