@@ -13,7 +13,8 @@ import time
 import torch
 
 import ddp_notebook as dn
-from ddp_notebook.training import split_records, watching
+from ddp_notebook.training import model_records
+from ddp_notebook.training.wrapper import split_records
 from ddp_notebook.views.explorer import flows
 
 BACKEND = os.environ.get("BACKEND", "aot_eager")
@@ -94,7 +95,7 @@ def compare(name: str) -> dict[str, int]:
             gradients = {key: p.grad for key, p in inner.named_parameters()}
             found.append((loss, gradients, dict(inner.named_buffers())))
         close(*found)
-    record = split_records.record(watching.of(wrapped), name, compiled_outside=False)
+    record = split_records.record(model_records.of(wrapped), name, compiled_outside=False)
     return {
         "graphs": len(record.graphs),
         "splits": len(flows.all_splits(record)),

@@ -40,7 +40,7 @@ def ours():
 # A step's seconds in pairs, without and with steering's hooks. The smallest model shows them most.
 STEERING = """
 from torch.optim.optimizer import _global_optimizer_post_hooks as after_step
-from ddp_notebook.training.watching import before_forward
+from ddp_notebook.training.model_records import before_forward
 def is_other(hook):
     return not hook.__module__.startswith('ddp_notebook.engine.steering')
 hooks = [

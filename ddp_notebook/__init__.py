@@ -8,12 +8,12 @@ if TYPE_CHECKING:
 
     from ddp_notebook.cluster.api import Cluster, attach, current, start
     from ddp_notebook.reports.rank_error import RankError
-    from ddp_notebook.training.checking import check
     from ddp_notebook.training.checkpoints.restoring import load
     from ddp_notebook.training.checkpoints.saving import save
-    from ddp_notebook.training.loading import loader
-    from ddp_notebook.training.scalars import log
-    from ddp_notebook.training.tuning import tune
+    from ddp_notebook.training.checks.check import check
+    from ddp_notebook.training.checks.tune import tune
+    from ddp_notebook.training.data.loaders import loader
+    from ddp_notebook.training.metrics import log
     from ddp_notebook.training.wrapping import unwrap, wrap
 
 __all__ = ["Cluster", "RankError", "attach", "current", "start"]  # for the notebook
@@ -22,8 +22,12 @@ __all__ += ["check", "load", "loader", "log", "save", "tune", "unwrap", "wrap"] 
 # Loaded on first use, so that the notebook does not import torch, nor a script IPython.
 _HOMES = dict.fromkeys(["Cluster", "attach", "current", "start"], "cluster.api")
 _HOMES |= dict.fromkeys(["unwrap", "wrap"], "training.wrapping")
-_HOMES |= {"RankError": "reports.rank_error", "loader": "training.loading"}
-_HOMES |= {"log": "training.scalars", "check": "training.checking", "tune": "training.tuning"}
+_HOMES |= {"RankError": "reports.rank_error", "loader": "training.data.loaders"}
+_HOMES |= {
+    "log": "training.metrics",
+    "check": "training.checks.check",
+    "tune": "training.checks.tune",
+}
 _HOMES |= {"save": "training.checkpoints.saving", "load": "training.checkpoints.restoring"}
 
 

@@ -17,8 +17,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ddp_notebook as dn
-from ddp_notebook.training import split_records, watching
+from ddp_notebook.training import model_records
 from ddp_notebook.training.compile.plan import Planner
+from ddp_notebook.training.wrapper import split_records
 
 WIDTH = 4
 LAYER_BYTES = 4 * WIDTH * WIDTH
@@ -276,7 +277,7 @@ def check(seed, group=None):
                 return collections.Counter({excuse: 1})
             error.add_note(f"Seed {seed}, at a cap of {cap} layers:\n{program.source}")
             raise error from None
-        graphs = split_records.record(watching.of(ddp), None, compiled_outside=False).graphs
+        graphs = split_records.record(model_records.of(ddp), None, compiled_outside=False).graphs
         # An error's first words. Tracing a backward that the loss never needs can fail, for one.
         counts.update({f"dropped: {cut.reason:.50}" for g in graphs for cut in g.failed_cuts})
         splits = [split for graph in graphs for split in graph.splits]

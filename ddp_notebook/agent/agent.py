@@ -25,7 +25,7 @@ import zmq
 
 from ddp_notebook import channel, logs
 from ddp_notebook.agent import host_info, nanny, processes
-from ddp_notebook.agent.outliving import Daemon, Expiry
+from ddp_notebook.agent.daemon import Daemon, Expiry
 from ddp_notebook.records.launch import Address, Hardware, ProcessSpec, RankSpec
 from ddp_notebook.records.messages import (
     Heartbeat,
@@ -193,7 +193,10 @@ def _probe() -> Hardware:
     read, write = os.pipe()
     if (child := processes.fork()) is None:
         try:
-            os.write(write, pickle.dumps(import_module("ddp_notebook.engine.hardware").hardware()))
+            os.write(
+                write,
+                pickle.dumps(import_module("ddp_notebook.engine.runtime.hardware").hardware()),
+            )
         except BaseException:
             os.write(write, pickle.dumps(traceback.format_exc()[-8000:]))
         os._exit(0)

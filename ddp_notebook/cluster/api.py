@@ -122,7 +122,7 @@ def _running() -> "Cluster | None":
 
 
 class _Attachment(NamedTuple):
-    record: kept.Kept
+    record: kept.ClusterFolder
     force: bool
 
 

@@ -12,7 +12,7 @@ from ddp_notebook.cluster.config.planning import Plan
 from ddp_notebook.cluster.config.settings import completed
 from ddp_notebook.cluster.execution import steering
 from ddp_notebook.cluster.execution.cells import Cells
-from ddp_notebook.cluster.execution.following import Follower, NoFollower
+from ddp_notebook.cluster.execution.change_tracker import ChangeTracker, NoFollower
 from ddp_notebook.cluster.execution.runner import Runner
 from ddp_notebook.cluster.keeping import attaching, kept, saved_state
 from ddp_notebook.cluster.keeping.saved_state import SavedState
@@ -41,7 +41,7 @@ class Session:
     """One set of running ranks. `start` and `attach` make one, and so does `Cluster.restart`."""
 
     def __init__(
-        self, plan: Plan, workers: WorkerGroup, follower: Follower, runner: Runner
+        self, plan: Plan, workers: WorkerGroup, follower: ChangeTracker, runner: Runner
     ) -> None:
         self.plan, self.workers, self.rpc = plan, workers, workers.rpc
         self.follower, self.runner = follower, runner
@@ -74,7 +74,7 @@ class Session:
         if settings.launcher == "slurm":
             stop_others()  # or the new job might queue behind the old one
         with contextlib.ExitStack() as on_error:
-            if record := settings.keep and kept.Kept.create():
+            if record := settings.keep and kept.ClusterFolder.create():
                 on_error.callback(record.remove)
             workers = WorkerGroup(settings, record or None)
             on_error.callback(workers.close)
@@ -84,7 +84,7 @@ class Session:
                 stop_others()
                 logs.write_to(workers.folder, "notebook")
                 _log.info("Starting %s", plan.headline)
-                follower = Follower(settings, workers.rpc.transcripts.next_steps)
+                follower = ChangeTracker(settings, workers.rpc.transcripts.next_steps)
                 follower.started(range(len(plan.placement.devices)))
                 startup.launch(plan, workers, progress)
                 missing = workers.rpc.call_main(workers.rpc.ranks, requests.missing_features())
@@ -102,7 +102,12 @@ class Session:
 
     @classmethod
     def attach(
-        cls, record: kept.Kept, limit: WaitLimit, progress: startup.Progress, *, force: bool
+        cls,
+        record: kept.ClusterFolder,
+        limit: WaitLimit,
+        progress: startup.Progress,
+        *,
+        force: bool,
     ) -> "Session":
         """Join kept ranks. A cell that has not ended is left for `Cells.start`."""
         plan, workers, follower, state = attaching.attach(record, limit, progress, force=force)
@@ -120,7 +125,7 @@ class Session:
                 with logs.contained(f"save to {record.path}", sequel, ours=False):
                     self._write(record)
 
-    def _write(self, record: kept.Kept) -> None:
+    def _write(self, record: kept.ClusterFolder) -> None:
         workers, rpc = self.workers, self.rpc
         with rpc.transcripts.lock:
             state = SavedState(

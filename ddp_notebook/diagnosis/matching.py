@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ddp_notebook.records.replicas import Part
+from ddp_notebook.records.replicas import ObjectSummary
 
-Counterparts = dict[int, Part]  # one object, on each rank that has it
+Counterparts = dict[int, ObjectSummary]  # one object, on each rank that has it
 
 
-def match(parts: Mapping[int, Mapping[str, Part]]) -> list[Counterparts]:
+def match(parts: Mapping[int, Mapping[str, ObjectSummary]]) -> list[Counterparts]:
     """Group the ranks' objects, DDP models first.
 
     Counterparts are alike, belong to the same models, and were made at the same point of the same
@@ -18,12 +18,12 @@ def match(parts: Mapping[int, Mapping[str, Part]]) -> list[Counterparts]:
     groups: list[Counterparts] = []
     models: dict[tuple[int, str], int] = {}  # the position of each model's group
 
-    def likeness(rank: int, part: Part) -> tuple[object, ...]:
+    def likeness(rank: int, part: ObjectSummary) -> tuple[object, ...]:
         owned = part.kind in ("optimizer", "scheduler", "hook", "counter")
         owners = frozenset(models.get((rank, key)) for key in part.serves if owned)
         return part.kind, part.signature, part.members, owners
 
-    def place(rank: int, unplaced: list[Part]) -> None:
+    def place(rank: int, unplaced: list[ObjectSummary]) -> None:
         for field in ("key", "path"):
             free = {
                 (likeness(other, part), getattr(part, field)): position

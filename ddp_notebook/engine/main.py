@@ -15,7 +15,7 @@ import torch
 from ddp_notebook._compat import ipp_engine
 from ddp_notebook.engine import rank
 from ddp_notebook.engine.ipython.shell import RankShell
-from ddp_notebook.engine.nanny_link import nanny
+from ddp_notebook.engine.runtime.nanny_link import nanny
 from ddp_notebook.engine.server import Server
 from ddp_notebook.records.launch import RankSpec
 

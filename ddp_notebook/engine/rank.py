@@ -1,6 +1,7 @@
 """Assembles one rank: its components, and the handler of each request."""
 
 import functools
+import inspect
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -13,48 +14,49 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import ddp_notebook
 from ddp_notebook import channel
 from ddp_notebook._compat import c10d, dynamo, features
-from ddp_notebook.engine.catching_up import CatchingUp
-from ddp_notebook.engine.distributed import gil, rebinding, scripts
-from ddp_notebook.engine.distributed.device import Accelerator
-from ddp_notebook.engine.distributed.device_state import DeviceState
+from ddp_notebook.engine.distributed import gil, scripts
+from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.distributed.rendezvous import Rendezvous
-from ddp_notebook.engine.distributed.rollback import Rollback
-from ddp_notebook.engine.doctor import examining
-from ddp_notebook.engine.doctor.drills import Drills
-from ddp_notebook.engine.executor import Executor
-from ddp_notebook.engine.finite import weights
-from ddp_notebook.engine.finite.guard import FiniteGuard
-from ddp_notebook.engine.finite.locating import Locator
-from ddp_notebook.engine.idleness import Idleness
-from ddp_notebook.engine.interrupts import Interrupts
+from ddp_notebook.engine.distributed.stream_hooks import StreamedCalls
+from ddp_notebook.engine.features.doctor import checks
+from ddp_notebook.engine.features.doctor.drills import Drills
+from ddp_notebook.engine.features.finite import weights
+from ddp_notebook.engine.features.finite.guard import FiniteGuard
+from ddp_notebook.engine.features.finite.locator import Locator
+from ddp_notebook.engine.features.memory.garbage import Collector
+from ddp_notebook.engine.features.memory.meter import Meter
+from ddp_notebook.engine.features.profiling import Profiler
+from ddp_notebook.engine.features.throughput import PaceMeter
+from ddp_notebook.engine.features.transfer import spawning
+from ddp_notebook.engine.features.transfer.exchange import Exchange
+from ddp_notebook.engine.features.transfer.mirror import Mirror
+from ddp_notebook.engine.features.transfer.state_sync import StateSync
 from ddp_notebook.engine.ipython import completer, debugging, widgets
 from ddp_notebook.engine.ipython.console import Console
 from ddp_notebook.engine.ipython.reloading import Reloader
 from ddp_notebook.engine.ipython.shell import RankShell
-from ddp_notebook.engine.memory.garbage import Collector
-from ddp_notebook.engine.memory.measuring import Meter
-from ddp_notebook.engine.memory.pacing import PaceMeter
-from ddp_notebook.engine.monitor.collectives import OperationTracker
-from ddp_notebook.engine.monitor.observer import Observer
-from ddp_notebook.engine.monitor.profiling import Profiler
-from ddp_notebook.engine.monitor.sharded_models import ShardedModels
-from ddp_notebook.engine.monitor.stream_hooks import StreamedCalls
-from ddp_notebook.engine.monitor.training_threads import TrainingThreads
-from ddp_notebook.engine.nanny_link import nanny
+from ddp_notebook.engine.ipython.variables import Variables
+from ddp_notebook.engine.jobs.changes import ChangeApplier
+from ddp_notebook.engine.jobs.idleness import Idleness
+from ddp_notebook.engine.jobs.main_thread import MainThreadCalls
+from ddp_notebook.engine.jobs.observer import Observer
+from ddp_notebook.engine.jobs.pause import PauseController
+from ddp_notebook.engine.jobs.runner import Executor
+from ddp_notebook.engine.recovery import rebinding
+from ddp_notebook.engine.recovery.device_state import DeviceState
+from ddp_notebook.engine.recovery.mistakes import MistakeDetector
+from ddp_notebook.engine.recovery.objects import TrainingObjects
+from ddp_notebook.engine.recovery.progress import ProgressTracker
+from ddp_notebook.engine.recovery.registry import ObjectRegistry
+from ddp_notebook.engine.recovery.rollback import Rollback
+from ddp_notebook.engine.recovery.sharded_models import ShardedModels
+from ddp_notebook.engine.recovery.summaries import Summarizer
+from ddp_notebook.engine.runtime.device import Accelerator
+from ddp_notebook.engine.runtime.interrupts import Interrupts
+from ddp_notebook.engine.runtime.nanny_link import nanny
+from ddp_notebook.engine.runtime.training_threads import TrainingThreads
 from ddp_notebook.engine.server import Server
-from ddp_notebook.engine.state.objects import TrainingObjects
-from ddp_notebook.engine.state.progress import ProgressTracker
-from ddp_notebook.engine.state.registry import ObjectRegistry
-from ddp_notebook.engine.state.samples import SampleTaker
-from ddp_notebook.engine.state.summarizing import Summarizer
-from ddp_notebook.engine.state.variables import Variables
-from ddp_notebook.engine.steering.errands import Errands
-from ddp_notebook.engine.steering.pausing import Pausing
-from ddp_notebook.engine.transfer import spawning
-from ddp_notebook.engine.transfer.exchange import Exchange
-from ddp_notebook.engine.transfer.mirror import Mirror
-from ddp_notebook.engine.transfer.state_sync import StateSync
 from ddp_notebook.logs import contained, marking_bugs
 from ddp_notebook.records import requests as r
 from ddp_notebook.records.jobs import CatchUp, Cell, Outcome
@@ -62,28 +64,28 @@ from ddp_notebook.records.launch import RankSpec
 from ddp_notebook.records.profiles import RankProfile
 from ddp_notebook.records.requests import JobRequest, Request
 from ddp_notebook.records.snapshots import LeftGroups
-from ddp_notebook.training import cuda_graphs, scalars, watching
+from ddp_notebook.training import cuda_graphs, metrics, model_records
 
 
 def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handlers:
     """Install our hooks, give the shell its first names, and return the handlers."""
-    interrupts = Interrupts()
+    interrupts = Interrupts(RankShell.run_statement.__code__, never_in=inspect.getfile(Rollback))
     shell.before_statement = interrupts.check
-    for feature in (watching, scripts, spawning, widgets, debugging):
+    for feature in (model_records, scripts, spawning, widgets, debugging):
         feature.install()
     dynamo.quieten_fake_tensor_errors()
-    scalars.recorder.sink = nanny.send
-    watching.before_forward.append(lambda _: interrupts.at_boundary())
+    metrics.recorder.sink = nanny.send
+    model_records.before_forward.append(lambda _: interrupts.at_boundary())
 
     def handle(request: Request[Any, Any]) -> Any:
         return channel.call(server.handlers, request)
 
     # Before the hooks that count a forward, since other jobs may run within these two.
-    pausing = Pausing(
+    pausing = PauseController(
         interrupts, lambda *a: executor.suspended(*a), lambda *a: executor.rejoin(*a), handle
     )
-    errands, threads = Errands(interrupts), TrainingThreads()
-    watching.before_forward.append(errands.run_waiting)
+    errands, threads = MainThreadCalls(interrupts), TrainingThreads()
+    model_records.before_forward.append(errands.run_waiting)
     server.on_disconnect = pausing.resume
     accelerator = Accelerator(device := torch.device(spec.device))
     on_device = device.type != "cpu" and spec.backend != "gloo"
@@ -97,7 +99,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     if on_device:
         cuda_graphs.install()
         gil.install(accelerator, interrupts.after_wait)
-        watching.before_forward.append(lambda _: tracker.raise_errors())
+        model_records.before_forward.append(lambda _: tracker.raise_errors())
         rollback = Rollback(accelerator, DeviceState(variables, objects.registry, device))
         StreamedCalls(tracker, accelerator, interrupts.guard, rollback.note_new_objects)
         interrupts.after_release = rollback.restore
@@ -112,9 +114,9 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     observer = Observer(tracker, accelerator if on_device else None, interrupts.probe)
     parts = (group, tracker, interrupts, variables, progress, summarizer)
     mirror = Mirror(Path(spec.folder, f"{spec.name}-modules"))
-    sampler = SampleTaker(variables, objects, progress, lambda: sum(tracker.issued().values()))
+    sampler = MistakeDetector(variables, objects, progress, lambda: sum(tracker.issued().values()))
     register_optimizer_step_post_hook(pausing.after_step)
-    catching_up = CatchingUp(variables, mirror, Reloader(shell), sharded)
+    catching_up = ChangeApplier(variables, mirror, Reloader(shell), sharded)
     objects.registry.on_optimizer = sharded.watch  # one is made between sharding and training
     pacer = PaceMeter(device)
     meter = Meter(variables, device, lambda: pacer.peak)
@@ -220,8 +222,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.widget.handled_by(widgets.receive),
         r.memory_use.handled_by(executor.memory_use),
         r.nonfinite_weights.handled_by(lambda: weights.nonfinite(progress, variables)),
-        r.examine.handled_by(lambda: examining.examine(device)),
-        r.fail_on_last_rank.handled_by(lambda: examining.drill(tracker, device)),
+        r.examine.handled_by(lambda: checks.examine(device)),
+        r.fail_on_last_rank.handled_by(lambda: checks.drill(tracker, device)),
         r.gpu_drill.handled_by(drills.run),
         r.fill_memory.handled_by(drills.fill_memory),
         r.steps_done.handled_by(pausing.steps_done),

@@ -13,7 +13,7 @@ from typing import Any
 import zmq
 
 from ddp_notebook import channel
-from ddp_notebook.engine.nanny_link import nanny
+from ddp_notebook.engine.runtime.nanny_link import nanny
 from ddp_notebook.records import requests
 from ddp_notebook.records.launch import RankSpec
 from ddp_notebook.records.messages import Hello, Reply

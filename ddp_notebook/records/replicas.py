@@ -59,7 +59,7 @@ class Samples:
 
 
 @dataclass(frozen=True)
-class Part:
+class ObjectSummary:
     """One object that holds training state."""
 
     key: str  # when it was made, or else its path
@@ -83,7 +83,7 @@ class StateSummary:
     """All of one rank's training state, by key."""
 
     replicas: dict[str, Replica]
-    parts: dict[str, Part]
+    parts: dict[str, ObjectSummary]
     integers: dict[str, int] = field(default_factory=dict)  # plain variables, as counters are
 
     def untouched(self) -> "StateSummary":
@@ -101,8 +101,8 @@ class StateSummary:
 class Variable:
     """What `sync` needs to know about one variable."""
 
-    # One of `Part`'s kinds, "holder" if it has a DDP model inside, "definition" for a class,
-    # a function or an import, "loader" for a DataLoader, or else "value".
+    # One of `ObjectSummary`'s kinds, "holder" if it has a DDP model inside, "definition" for a
+    # class, a function or an import, "loader" for a DataLoader, or else "value".
     kind: str
     needs: str | None = None  # the variable that it points into
     parts: dict[str, str] = field(default_factory=dict)  # keys by path, of itself or what it holds

@@ -10,9 +10,10 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_notebook._compat import dynamo, features, torch_ddp, torch_nn
-from ddp_notebook.training import forward_cache, process, watching
+from ddp_notebook.training import model_records, process
 from ddp_notebook.training.compile import buckets
-from ddp_notebook.training.wrapper_settings import WrapperSettings
+from ddp_notebook.training.wrapper import forward_cache
+from ddp_notebook.training.wrapper.wrapper_settings import WrapperSettings
 
 
 class CompiledDDP(torch_ddp.CompilingDDP):
@@ -34,7 +35,7 @@ class CompiledDDP(torch_ddp.CompilingDDP):
         if not (self._may_snap and torch.is_grad_enabled()):
             return
         self._may_snap = False
-        if watched := watching.of(self):
+        if watched := model_records.of(self):
             calls, caps = watched.capture.calls, torch_ddp.bucket_caps(self)
             watched.snapped_caps = buckets.snapped_caps(calls, watched.parameters, caps)
             if watched.snapped_caps:
@@ -98,9 +99,9 @@ def wrap(
         if options.get("backend", "inductor") == "inductor" and not options.get("disable"):
             _require_compiler(device)
 
-    watching.install()
+    model_records.install()
     process.ensure_group()
-    earlier = [each for each in watching.live() if unwrap(each.ddp) is model]
+    earlier = [each for each in model_records.live() if unwrap(each.ddp) is model]
     wrappers = [each.ddp for each in earlier]  # alive until their hooks are off
     model.to(device)
     if device.type != "cpu":

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ddp_notebook.cluster.rpc.waiting import GIVE_UP_SECONDS, QUIET_SECONDS
-from ddp_notebook.diagnosis import blocking
+from ddp_notebook.diagnosis import deadlock
 from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.snapshots import Snapshot
 from ddp_notebook.records.verdicts import Evidence
@@ -123,7 +123,7 @@ class Job:
             return "collectives were left that could never complete"
         if broken := next((snapshot.broken for snapshot in idle.values() if snapshot.broken), ""):
             return broken
-        uneven = not (self._background or self.thread_trains) and not blocking.level(idle)
+        uneven = not (self._background or self.thread_trains) and not deadlock.level(idle)
         return "the ranks had issued different numbers of operations" if uneven else ""
 
     def enter(self, state: State) -> None:
@@ -182,7 +182,7 @@ class Job:
             self._first_poll_after_abort = min(self._first_poll_after_abort, now)
         if not all(snapshots[rank].wait for rank in busy):
             return False  # someone is still working
-        found = blocking.blockages(snapshots)
+        found = deadlock.blockages(snapshots)
         background = any(snapshot.background_busy for snapshot in snapshots.values())
         if not busy:
             self._idle.update(snapshots)
@@ -198,7 +198,7 @@ class Job:
         if min(poll.unchanged_for, now - self._first_poll_after_abort) > GIVE_UP_SECONDS:
             self._give_up_at = now
         stalled = (self.stops or evidence.deaths) and poll.unchanged_for > STALL_SECONDS
-        moving = background or blocking.in_flight(snapshots)
+        moving = background or deadlock.in_flight(snapshots)
         if (moving and not stalled) or self._spares_a_save(snapshots):
             return False
         if self.aborted or busy or found:
@@ -270,7 +270,7 @@ class Job:
         evidence, snapshots = self.evidence, self._actions.full_snapshots()
         evidence.snapshots = {**self.latest, **snapshots}
         if len(snapshots) + len(evidence.deaths) == len(evidence.ranks):
-            evidence.blockages = blocking.blockages(snapshots) or evidence.blockages
+            evidence.blockages = deadlock.blockages(snapshots) or evidence.blockages
 
     def _of_the_living(self, snapshots: Mapping[int, Snapshot]) -> dict[int, Snapshot]:
         living = (rank for rank in self.evidence.ranks if rank not in self.evidence.deaths)

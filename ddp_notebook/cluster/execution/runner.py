@@ -13,7 +13,7 @@ from typing import Any
 
 from ddp_notebook import logs
 from ddp_notebook.cluster.config.planning import Plan
-from ddp_notebook.cluster.execution.following import Follower
+from ddp_notebook.cluster.execution.change_tracker import ChangeTracker
 from ddp_notebook.cluster.execution.job import Job, State
 from ddp_notebook.cluster.execution.runs import AnyRun, Run, error_of, show_verdict
 from ddp_notebook.cluster.execution.supervisor import Supervisor
@@ -25,8 +25,8 @@ from ddp_notebook.cluster.recovery.replacements import Replacements
 from ddp_notebook.cluster.rpc.client import Calls, RanksGone, RpcClient
 from ddp_notebook.cluster.rpc.keyboard import InterruptCount, held_interrupts, interruption
 from ddp_notebook.cluster.rpc.waiting import GaveUp, WaitLimit
-from ddp_notebook.diagnosis.judging import judge
 from ddp_notebook.diagnosis.mistakes import silent_mistakes
+from ddp_notebook.diagnosis.verdict import judge
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import ClusterError, Refusal
 from ddp_notebook.records.jobs import Outcome
@@ -63,7 +63,7 @@ class Runner:
         self,
         plan: Plan,
         workers: WorkerGroup,
-        follower: Follower,
+        follower: ChangeTracker,
         idle: Mapping[int, Snapshot] | None = None,
     ) -> None:
         self._plan, self._workers, self._rpc, self._follower = plan, workers, workers.rpc, follower

@@ -9,9 +9,9 @@ import zmq
 
 from ddp_notebook import logs
 from ddp_notebook.cluster.config.planning import Plan
-from ddp_notebook.cluster.execution.following import Follower
+from ddp_notebook.cluster.execution.change_tracker import ChangeTracker
 from ddp_notebook.cluster.keeping import saved_state
-from ddp_notebook.cluster.keeping.kept import Kept
+from ddp_notebook.cluster.keeping.kept import ClusterFolder
 from ddp_notebook.cluster.keeping.saved_state import SavedState
 from ddp_notebook.cluster.launch import startup
 from ddp_notebook.cluster.launch.hosts import SILENT_SECONDS
@@ -26,8 +26,8 @@ _ASK_SECONDS = 0.25
 
 
 def attach(
-    kept: Kept, limit: WaitLimit, progress: startup.Progress, *, force: bool
-) -> tuple[Plan, WorkerGroup, Follower, SavedState]:
+    kept: ClusterFolder, limit: WaitLimit, progress: startup.Progress, *, force: bool
+) -> tuple[Plan, WorkerGroup, ChangeTracker, SavedState]:
     """Take the ranks. If that fails or is interrupted, they are left as they were."""
     _require_fit(kept)
     kept.take(force=force, how=f"%ddp attach {kept.name} --force")
@@ -41,7 +41,7 @@ def attach(
         raise
     try:
         logs.write_to(workers.folder, "notebook")
-        follower = Follower(plan.settings, workers.rpc.transcripts.next_steps)
+        follower = ChangeTracker(plan.settings, workers.rpc.transcripts.next_steps)
         follower.started(range(len(plan.placement.devices)))
         state = saved_state.load_state(rest, workers, follower)
         _restore(state, workers, follower, with_controller=not plan.settings.launcher)
@@ -59,7 +59,7 @@ def attach(
     return plan, workers, follower, state
 
 
-def _require_fit(kept: Kept) -> None:
+def _require_fit(kept: ClusterFolder) -> None:
     own = kept.connection
     if own.software != saved_state.SOFTWARE:
         raise ClusterError(
@@ -71,7 +71,7 @@ def _require_fit(kept: Kept) -> None:
         raise ClusterError(f"{own.name} is on {own.machine}. Attach from a kernel there.")
 
 
-def _cannot_connect(kept: Kept, error: Exception) -> str:
+def _cannot_connect(kept: ClusterFolder, error: Exception) -> str:
     if not ((endpoint := kept.connection.endpoint) and isinstance(error, OSError | zmq.ZMQError)):
         return f"{kept.name} cannot be attached to, with what is in {kept.path}: {error!r}"
     return (
@@ -81,7 +81,7 @@ def _cannot_connect(kept: Kept, error: Exception) -> str:
 
 
 def _restore(
-    state: SavedState, workers: WorkerGroup, follower: Follower, *, with_controller: bool
+    state: SavedState, workers: WorkerGroup, follower: ChangeTracker, *, with_controller: bool
 ) -> None:
     workers.hosts.groups, workers.nodes = state.groups, state.nodes
     workers.prompts, follower.known_of_ranks = state.prompts, state.followed
@@ -103,7 +103,7 @@ def _restore(
     state.runner.poll_afresh()
 
 
-def _catch_up(kept: Kept, workers: WorkerGroup) -> None:
+def _catch_up(kept: ClusterFolder, workers: WorkerGroup) -> None:
     """Wait until each nanny has sent its backlog. One that stays silent is left to supervision."""
     rpc, asked = workers.rpc, list[Calls[None]]()
     asked_at, heard_at, count = -math.inf, time.monotonic(), -1

@@ -50,7 +50,7 @@ class Connection:
     endpoint: list[str] | None
 
 
-class Kept:
+class ClusterFolder:
     """One such folder."""
 
     def __init__(self, path: Path) -> None:
@@ -59,7 +59,7 @@ class Kept:
         self._wanted = path / "wanted"
 
     @classmethod
-    def create(cls) -> "Kept":
+    def create(cls) -> "ClusterFolder":
         """A new folder, with this process attached."""
         try:
             _root().mkdir(0o700, parents=True, exist_ok=True)
@@ -198,12 +198,12 @@ class Kept:
         return {}
 
 
-def everything() -> list[Kept]:
+def everything() -> list[ClusterFolder]:
     """This user's kept ranks, by name."""
     found = []
     for path in _root().glob("kept-*"):
         with contextlib.suppress(OSError):
-            found += [Kept(path)] * (path.stat().st_uid == os.getuid())
+            found += [ClusterFolder(path)] * (path.stat().st_uid == os.getuid())
     return sorted((each for each in found if not each.remove_if_stale()), key=lambda k: k.name)
 
 
@@ -217,7 +217,7 @@ def others_note() -> list[str]:
     return ["\n".join(["These kept ranks hold their devices:", *lines, advice])] * bool(lines)
 
 
-def find(name: str | None) -> Kept:
+def find(name: str | None) -> ClusterFolder:
     """The kept ranks with this name, or with no name the only ones."""
     known = everything()
     found = [each for each in known if name in (None, each.name)]
@@ -228,7 +228,9 @@ def find(name: str | None) -> Kept:
             "There are no kept ranks: none were started with %ddp start --keep, or they have ended."
         )
     which = "Several are kept" if name is None else f"None are kept as {name!r}"
-    raise ArgumentError("\n  ".join([f"{which}. Name one of these:", *map(Kept.summary, known)]))
+    raise ArgumentError(
+        "\n  ".join([f"{which}. Name one of these:", *map(ClusterFolder.summary, known)])
+    )
 
 
 def free_name(asked: str | None) -> str:

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ddp_notebook.cluster.config.planning import Plan
-from ddp_notebook.cluster.execution.following import Follower
+from ddp_notebook.cluster.execution.change_tracker import ChangeTracker
 from ddp_notebook.cluster.execution.runner import Runner
 from ddp_notebook.cluster.execution.runs import AnyRun
-from ddp_notebook.cluster.keeping.kept import Connection, Kept
+from ddp_notebook.cluster.keeping.kept import ClusterFolder, Connection
 from ddp_notebook.cluster.launch.hosts import AgentGroup, Host
 from ddp_notebook.cluster.launch.worker_group import WorkerGroup
 from ddp_notebook.cluster.output.metric_store import MetricStore
@@ -27,7 +27,7 @@ from ddp_notebook.records.messages import Prompt
 from ddp_notebook.reports.profile import Profile
 
 SOFTWARE = software("**/*.py")  # only the very same code can load a save, and talk to its ranks
-_CONNECTED = (WorkerGroup, RpcClient, Follower)  # each notebook has its own of these
+_CONNECTED = (WorkerGroup, RpcClient, ChangeTracker)  # each notebook has its own of these
 
 
 @dataclass
@@ -48,7 +48,7 @@ class SavedState:
     journal: Any
 
 
-def save(kept: Kept, plan: Plan, workers: WorkerGroup, state: SavedState) -> None:
+def save(kept: ClusterFolder, plan: Plan, workers: WorkerGroup, state: SavedState) -> None:
     """Write the state and the connection file. The caller holds the transcripts' lock."""
     pickler = pickle.Pickler(data := io.BytesIO(), 5)
     pickler.dispatch_table = dict.fromkeys(_CONNECTED, lambda each: (_own, (type(each),)))
@@ -60,13 +60,13 @@ def save(kept: Kept, plan: Plan, workers: WorkerGroup, state: SavedState) -> Non
         worker.saved = worker.received
 
 
-def load_plan(kept: Kept) -> tuple[Plan, io.BytesIO]:
+def load_plan(kept: ClusterFolder) -> tuple[Plan, io.BytesIO]:
     """The plan, and the rest of the file for `load_state`."""
     data = io.BytesIO(kept.state_file.read_bytes())
     return pickle.load(data), data
 
 
-def load_state(data: io.BytesIO, workers: WorkerGroup, follower: Follower) -> SavedState:
+def load_state(data: io.BytesIO, workers: WorkerGroup, follower: ChangeTracker) -> SavedState:
     """The state, with these objects in the places of the earlier notebook's."""
     ours = {type(each): each for each in (workers, workers.rpc, follower)}
 

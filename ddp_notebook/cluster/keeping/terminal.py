@@ -13,7 +13,7 @@ from typing import Any
 import zmq
 
 from ddp_notebook import channel
-from ddp_notebook.cluster.keeping.kept import Kept
+from ddp_notebook.cluster.keeping.kept import ClusterFolder
 from ddp_notebook.cluster.rpc.transport import Transport
 from ddp_notebook.records.errors import ClusterError
 from ddp_notebook.records.messages import Heartbeat, Quit
@@ -23,7 +23,7 @@ _ANSWER_SECONDS = 6.0
 _STOP_SECONDS = 20.0
 
 
-def status(kept: Kept) -> str:
+def status(kept: ClusterFolder) -> str:
     own = kept.connection
     heading = ["rank", "host", "pid", "device"]
     lines = [kept.summary(), table([heading, *([r[key] for key in heading] for r in own.ranks)])]
@@ -41,7 +41,7 @@ def status(kept: Kept) -> str:
     return "\n".join([*lines, f"Join them in a notebook with: %ddp attach {own.name}"])
 
 
-def stop(kept: Kept, *, force: bool) -> str:
+def stop(kept: ClusterFolder, *, force: bool) -> str:
     """End the ranks. `force` takes them from a kernel, and forgets those that do not answer."""
     own = kept.connection
     with kept.visit(force=force, how=f"python -m ddp_notebook stop {own.name} --force"):
@@ -66,7 +66,7 @@ def stop(kept: Kept, *, force: bool) -> str:
 
 
 @contextlib.contextmanager
-def _listening(kept: Kept) -> Iterator[tuple[Transport, dict[str, Any]]]:
+def _listening(kept: ClusterFolder) -> Iterator[tuple[Transport, dict[str, Any]]]:
     """Listen where the notebook did. Yields each agent's last message, once all have sent one."""
     own, heard = kept.connection, dict[str, Any]()
     endpoint = channel.Endpoint(*own.endpoint) if own.endpoint else None
@@ -89,7 +89,7 @@ def _listening(kept: Kept) -> Iterator[tuple[Transport, dict[str, Any]]]:
             transport.close()
 
 
-def _unanswered(kept: Kept, answers: int) -> str:
+def _unanswered(kept: ClusterFolder, answers: int) -> str:
     hosts = listed(kept.connection.hosts) or "this machine"
     return (
         f"No answer from {'some of ' * bool(answers)}{hosts}: they have ended, or are out of reach."

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_notebook import logs
-from ddp_notebook.cluster.keeping.kept import Kept
+from ddp_notebook.cluster.keeping.kept import ClusterFolder
 from ddp_notebook.cluster.launch import launchers
 from ddp_notebook.cluster.launch.launchers import Launch
 from ddp_notebook.cluster.rpc.keyboard import delayed_interrupts
@@ -73,7 +73,11 @@ class Hosts:
     """All of a session's agents."""
 
     def __init__(
-        self, settings: Settings, folder: Path, transport: Transport, kept: Kept | None = None
+        self,
+        settings: Settings,
+        folder: Path,
+        transport: Transport,
+        kept: ClusterFolder | None = None,
     ) -> None:
         self._settings, self._folder, self._transport = settings, folder, transport
         self._kept = kept

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from ddp_notebook import channel
 from ddp_notebook.cluster.config import resources
-from ddp_notebook.cluster.keeping.kept import Connection, Kept
+from ddp_notebook.cluster.keeping.kept import ClusterFolder, Connection
 from ddp_notebook.cluster.launch import launchers
 from ddp_notebook.cluster.launch.hosts import Host, Hosts
 from ddp_notebook.cluster.output.log_files import Logs
@@ -49,7 +49,10 @@ class WorkerGroup:
     """The owner of the ranks, the controller, their scratch folder and the connections to them."""
 
     def __init__(
-        self, settings: Settings, kept: Kept | None = None, earlier: Connection | None = None
+        self,
+        settings: Settings,
+        kept: ClusterFolder | None = None,
+        earlier: Connection | None = None,
     ) -> None:
         """Nothing is received until `transport.start`. `earlier` is that of ranks to attach to."""
         endpoint = channel.Endpoint(*earlier.endpoint) if earlier and earlier.endpoint else None

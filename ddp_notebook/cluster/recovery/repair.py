@@ -6,10 +6,10 @@ from typing import Any
 from ddp_notebook.cluster.execution.job import Job
 from ddp_notebook.cluster.rpc.client import RanksGone, RpcClient
 from ddp_notebook.cluster.rpc.waiting import GaveUp
-from ddp_notebook.diagnosis import companions, hints
-from ddp_notebook.diagnosis.companions import Ranks
+from ddp_notebook.diagnosis import hints, repair_plan
 from ddp_notebook.diagnosis.divergence import RepairPlan, divergence, plan_repair, untrained
 from ddp_notebook.diagnosis.matching import Counterparts, differing, match
+from ddp_notebook.diagnosis.repair_plan import Ranks
 from ddp_notebook.records import requests
 from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.replicas import Copy, Delivery, Replica, StateSummary
@@ -77,7 +77,7 @@ class Repairer:
         copies: Copies = {}
         # Lagging models first, since a scaler or a copy of weights may fit several.
         for (model, own), plan in sorted(pairs, key=lambda each: not each[1].targets):
-            belonging = companions.belonging_to(model, others)
+            belonging = repair_plan.belonging_to(model, others)
             source = plan.furthest if faulted and set(own) <= set(outcomes) else None
             if warning := self._warning(own, plan, faulted=faulted, repairable=source is not None):
                 notes.append(warning)
@@ -86,17 +86,17 @@ class Repairer:
                 notes += self._plan_copies(model, belonging, source, plan.targets, copies)
                 integers = {rank: summary.integers for rank, summary in summaries.items()}
                 late = {*plan.targets, *(self._early & own.keys())}
-                notes += filter(None, [companions.uneven_counters(integers, source, late)])
+                notes += filter(None, [repair_plan.uneven_counters(integers, source, late)])
             elif len({each.steps for each in own.values()}) > 1:
                 steps = {rank: each.steps for rank, each in own.items()}
-                notes += filter(None, [companions.uneven_steps(belonging, steps)])
+                notes += filter(None, [repair_plan.uneven_steps(belonging, steps)])
         copied = []
         for source, by_target in copies.items():
             copied += self._copy(send, source, by_target, groups)
         notes[cleared:cleared] = copied
         if faulted:
-            notes += filter(None, map(companions.uneven_shards, groups))
-            notes += filter(None, [companions.uneven_orphans(groups)])
+            notes += filter(None, map(repair_plan.uneven_shards, groups))
+            notes += filter(None, [repair_plan.uneven_orphans(groups)])
         return list(dict.fromkeys(notes))
 
     def _summarize(self, outcomes: Ranks) -> dict[int, StateSummary]:
@@ -138,14 +138,14 @@ class Repairer:
             if fields := differing(model[source].sums, model[target].sums):
                 add(target, Copy(model[source].key, model[target].key, frozenset(fields), True))
         for group in belonging:
-            repair = companions.repair(group, model, source, lagging, self._early)
+            repair = repair_plan.repair(group, model, source, lagging, self._early)
             for target, copy in repair.copies.items():
                 add(target, copy)
             notes += repair.notes
             if repair.left:
                 left.append(group[source])
                 ranks.update(repair.left)
-        return [*notes, companions.not_repaired(left, ranks, source)] if left else notes
+        return [*notes, repair_plan.not_repaired(left, ranks, source)] if left else notes
 
     def _copy(
         self, send: Send, source: int, by_target: Mapping[int, Mapping[str, Copy]], groups: Groups

@@ -7,10 +7,10 @@ from ddp_notebook.cluster.execution.runner import Runner
 from ddp_notebook.cluster.recovery.repair import still_differs, unequal_copies
 from ddp_notebook.cluster.recovery.replacements import Replacements
 from ddp_notebook.cluster.rpc.client import RpcClient
-from ddp_notebook.diagnosis import companions
-from ddp_notebook.diagnosis.companions import Ranks
-from ddp_notebook.diagnosis.deliveries import Holdings, Planner, refuse_unfit, training_parts
+from ddp_notebook.diagnosis import repair_plan
 from ddp_notebook.diagnosis.matching import Counterparts, match
+from ddp_notebook.diagnosis.repair_plan import Ranks
+from ddp_notebook.diagnosis.sync_plan import Holdings, Planner, refuse_unfit, training_parts
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.replicas import Copy, Delivery, NotSent
@@ -149,7 +149,7 @@ def _left_out(groups: list[Counterparts], source: int, covered: Collection[str])
     if copies:
         notes.append(
             f"Not synced, and unequal: {listed(part.name for part in copies)}. Leave out what "
-            f"differs on purpose, and run:\n    {companions.sync_line(copies, source)}"
+            f"differs on purpose, and run:\n    {repair_plan.sync_line(copies, source)}"
         )
     for group in groups:
         first = group[min(group)]

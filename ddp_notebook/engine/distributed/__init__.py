@@ -1,1 +1,1 @@
-"""A rank's process groups and device: forming, aborting, and rolling back after an abort."""
+"""A rank's process groups and collectives: forming, recording and aborting them."""

@@ -14,7 +14,7 @@ import torch
 
 from ddp_notebook._compat import torch_nn
 from ddp_notebook._compat.patching import around
-from ddp_notebook.engine.distributed.device import Accelerator, bytes_of
+from ddp_notebook.engine.runtime.device import Accelerator, bytes_of
 
 
 def install(accelerator: Accelerator, after_wait: Callable[[], None]) -> None:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from ddp_notebook._compat import c10d
 from ddp_notebook._compat.patching import around
-from ddp_notebook.engine.nanny_link import nanny
+from ddp_notebook.engine.runtime.nanny_link import nanny
 
 _PR_SET_TIMERSLACK = 29
 _SLACK_NS = 100_000_000

@@ -18,11 +18,11 @@ import torch.distributed as dist
 import torch.distributed.nn.functional
 
 from ddp_notebook._compat import c10d
-from ddp_notebook.engine.distributed.device import Accelerator
+from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.gloo_sockets import GlooSockets, relaxed_timers
 from ddp_notebook.engine.distributed.rendezvous import Rendezvous
-from ddp_notebook.engine.memory import totals
-from ddp_notebook.engine.monitor.collectives import OperationTracker
+from ddp_notebook.engine.runtime import memory_totals
+from ddp_notebook.engine.runtime.device import Accelerator
 from ddp_notebook.records.errors import ClusterError
 from ddp_notebook.records.launch import Memory, RankSpec
 from ddp_notebook.records.snapshots import LeftGroups, Subgroup
@@ -61,7 +61,7 @@ class Group:
         c10d.around_default_timeout(lambda *_: self._timeout)
 
     def memory(self) -> Memory:
-        resident = totals.resident()
+        resident = memory_totals.resident()
         if self.device.type == "cpu":
             return Memory(resident)
         total = torch.get_device_module(self.device).get_device_properties(self.device).total_memory

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from ddp_notebook._compat import c10d
 from ddp_notebook._compat.patching import around
-from ddp_notebook.engine.distributed.device import Accelerator
+from ddp_notebook.engine.runtime.device import Accelerator
 
 _POLL_SECONDS = 0.005
 

@@ -1,1 +1,1 @@
-"""A rank's IPython shell, with its input, completion, debugger, tracebacks and widgets."""
+"""A rank's IPython shell, with its variables, input, completion, debugger and widgets."""

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 
 from ddp_notebook._compat.patching import never_compile
-from ddp_notebook.engine.nanny_link import nanny
+from ddp_notebook.engine.runtime.nanny_link import nanny
 from ddp_notebook.records.messages import Answer, Prompt
 
 

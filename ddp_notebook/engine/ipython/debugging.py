@@ -6,8 +6,8 @@ import sys
 from types import FrameType, TracebackType
 from typing import Any
 
-from ddp_notebook.engine.ipython import tracebacks
 from ddp_notebook.engine.ipython.shell import RankShell
+from ddp_notebook.engine.runtime import tracebacks
 from ddp_notebook.records.errors import ArgumentError
 
 

@@ -14,9 +14,9 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ddp_notebook._compat import dynamo, ipython
 from ddp_notebook._compat.patching import around
-from ddp_notebook.engine.ipython.tracebacks import is_users
+from ddp_notebook.engine.runtime.tracebacks import is_users
 from ddp_notebook.records.jobs import Autoreload
-from ddp_notebook.training import forward_cache
+from ddp_notebook.training.wrapper import forward_cache
 from ddp_notebook.views.words import listed
 
 

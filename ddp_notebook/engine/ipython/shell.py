@@ -19,9 +19,9 @@ from traitlets import Type
 from ddp_notebook._compat import ipython
 from ddp_notebook._compat.patching import attributes_kept
 from ddp_notebook.engine.distributed import scripts
-from ddp_notebook.engine.ipython import tracebacks, widgets
-from ddp_notebook.engine.state.rank_dependence import RankDependence
-from ddp_notebook.engine.steering import loop_variables
+from ddp_notebook.engine.ipython import loop_variables, widgets
+from ddp_notebook.engine.ipython.rank_dependence import RankDependence
+from ddp_notebook.engine.runtime import tracebacks
 from ddp_notebook.records.jobs import Cell
 from ddp_notebook.records.messages import Clear, Display
 from ddp_notebook.views.words import too_large

@@ -10,8 +10,8 @@ from typing import Any
 from jupyter_client.jsonutil import json_default
 
 from ddp_notebook._compat import comms
-from ddp_notebook.engine.ipython import tracebacks
-from ddp_notebook.engine.nanny_link import nanny
+from ddp_notebook.engine.runtime import tracebacks
+from ddp_notebook.engine.runtime.nanny_link import nanny
 from ddp_notebook.records.messages import Clear, Display, WidgetMessage
 
 _OUTPUT_CHARS = 64_000  # an Output widget is sent whole on each change

@@ -11,8 +11,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from ddp_notebook._compat import torch_ddp, torch_nn
-from ddp_notebook.training import loading, resuming, search, watching
-from ddp_notebook.training.checkpoints import outlines
+from ddp_notebook.training import model_records, search
+from ddp_notebook.training.checkpoints import placeholders
+from ddp_notebook.training.data import loaders, resuming
 from ddp_notebook.training.wrapped_parameters import parameters_of
 from ddp_notebook.training.wrapping import unwrap
 from ddp_notebook.views.words import listed
@@ -53,7 +54,7 @@ class Value:
                 f"{self.name} is a plain value, which cannot be filled. Leave it out, and take it "
                 f"from the result, as load(...)[{self.name!r}]."
             )
-        if not outlines.is_placeholder(own["state"]):
+        if not placeholders.is_placeholder(own["state"]):
             raise ValueError(f"{self.name} was not saved as a tensor. Take it from the result.")
         if (then := own["state"]["dtype"]) != self.value.dtype:
             raise ValueError(f"{self.name} is {self.value.dtype}, and was saved as {then}.")
@@ -76,7 +77,7 @@ class Stateful(Value):
         return {"state": self.value.state_dict(), "class": type(self.value).__name__}
 
     def templates(self, saved: Saved) -> Mapping[str, torch.Tensor]:
-        return outlines.leaves(self.saved()["state"], self.name, torch_nn.is_dtensor)
+        return placeholders.leaves(self.saved()["state"], self.name, torch_nn.is_dtensor)
 
     def choose(self, own: Saved, everyones: Callable[[], list[Saved]]) -> Saved:
         _require_class(self.name, own, self.value)
@@ -108,7 +109,7 @@ class Model(Value):
         super().__init__(name, value)
         self.module, outer = unwrap(value), torch_nn.uncompiled(value)
         is_ddp = isinstance(outer, DistributedDataParallel)
-        self._watched = watching.of_any(outer) if is_ddp else watching.find(outer)
+        self._watched = model_records.of_any(outer) if is_ddp else model_records.find(outer)
 
     @property
     def averaged(self) -> set[int]:
@@ -116,13 +117,15 @@ class Model(Value):
         ddp = self._watched.ddp if self._watched else None
         if ddp is None or dist.get_world_size(ddp.process_group) < dist.get_world_size():
             return set()
-        return {p.data_ptr() for p in parameters_of(ddp).values() if outlines.is_stored_apart(p)}
+        return {
+            p.data_ptr() for p in parameters_of(ddp).values() if placeholders.is_stored_apart(p)
+        }
 
     def first_nan(self) -> str | None:
         """The first parameter that has a NaN. A sum is the quickest way to one."""
         for name, parameter in self.module.named_parameters(self.name):
             local = torch_nn.local_part(parameter.detach())
-            plain = outlines.is_stored_apart(local) and local.itemsize > 1
+            plain = placeholders.is_stored_apart(local) and local.itemsize > 1
             if plain and local.sum().isnan() and local.isnan().any():
                 return torch_nn.plain_name(name)
         return None
@@ -139,7 +142,7 @@ class Model(Value):
         return {"state": self._state(), "buckets": buckets}
 
     def templates(self, saved: Saved) -> Mapping[str, torch.Tensor]:
-        found = outlines.leaves(self._state(), self.name, torch.is_tensor)
+        found = placeholders.leaves(self._state(), self.name, torch.is_tensor)
         lazy = torch.nn.parameter.is_lazy
         # Extra state, and the buffers of a module that loads in its own way, may change shape.
         fixed = {name for name, _ in self.module.named_parameters(remove_duplicate=False)}
@@ -201,12 +204,12 @@ class Optimizing(Value):
     def replicated(self, parameters: set[int]) -> Iterator[torch.Tensor]:
         for parameter, state in self._holder.state.items():
             if torch.is_tensor(parameter) and _address(parameter) in parameters:
-                yield from outlines.leaves(state, "", torch.is_tensor).values()
+                yield from placeholders.leaves(state, "", torch.is_tensor).values()
 
     def templates(self, saved: Saved) -> Mapping[str, torch.Tensor]:
         found = {}
         for n, state in saved["state"].get("state", {}).items():
-            held = outlines.leaves(state, f"{self.name}.state.{n}", outlines.is_placeholder)
+            held = placeholders.leaves(state, f"{self.name}.state.{n}", placeholders.is_placeholder)
             for path, leaf in held.items() if type(n) is int else ():
                 if leaf["shape"] == tuple(self._parameters[n].shape):
                     found[path] = self._parameters[n]
@@ -265,7 +268,7 @@ class Loader(Value):
     kind = "loader"
 
     def saved(self) -> Saved:
-        return {"state": None, "position": loading.position_of(self.value)}
+        return {"state": None, "position": loaders.position_of(self.value)}
 
     def choose(self, own: Saved, everyones: Callable[[], list[Saved]]) -> Saved:
         now, then = resuming.length_of(self.value), own["position"]["length"]
@@ -275,18 +278,18 @@ class Loader(Value):
                 f"out, and call {self.name}.set_epoch({own['position']['next_epoch']}) instead."
             )
         seed = own["position"]["seed"]
-        if isinstance(self.value, loading.StreamLoader) and self.value.counter.seed != seed:
+        if isinstance(self.value, loaders.StreamLoader) and self.value.counter.seed != seed:
             raise ValueError(f"{self.name} had another seed. Make it again with seed={seed}.")
         positions = [each["position"] for each in everyones()]
         return own | {"position": resuming.agreed(own["position"], positions)}
 
     def assign(self, saved: Saved) -> None:
-        loading.resume_at(self.value, saved["position"])
+        loaders.resume_at(self.value, saved["position"])
 
     def inexact(self, saved: Saved) -> str:
         position = saved["position"]
         then, now = position["shape"], resuming.shape_of(self.value)
-        if position["batches"] and isinstance(self.value, loading.StreamLoader):
+        if position["batches"] and isinstance(self.value, loaders.StreamLoader):
             taken = position["batches"]
             return f"{self.name} is a stream, so it reads and drops its first {taken:,} batches."
         if position["batches"] and (changed := [k for k in now if then[k] != dict(now)[k]]):
@@ -316,7 +319,7 @@ def of(name: str, value: Any) -> Value:
         return Model(name, value)
     if isinstance(value, Optimizer):
         return Optimizing(name, value)
-    if isinstance(value, loading.ShardedLoader) and loading.counter_of(value) is not None:
+    if isinstance(value, loaders.ShardedLoader) and loaders.counter_of(value) is not None:
         return Loader(name, value)
     if isinstance(value, torch.Generator):
         return Generator(name, value)

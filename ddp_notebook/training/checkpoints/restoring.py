@@ -17,8 +17,8 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from ddp_notebook._compat import torch_nn
 from ddp_notebook._compat.patching import graph_break
 from ddp_notebook.training import generators, process
-from ddp_notebook.training.checkpoints import folders, kinds, outlines
-from ddp_notebook.training.checkpoints.agreeing import on_every_rank
+from ddp_notebook.training.checkpoints import folders, kinds, placeholders
+from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
 from ddp_notebook.training.checkpoints.saving import outline_key
 from ddp_notebook.views.words import count, listed
 
@@ -82,7 +82,7 @@ class _Reading:
                 saved = each.choose(saved, functools.partial(everyones, name))
             allocate = functools.partial(_allocate, each, each.templates(saved), tensors)
             self._states.append(
-                (each, saved | {"state": outlines.mapped(saved["state"], name, allocate)})
+                (each, saved | {"state": placeholders.mapped(saved["state"], name, allocate)})
             )
         self._fill(tensors)
         self._given = set(objects)
@@ -155,7 +155,7 @@ def _allocate(
     leaf: Any,
 ) -> Any:
     """In a placeholder's place, the tensor to read into."""
-    if not outlines.is_placeholder(leaf):
+    if not placeholders.is_placeholder(leaf):
         return leaf
     like = templates.get(path)
     if like is not None and tuple(like.shape) != leaf["shape"]:
@@ -170,4 +170,4 @@ def _allocate(
         keeps = leaf["on_device"] and owner.kind not in ("model", "optimizer")
         device = process.local_device() if keeps else "cpu"
         made = torch.empty(leaf["shape"], dtype=leaf["dtype"], device=device)
-    return tensors.setdefault(leaf[outlines.KEY], made)
+    return tensors.setdefault(leaf[placeholders.KEY], made)

@@ -22,9 +22,9 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from ddp_notebook._compat import torch_nn
 from ddp_notebook._compat.patching import graph_break
 from ddp_notebook.training import generators, process
-from ddp_notebook.training.checkpoints import folders, kinds, outlines
-from ddp_notebook.training.checkpoints.agreeing import on_every_rank
-from ddp_notebook.training.checksums import Checksum
+from ddp_notebook.training.checkpoints import folders, kinds, placeholders
+from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
+from ddp_notebook.training.state.checksums import Checksum
 from ddp_notebook.views.words import size
 
 T = TypeVar("T")
@@ -103,11 +103,11 @@ class _Parts:
             self.kinds[each.name], saved = each.kind, each.saved()
             apart = functools.partial(self._take, keep_scalars=each.kind == "optimizer")
             self._outline[each.name] = saved | {
-                "state": outlines.mapped(saved["state"], each.name, apart)
+                "state": placeholders.mapped(saved["state"], each.name, apart)
             }
         equal = set[int]().union(*(e.averaged for e in handlers if isinstance(e, kinds.Model)))
         states = [t for each in handlers for t in each.replicated(equal)]
-        equal |= {tensor.data_ptr() for tensor in states if outlines.is_stored_apart(tensor)}
+        equal |= {tensor.data_ptr() for tensor in states if placeholders.is_stored_apart(tensor)}
 
         def fingerprint(tensor: torch.Tensor) -> Any:
             values: object = None
@@ -132,7 +132,7 @@ class _Parts:
         for key, (tensor, placeholder) in self._tensors.items():
             lowest = next(each[key] for each in fingerprints if key in each)
             own = key if fingerprints[rank][key] == lowest else f"rank{rank}/{key}"
-            self.entries[own], placeholder[outlines.KEY] = tensor, own
+            self.entries[own], placeholder[placeholders.KEY] = tensor, own
         outline = {
             "objects": self._outline,
             "generators": generators.states(process.local_device()),
@@ -141,11 +141,11 @@ class _Parts:
         _require_visible(folder, data)
 
     def _take(self, path: str, leaf: Any, *, keep_scalars: bool) -> Any:
-        if not outlines.is_stored_apart(leaf) or (keep_scalars and not leaf.dim()):
+        if not placeholders.is_stored_apart(leaf) or (keep_scalars and not leaf.dim()):
             return leaf
         while path in self._tensors:  # as the keys 1 and "1" would
             path += "+"
-        placeholder = {outlines.KEY: path, "shape": tuple(leaf.shape), "dtype": leaf.dtype}
+        placeholder = {placeholders.KEY: path, "shape": tuple(leaf.shape), "dtype": leaf.dtype}
         placeholder["on_device"] = not leaf.is_cpu
         self._tensors[path] = leaf.detach(), placeholder
         return placeholder

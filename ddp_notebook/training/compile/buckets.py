@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ddp_notebook.training.capture import GraphCall
 from ddp_notebook.training.compile import plan
+from ddp_notebook.training.compile.capture import GraphCall
 
 
 def snapped_caps(

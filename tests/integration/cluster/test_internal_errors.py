@@ -105,7 +105,7 @@ def test_a_request_that_cannot_be_sent_is_an_error_and_no_wait(pair):
 
 def test_a_bug_in_a_job_of_ours_shows_its_frames(pair):
     pair.ddp("value = rank")
-    with planted(pair.ddp, "engine.transfer.payloads.unpack"):
+    with planted(pair.ddp, "engine.features.transfer.payloads.unpack"):
         cell = pair.fail("%ddp sync value")
     assert "state_sync.py" in cell.traceback
     assert cell.traceback.count(BUG) == 1
@@ -120,7 +120,7 @@ def test_a_path_that_cannot_be_written_is_no_bug_of_ours(pair):
 
 
 def test_a_bug_in_a_handler_on_a_rank_shows_its_frames(pair):
-    with planted(pair.ddp, "engine.transfer.exchange.pack"):
+    with planted(pair.ddp, "engine.features.transfer.exchange.pack"):
         cell = pair.begin("%ddp pull rank").finish()
     for expected in ("On rank 0", "exchange.py", "KeyError: 'planted'", BUG):
         assert expected in cell.traceback

@@ -2,7 +2,7 @@ import subprocess
 import sys
 import threading
 
-from ddp_notebook.engine.monitor.stacks import stack_of
+from ddp_notebook.engine.runtime.stacks import stack_of
 
 
 def test_looking_at_a_thread_does_not_delay_its_destructors():
@@ -42,7 +42,7 @@ def test_looking_at_a_thread_does_not_delay_its_destructors():
 
 COLLECTING = """
 import gc, random, threading, time
-from ddp_notebook.engine.monitor.stacks import stack_of
+from ddp_notebook.engine.runtime.stacks import stack_of
 
 def deep(n):
     return deep(n - 1) if n else time.sleep(0)

@@ -171,7 +171,7 @@ go(12); seen = then = held()""")
 
 
 def test_with_no_room_on_the_host_the_weights_are_called_suspect(whole):
-    share = "sys.modules['ddp_notebook.engine.distributed.rollback']._HOST_MEMORY_SHARE"
+    share = "sys.modules['ddp_notebook.engine.recovery.rollback']._HOST_MEMORY_SHARE"
     whole.ddp(f"steps(2); then = digest(own, own_opt); usual = {share}; {share} = 0")
     text = whole.fault("if rank == 0: 1 / 0\nsteps(5)", "raised", [0])
     assert "could not be saved" in text
@@ -250,7 +250,7 @@ def peak(call):
 big = dn.wrap(Net(1024), compile={'backend': 'aot_eager'}, bucket_cap_mb=4)
 first_forward = peak(lambda: big(batch(1024)).sum())
 del big; gc.collect()
-import ddp_notebook.training.tuning as tuning
+import ddp_notebook.training.checks.tune as tuning
 big, tuning._ROUNDS = dn.wrap(Net(1024), compile={'backend': 'eager'}), 2
 def tuned(): return peak(lambda: dn.tune(big, lambda m: m(batch(1024)).sum()))
 roomy = tuned(); gc.collect()
@@ -277,7 +277,7 @@ waited = torch.cuda.current_stream().query()""")
 def test_neither_log_nor_supervision_spoils_a_graph_capture(ranks):
     cell = ranks.begin("""%%ddp
 graph, total = torch.cuda.CUDAGraph(), torch.zeros((), device=device)
-scalars = sys.modules['ddp_notebook.training.scalars']
+scalars = sys.modules['ddp_notebook.training.metrics']
 dn.log(total=total)
 with torch.cuda.graph(graph):
     total += 1

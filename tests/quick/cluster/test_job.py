@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ddp_notebook.cluster.execution.job import STALL_SECONDS, Job, Poll, State
 from ddp_notebook.cluster.rpc.waiting import GIVE_UP_SECONDS, QUIET_SECONDS
-from ddp_notebook.diagnosis import blocking
+from ddp_notebook.diagnosis import deadlock
 from ddp_notebook.records.jobs import Failure, Outcome
 from ddp_notebook.records.snapshots import Comm, Operation, Snapshot, Wait
 from ddp_notebook.records.verdicts import Evidence
@@ -129,7 +129,7 @@ def test_a_waiter_is_freed_and_not_blamed():
     job = world.run()
     assert world.states == [State.RUNNING, State.STOPPING, State.RECOVERING]
     assert (job.evidence.failures, job.evidence.consequences) == ({1: ERROR}, {0: CUT})
-    assert blocking.culprits(job.evidence.blockages) == [1]
+    assert deadlock.culprits(job.evidence.blockages) == [1]
     assert job.regroup_reason == "collectives were left that could never complete"
 
 
@@ -164,7 +164,7 @@ def test_a_timeout_records_where_the_ranks_were_and_then_stops_them():
     assert (job.evidence.timeout, job.evidence.interrupted) == (2, False)
     assert world.interrupts == [([0, 1], 1)]
     assert job.evidence.snapshots[0].wait
-    assert blocking.culprits(job.evidence.blockages) == [1]
+    assert deadlock.culprits(job.evidence.blockages) == [1]
     assert job.state is State.RECOVERING
 
 
@@ -273,7 +273,7 @@ def test_every_fault_ends_and_only_faulty_ranks_are_blamed(case, absences):
     assert (job.state, job.busy) == (State.RECOVERING, [])
     assert all(faulty.get(rank) == "raise" for rank in evidence.failures)
     assert evidence.deaths == world.deaths
-    assert set(blocking.culprits(evidence.blockages)) <= set(faulty)
+    assert set(deadlock.culprits(evidence.blockages)) <= set(faulty)
     assert all("work" not in doing.values() for doing in world.aborts)
     if world.aborts or world.deaths:
         assert evidence.troubled
@@ -284,7 +284,7 @@ def test_every_fault_ends_and_only_faulty_ranks_are_blamed(case, absences):
 def test_the_verdict_does_not_depend_on_when_the_driver_looks(case, absences):
     def verdict(job):
         evidence = job.evidence
-        return evidence.failures, evidence.deaths, blocking.culprits(evidence.blockages)
+        return evidence.failures, evidence.deaths, deadlock.culprits(evidence.blockages)
 
     assert verdict(drive(World(*case[0]), absences)) == verdict(World(*case[0]).run())
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_notebook.diagnosis import blocking
+from ddp_notebook.diagnosis import deadlock
 from ddp_notebook.diagnosis.divergence import plan_repair
 from ddp_notebook.records.replicas import Replica
 from ddp_notebook.records.snapshots import Comm, Operation, Route, Snapshot, Wait
@@ -58,10 +58,10 @@ def programs_with_mistakes(draw):
 @given(programs_with_mistakes())
 def test_a_verdict_comes_exactly_when_nothing_can_move(programs):
     for snapshots, can_move, anyone_waits in states(programs):
-        assert blocking.in_flight(snapshots) == can_move
+        assert deadlock.in_flight(snapshots) == can_move
         if not can_move:
-            assert bool(blocking.culprits(blocking.blockages(snapshots))) == anyone_waits
-            assert blocking.level(snapshots) != anyone_waits
+            assert bool(deadlock.culprits(deadlock.blockages(snapshots))) == anyone_waits
+            assert deadlock.level(snapshots) != anyone_waits
 
 
 def run_ahead(snapshot, program):
@@ -79,10 +79,10 @@ def run_ahead(snapshot, program):
 def test_running_ahead_changes_no_verdict(programs):
     for snapshots, can_move, _ in states(programs):
         ahead = {rank: run_ahead(each, programs[rank]) for rank, each in snapshots.items()}
-        assert blocking.in_flight(ahead) == can_move
+        assert deadlock.in_flight(ahead) == can_move
         if not can_move:
-            expected = blocking.culprits(blocking.blockages(snapshots))
-            assert blocking.culprits(blocking.blockages(ahead)) == expected
+            expected = deadlock.culprits(deadlock.blockages(snapshots))
+            assert deadlock.culprits(deadlock.blockages(ahead)) == expected
 
 
 @pytest.mark.parametrize(("waited_at", "can_move"), [(math.inf, True), (3, True), (1.5, False)])
@@ -94,7 +94,7 @@ def test_an_asynchronous_operation_holds_up_only_what_follows_its_wait(waited_at
         1: Snapshot({COMMS[1]: 1}, operations=(shared,), wait=Wait((1,))),
         2: Snapshot(),
     }
-    assert blocking.in_flight(snapshots) == can_move
+    assert deadlock.in_flight(snapshots) == can_move
 
 
 def test_a_mismatch_that_ends_on_one_rank_still_blocks_the_others():
@@ -103,8 +103,8 @@ def test_a_mismatch_that_ends_on_one_rank_still_blocks_the_others():
         return Snapshot({COMMS[0]: 1}, operations=(op,), wait=None if done else Wait((0,)))
 
     snapshots = {0: snapshot("3", False), 1: snapshot("2", False), 2: snapshot("2", True)}
-    assert not blocking.in_flight(snapshots)
-    assert blocking.culprits(blocking.blockages(snapshots)) == [0, 1, 2]
+    assert not deadlock.in_flight(snapshots)
+    assert deadlock.culprits(deadlock.blockages(snapshots)) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(("second_issued_at", "can_move"), [(1, True), (2, False)])
@@ -115,7 +115,7 @@ def test_receives_before_sends_complete_only_in_a_batch(second_issued_at, can_mo
         send = replace(receive, kind="send", route=there, issued_at=second_issued_at)
         return Snapshot({}, {there: 1}, {back: 1}, (receive, send), Wait((rank,)))
 
-    assert blocking.in_flight({0: snapshot(0), 1: snapshot(1)}) == can_move
+    assert deadlock.in_flight({0: snapshot(0), 1: snapshot(1)}) == can_move
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_receives_before_sends_complete_only_in_a_batch(second_issued_at, can_mo
 def test_bystanders_are_not_culprits(awaits, culprits):
     op = Operation("barrier", COMMS[0], 1)
     assert (
-        blocking.culprits([Blockage(rank, op, absent) for rank, absent in awaits.items()])
+        deadlock.culprits([Blockage(rank, op, absent) for rank, absent in awaits.items()])
         == culprits
     )
 

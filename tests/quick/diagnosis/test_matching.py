@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_notebook.diagnosis.companions import repair
 from ddp_notebook.diagnosis.matching import match
-from ddp_notebook.records.replicas import Part
+from ddp_notebook.diagnosis.repair_plan import repair
+from ddp_notebook.records.replicas import ObjectSummary
 
 
 def part(key, kind="model", path="", **fields):
-    return Part(key, kind, path, path or key, kind, **fields)
+    return ObjectSummary(key, kind, path, path or key, kind, **fields)
 
 
 @given(st.lists(st.tuples(st.permutations(range(4)), st.sets(st.integers(0, 3))), max_size=4))

@@ -10,7 +10,7 @@ from ddp_notebook.diagnosis.overlap import covered, overlap, times_of
 from ddp_notebook.records.profiles import Event, RankProfile, Span, StepTrace
 from ddp_notebook.records.trials import Timing
 from ddp_notebook.reports.tuning import Tuning
-from ddp_notebook.training.tracing import MARK, steps
+from ddp_notebook.training.checks.tracing import MARK, steps
 
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 9)), max_size=6))

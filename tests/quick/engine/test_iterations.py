@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from ddp_notebook.engine.steering.iterations import Iteration
+from ddp_notebook.engine.jobs.iterations import Iteration
 
 
 class Model:

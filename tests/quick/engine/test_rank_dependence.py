@@ -1,6 +1,6 @@
 """Which variables are computed from the rank."""
 
-from ddp_notebook.engine.state.rank_dependence import RankDependence
+from ddp_notebook.engine.ipython.rank_dependence import RankDependence
 
 
 def test_which_variables_depend_on_the_rank():

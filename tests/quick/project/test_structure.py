@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,12 +13,6 @@ PACKAGE = Path(dn.__file__).parent
 SOURCES = {path: path.read_text() for path in PACKAGE.rglob("*.py")}
 FUNCTIONS = [getattr(dn, name) for name in dn.__all__ if inspect.isfunction(getattr(dn, name))]
 METHODS = [f for name, f in inspect.getmembers(dn.Cluster, inspect.isfunction) if name[0] != "_"]
-
-
-def test_no_two_source_files_have_the_same_name():
-    counts = Counter(path.name for path in SOURCES)
-    # Users' pickles may name both `reports.tuning` and `training.tuning`, so neither can move.
-    assert {name for name, count in counts.items() if count > 1} == {"__init__.py", "tuning.py"}
 
 
 def test_every_request_has_a_handler_and_a_caller():

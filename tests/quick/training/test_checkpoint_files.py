@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 import ddp_notebook as dn
-from ddp_notebook.training import epochs
+from ddp_notebook.training.data import epochs
 
 ROOT = Path(__file__).parents[3]
 SAMPLE = ROOT / "tests/compatibility/samples/checkpoint_1"

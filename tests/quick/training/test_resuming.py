@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ddp_notebook.training import resuming
+from ddp_notebook.training.data import resuming
 
 BATCH_SIZE = 4
 

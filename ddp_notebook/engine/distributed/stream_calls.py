@@ -1,0 +1,192 @@
+"""Records what the flight recorder leaves out about operations on a device's stream.
+
+NCCL's calls return before their work is done, so a rank waits at some later line, and a later
+operation may be queued behind a stuck one. To judge that, each call notes its time, its line and
+whether the stream waits for it. The recorder's entries are then matched to the calls by time.
+"""
+
+import bisect
+import contextlib
+import math
+import sys
+import threading
+import time
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import CodeType
+from typing import Any
+
+from ddp_notebook._compat import c10d, torch_frames
+from ddp_notebook._compat.flight_recorder import Entry
+from ddp_notebook.engine.runtime import tracebacks
+from ddp_notebook.engine.runtime.device import Accelerator
+from ddp_notebook.records.snapshots import Comm, Operation
+
+_KEPT_CALLS = 1024  # about as many as a stream's launch queue holds
+_UNKNOWN = object()  # stands for a stream
+BACKWARD = "backward"  # stands for the thread of operations that autograd issues
+
+
+@dataclass(eq=False)
+class Call:
+    """One call from Python. Times are those of `time.time_ns`, as in the recorder."""
+
+    thread: str
+    began: int
+    stack: list[tuple[CodeType, int | None]]  # innermost first
+    stream: Any
+    event: Any  # recorded on that stream as the call began
+    ended: float = math.inf
+    holds_from: float = 0  # when its stream began to wait for it: never, if asynchronous
+    waiter: Any = None  # the stream that waits for it, if that is another
+    root: int | None = None
+    timeout: float | None = None  # its group's, if it is asynchronous
+    transfers: list[Operation] = field(default_factory=list)  # its sends and receives
+
+
+class CallLog:
+    """The latest calls on the present groups."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self._calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
+        self._by_work: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
+        self._all_done_at = 0
+        self._backward: Call | None = None
+
+    def begin(self, thread: str | None = None) -> Call:
+        """Note that the calling thread enters a call."""
+        stack = [(each.f_code, each.f_lineno) for each in tracebacks.frames(sys._getframe(1))]
+        # On autograd's thread, as in FSDP's hooks, the user's line is that of the backward.
+        if self._backward and self._backward.ended == math.inf:
+            stack += self._backward.stack
+        stream = self._accelerator.note_stream()
+        event = self._accelerator.record_event()
+        call = Call(thread or str(threading.get_ident()), time.time_ns(), stack, stream, event)
+        self._calls.append(call)
+        if thread == BACKWARD:
+            self._backward = call
+        return call
+
+    def ran_backward(self, since: int) -> bool:
+        return self._backward is not None and self._backward.began > since
+
+    @contextlib.contextmanager
+    def during(self, call: Call) -> Iterator[Call]:
+        try:
+            yield call
+        except BaseException:
+            call.holds_from = math.inf  # a backward that fails has not waited for its all-reduces
+            raise
+        finally:
+            call.ended = time.time_ns()
+
+    def note_asynchronous(self, call: Call, work: Any, group: Any) -> None:
+        """Note that the stream does not wait for this call until someone waits for its `work`."""
+        call.holds_from, call.timeout = math.inf, c10d.timeout_of(group)
+        if work is not None:
+            self._by_work[work] = call
+
+    def call_of(self, work: Any) -> Call | None:
+        """The asynchronous call that returned `work`, until someone has waited for it."""
+        return self._by_work.get(work)
+
+    def note_wait(self, work: Any) -> None:
+        """Note that the stream now waits for the call that returned `work`."""
+        if self._by_work and (call := self._by_work.pop(work, None)):
+            call.holds_from, call.waiter = time.time_ns(), self._accelerator.note_stream()
+
+    def note_future(self, work: Any) -> None:
+        """Note that an unknown stream may now wait for the call that returned `work`."""
+        if call := self._by_work.get(work):
+            call.holds_from, call.waiter = time.time_ns(), _UNKNOWN
+
+    def note_all_done(self, since: int) -> None:
+        """Note that a synchronisation of the whole device, begun at `since`, has returned."""
+        self._all_done_at = since
+
+    def operations(
+        self, entries: Sequence[Entry], errors: Mapping[Comm, str], latest: int
+    ) -> list[Operation]:
+        """The pending operations, the `latest` collectives and each route's last transfer.
+
+        `errors` are those that NCCL has reported.
+        """
+        calls = list(self._calls)
+        by_thread = defaultdict(list)
+        for each in calls:
+            by_thread[each.thread].append(each)
+        matched = [(entry, _call_of(entry, by_thread)) for entry in entries]
+        reached: dict[Any, int] = {}  # by stream, the start of the last call that it has come to
+        for each in reversed(calls):
+            if each.stream not in reached and each.event and each.event.query():
+                reached[each.stream] = each.began
+        # A communicator runs its operations in order, so one that has ended vouches for all before.
+        ended = (entry for entry, call in matched if self._has_surely_ended(entry, call, reached))
+        ended_at = {entry.comm: entry.created_ns for entry in ended}
+        # Of a coalesced operation's entries only the last has events, so here the last wins.
+        collectives: dict[tuple[Comm, int], tuple[Entry, Call | None, bool]] = {}
+        call_is_done: dict[Call | None, bool] = {}
+        for entry, call in matched:
+            # While its call lasts, an entry's end event is not recorded yet, and reads as complete.
+            inside = call and call.thread != BACKWARD and call.ended == math.inf
+            done = entry.created_ns <= ended_at.get(entry.comm, 0)
+            done = call_is_done[call] = done or (not inside and entry.done)
+            if not entry.is_p2p:
+                collectives[entry.comm, entry.number] = entry, call, done
+
+        recent = set(list(collectives)[-latest:])
+        found = [
+            _described(entry.operation(tracebacks.users_place), call, done, entry.created_ns)
+            for key, (entry, call, done) in collectives.items()
+            if not done or key in recent
+        ]
+        last = {transfer.route: transfer for call in calls for transfer in call.transfers}
+        for call in calls:
+            done = call_is_done.get(call, call.ended < math.inf)
+            kept = (each for each in call.transfers if not done or last.get(each.route) is each)
+            found += (_described(each, call, done, call.began) for each in kept)
+        return [
+            each if each.done else replace(each, error=errors.get(each.comm, ""))
+            for each in sorted(found, key=lambda each: each.issued_at)
+        ]
+
+    def _has_surely_ended(self, entry: Entry, call: Call | None, reached: dict[Any, int]) -> bool:
+        """Whether an operation has ended. The flight recorder alone cannot tell.
+
+        Without a watchdog, the older backend's entries point at events that have been reused. The
+        newer one's are brought up to date once a second, and never while a thread is inside NCCL.
+        """
+        if entry.retired_whole:
+            return True
+        stream = call and (call.waiter or call.stream)
+        passed = call and max(call.ended, call.holds_from) < reached.get(stream, 0)
+        return bool(passed or entry.created_ns < self._all_done_at)
+
+
+def _call_of(entry: Entry, by_thread: Mapping[str, list[Call]]) -> Call | None:
+    created = entry.created_ns
+    for thread in (entry.thread, *[BACKWARD] * entry.by_autograd):
+        calls = by_thread.get(thread, [])
+        after = bisect.bisect_right(calls, created, key=lambda call: call.began)
+        if after and created <= calls[after - 1].ended:
+            return calls[after - 1]
+    return None
+
+
+def _described(operation: Operation, call: Call | None, done: bool, issued_at: int) -> Operation:
+    operation = replace(operation, done=done, issued_at=issued_at)
+    if call is None:
+        return operation
+    codes = [code for code, _ in call.stack]
+    return replace(
+        operation,
+        holds_from=call.holds_from,
+        root=call.root,
+        call=torch_frames.c10d_call(codes),
+        stage=BACKWARD if call.thread == BACKWARD else torch_frames.ddp_stage(codes),
+        place=tracebacks.users_place((code.co_filename, line) for code, line in call.stack)
+        or operation.place,
+    )

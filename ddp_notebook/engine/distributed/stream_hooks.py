@@ -1,0 +1,134 @@
+"""Wrappers round the calls that put collectives on a device's stream.
+
+They note each call in `CallLog`. Under `--nccl-errors block` they also wait for the work.
+"""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from ddp_notebook._compat import c10d, torch_nn
+from ddp_notebook._compat.patching import around
+from ddp_notebook.engine.distributed.collectives import OperationTracker
+from ddp_notebook.engine.distributed.stream_calls import BACKWARD, Call
+from ddp_notebook.engine.runtime.device import Accelerator
+
+_POLL_SECONDS = 0.0002
+_MARGIN_SECONDS = 0.05
+
+
+def _setting(name: str) -> str:
+    """The value of an NCCL variable. torch also reads the older names, which lack the prefix."""
+    return (os.environ.get(f"TORCH_{name}") or os.environ.get(name, "")).lower()
+
+
+def nccl_aborts_by_itself() -> bool:
+    """Whether torch's watchdog aborts a communicator on an error or a timeout."""
+    return _setting("NCCL_ASYNC_ERROR_HANDLING") in ("1", "2")
+
+
+@dataclass(eq=False)
+class StreamedCalls:
+    """The wrappers, which the constructor installs. `guard` raises once the job is aborted.
+
+    `before` is called before each collective that the cell's own thread makes.
+    """
+
+    _tracker: OperationTracker
+    _accelerator: Accelerator
+    _guard: Callable[[], None]
+    _before: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self._blocks = _setting("NCCL_BLOCKING_WAIT") in ("1", "y", "yes", "t", "true")
+        for name in c10d.collective_methods():
+            around(dist.ProcessGroup, name)(self._collective)
+        c10d.around_batch_start(self._start_batch)
+        c10d.around_batch_end(self._end_batch)
+        c10d.around_buffer_broadcast(self._collective)
+        torch_nn.around_backward(self._backward)
+        around(dist.Work, "get_future")(self._future)
+        if self._blocks:
+            around(dist.Work, "wait")(self._blocking_work_wait)
+
+    def _collective(self, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        if not c10d.is_streamed(group) or threading.get_ident() in self._tracker.batches:
+            return original(group, *args, **kwargs)
+        if threading.current_thread() is threading.main_thread():
+            self._before()
+        call = self._tracker.calls.begin()
+        options = kwargs.get("opts", args[-1] if args else None)
+        members = c10d.members(group)
+        if 0 <= (root := getattr(options, "rootRank", -1)) < len(members):
+            call.root = members[root]
+        work = self._enter(call, lambda: original(group, *args, **kwargs))
+        if work is not None and getattr(options, "asyncOp", True):
+            self._tracker.calls.note_asynchronous(call, work, group)
+        elif self._blocks:
+            self._await_stream(group)
+        return work
+
+    def _future(self, original: Any, work: Any) -> Any:
+        """Note the future, on which a caller may wait unseen, as DDP does for a hook's."""
+        self._tracker.calls.note_future(work)
+        return original(work)
+
+    def _start_batch(self, original: Any, group: Any, *args: Any, **kwargs: Any) -> None:
+        original(group, *args, **kwargs)
+        if c10d.is_streamed(group):
+            self._tracker.batches[threading.get_ident()] = self._tracker.calls.begin()
+
+    def _end_batch(self, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        if (call := self._tracker.batches.pop(threading.get_ident(), None)) is None:
+            return original(group, *args, **kwargs)
+        work = self._enter(call, lambda: original(group, *args, **kwargs))
+        if work is not None:
+            self._tracker.calls.note_asynchronous(call, work, group)
+        return work
+
+    def _enter(self, call: Call, issue: Callable[[], Any]) -> Any:
+        """Issue a call as a possible wait: NCCL's first use blocks until the peers connect too."""
+        with self._tracker.calls.during(call), self._tracker.waiting_for(None):
+            work = issue()
+        self._guard()
+        return work
+
+    def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._tracker.calls.during(self._tracker.calls.begin(BACKWARD)):
+            result = original(*args, **kwargs)
+        if self._blocks and dist.is_initialized():
+            self._await_stream(dist.group.WORLD)
+        return result
+
+    def _blocking_work_wait(self, original: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
+        # On a timeout torch's own wait would abort at once, before any rank had saved its weights.
+        call = self._tracker.calls.call_of(work)
+        if call and not args and not kwargs:
+            self._await(work.is_completed, call.began, call.timeout)
+        return original(work, *args, **kwargs)
+
+    def _await_stream(self, group: Any) -> None:
+        """Wait for the stream. torch blocks only in `Work.wait`, which most calls never reach."""
+        if event := self._accelerator.record_event():
+            self._await(event.query, time.time_ns(), c10d.timeout_of(group))
+
+    def _await(self, is_done: Callable[[], bool], since: int, seconds: float | None) -> None:
+        # A little early, since the newer backend's `is_completed` ends the work at its timeout.
+        deadline = since + ((seconds or math.inf) - _MARGIN_SECONDS) * 1e9
+        with self._tracker.waiting_for(None):
+            while not is_done():
+                self._guard()
+                time.sleep(_POLL_SECONDS)
+                if time.time_ns() > deadline:
+                    self._tracker.failed = True
+                    raise dist.DistBackendError(
+                        f"A collective has not finished after {seconds:g} s, the timeout of its "
+                        "group. To wait longer, start with --collective-timeout SECONDS."
+                    )
+        self._guard()

@@ -1,0 +1,1 @@
+"""Measures what holds a rank's memory, and frees what cells have replaced."""

@@ -1,0 +1,144 @@
+"""A rank's end of `push` and `pull`. `records.requests` describes each step."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ddp_notebook._compat import fsdp, torch_nn
+from ddp_notebook.engine.features.transfer import shards
+from ddp_notebook.engine.ipython.variables import Variables
+from ddp_notebook.engine.runtime.device import bytes_of, download
+from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.records.transfers import Holdings, Manifest
+from ddp_notebook.serialization import definitions, fingerprints
+from ddp_notebook.serialization.packing import pack
+from ddp_notebook.serialization.pickling import SerializationError
+from ddp_notebook.serialization.scattered import ScatteredBytes
+from ddp_notebook.serialization.unpacking import Arrival
+from ddp_notebook.training.wrapping import unwrap
+
+_SHARDED = "holds only this rank's shard. Gather it with get_model_state_dict, and pull that"
+
+
+class Exchange:
+    """One transfer at a time. A push is staged first, so it is assigned on every rank or none.
+
+    The bytes themselves pass through `write` and `read`, on the side thread.
+    """
+
+    def __init__(
+        self, variables: Variables, device: torch.device, before_read: Callable[[], None]
+    ) -> None:
+        self._variables, self._device, self._before_read = variables, device, before_read
+        self._dependencies: dict[str, Any] = {}  # constants and definitions sent only as needed
+        self._arrival: Arrival | None = None
+        self._data = ScatteredBytes([])
+        self._staged: Mapping[str, Any] = {}
+        self._shards: list[Any] = []
+        self._wholes: dict[int, Any] | None = None  # by the ids of the shards
+
+    def holdings(self) -> Holdings:
+        """The classes and variables here, apart from those that came only as dependencies."""
+        return Holdings(frozenset(fingerprints.own_classes()), frozenset(self._own_names()))
+
+    def _own_names(self) -> set[str]:
+        namespace = self._variables.namespace
+        return set(namespace) - {
+            n for n, value in self._dependencies.items() if namespace.get(n) is value
+        }
+
+    def expect(self, manifest: Manifest) -> None:
+        self._arrival = Arrival(manifest)
+        self._data = self._arrival.data
+
+    def write(self, start: int, data: Any) -> None:
+        self._data.write(start, data)
+
+    def stage(self) -> None:
+        assert self._arrival is not None
+        try:
+            self._staged = self._arrival.load(str(self._device))
+        except SerializationError as error:
+            raise ArgumentError(
+                f"{error.name} could not be loaded ({error}). Nothing was pushed. "
+                "Make it in a %%ddp cell instead."
+            ) from None
+
+    def offer(self, names: list[str], theirs: Holdings) -> Manifest | None:
+        self._before_read()
+        values = {name: self._variables.get(name) for name in names}
+        for name, value in values.items():
+            if torch_nn.is_instance(value, "FullyShardedDataParallel"):
+                raise ArgumentError(f"{name} {_SHARDED}.")
+        substitution = _Substitution(self._wholes)
+        try:
+            manifest, self._data = pack(values, theirs, substitution)
+        except SerializationError as error:
+            if substitution.needs_gathering:
+                return None
+            raise shards.unpicklable(error) from None
+        return manifest
+
+    def find_shards(self, names: list[str]) -> list[tuple[str, tuple[int, ...]]]:
+        self._before_read()
+        self._shards = shards.find({name: self._variables.get(name) for name in names})
+        return list(map(shards.describe, self._shards))
+
+    def gather_shards(self, target: int) -> None:
+        self._wholes = shards.gather(self._shards, target, self._device)
+
+    def read(self, start: int, stop: int) -> pickle.PickleBuffer:
+        return pickle.PickleBuffer(self._data.read(start, stop, _downloaded))
+
+    def finish(self, keep: bool) -> None:
+        if keep and self._arrival:
+            self._assign(self._arrival)
+        self._arrival, self._data, self._staged = None, ScatteredBytes([]), {}
+        self._shards, self._wholes = [], None
+
+    def _assign(self, arrival: Arrival) -> None:
+        own, needed = self._own_names(), arrival.manifest.needed
+        asked = {name: value for name, value in self._staged.items() if name not in needed}
+        # pickle finds a class by its name, as torch.save and DataLoader's workers need it to.
+        extra = {c.__name__: c for c in arrival.classes if c.__name__ == c.__qualname__}
+        extra |= {name: self._staged[name] for name in needed}
+        extra = {name: v for name, v in extra.items() if name not in own and name not in asked}
+        self._variables.namespace.update(extra | asked)
+        self._dependencies = {
+            name: value for name, value in self._dependencies.items() if name not in asked
+        }
+        self._dependencies |= {name: v for name, v in extra.items() if not definitions.is_state(v)}
+
+
+def _downloaded(storage: Any) -> Any:
+    """Copy a storage to the CPU on an idle stream, since the rank's own may be stuck."""
+    copy = torch.empty(len(storage), dtype=torch.uint8, device="cpu")
+    download(bytes_of(storage), copy)
+    return copy.untyped_storage()
+
+
+class _Substitution:
+    """What travels in place of each object. `wholes` is None until shards have been gathered."""
+
+    def __init__(self, wholes: Mapping[int, Any] | None) -> None:
+        self._wholes, self._modules = wholes, dict[int, Any]()
+        self.needs_gathering = False
+
+    def __call__(self, item: Any) -> Any:
+        kind = type(item)
+        if self._wholes is None and (shards.is_gatherable(item) or fsdp.is_module(item)):
+            self.needs_gathering = True
+            raise TypeError("it is sharded")
+        if self._wholes and id(item) in self._wholes:
+            return self._wholes[id(item)]
+        if issubclass(kind, torch.nn.Module):
+            return self._modules.setdefault(id(item), fsdp.without_sharding(unwrap(item)))
+        if issubclass(kind, torch.Tensor):
+            if torch_nn.is_shard(item):
+                raise TypeError(f"a tensor in it {_SHARDED}")
+            return item if item.is_leaf else item.detach()
+        if kind is torch.Generator and item.device.type != "cpu":
+            raise TypeError(f"it holds a generator on {item.device}")
+        return torch_nn.uncompiled_function(item)

@@ -1,0 +1,161 @@
+"""Finds models, loaders and other objects among the user's variables."""
+
+import gc
+import re
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from IPython.core.interactiveshell import InteractiveShell
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_notebook._compat import features, torch_nn
+from ddp_notebook.engine.ipython.rank_dependence import RankDependence
+from ddp_notebook.records.errors import ArgumentError, ClusterError
+from ddp_notebook.records.graphs import ModelSplits
+from ddp_notebook.records.jobs import Epoch
+from ddp_notebook.training import model_records, search, wrapping
+from ddp_notebook.training.data import epochs, loaders
+from ddp_notebook.training.wrapper import split_records, wrap_snippet
+from ddp_notebook.views.words import unknown_name
+
+_IPYTHONS = re.compile(r"_+|_i*\d*|_[iod]h|__\w+__|_exit_code")
+_SEARCH_DEPTH = 4
+_SEARCH_OBJECTS = 2000
+_ATOMS = (int, float, str, bytes, bool, type(None))
+_SIZED: tuple[Any, ...] = (list, tuple, dict, set)
+_OPAQUE = (type, types.ModuleType, types.FrameType, torch.Tensor, BaseException)
+
+
+def kind_of(value: Any) -> str:
+    """One of `ObjectSummary`'s kinds, or "value". It goes by type, and runs no user code."""
+    kind = type(value)
+    if issubclass(kind, torch.nn.Module) and torch_nn.children(value) is not None:
+        if isinstance(torch_nn.uncompiled(value), DistributedDataParallel):
+            return "model"
+        return "sharded" if any(map(torch_nn.is_shard, torch_nn.tensors_of([value]))) else "module"
+    if issubclass(kind, torch.optim.Optimizer):
+        parameters = (p for group in getattr(value, "param_groups", ()) for p in group["params"])
+        zero = torch_nn.is_instance(value, "ZeroRedundancyOptimizer")
+        return "sharded" if zero or any(map(torch_nn.is_shard, parameters)) else "optimizer"
+    if issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
+        return "scheduler"
+    return "scaler" if issubclass(kind, torch.amp.GradScaler) else "value"
+
+
+def reachable(value: Any, stop_at: type = type) -> Iterator[Any]:
+    """A value and what it holds, by a bounded search through containers and attributes."""
+    level = [value]
+    for _ in range(_SEARCH_DEPTH):
+        yield from level
+        inner: list[Any] = []
+        for item in level:
+            if issubclass(type(item), types.FunctionType):
+                inner += [item.__defaults__, item.__closure__]
+            elif not issubclass(type(item), (*_OPAQUE, stop_at)) and not _is_long(item):
+                inner += gc.get_referents(item)
+        level = [item for item in inner if type(item) not in _ATOMS][:_SEARCH_OBJECTS]
+
+
+def _is_long(item: Any) -> bool:
+    kinds = (kind for kind in _SIZED if issubclass(type(item), kind))
+    return any(kind.__len__(item) > _SEARCH_OBJECTS for kind in kinds)
+
+
+class Variables:
+    def __init__(self, shell: InteractiveShell, dependence: RankDependence) -> None:
+        self._shell, self.dependence = shell, dependence
+        self.namespace: dict[str, Any] = shell.user_ns
+
+    def own(self) -> dict[str, Any]:
+        """The names that the user made, without IPython's own."""
+        hidden = self._shell.user_ns_hidden
+        return {
+            name: value
+            for name, value in list(self.namespace.items())
+            if not _IPYTHONS.fullmatch(name) and (name not in hidden or hidden[name] is not value)
+        }
+
+    def public(self) -> dict[str, Any]:
+        """Those of `own` that do not begin with an underscore."""
+        return {name: value for name, value in self.own().items() if not name.startswith("_")}
+
+    def get(self, name: str) -> Any:
+        known = self.namespace if name in self.namespace else self.trainers()
+        if name not in known:
+            raise ArgumentError(unknown_name(name, self.public()))
+        return known[name]
+
+    def wrap(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self.namespace:
+                raise ArgumentError(
+                    f"--wrap {name}: {unknown_name(name, self.public())} If it is the "
+                    f"notebook's, add --push {name}."
+                )
+            if not isinstance(value := self.namespace[name], torch.nn.Module):
+                raise ArgumentError(
+                    f"--wrap {name}: it is a {type(value).__name__}. Name a torch.nn.Module."
+                )
+        for name in names:
+            self.namespace[name] = wrapping.wrap(self.namespace[name])
+
+    def trainers(self) -> dict[str, Any]:
+        """The modules, optimizers, schedulers and scalers in or under variables, by path."""
+        return {path: v for path, v in search.walk(self.public()) if kind_of(v) != "value"}
+
+    def name_of(self, watched: model_records.DDPRecord) -> str | None:
+        """The path to this DDP model, or failing that, to the module inside it."""
+        inner, found = torch_nn.uncompiled(watched.ddp.module), None
+        for path, value in search.walk(dict(sorted(self.public().items()))):
+            if torch_nn.uncompiled(value) is watched.ddp:
+                return path
+            if found is None and torch_nn.uncompiled(value) is inner:
+                found = path
+        return found
+
+    def splits(self, name: str | None, unnamed_too: bool = False) -> ModelSplits:
+        if lack := features.unavailable("splits"):
+            raise ClusterError(lack)
+        if name is None:
+            # A wrapper that nothing holds any more lives on until it is collected.
+            newest = sorted(model_records.live(), key=lambda each: each.recency, reverse=True)
+            held = (each for each in newest if unnamed_too or self.name_of(each))
+            watched = next(held, newest[0] if newest else None)
+            if watched is None:
+                raise ArgumentError(
+                    "there is no DDP model yet. Make one with ddp_notebook.wrap in a %%ddp cell."
+                )
+        else:
+            value = self.get(name)
+            watched = model_records.find(value)
+            if watched is None:
+                raise ArgumentError(
+                    f"{name!r} is a {type(value).__name__}, not a DDP model. "
+                    "Wrap a module with ddp_notebook.wrap first."
+                )
+        # A compiled module that is not itself the wrapper's module has the wrapper inside it.
+        others = (value for value in self.trainers().values() if value is not watched.ddp)
+        outside = any(torch_nn.uncompiled(value) is watched.ddp for value in others)
+        line = wrap_snippet.wrap_line(watched.ddp, self.public())
+        return split_records.record(watched, name or self.name_of(watched), outside, line)
+
+    def epochs(self) -> dict[str, Epoch]:
+        return {key: counter.next_epoch for key, counter in _epoch_counters(self).items()}
+
+    def set_epochs(self, agreed: Mapping[str, Epoch]) -> None:
+        """Take the epochs that the ranks have agreed on."""
+        epochs.forget_loops()
+        for key, counter in _epoch_counters(self).items() if agreed else ():
+            counter.next_epoch = agreed.get(key, counter.next_epoch)
+
+
+def _epoch_counters(variables: Variables) -> dict[str, epochs.EpochCounter]:
+    """Loaders' counters by a key that means the same on all ranks: the variable, or the origin."""
+    if not (counters := [each for each in epochs.counters if each.varies]):
+        return {}
+    named = sorted(variables.public().items(), key=lambda item: item[0])
+    loaders = ((name, v) for name, v in named if issubclass(type(v), loaders.ShardedLoader))
+    names = {loaders.counter_of(value): name for name, value in loaders}
+    return {names.get(counter, counter.origin): counter for counter in counters}

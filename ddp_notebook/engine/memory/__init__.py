@@ -1,1 +1,0 @@
-"""Measures what holds a rank's memory, and its pace while it trains."""

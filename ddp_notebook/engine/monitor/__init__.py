@@ -1,1 +1,0 @@
-"""Recording which collectives a rank has issued, and where its threads wait."""

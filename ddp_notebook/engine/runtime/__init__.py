@@ -1,0 +1,1 @@
+"""A rank's process: its device, threads, stacks, signals and link to the nanny."""

@@ -1,1 +1,0 @@
-"""Finding, checksumming and overwriting the training state among the variables."""

@@ -1,0 +1,1 @@
+"""Gives each rank its share of a dataset, and knows how far a pass has come."""

@@ -1,0 +1,231 @@
+"""`loader`: a DataLoader over this rank's share of a dataset."""
+
+import functools
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset, Sampler, default_collate, default_convert
+
+from ddp_notebook._compat.patching import attributes_kept
+from ddp_notebook.training import process
+from ddp_notebook.training.data import gathering, partition, resuming, streams
+from ddp_notebook.training.data.epochs import EpochCounter
+from ddp_notebook.training.data.passes import Pass, PassIterator
+from ddp_notebook.training.data.samplers import SamplerShare
+
+
+class ShardSampler(EpochCounter, Sampler[int]):
+    """The indices that DistributedSampler gives, with padding optional.
+
+    It looks its rank up when used, so a copy sent to another rank takes that rank's share.
+    """
+
+    record: Pass | None = None  # for the next iteration to fill
+
+    def __init__(self, dataset: Sized, *, pad: bool, **counting: Any) -> None:
+        super().__init__(**counting)
+        self._dataset, self._pad = dataset, pad
+
+    def begin(self) -> Pass:
+        """Move to the next epoch, and return the record that its iteration will fill."""
+        self.advance()
+        self.record = Pass()
+        return self.record
+
+    def __iter__(self) -> Iterator[int]:
+        record, self.record = self.record or Pass(bounded=True), None
+        n = len(self._dataset)
+        order: Any = range(n)
+        if self._shuffle:
+            generator = torch.Generator().manual_seed(self.seed + self.epoch)
+            order = torch.randperm(n, generator=generator, device="cpu").tolist()
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+        for position in range(rank, len(self) * world_size, world_size)[record.skipped_draws :]:
+            record.note(order[position] if position < n else None)
+            yield order[position % n]
+
+    def __len__(self) -> int:
+        n = len(self._dataset)
+        return partition.share_length(n, dist.get_rank(), dist.get_world_size(), pad=self._pad)
+
+
+class ShardedLoader(DataLoader[Any]):
+    """A DataLoader whose every pass is the next epoch."""
+
+    _last_pass: Pass | None = None
+    _loaded: resuming.Position | None = None  # from a checkpoint, for the next pass
+
+    def set_epoch(self, epoch: int) -> None:
+        """Use this `epoch`'s order for the next pass, and count on from it: `set_epoch(3)`."""
+        if (counter := counter_of(self)) is not None:
+            counter.set_epoch(epoch)
+
+    def gather(self, results: Sequence[Any]) -> Any:
+        """Every rank's results for the last pass, in the dataset's order and without padding.
+
+        Every rank must make the call, and all get the same answer.
+
+        Args:
+            results: One for each batch. Each is a tensor, an array or a list with a row for each
+                sample, or a tuple or a dict of those. Rows of unequal shapes come back in a list.
+
+        Raises:
+            ValueError: On some rank, the results do not fit the batches.
+
+        Example:
+            >>> predicted = val.gather([model(x.to(device)).argmax(1) for x, _ in val])
+        """
+        by_stream = isinstance(self, StreamLoader)
+        if self.num_workers > 1 and not self.in_order and not by_stream:
+            raise ValueError("gather must know the batches' order. Leave out in_order=False.")
+        return gathering.gather(results, self._last_pass, None if by_stream else self.batch_size)
+
+    def __iter__(self) -> Any:
+        sampler = counter_of(self)
+        # Frameworks rebuild a loader's class round a sampler of their own.
+        if not isinstance(sampler, ShardSampler | SamplerShare):
+            return super().__iter__()
+        record = sampler.begin()
+        return PassIterator(self._begin(record, sampler.epoch)(), record)
+
+    def _begin(self, record: Pass, epoch: int) -> Callable[[], Iterator[Any]]:
+        """Make this the last pass. Returns the function that starts DataLoader's iterator."""
+        start = resuming.Start(self, record, epoch, self._loaded, self._last_pass)
+        self._last_pass, self._loaded = record, start.for_next_pass
+        record.epoch, record.make_last = epoch, functools.partial(_make_last, weakref.ref(self))
+        return start
+
+
+def _make_last(owner: Callable[[], ShardedLoader | None], record: Pass) -> None:
+    if (batches := owner()) is not None:
+        batches._last_pass = record  # noqa: SLF001
+
+
+class StreamLoader(ShardedLoader):
+    """The loader of an iterable dataset."""
+
+    dataset: streams.StreamShare
+    counter: EpochCounter
+    pad: bool
+
+    def __iter__(self) -> Any:
+        self.counter.advance(self.dataset.with_epochs)
+        self.dataset.begin(self.counter.epoch, persistent_workers=self.persistent_workers)
+        begin = self._begin(record := Pass(bounded=True), self.counter.epoch)
+        together = self.pad and dist.get_world_size() > 1
+        batches = streams.in_step(begin, shortest=self.drop_last) if together else begin()
+        return streams.recorded(resuming.read_past(batches, record.skipped_batches), record)
+
+
+def last_pass_kept(batches: ShardedLoader) -> AbstractContextManager[None]:
+    """After the block, the loader's last pass is again the one that it was before."""
+    return attributes_kept(batches, "_last_pass", "_loaded")
+
+
+def position_of(batches: ShardedLoader) -> resuming.Position:
+    """Where a loader is, for a checkpoint."""
+    counter, record, loaded = counter_of(batches), batches._last_pass, batches._loaded  # noqa: SLF001
+    assert counter is not None
+    return resuming.position(batches, counter, record, loaded)
+
+
+def resume_at(batches: ShardedLoader, saved: resuming.Position) -> None:
+    """Have a loader's next pass go on from a checkpoint."""
+    counter = counter_of(batches)
+    assert counter is not None
+    counter.seed = saved["seed"]
+    counter.set_epoch(saved["next_epoch"] if saved["batches"] is None else saved["epoch"])
+    if batches.generator is not None and saved["generator"] is not None:
+        batches.generator.set_state(saved["generator"])
+    vars(batches).update(_last_pass=None, _loaded=saved)
+
+
+def counter_of(batches: ShardedLoader) -> EpochCounter | None:
+    own = (batches.sampler, batches.batch_sampler, vars(batches).get("counter"))
+    return next((each for each in own if isinstance(each, EpochCounter)), None)
+
+
+def loader(
+    dataset: Any, *, pad: bool = True, seed: int | None = None, **dataloader_kwargs: Any
+) -> ShardedLoader:
+    """Make a DataLoader over this rank's share of a dataset. Its `gather` joins the results.
+
+    Args:
+        dataset: A dataset with `__len__` and `__getitem__`, or an `IterableDataset`.
+        pad: Repeat a few samples, so that all ranks run as many batches.
+        seed: With it, the order depends only on this number and on the passes over this loader.
+        dataloader_kwargs: DataLoader's keywords. `batch_size` is for each rank. With
+            `shuffle=True` each pass has a new order, the same on all ranks. Give `sampler` or
+            `batch_sampler` as for one process: the ranks share its draws.
+
+    Raises:
+        TypeError: It is no dataset, the keywords do not go together, or the sampler is sharded.
+
+    Example:
+        >>> batches = loader(train_set, batch_size=64, shuffle=True, seed=0)
+    """
+    keywords, is_stream = dataloader_kwargs, isinstance(dataset, IterableDataset)
+    shuffle = bool(keywords.pop("shuffle", False))
+    given = {k: v for k in ("sampler", "batch_sampler") if (v := keywords.pop(k, None)) is not None}
+    _check(dataset, seed, ["shuffle"] * shuffle + list(given))
+    process.ensure_group()
+    caller = sys._getframe(1)
+    length = len(dataset) if isinstance(dataset, Sized) and not is_stream else ""
+    counting: dict[str, Any] = {
+        "origin": f"{caller.f_code.co_filename}:{caller.f_lineno}:{length}",
+        "seed": None if seed is None else operator.index(seed) % 2**63,
+        "generator": keywords.get("generator"),
+    }
+    if is_stream:
+        return _stream_loader(
+            dataset, EpochCounter(shuffle=True, **counting), shuffle, pad, keywords
+        )
+    samplers: dict[str, Any] = {
+        k: SamplerShare(v, batches=k == "batch_sampler", pad=pad, **counting)
+        for k, v in given.items()
+    }
+    samplers = samplers or {"sampler": ShardSampler(dataset, shuffle=shuffle, pad=pad, **counting)}
+    return ShardedLoader(cast(Any, dataset), **samplers, **keywords)
+
+
+def _check(dataset: Any, seed: Any, orders: list[str]) -> None:
+    kind, sampled = type(dataset).__name__, set(orders) - {"shuffle"}
+    if seed is not None and not hasattr(seed, "__index__"):
+        raise TypeError(f"loader: seed={seed!r:.60} is not a whole number. Give one, such as 0.")
+    if len(orders) > 1:
+        raise TypeError(f"loader: {' and '.join(orders)} each choose the order. Give only one.")
+    if isinstance(dataset, IterableDataset):
+        if sampled:
+            raise TypeError(f"loader: a {kind} has no indices to sample. Leave out {orders[0]}=.")
+    elif not (isinstance(dataset, Sized) or (sampled and hasattr(dataset, "__getitem__"))):
+        raise TypeError(
+            f"loader: a {kind} has no indices, and is no IterableDataset. Give a dataset with "
+            "__len__ and __getitem__, or a subclass of torch.utils.data.IterableDataset."
+        )
+
+
+def _stream_loader(
+    dataset: Any, counter: EpochCounter, shuffle: bool, pad: bool, keywords: dict[str, Any]
+) -> ShardedLoader:
+    batch_size = keywords.get("batch_size", 1)
+    share = streams.StreamShare(
+        dataset,
+        seed=counter.seed,
+        shared_name=counter.shared_name,
+        shuffle=shuffle,
+        pad=pad,
+        batch_size=batch_size or 1,
+        worker_init_fn=keywords.pop("worker_init_fn", None),
+    )
+    batched = batch_size is not None
+    collate = keywords.pop("collate_fn", None) or (default_collate if batched else default_convert)
+    keywords |= {"collate_fn": streams.KeepingKeys(collate, batched)}
+    made = StreamLoader(share, worker_init_fn=share.start_worker, **keywords)
+    made.counter, made.pad = counter, pad
+    return made

@@ -1,0 +1,1 @@
+"""What is known of a DDP wrapper: its settings, splits, compiled code and line of source."""
