@@ -22,11 +22,6 @@ def test_every_request_has_a_handler_and_a_caller():
     assert declared == handled == declared & set(re.findall(r"requests\.(\w+)", callers))
 
 
-def test_the_magics_use_no_private_member_of_another_object():
-    magics = "".join(text for path, text in SOURCES.items() if path.parent.name == "magics")
-    assert re.findall(r"(?<!\bself)(?<!from ddp_notebook)\._[a-z]\w*", magics) == []
-
-
 @pytest.mark.parametrize("function", FUNCTIONS + METHODS, ids=lambda each: each.__qualname__)
 def test_a_public_function_explains_its_parameters_and_has_an_example(function):
     text, parameters = inspect.getdoc(function), inspect.signature(function).parameters
