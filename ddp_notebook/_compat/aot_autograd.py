@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
-from ddp_notebook._compat.patching import around, attributes_kept
+from ddp_notebook._compat import patches
 
 
 def next_node_number() -> int:
@@ -84,14 +84,12 @@ def configured(*, cache: bool, donate: bool) -> Iterator[None]:
     The cache's key has only the name of a custom operator, whose backward may have been changed.
     """
     off = () if cache else ("enable_autograd_cache", "enable_remote_autograd_cache")
-    stage: Any = import_module("torch._functorch._aot_autograd.graph_compile")
     with (
         import_module("torch._functorch.config").patch(dict.fromkeys(off, False)),
-        attributes_kept(stage, "collect_bw_donated_buffer_idxs"),
+        # torch's own switch would have to stay off while the code runs, too.
+        patches.donated_buffers.replaced(lambda collect: collect if donate else lambda *_: []),
         _cached_by_donation(donate),
     ):
-        if not donate:  # torch's own switch must stay off while the code runs, too
-            stage.collect_bw_donated_buffer_idxs = lambda *_: []
         yield
 
 
@@ -108,7 +106,7 @@ def _cached_by_donation(donates: bool) -> Any:
 def around_backward_compile(done: Callable[[float], None]) -> None:
     """Report the seconds of each backward that is compiled as it first runs. Cache it safely."""
 
-    @around(import_module("torch._dynamo.callback").CompilationCallbackHandler, "install_callbacks")
+    @patches.compile_backward.wrap
     @contextlib.contextmanager
     def compiling(original: Any, handler: Any, trigger: Any, *args: Any) -> Iterator[None]:
         with original(handler, trigger, *args):

@@ -7,30 +7,18 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from importlib import import_module
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from ddp_notebook._compat.patching import around
+from ddp_notebook._compat import patches
 
 module: Any = distributed_c10d
 native: Any = torch._C._distributed_c10d
-_rendezvous = import_module("torch.distributed.rendezvous")  # a function hides this name
-_COLLECTIVE = re.compile(r"_?(all|reduce|broadcast|gather|scatter|barrier)")
 _ERRORS = {"TIMEOUT": "a timeout", "COMM_ERROR": "an error", "REMOTE_ERROR": "a peer's error"}
 _destroy = dist.destroy_process_group  # the one that cells see spares the default group
-
-around_new_group = around(module, "_new_process_group_helper")
-around_default_timeout = around(module, "_get_default_timeout")
-around_split_source = around(module, "_get_split_source")  # a group to split a subgroup from
-around_batch_start = around(dist.ProcessGroup, "_start_coalescing")
-around_batch_end = around(dist.ProcessGroup, "_end_coalescing")
-around_buffer_broadcast = around(dist, "_broadcast_coalesced")  # DDP's, in its forward
-around_future_wait = around(torch._C.Future, "wait")
-around_store_exists = around(_rendezvous, "_torchelastic_use_agent_store")
 
 
 def source_of(work: Any) -> int:
@@ -100,18 +88,6 @@ def fill_rank_list(group: Any) -> None:
         options.global_ranks_in_group = options.global_ranks_in_group or list(range(group.size()))
 
 
-def collective_methods() -> list[str]:
-    return list(filter(_COLLECTIVE.match, vars(dist.ProcessGroup)))
-
-
-def connecting_methods() -> list[tuple[type, str]]:
-    """The native methods that make a communicator, and block until its other ranks do too."""
-    name = "eager_connect_single_device"
-    classes = {each for each in vars(native).values() if isinstance(each, type)}
-    constructors = [(each, "__init__") for each in classes if each.__name__ == "ProcessGroupNCCL2"]
-    return [*((each, name) for each in classes if name in vars(each)), *constructors]
-
-
 def new_group_arguments(
     args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[int, int | None, tuple[int, ...], str, Any, str]:
@@ -176,14 +152,11 @@ def discard_groups(untouched: Collection[Any]) -> None:
 
     The `untouched` ones are forgotten without being shut down.
     """
-    kind: Any = dist.ProcessGroup
-    original, shutdown = vars(kind)["shutdown"], kind.shutdown
-    kind.shutdown = lambda group: None if group in untouched else shutdown(group)
-    try:
+    with patches.group_shutdown.replaced(
+        lambda shutdown: lambda group: None if group in untouched else shutdown(group)
+    ):
         if dist.is_initialized():
             _destroy()
-    finally:
-        kind.shutdown = original
     set_group_count(0)  # a failed init has counted too
 
 
@@ -199,15 +172,9 @@ def set_group_count(count: int) -> None:
         module._world.group_count = count
 
 
-@contextlib.contextmanager
-def naming_next_group(name: str) -> Iterator[None]:
+def naming_next_group(name: str) -> contextlib.AbstractContextManager[None]:
     """Give a new group an old one's name, by which meshes and compiled graphs look it up."""
-    original = module._process_group_name
-    module._process_group_name = lambda *args, **kwargs: name
-    try:
-        yield
-    finally:
-        module._process_group_name = original
+    return patches.group_name.replaced(lambda _: lambda *args, **kwargs: name)
 
 
 @contextlib.contextmanager

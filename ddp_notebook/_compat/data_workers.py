@@ -9,11 +9,6 @@ from typing import Any
 
 import torch
 from torch.utils.data._utils import worker
-from torch.utils.data.dataloader import _BaseDataLoaderIter
-
-from ddp_notebook._compat.patching import around
-
-around_next_batch = around(_BaseDataLoaderIter, "__next__")
 
 
 def pose_as_only_worker(dataset: Any, seed: int) -> None:

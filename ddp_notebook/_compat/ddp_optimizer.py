@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from ddp_notebook._compat.patching import around
+from ddp_notebook._compat import patches
+from ddp_notebook._compat.patching import attributes_kept
 
 _compiling = threading.local()
 
@@ -48,32 +49,26 @@ class Call:
 
         It would order them by their data alone, and so miss what one changes in place.
         """
-        splitting, backend = (
-            import_module("torch.fx.passes.split_module"),
-            self._optimizer.backend_compile_fn,
-        )
-        split_module = splitting.split_module
+        backend = self._optimizer.backend_compile_fn
+        with (
+            contextlib.ExitStack() as patched,
+            attributes_kept(self._optimizer, "backend_compile_fn"),
+        ):
 
-        def in_order(*args: Any, **kwargs: Any) -> Any:
-            vars(splitting)["split_module"] = split_module  # a backend may split too
-            return split_module(*args, **{**kwargs, "keep_original_order": True})
+            def in_order(split_module: Any, *args: Any, **kwargs: Any) -> Any:
+                patched.close()  # a backend may split too
+                return split_module(*args, **{**kwargs, "keep_original_order": True})
 
-        def compile_split(gm: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-            vars(splitting)["split_module"] = split_module
-            self.code.append(gm.code.strip())
-            return backend(gm, *args, **kwargs)
+            def compile_split(gm: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+                patched.close()
+                self.code.append(gm.code.strip())
+                return backend(gm, *args, **kwargs)
 
-        vars(splitting)["split_module"], self._optimizer.backend_compile_fn = (
-            in_order,
-            compile_split,
-        )
-        try:
-            return self._original()
-        finally:
-            vars(splitting)["split_module"], self._optimizer.backend_compile_fn = (
-                split_module,
-                backend,
+            patched.enter_context(
+                patches.split_module.replaced(lambda split: functools.partial(in_order, split))
             )
+            self._optimizer.backend_compile_fn = compile_split
+            return self._original()
 
     def parts(self) -> list[Part]:
         """The splits, in the order they run."""
@@ -102,12 +97,12 @@ def intercepted(handler: Callable[[Call], Any]) -> Iterator[None]:
 def install(takes_any_cap: Callable[[], bool]) -> None:
     """Keep DDPOptimizer's splits in order, and let it take a cap under 1 MiB when that says so."""
 
-    @around(_module().DDPOptimizer, "compile_fn")
+    @patches.ddp_optimizer_compile.wrap
     def compile_graph(*args: Any, **kwargs: Any) -> Any:
         handler, _compiling.handler = getattr(_compiling, "handler", None), None
         return (handler or Call.run)(Call(*args, **kwargs))
 
-    @around(_module().DDPOptimizer, "__init__")
+    @patches.ddp_optimizer_init.wrap
     def configure(original: Any, *args: Any, **kwargs: Any) -> None:
         if takes_any_cap():
             kwargs["first_bucket_cap"] = kwargs["bucket_bytes_cap"]

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ddp_notebook._compat.patching import around
+from ddp_notebook._compat import patches
 
 
 def _module(name: str) -> Any:
@@ -31,8 +31,7 @@ def on_torch_compile(callback: Callable[[], None]) -> None:
         callback()
         original(*args, **kwargs)
 
-    for name in ("_TorchCompileWrapper", "_TorchCompileInductorWrapper"):
-        around(getattr(torch, name, None), "__init__")(make)
+    patches.torch_compile.wrap(make)
 
 
 def around_compile(wrapper: Callable[..., Any]) -> None:
@@ -42,7 +41,7 @@ def around_compile(wrapper: Callable[..., Any]) -> None:
     break that ends the graph, or None.
     """
 
-    @around(_module("output_graph").OutputGraph, "call_user_compiler")
+    @patches.compile_graph.wrap
     def call(original: Any, output: Any, gm: fx.GraphModule, inputs: list[Any]) -> Any:
         def ending() -> Any:
             why = output.compile_subgraph_reason
@@ -55,7 +54,7 @@ def around_compile(wrapper: Callable[..., Any]) -> None:
 def on_unsupported(callback: Callable[[str, Any, bool], None]) -> None:
     """Report code that Dynamo cannot trace: the reason, the stack, and whether the graph broke."""
 
-    @around(_module("exc").Unsupported, "add_to_stats")
+    @patches.graph_break.wrap
     def note(original: Any, error: Any, *category: str) -> None:
         original(error, *category)
         broke = category == ("graph_break",)
@@ -65,7 +64,7 @@ def on_unsupported(callback: Callable[[str, Any, bool], None]) -> None:
 def around_frame(wrapper: Callable[[Callable[[], Any], types.CodeType], Any]) -> None:
     """Have Dynamo call `wrapper(compile, code)` for each frame that it traces, or refuses to."""
 
-    @around(_module("convert_frame"), "_compile")
+    @patches.compile_frame.wrap
     def call(original: Any, code: types.CodeType, *args: Any, **kwargs: Any) -> Any:
         return wrapper(functools.partial(original, code, *args, **kwargs), code)
 
@@ -78,7 +77,7 @@ def has_code(result: Any) -> bool:
 def on_recompile_limit(callback: Callable[[str], None]) -> None:
     """Report a frame that Dynamo will compile no more, with why it would have had to."""
 
-    @around(_module("convert_frame"), "exceeds_recompile_limit")
+    @patches.recompile_limit.wrap
     def check(original: Any, *args: Any) -> Any:
         exceeded, limit = original(*args)
         if exceeded:

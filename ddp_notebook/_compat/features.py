@@ -5,6 +5,8 @@ import functools
 import pkgutil
 from collections.abc import Iterator
 
+from ddp_notebook._compat import patching
+
 _DDP = "torch.nn.parallel:DistributedDataParallel"
 _C10D = "torch.distributed.distributed_c10d"
 _NATIVE = "torch._C:_distributed_c10d"
@@ -64,8 +66,8 @@ def unavailable(feature: str) -> str:
 
 
 def missing_at_start() -> set[str]:
-    """What `unavailable` says of the features that can be checked without importing Dynamo."""
-    return set(map(unavailable, ("models", "verdicts", "freeing"))) - {""}
+    """What is said of the features and patches that can be checked without importing Dynamo."""
+    return set(map(unavailable, ("models", "verdicts", "freeing"))) - {""} | patching.missing
 
 
 def _give_up(feature: str, error: Exception) -> None:

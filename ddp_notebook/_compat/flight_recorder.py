@@ -15,10 +15,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from ddp_notebook._compat import c10d
-from ddp_notebook._compat.patching import around
+from ddp_notebook._compat import c10d, patches
 from ddp_notebook.records.snapshots import Comm, Operation
 
 _SAME_SIZE = ("all_reduce", "broadcast", "reduce")
@@ -89,8 +87,7 @@ class Recorder:
     def __init__(self) -> None:
         self.begin()
         if c10d.has_hooked_recorders():
-            for name in c10d.collective_methods():
-                around(dist.ProcessGroup, name)(self._noting_refusal)
+            patches.collectives.wrap(self._noting_refusal)
 
     def begin(self) -> None:
         """Forget the entries so far: the recorder outlives a group, and names are reused."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._compat.patching import around
+from ddp_notebook._compat import patches
 
 _STATE = "torch.distributed.fsdp._fully_shard._fsdp_state"
 _OWN_HOOKS = ("torch.distributed.fsdp", "torch.distributed.tensor")
@@ -19,10 +19,10 @@ def before_root_forward(callback: Callable[[torch.nn.Module], None]) -> bool:
 
     Returns false, and does nothing, if FSDP has not been imported.
     """
-    if (state := getattr(sys.modules.get(_STATE), "FSDPState", None)) is None:
+    if not hasattr(sys.modules.get(_STATE), "FSDPState"):
         return False
 
-    @around(state, "_root_pre_forward")
+    @patches.fsdp_forward.wrap
     def begin(original: Any, own: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         if own._state_ctx.iter_forward_root is None and own._is_root is not False:
             # Nothing else has begun, so the callback may raise, or run the model itself.

@@ -1,7 +1,10 @@
-"""Helpers that wrap torch's functions, and that keep Dynamo out of ours."""
+"""Applies patches to torch's functions, and keeps Dynamo out of ours."""
 
 import contextlib
 import functools
+import inspect
+import pkgutil
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -9,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 F = TypeVar("F", bound=Callable[..., Any])
+missing: set[str] = set()  # a line for each patch's target that was not found
 
 
 def never_compile(function: F) -> F:
@@ -30,27 +34,71 @@ def graph_break(function: F) -> F:
     return never_compile(function)
 
 
-def around(owner: object, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` with the decorated function, which gets the original first.
+class Patch:
+    """A change to functions of another package. `patches.py` has every one.
 
-    Where there is no such attribute nothing happens. `features` tells the user what that costs.
+    `purpose` completes "ddp_notebook cannot", which the user reads if a target has gone. A target
+    is written ``module:attribute``, and its module is imported only when the patch is applied.
     """
 
-    def patch(replacement: Callable[..., Any]) -> None:
-        if (original := getattr(owner, name, None)) is None:
-            return
+    def __init__(self, purpose: str, *targets: str) -> None:
+        self.purpose, self.targets = purpose, targets
 
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs)
+    def places(self) -> list[tuple[Any, str]]:
+        """The owner and the name of each target that exists. The others are reported, once."""
+        found = []
+        for target in self.targets:
+            module, _, path = target.partition(":")
+            owner, _, name = path.rpartition(".")
+            try:
+                pkgutil.resolve_name(target)
+                found.append((pkgutil.resolve_name(f"{module}:{owner}"), name))
+            except (ImportError, AttributeError):
+                line = (
+                    f"ddp_notebook cannot {self.purpose}, since {module}.{path} is missing with "
+                    f"torch {torch.__version__}. Upgrade ddp_notebook, or use an earlier torch."
+                )
+                if line not in missing:
+                    missing.add(line)
+                    print(line, file=sys.stderr)
+        return found
 
-        functools.update_wrapper(patched, original, assigned=("__name__", "__doc__"), updated=())
-        if isinstance(owner, types.ModuleType):  # so that pickle refers to it by name
-            patched.__module__, patched.__qualname__ = owner.__name__, name
-        # Dynamo breaks its graph at a native function, and must not trace ours in its place.
-        native = isinstance(original, types.BuiltinFunctionType)
-        setattr(owner, name, (graph_break if native else never_compile)(patched))
+    def wrap(self, wrapper: Callable[..., Any]) -> None:
+        """From now on, have each call go to `wrapper`, which gets the original first."""
+        for owner, name in self.places():
+            setattr(owner, name, _wrapped(owner, name, wrapper))
 
-    return patch
+    def replace(self, make: Callable[[Any], Any]) -> None:
+        """From now on, have ``make(original)`` in place of each target."""
+        for owner, name in self.places():
+            setattr(owner, name, make(getattr(owner, name)))
+
+    @contextlib.contextmanager
+    def replaced(self, make: Callable[[Any], Any]) -> Iterator[None]:
+        """As `replace`, within the block."""
+        before = [(owner, name, vars(owner)[name]) for owner, name in self.places()]
+        try:
+            self.replace(make)
+            yield
+        finally:
+            for owner, name, original in before:
+                setattr(owner, name, original)
+
+
+def _wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    original = getattr(owner, name)
+
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    functools.update_wrapper(patched, original, assigned=("__name__", "__doc__"), updated=())
+    if isinstance(owner, types.ModuleType):  # so that pickle refers to it by name
+        patched.__module__, patched.__qualname__ = owner.__name__, name
+    if name == "__init__" and isinstance(original, types.FunctionType):
+        vars(patched)["__signature__"] = inspect.signature(original)  # frameworks read it
+    # Dynamo breaks its graph at a native function, and must not trace ours in its place.
+    native = isinstance(original, types.BuiltinFunctionType)
+    return (graph_break if native else never_compile)(patched)
 
 
 @contextlib.contextmanager

@@ -1,12 +1,15 @@
 """Puts back the modes of this thread that a failed compile can leave changed."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
 
 import torch
+
+from ddp_notebook._compat import patches
 
 _C: Any = torch._C
 _AUTOCAST_DEVICES = ("cpu", "cuda")
@@ -22,16 +25,17 @@ def restored_on_error() -> Iterator[None]:
     """
     restore, thread = _saved_state(), threading.get_ident()
     guards: list[Any] = []
-    guard_class = _C._InferenceMode
 
-    def make_guard(enabled: bool) -> Any:
+    def make_guard(guard_class: Any, enabled: bool) -> Any:
         guard = guard_class(enabled)
         if threading.get_ident() == thread:
             guards.append(guard)
         return guard
 
-    _C._InferenceMode = make_guard
-    with _C._PreserveDispatchKeyGuard():
+    with (
+        patches.inference_guard.replaced(lambda kind: functools.partial(make_guard, kind)),
+        _C._PreserveDispatchKeyGuard(),
+    ):
         try:
             yield
         except BaseException:
@@ -39,8 +43,6 @@ def restored_on_error() -> Iterator[None]:
                 guard.__exit__(None, None, None)
             restore()
             raise
-        finally:
-            _C._InferenceMode = guard_class
 
 
 def _saved_state() -> Callable[[], None]:

@@ -1,6 +1,7 @@
 """Adapters for the private parts of `DistributedDataParallel` and of its reducer."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_notebook._compat.patching import around, graph_break
+from ddp_notebook._compat import patches
+from ddp_notebook._compat.patching import graph_break
 
 _SWITCHES = ["find_unused_parameters", "static_graph", "gradient_as_bucket_view"]
 _SWITCHES += ["skip_all_reduce_unused_params", "batched_grad_copy", "lazy_bucket_allocation"]
@@ -16,9 +18,6 @@ _SWITCHES += ["skip_all_reduce_unused_params", "batched_grad_copy", "lazy_bucket
 _FIRST_BUCKETS, _FIRST_CAPS, _REBUILD_CAPS = 1, 2, 12
 _CAP, _FIRST_CAP = 5, 9  # the only two that torch 2.10 rebuilds with
 _AWAITED = re.compile(r"indices which did not receive grad for rank \d+: ([\d ]+)")
-
-
-around_new_reducer = around(DistributedDataParallel, "_ddp_init_helper")
 
 
 class CompilingDDP(DistributedDataParallel):
@@ -40,15 +39,17 @@ class CompilingDDP(DistributedDataParallel):
 
 def before_each_forward(callback: Callable[[DistributedDataParallel], None]) -> None:
     """Have every DDP model call this just before it runs its module. It imports Dynamo."""
-    original = DistributedDataParallel._inside_ddp_forward
 
-    # Dynamo already stops tracing at this method, so replacing it adds no graph break.
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def inside_forward(ddp: DistributedDataParallel) -> Any:
-        callback(ddp)
-        return original(ddp)
+    def calling_first(original: Any) -> Any:
+        # Dynamo already stops tracing at this method, so replacing it adds no graph break.
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def inside_forward(ddp: DistributedDataParallel) -> Any:
+            callback(ddp)
+            return original(ddp)
 
-    DistributedDataParallel._inside_ddp_forward = inside_forward  # type: ignore[method-assign]
+        return inside_forward
+
+    patches.ddp_forward.replace(calling_first)
 
 
 def uses_python_reducer(ddp: Any) -> bool:
@@ -133,9 +134,8 @@ def bucketed(caps: Sequence[int] | None, layout: Sequence[Sequence[int]] | None)
 
     A layout lists the positions of each bucket's parameters, and must be the same on every rank.
     """
-    reducer = torch.distributed.Reducer
 
-    def make(*arguments: Any, **keywords: Any) -> Any:
+    def make(reducer: Any, *arguments: Any, **keywords: Any) -> Any:
         changed = list(arguments)
         if caps and not takes_cap_list():
             # The last bucket is whatever is left, so it needs no cap of its own.
@@ -149,11 +149,10 @@ def bucketed(caps: Sequence[int] | None, layout: Sequence[Sequence[int]] | None)
                 changed[_FIRST_CAPS] = changed[_FIRST_CAPS][:1] * len(layout)
         return reducer(*changed, **keywords)
 
-    vars(torch.distributed)["Reducer"] = make if caps or layout else reducer
-    try:
+    with patches.reducer.replaced(
+        lambda reducer: functools.partial(make, reducer) if caps or layout else reducer
+    ):
         yield
-    finally:
-        vars(torch.distributed)["Reducer"] = reducer
 
 
 def reducer_buckets(ddp: Any, parameters: list[torch.Tensor]) -> list[list[torch.Tensor]]:

@@ -15,9 +15,9 @@ _C10D = f"{_DISTRIBUTED}distributed_c10d.py"
 _DDP = os.path.join(TORCH, "nn", "parallel", "distributed.py")
 _DDP_STAGES = {"__init__": "constructor", "_sync_buffers": "buffers", "_pre_forward": "buckets"}
 _LOADER_STAGES = {
-    os.path.join(PACKAGE, "training", "streams.py"): "stream",
-    os.path.join(PACKAGE, "training", "gathering.py"): "gather",
-    os.path.join(PACKAGE, "training", "checkpoints", "agreeing.py"): "checkpoint",
+    os.path.join(PACKAGE, "training", "data", "streams.py"): "stream",
+    os.path.join(PACKAGE, "training", "data", "gathering.py"): "gather",
+    os.path.join(PACKAGE, "training", "checkpoints", "all_or_none.py"): "checkpoint",
 }
 _OPTIMIZER = os.path.join(TORCH, "optim", "optimizer.py")
 _EVAL_FRAME = os.path.join(TORCH, "_dynamo", "eval_frame.py")

@@ -8,8 +8,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ddp_notebook._compat.patching import around
-
 __all__ = ["tree_leaves", "tree_map_only"]
 
 LazyClass = Literal[
@@ -22,8 +20,6 @@ LazyClass = Literal[
 CUDNN_LAYERS = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
 
 NORM_LAYERS = torch.nn.modules.batchnorm._NormBase  # which keep running statistics
-around_storage_pickling = around(torch.UntypedStorage, "_write_file")
-around_backward = around(torch.autograd, "_engine_run_backward")
 
 
 def uncompiled(module: Any) -> Any:

@@ -9,9 +9,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
-from ddp_notebook._compat.patching import around
+from ddp_notebook._compat import patches
 
 _changed = threading.Condition()
 _captures: set[int] = set()  # the ids of the graphs
@@ -38,7 +36,7 @@ def reading() -> Iterator[bool]:
 
 @functools.cache
 def install() -> None:
-    @around(torch.cuda.CUDAGraph, "capture_begin")
+    @patches.capture_begin.wrap
     def begin(original: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
         try:
             with _changed:
@@ -49,7 +47,7 @@ def install() -> None:
             _captures.discard(id(graph))
             raise
 
-    @around(torch.cuda.CUDAGraph, "capture_end")
+    @patches.capture_end.wrap
     def end(original: Any, graph: Any, *args: Any, **kwargs: Any) -> None:
         try:
             original(graph, *args, **kwargs)

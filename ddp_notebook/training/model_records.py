@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_notebook._compat import dynamo, features, torch_ddp, torch_nn
-from ddp_notebook._compat.patching import around
+from ddp_notebook._compat import dynamo, features, patches, torch_ddp, torch_nn
 from ddp_notebook.training.compile.capture import Capture, install_capture, is_ours
 from ddp_notebook.training.wrapped_parameters import WrappedParameters
 
@@ -173,7 +172,7 @@ def install() -> None:
     dynamo.on_torch_compile(_watch_forwards)  # a failed compile must not spoil the process
     copies: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
-    @torch_ddp.around_new_reducer
+    @patches.new_reducer.wrap
     def make_reducer(original: Any, ddp: DistributedDataParallel, *arguments: Any) -> None:
         _watch_forwards()
         original(ddp, *arguments)
@@ -183,7 +182,7 @@ def install() -> None:
             for listener in on_new:
                 listener(watched, ddp in copies)
 
-    @around(DistributedDataParallel, "__setstate__")
+    @patches.ddp_copy.wrap
     def make_copy(original: Any, ddp: DistributedDataParallel, state: Any) -> None:
         copies.add(ddp)
         original(ddp, state)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_notebook._compat import c10d, features, flight_recorder
+from ddp_notebook._compat import c10d, features, flight_recorder, patches
 from ddp_notebook.records.snapshots import Comm
 
 
@@ -53,9 +53,13 @@ def test_the_names_of_new_groups_can_be_chosen(group):
         assert dist.new_group([0]).group_name == "old"
 
 
+def collective_methods():
+    return [name for _, name in patches.collectives.places()]
+
+
 def test_making_a_group_goes_through_the_functions_that_we_wrap(group, calls_through):
-    made = calls_through(c10d.around_new_group, c10d.module, "_new_process_group_helper")
-    timeouts = calls_through(c10d.around_default_timeout, c10d.module, "_get_default_timeout")
+    made = calls_through(patches.new_group.wrap, c10d.module, "_new_process_group_helper")
+    timeouts = calls_through(patches.default_timeout.wrap, c10d.module, "_get_default_timeout")
     dist.new_group([0])
     size, own_rank, ranks, backend, store, name = c10d.new_group_arguments(*made[0])
     assert (size, own_rank, ranks, backend, name) == (1, 0, (0,), "gloo", "1")
@@ -65,7 +69,7 @@ def test_making_a_group_goes_through_the_functions_that_we_wrap(group, calls_thr
 
 def test_a_subgroup_asks_for_a_group_to_split_from(group, calls_through):
     original = c10d.module._get_split_source
-    seen = calls_through(c10d.around_split_source, c10d.module, "_get_split_source")
+    seen = calls_through(patches.split_source.wrap, c10d.module, "_get_split_source")
     takes = len(inspect.signature(original).parameters)  # torch 2.16 also takes the backend
     c10d.module._get_split_source(*(group, "gloo")[:takes])
     assert seen
@@ -74,7 +78,7 @@ def test_a_subgroup_asks_for_a_group_to_split_from(group, calls_through):
 
 def test_the_env_rendezvous_asks_whether_a_store_exists(calls_through, monkeypatch):
     module = import_module("torch.distributed.rendezvous")
-    seen = calls_through(c10d.around_store_exists, module, "_torchelastic_use_agent_store")
+    seen = calls_through(patches.store_exists.wrap, module, "_torchelastic_use_agent_store")
     monkeypatch.setattr(module, "TCPStore", Mock())
     monkeypatch.setattr(os, "environ", {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"})
     next(dist.rendezvous("env://", 0, 1))
@@ -82,10 +86,10 @@ def test_the_env_rendezvous_asks_whether_a_store_exists(calls_through, monkeypat
 
 
 def test_batches_futures_and_buffers_go_through_the_functions_that_we_wrap(group, calls_through):
-    futures = calls_through(c10d.around_future_wait, torch._C.Future, "wait")
-    buffers = calls_through(c10d.around_buffer_broadcast, dist, "_broadcast_coalesced")
-    starts = calls_through(c10d.around_batch_start, dist.ProcessGroup, "_start_coalescing")
-    ends = calls_through(c10d.around_batch_end, dist.ProcessGroup, "_end_coalescing")
+    futures = calls_through(patches.future_wait.wrap, torch._C.Future, "wait")
+    buffers = calls_through(patches.buffer_broadcast.wrap, dist, "_broadcast_coalesced")
+    starts = calls_through(patches.batch_start.wrap, dist.ProcessGroup, "_start_coalescing")
+    ends = calls_through(patches.batch_end.wrap, dist.ProcessGroup, "_end_coalescing")
     dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
     model = DistributedDataParallel(nn.BatchNorm1d(2))
     buffers.clear()
@@ -101,8 +105,8 @@ def test_batches_futures_and_buffers_go_through_the_functions_that_we_wrap(group
 
 def test_the_collectives_are_found_among_a_groups_methods():
     wanted = {"allreduce", "allgather", "alltoall_base", "barrier", "broadcast", "reduce_scatter"}
-    assert wanted <= set(c10d.collective_methods())
-    assert not {"send", "recv", "abort"} & set(c10d.collective_methods())
+    assert wanted <= set(collective_methods())
+    assert not {"send", "recv", "abort"} & set(collective_methods())
 
 
 def test_a_receive_can_tell_its_source():
@@ -130,7 +134,7 @@ def test_the_nccl_backend_has_what_we_call(group):
     assert hasattr(nccl.Options(), "global_ranks_in_group")
     c10d.fill_rank_list(group)
     assert c10d._main_backend(group).options.global_ranks_in_group == [0]
-    assert any(issubclass(nccl, kind) for kind, _ in c10d.connecting_methods())
+    assert any(issubclass(nccl, kind) for kind, _ in patches.connecting.places())
     assert c10d.nccl_function("ncclGetVersion")
     assert hasattr(c10d.native, "_dump_nccl_trace")
 
@@ -144,7 +148,7 @@ def test_gloo_says_nothing_of_a_new_group(group, capfd):
 
 
 def test_the_flight_recorder_describes_a_collective(group, restore):
-    restore(dist.ProcessGroup, *c10d.collective_methods())
+    restore(dist.ProcessGroup, *collective_methods())
     recorder = flight_recorder.Recorder()
     dist.all_reduce(torch.ones(2, 3))
     line = sys._getframe().f_lineno - 1

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ddp_notebook._compat import data_workers
+from ddp_notebook._compat import data_workers, patches
 
 
 class Posing(IterableDataset):
@@ -86,5 +86,5 @@ def test_persistent_workers_can_be_forgotten():
 
 
 def test_each_batch_comes_through_one_method(calls_through):
-    calls = calls_through(data_workers.around_next_batch, _BaseDataLoaderIter, "__next__")
+    calls = calls_through(patches.next_batch.wrap, _BaseDataLoaderIter, "__next__")
     assert (len(list(DataLoader(range(2)))), len(calls)) == (2, 3)

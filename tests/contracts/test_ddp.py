@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import sys
 import traceback
 from unittest import mock
@@ -14,7 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.ddp_comm_hooks.optimizer_overlap_hooks import _hook_then_optimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from ddp_notebook._compat import torch_ddp, torch_frames
+from ddp_notebook._compat import patches, torch_ddp, torch_frames
 
 X = torch.ones(2, 512)
 
@@ -37,7 +38,7 @@ def stack():
 @pytest.fixture
 def arguments(calls_through):
     """The calls that make a reducer. Ask for this before `ddp`."""
-    return calls_through(torch_ddp.around_new_reducer, DDP, "_ddp_init_helper")
+    return calls_through(patches.new_reducer.wrap, DDP, "_ddp_init_helper")
 
 
 def test_the_settings_can_be_read(group):
@@ -157,6 +158,7 @@ def test_stacks_tell_the_part_of_ddp_that_communicates(group, restore):
     ddp = DDP(nn.BatchNorm1d(512))
     (output := ddp(X)).register_hook(lambda _: stages.append(stack()))
     output.sum().backward()
+    assert all(map(os.path.exists, torch_frames._LOADER_STAGES))
     assert list(map(torch_frames.ddp_stage, stages)) == ["constructor", "buffers", "backward"]
     assert any(map(torch_frames.is_backward, stages[2]))
     assert all(any(map(torch_frames.is_in_a_step, stage)) for stage in stages)

@@ -176,11 +176,6 @@ def test_dynamo_stays_out_of_a_marked_function(graphs, mark):
     assert traced.count("mul") == (mark is patching.never_compile)
 
 
-def test_a_missing_function_is_not_patched():
-    patching.around(torch, "no_such_function")(print)
-    assert not hasattr(torch, "no_such_function")
-
-
 def test_the_profiler_names_its_events_as_we_expect(ddp, restore, monkeypatch):
     monkeypatch.delenv("KINETO_LOG_LEVEL", raising=False)
     kineto.silence()

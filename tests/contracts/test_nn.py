@@ -15,7 +15,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, distribute_tensor
 from torch.optim import lr_scheduler
 
-from ddp_notebook._compat import torch_nn, torch_storage
+from ddp_notebook._compat import patches, torch_nn, torch_storage
 
 
 def test_compiled_modules_and_functions_can_be_unwrapped():
@@ -82,8 +82,8 @@ def test_writes_in_place_are_counted():
 
 
 def test_backward_and_pickling_go_through_the_functions_that_we_wrap(calls_through):
-    backwards = calls_through(torch_nn.around_backward, torch.autograd, "_engine_run_backward")
-    writes = calls_through(torch_nn.around_storage_pickling, torch.UntypedStorage, "_write_file")
+    backwards = calls_through(patches.backward.wrap, torch.autograd, "_engine_run_backward")
+    writes = calls_through(patches.storage_pickling.wrap, torch.UntypedStorage, "_write_file")
     torch.ones(1, requires_grad=True).backward()
     pickle.dumps(torch.ones(1))
     assert (len(backwards), len(writes)) == (1, 1)

@@ -18,8 +18,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ddp_notebook._compat import c10d, flight_recorder
-from ddp_notebook._compat.patching import around
+from ddp_notebook._compat import c10d, flight_recorder, patches
 from ddp_notebook.engine.distributed.rendezvous import call_on_new_thread
 from ddp_notebook.engine.distributed.scripts import FORKED
 from ddp_notebook.engine.distributed.stream_calls import Call, CallLog
@@ -116,14 +115,14 @@ class OperationTracker:
             self.waiting.pop(thread, None)
 
     def _install(self) -> None:
-        around(dist.Work, "wait")(self._wait)
-        c10d.around_future_wait(self._wait)
-        around(dist.ProcessGroup, "send")(self._transfer("send"))
-        around(dist.ProcessGroup, "recv")(self._transfer("recv"))
-        around(dist.ProcessGroup, "recv_anysource")(self._transfer("any"))
-        around(dist.ProcessGroup, "monitored_barrier")(self._monitored_barrier)
-        c10d.around_new_group(self._new_group)
-        around(dist.ProcessGroup, "split_group")(self._split_group)
+        patches.work_wait.wrap(self._wait)
+        patches.future_wait.wrap(self._wait)
+        patches.send.wrap(self._transfer("send"))
+        patches.recv.wrap(self._transfer("recv"))
+        patches.recv_any.wrap(self._transfer("any"))
+        patches.monitored_barrier.wrap(self._monitored_barrier)
+        patches.new_group.wrap(self._new_group)
+        patches.split_group.wrap(self._split_group)
 
     def _wait(self, original: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
         if os.getpid() != self._pid and isinstance(work, dist.Work):

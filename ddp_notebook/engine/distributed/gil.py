@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._compat import torch_nn
-from ddp_notebook._compat.patching import around
+from ddp_notebook._compat import patches
 from ddp_notebook.engine.runtime.device import Accelerator, bytes_of
 
 
@@ -25,7 +24,7 @@ def install(accelerator: Accelerator, after_wait: Callable[[], None]) -> None:
         accelerator.note_stream().synchronize()
         after_wait()
 
-    @around(torch.UntypedStorage, "copy_")  # under storage.cpu(), deepcopy and torch.load
+    @patches.storage_copy.wrap  # under storage.cpu(), deepcopy and torch.load
     def copy(original: Any, target: Any, source: Any, non_blocking: bool | None = None) -> Any:
         kinds = {getattr(each, "device", torch.device("meta")).type for each in (target, source)}
         plain = type(source) is torch.UntypedStorage and len(source) == len(target)
@@ -34,14 +33,14 @@ def install(accelerator: Accelerator, after_wait: Callable[[], None]) -> None:
         bytes_of(target).copy_(bytes_of(source), bool(non_blocking))
         return target
 
-    @torch_nn.around_storage_pickling
+    @patches.storage_pickling.wrap
     def write(original: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:
         if storage.device.type == kind:
             await_stream()
         return original(storage, *args, **kwargs)
 
     # Before the file is opened: an abort must not leave garbage, or half a file, in its place.
-    @around(torch, "save")
+    @patches.save.wrap
     def save(original: Any, *args: Any, **kwargs: Any) -> Any:
         in_memory = any(isinstance(each, io.BytesIO) for each in (*args[1:], *kwargs.values()))
         # A DataLoader's worker is a fork, which has a main thread too and may not touch the GPU.
@@ -50,9 +49,7 @@ def install(accelerator: Accelerator, after_wait: Callable[[], None]) -> None:
             await_stream()
         return original(*args, **kwargs)
 
+    @patches.empty_cache.wrap
     def empty_cache(original: Any) -> None:
         accelerator.synchronize()  # as freeing memory would
         original()
-
-    for owner in (torch.accelerator, torch.accelerator.memory):
-        around(owner, "empty_cache")(empty_cache)

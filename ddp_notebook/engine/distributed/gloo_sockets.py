@@ -12,10 +12,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import torch.distributed as dist
-
-from ddp_notebook._compat import c10d
-from ddp_notebook._compat.patching import around
+from ddp_notebook._compat import c10d, patches
 from ddp_notebook.engine.runtime.nanny_link import nanny
 
 _PR_SET_TIMERSLACK = 29
@@ -71,8 +68,8 @@ class GlooSockets:
     def __init__(self) -> None:
         self._sockets: dict[int, int] = {}
         self.store_port = 0
-        c10d.around_new_group(self._noting)
-        around(dist.ProcessGroup, "split_group")(self._noting)
+        patches.new_group.wrap(self._noting)
+        patches.split_group.wrap(self._noting)
 
     def shut_down(self, *, store: bool) -> None:
         """Shut the connections down, and with `store` also those that groups are made through.

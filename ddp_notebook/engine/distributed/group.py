@@ -17,7 +17,7 @@ import torch.distributed as dist
 # Its functions take the default group as a default argument. Imported later, they would hold it.
 import torch.distributed.nn.functional
 
-from ddp_notebook._compat import c10d
+from ddp_notebook._compat import c10d, patches
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.gloo_sockets import GlooSockets, relaxed_timers
 from ddp_notebook.engine.distributed.rendezvous import Rendezvous
@@ -58,7 +58,7 @@ class Group:
         self.on_device = rendezvous is not None
         self.carrier = self.device if self.on_device else torch.device("cpu")  # for sent tensors
         # A subgroup would otherwise give up on a slow peer after 10 or 30 minutes.
-        c10d.around_default_timeout(lambda *_: self._timeout)
+        patches.default_timeout.wrap(lambda *_: self._timeout)
 
     def memory(self) -> Memory:
         resident = memory_totals.resident()

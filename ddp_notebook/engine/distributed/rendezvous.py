@@ -15,8 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ddp_notebook._compat import c10d
-from ddp_notebook._compat.patching import around
+from ddp_notebook._compat import c10d, patches
 from ddp_notebook.engine.runtime.device import Accelerator
 
 _POLL_SECONDS = 0.005
@@ -48,11 +47,10 @@ class Rendezvous:
         self._accelerator = accelerator
         self._meetings: Counter[str] = Counter()
         self.cancelled = False
-        c10d.around_split_source(lambda *_, **__: None)
-        c10d.around_new_group(self._new_group)
-        around(dist.ProcessGroup, "split_group")(self._split_group)
-        for backend, method in c10d.connecting_methods():
-            around(backend, method)(self._connect)
+        patches.split_source.wrap(lambda *_, **__: None)
+        patches.new_group.wrap(self._new_group)
+        patches.split_group.wrap(self._split_group)
+        patches.connecting.wrap(self._connect)
 
     def begin(self) -> None:
         self.cancelled = False

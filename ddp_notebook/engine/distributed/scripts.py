@@ -2,17 +2,14 @@
 
 import functools
 import inspect
-import multiprocessing
 import os
 import re
 import sys
 from typing import Any
 
 import torch.distributed as dist
-import torch.multiprocessing
 
-from ddp_notebook._compat import c10d
-from ddp_notebook._compat.patching import around
+from ddp_notebook._compat import patches
 
 _MAIN_GUARD = re.compile(r"""^if +__name__ *== *["']__main__["']""", re.MULTILINE)
 FORKED = (
@@ -25,14 +22,12 @@ FORKED = (
 def install() -> None:
     """Make the user's calls that form or destroy the default group leave ours as it is."""
     pid = os.getpid()
-    for owner in (dist, dist.distributed_c10d):
-        around(owner, "init_process_group")(functools.partial(_init, pid))
-        around(owner, "destroy_process_group")(_destroy)
-    for owner in (multiprocessing, torch.multiprocessing):  # a process may choose only once
-        around(owner, "set_start_method")(lambda choose, method, force=True: choose(method, True))
+    patches.init_group.wrap(functools.partial(_init, pid))
+    patches.destroy_group.wrap(_destroy)
+    patches.start_method.wrap(lambda choose, method, force=True: choose(method, True))
     # torchrun says with a variable that the store exists. Child processes would inherit that, and
     # then none would host the store for a group of their own.
-    c10d.around_store_exists(lambda ask: ask() or os.getpid() == pid)
+    patches.store_exists.wrap(lambda ask: ask() or os.getpid() == pid)
 
 
 def ended_well(code: str, error: BaseException) -> bool:

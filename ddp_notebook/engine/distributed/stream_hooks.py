@@ -13,8 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ddp_notebook._compat import c10d, torch_nn
-from ddp_notebook._compat.patching import around
+from ddp_notebook._compat import c10d, patches
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.stream_calls import BACKWARD, Call
 from ddp_notebook.engine.runtime.device import Accelerator
@@ -47,15 +46,14 @@ class StreamedCalls:
 
     def __post_init__(self) -> None:
         self._blocks = _setting("NCCL_BLOCKING_WAIT") in ("1", "y", "yes", "t", "true")
-        for name in c10d.collective_methods():
-            around(dist.ProcessGroup, name)(self._collective)
-        c10d.around_batch_start(self._start_batch)
-        c10d.around_batch_end(self._end_batch)
-        c10d.around_buffer_broadcast(self._collective)
-        torch_nn.around_backward(self._backward)
-        around(dist.Work, "get_future")(self._future)
+        patches.collectives.wrap(self._collective)
+        patches.batch_start.wrap(self._start_batch)
+        patches.batch_end.wrap(self._end_batch)
+        patches.buffer_broadcast.wrap(self._collective)
+        patches.backward.wrap(self._backward)
+        patches.work_future.wrap(self._future)
         if self._blocks:
-            around(dist.Work, "wait")(self._blocking_work_wait)
+            patches.work_wait.wrap(self._blocking_work_wait)
 
     def _collective(self, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
         if not c10d.is_streamed(group) or threading.get_ident() in self._tracker.batches:

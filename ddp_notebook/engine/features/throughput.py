@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ddp_notebook._compat import data_workers, torch_nn
+from ddp_notebook._compat import patches
 from ddp_notebook._compat.patching import never_compile
 from ddp_notebook.engine.runtime import memory_totals
 from ddp_notebook.records.usage import Pace
@@ -41,8 +41,8 @@ class PaceMeter:
         self._in_loader = False
         self.begin_job()
         register_optimizer_step_post_hook(self._after_step)
-        torch_nn.around_backward(self._backward)
-        data_workers.around_next_batch(self._next_batch)
+        patches.backward.wrap(self._backward)
+        patches.next_batch.wrap(self._next_batch)
 
     def begin_job(self) -> None:
         self._counts, self._data_seconds = Counter[int](), 0.0  # the former by optimizer

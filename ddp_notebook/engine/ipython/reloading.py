@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from ddp_notebook._compat import dynamo, ipython
-from ddp_notebook._compat.patching import around
+from ddp_notebook._compat import dynamo, ipython, patches
 from ddp_notebook.engine.runtime.tracebacks import is_users
 from ddp_notebook.records.jobs import Autoreload
 from ddp_notebook.training.wrapper import forward_cache
@@ -35,7 +34,7 @@ class Reloader:
         self._libraries: dict[str, _Version] = {}
         self._reported: dict[str, _Version] = {}
         self._old_objects: dict[Any, Any] = {}
-        around(SourceFileLoader, "get_code")(self._note_import)
+        patches.module_source.wrap(self._note_import)
 
     def follow(self, notebooks: Autoreload) -> list[str]:
         """Reload the edited modules that are set to be. Returns notes on the others, once each."""

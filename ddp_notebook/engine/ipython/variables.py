@@ -156,6 +156,6 @@ def _epoch_counters(variables: Variables) -> dict[str, epochs.EpochCounter]:
     if not (counters := [each for each in epochs.counters if each.varies]):
         return {}
     named = sorted(variables.public().items(), key=lambda item: item[0])
-    loaders = ((name, v) for name, v in named if issubclass(type(v), loaders.ShardedLoader))
-    names = {loaders.counter_of(value): name for name, value in loaders}
+    held = ((name, v) for name, v in named if issubclass(type(v), loaders.ShardedLoader))
+    names = {loaders.counter_of(value): name for name, value in held}
     return {names.get(counter, counter.origin): counter for counter in counters}

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ddp_notebook._compat import c10d, torch_frames, torch_nn
+from ddp_notebook._compat import c10d, patches, torch_frames, torch_nn
 from ddp_notebook._compat.patching import attributes_kept, never_compile
 from ddp_notebook.engine.ipython.variables import Variables, kind_of
 from ddp_notebook.engine.recovery.objects import TrainingObjects, optimized
@@ -61,7 +61,7 @@ class MistakeDetector:
     def __post_init__(self) -> None:
         self.begin_job()
         model_records.before_forward.append(self._before_forward)
-        torch_nn.around_backward(self._backward)
+        patches.backward.wrap(self._backward)
         register_optimizer_step_post_hook(self._after_step)
 
     def begin_job(self) -> None:

@@ -1,6 +1,5 @@
 """Keeps track of the live models, optimizers, schedulers and scalers, wherever they are held."""
 
-import inspect
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,16 +8,11 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
-from torch.optim import lr_scheduler as lr
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ddp_notebook._compat import c10d
-from ddp_notebook._compat.patching import around, attributes_kept, never_compile
+from ddp_notebook._compat import c10d, patches
+from ddp_notebook._compat.patching import attributes_kept, never_compile
 from ddp_notebook.training import model_records
-
-_CONSTRUCTED: tuple[Any, ...] = (Optimizer, torch.amp.GradScaler, lr.LRScheduler)
-# These do not call their base class's constructor.
-_CONSTRUCTED += (lr.SequentialLR, lr.ChainedScheduler, lr.ReduceLROnPlateau)
 
 
 class ObjectRegistry:
@@ -37,11 +31,8 @@ class ObjectRegistry:
         model_records.on_new.append(self._on_wrapper)
         if modules:
             register_module_parameter_registration_hook(self._on_parameter)
-            around(torch.nn.Module, "__setstate__")(self._noting)  # deepcopy and pickle
-        for kind in _CONSTRUCTED:
-            signature = inspect.signature(kind.__init__)  # frameworks read it
-            around(kind, "__init__")(self._noting)
-            vars(kind.__init__)["__signature__"] = signature
+            patches.module_copy.wrap(self._noting)  # deepcopy and pickle
+        patches.constructors.wrap(self._noting)
 
     def begin_job(self, job: int) -> None:
         self._job, self._counts = job, Counter[str]()

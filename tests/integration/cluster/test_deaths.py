@@ -117,7 +117,7 @@ def test_a_second_death_during_a_recovery(ranks):
 
 
 def test_a_death_during_a_recovery_does_not_hide_the_error_before_it(ranks):
-    code = """from ddp_notebook.engine.distributed import rebinding
+    code = """from ddp_notebook.engine.recovery import rebinding
 if rank == 1:
     rebinding.rebind = lambda *_: os._exit(5)
     raise ValueError('bad ' + 'batch')

@@ -159,7 +159,7 @@ for inputs in torch.utils.data.DataLoader(Slow()):
 # A stand-in for NVML, which the simulated machine does not have.
 NVML = """
 from unittest.mock import Mock
-from ddp_notebook.engine.memory import totals
+from ddp_notebook.engine.runtime import memory_totals as totals
 fake = Mock(NVMLError=KeyError); fake.nvmlDeviceGetUtilizationRates.return_value.gpu = 37
 fake.nvmlDeviceGetComputeRunningProcesses.return_value = [
     Mock(pid=pid, usedGpuMemory=5 << 20) for pid in (os.getpid(), os.getppid(), %d)

@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ddp_notebook._compat import fsdp, torch_frames, torch_nn
-from ddp_notebook._compat.patching import around, attributes_kept, never_compile
+from ddp_notebook._compat import fsdp, patches, torch_frames, torch_nn
+from ddp_notebook._compat.patching import attributes_kept, never_compile
 from ddp_notebook.engine.features.finite.locator import Locator
 from ddp_notebook.engine.recovery.objects import optimized
 from ddp_notebook.engine.recovery.registry import ObjectRegistry
@@ -56,8 +56,8 @@ class FiniteGuard:
         self._leftovers: list[tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = []
         model_records.before_forward.append(self._before_ddp_forward)
         sharded.before_forward.append(self._before_fsdp_forward)
-        torch_nn.around_backward(self._backward)
-        around(torch.amp.GradScaler, "scale")(self._scale)
+        patches.backward.wrap(self._backward)
+        patches.loss_scaling.wrap(self._scale)
         register_optimizer_step_pre_hook(self._before_step)
 
     @contextlib.contextmanager
