@@ -3,13 +3,13 @@
 import functools
 import inspect
 import threading
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ddp_notebook
 from ddp_notebook import channel
@@ -27,7 +27,7 @@ from ddp_notebook.engine.features.finite.locator import Locator
 from ddp_notebook.engine.features.memory.garbage import Collector
 from ddp_notebook.engine.features.memory.meter import Meter
 from ddp_notebook.engine.features.profiling import Profiler
-from ddp_notebook.engine.features.throughput import PaceMeter
+from ddp_notebook.engine.features.throughput import DeviceLoad, ThroughputMeter
 from ddp_notebook.engine.features.transfer import spawning
 from ddp_notebook.engine.features.transfer.exchange import Exchange
 from ddp_notebook.engine.features.transfer.mirror import Mirror
@@ -37,17 +37,22 @@ from ddp_notebook.engine.ipython.console import Console
 from ddp_notebook.engine.ipython.reloading import Reloader
 from ddp_notebook.engine.ipython.shell import RankShell
 from ddp_notebook.engine.ipython.variables import Variables
+from ddp_notebook.engine.jobs.abort import AbortHandler
 from ddp_notebook.engine.jobs.changes import ChangeApplier
 from ddp_notebook.engine.jobs.idleness import Idleness
 from ddp_notebook.engine.jobs.main_thread import MainThreadCalls
 from ddp_notebook.engine.jobs.observer import Observer
+from ddp_notebook.engine.jobs.outcomes import OutcomeReader
 from ddp_notebook.engine.jobs.pause import PauseController
-from ddp_notebook.engine.jobs.runner import Executor
+from ddp_notebook.engine.jobs.runner import JobRunner
+from ddp_notebook.engine.jobs.snapshots import Snapshots
+from ddp_notebook.engine.jobs.state import JobStack, JobState, StepRecords
+from ddp_notebook.engine.jobs.suspension import JobSuspender
 from ddp_notebook.engine.recovery import rebinding
 from ddp_notebook.engine.recovery.device_state import DeviceState
 from ddp_notebook.engine.recovery.mistakes import MistakeDetector
 from ddp_notebook.engine.recovery.objects import TrainingObjects
-from ddp_notebook.engine.recovery.progress import ProgressTracker
+from ddp_notebook.engine.recovery.progress import OptimizerHistory, ProgressTracker
 from ddp_notebook.engine.recovery.registry import ObjectRegistry
 from ddp_notebook.engine.recovery.rollback import Rollback
 from ddp_notebook.engine.recovery.sharded_models import ShardedModels
@@ -62,83 +67,136 @@ from ddp_notebook.records import requests as r
 from ddp_notebook.records.jobs import CatchUp, Cell, Outcome
 from ddp_notebook.records.launch import RankSpec
 from ddp_notebook.records.profiles import RankProfile
+from ddp_notebook.records.replicas import StateSummary
 from ddp_notebook.records.requests import JobRequest, Request
 from ddp_notebook.records.snapshots import LeftGroups
+from ddp_notebook.records.usage import MemoryUse
 from ddp_notebook.training import cuda_graphs, metrics, model_records
+from ddp_notebook.training.steps.clock import StepClock
+from ddp_notebook.training.steps.hooks import StepHooks
+from ddp_notebook.training.steps.listener import StepListener
 
 
 def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handlers:
     """Install our hooks, give the shell its first names, and return the handlers."""
     interrupts = Interrupts(RankShell.run_statement.__code__, never_in=inspect.getfile(Rollback))
     shell.before_statement = interrupts.check
-    for feature in (model_records, scripts, spawning, widgets, debugging):
+    hooks = StepHooks()
+    for feature in (scripts, spawning, widgets, debugging):
         feature.install()
     dynamo.quieten_fake_tensor_errors()
     metrics.recorder.sink = nanny.send
-    model_records.before_forward.append(lambda _: interrupts.at_boundary())
-
-    def handle(request: Request[Any, Any]) -> Any:
-        return channel.call(server.handlers, request)
-
-    # Before the hooks that count a forward, since other jobs may run within these two.
-    pausing = PauseController(
-        interrupts, lambda *a: executor.suspended(*a), lambda *a: executor.rejoin(*a), handle
-    )
-    errands, threads = MainThreadCalls(interrupts), TrainingThreads()
-    model_records.before_forward.append(errands.run_waiting)
-    server.on_disconnect = pausing.resume
     accelerator = Accelerator(device := torch.device(spec.device))
     on_device = device.type != "cpu" and spec.backend != "gloo"
     # Before the tracker, so that its record of a wait includes the wait at the rendezvous.
     rendezvous = Rendezvous(accelerator) if on_device else None
     tracker = OperationTracker(spec.rank, spec.world_size, accelerator, interrupts.guard)
     group = Group(spec, accelerator, tracker, rendezvous)
-    variables = Variables(shell, shell.dependence)
-    objects = TrainingObjects(variables, ObjectRegistry(modules=on_device))
-    rollback = None
+    variables, registry = Variables(shell, shell.dependence), ObjectRegistry(modules=on_device)
+    registry.on_optimizer = model_records.watch_fsdp  # one is made between sharding and training
+    objects = TrainingObjects(variables, registry)
+    rollback, streamed = None, []
     if on_device:
         cuda_graphs.install()
         gil.install(accelerator, interrupts.after_wait)
-        model_records.before_forward.append(lambda _: tracker.raise_errors())
-        rollback = Rollback(accelerator, DeviceState(variables, objects.registry, device))
-        StreamedCalls(tracker, accelerator, interrupts.guard, rollback.note_new_objects)
+        rollback = Rollback(accelerator, DeviceState(variables, registry, device))
+        streamed = [
+            StreamedCalls(tracker, accelerator, interrupts.guard, rollback.note_new_objects)
+        ]
         interrupts.after_release = rollback.restore
-        pausing.log_undo = rollback.add_to_last
-    sharded = ShardedModels(threads)
-    sharded.before_forward.append(lambda _: interrupts.at_boundary())
-    sharded.before_forward += [pausing.before_forward, errands.run_waiting]
-    # Before the tracker, to which a step that the guard stops must look as if it had not begun.
-    guard = FiniteGuard(objects.registry, sharded, Locator(variables, device), pausing.steps)
-    progress = ProgressTracker(objects, interrupts.guard, rollback)
-    summarizer, console = Summarizer(variables, objects, progress), Console()
-    observer = Observer(tracker, accelerator if on_device else None, interrupts.probe)
-    parts = (group, tracker, interrupts, variables, progress, summarizer)
-    mirror = Mirror(Path(spec.folder, f"{spec.name}-modules"))
-    sampler = MistakeDetector(variables, objects, progress, lambda: sum(tracker.issued().values()))
-    register_optimizer_step_post_hook(pausing.after_step)
-    catching_up = ChangeApplier(variables, mirror, Reloader(shell), sharded)
-    objects.registry.on_optimizer = sharded.watch  # one is made between sharding and training
-    pacer = PaceMeter(device)
-    meter = Meter(variables, device, lambda: pacer.peak)
-    executor: Executor = Executor(
-        *parts,
-        rollback,
-        console,
-        observer,
-        catching_up,
-        sampler,
-        sharded,
-        threads,
-        pacer,
-        meter,
-        Collector(variables, objects.registry),
+    threads, main_thread_calls = TrainingThreads(), MainThreadCalls(interrupts)
+    sharded, history, load = ShardedModels(threads), OptimizerHistory(), DeviceLoad(device)
+    locator = Locator(variables, device)
+    guard = FiniteGuard(registry, locator, lambda: jobs.current.steps.clock.iterations)
+
+    def new_records(clock: StepClock) -> StepRecords:
+        return StepRecords(
+            clock,
+            ProgressTracker(clock, history, objects, rollback),
+            MistakeDetector(
+                clock, history, variables, objects, lambda: sum(tracker.issued().values())
+            ),
+            ThroughputMeter(clock, load),
+        )
+
+    def listeners_of(job: JobState) -> list[StepListener]:
+        """Every feature that acts at each step, in the order in which they are called."""
+        return [
+            # These may stop the job, or run others. The step must then look as if it had not begun.
+            interrupts,
+            *([] if job.in_pause else [pause]),
+            threads,
+            main_thread_calls,
+            *streamed,
+            guard,
+            job.steps.clock,
+            # These read the clock, and tell it what to undo with a step.
+            *([] if job.in_pause else [job.batches]),
+            job.steps.progress,
+            job.steps.mistakes,
+            job.steps.throughput,
+        ]
+
+    def handle(request: Request[Any, Any]) -> Any:
+        return channel.call(server.handlers, request)
+
+    jobs: JobStack = JobStack(
+        hooks=hooks,
+        new_records=new_records,
+        listeners_of=listeners_of,
+        threads=threads,
+        registry=registry,
+        rollback=rollback,
     )
+    console, meter = Console(), Meter(variables, device, lambda: load.peak)
+    observer = Observer(tracker, accelerator if on_device else None, interrupts.probe)
+    snapshots = Snapshots(jobs=jobs, group=group, tracker=tracker, observer=observer)
+    aborts = AbortHandler(
+        jobs=jobs,
+        group=group,
+        tracker=tracker,
+        interrupts=interrupts,
+        rollback=rollback,
+        sharded=sharded,
+    )
+    mirror = Mirror(Path(spec.folder, f"{spec.name}-modules"))
+    changes = ChangeApplier(variables, mirror, Reloader(shell), sharded)
+    outcomes = OutcomeReader(
+        group=group,
+        tracker=tracker,
+        interrupts=interrupts,
+        variables=variables,
+        objects=objects,
+        meter=meter,
+        snapshots=snapshots,
+    )
+    runner = JobRunner(
+        jobs=jobs,
+        interrupts=interrupts,
+        console=console,
+        changes=changes,
+        collector=Collector(variables, registry),
+        aborts=aborts,
+        outcomes=outcomes,
+    )
+    suspender = JobSuspender(
+        jobs=jobs,
+        interrupts=interrupts,
+        tracker=tracker,
+        aborts=aborts,
+        snapshots=snapshots,
+        variables=variables,
+        sharded=sharded,
+        device=device,
+    )
+    pause = PauseController(jobs, interrupts, suspender, handle)
+    server.on_disconnect = pause.resume
     if spec.address.kept:
-        idleness = Idleness(spec, lambda: server.link.attended, executor.work_snapshot)
+        idleness = Idleness(spec, lambda: server.link.attended, snapshots.if_working)
         watch = accelerator.bound(idleness.watch)
         threading.Thread(target=watch, name="ddp_notebook-idle", daemon=True).start()
     syncing = StateSync(spec.rank, group, variables, objects, interrupts.guard)
-    exchange = Exchange(variables, device, executor.before_read)
+    exchange = Exchange(variables, device, aborts.before_read)
     drills = Drills(accelerator, tracker)
     numbers = {"rank": spec.rank, "local_rank": spec.local_rank, "world_size": spec.world_size}
     # Hints name our package in full, however the user has imported it.
@@ -147,13 +205,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     shell.user_ns.update(shell.given)
 
     async def run_job(job: int, changes: CatchUp, work: JobRequest[Any]) -> Outcome[Any]:
-        if not pausing.paused:
-            pausing.begin_job(job)
         call = functools.partial(handle, work)
-        outcome = await executor.run(job, changes, call, keep_last_error=work.where == "utility")
-        if outcome.failure and not pausing.paused:
-            pausing.note_failure()
-        return outcome
+        return await runner.run(job, changes, call, keep_last_error=work.where == "utility")
 
     async def run_cell(cell: Cell) -> None:
         with guard.during(cell.finite):
@@ -163,7 +216,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
 
     async def profile_cell(cell: Cell) -> None:
         profilers.clear()
-        profiler = Profiler(variables, device, sharded)
+        profiler = Profiler(variables, device, jobs.current.steps.clock)
+        jobs.listen(profiler)
         try:
             with profiler.following():
                 await run_cell(cell)
@@ -175,19 +229,28 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             return profilers.pop(label).result() if label in profilers else None
         return None
 
+    def progress() -> ProgressTracker:
+        return jobs.current.steps.progress
+
+    def summarize(also: Collection[str] = ()) -> StateSummary:
+        return Summarizer(variables, objects, progress()).summarize(also)
+
+    def memory_use() -> MemoryUse:
+        return meter.measure(jobs.last_error, running=jobs.outermost.running)
+
     def leave_groups() -> LeftGroups:
-        left, models = executor.leave(), objects.models()
-        for watched in () if left.device_error else models.values():
-            watched.note_layout()
+        left, models = aborts.leave(), objects.models()
+        for record in () if left.device_error else models.values():
+            record.note_layout()
         return replace(left, layouts={k: w.layout for k, w in models.items() if w.layout})
 
     def rebind(layouts: dict[str, list[list[int]]]) -> list[str]:
-        for key, watched in objects.models().items():
-            watched.layout = layouts.get(key)
+        for key, record in objects.models().items():
+            record.layout = layouts.get(key)
         # The old groups stay alive until their reducers are gone, and so die without the GIL.
         stale = rebinding.rebind(group.successors(), variables)
-        executor.unfinished_backward = False
-        sharded.clear_gradients()
+        jobs.current.unfinished_backward = False
+        sharded.clear_gradients(jobs.current.steps.clock)
         return stale
 
     handlers = [
@@ -198,20 +261,20 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.profile_cell.handled_by(profile_cell),
         r.take_profile.handled_by(take_profile),
         r.wrap.handled_by(variables.wrap),
-        r.debug.handled_by(lambda: debugging.post_mortem(executor.last_error)),
+        r.debug.handled_by(lambda: debugging.post_mortem(jobs.last_error)),
         r.leave_groups.handled_by(leave_groups),
         r.host_store.handled_by(group.host_store),
         r.join_group.handled_by(group.join),
         r.rebind.handled_by(rebind),
         r.groups_shared_with.handled_by(c10d.groups_shared_with),
-        r.abandon_step.handled_by(progress.abandon_step),
-        r.summarize.handled_by(summarizer.summarize),
+        r.abandon_step.handled_by(lambda models: progress().abandon_step(models)),
+        r.summarize.handled_by(summarize),
         r.inventory.handled_by(syncing.inventory),
         r.renew_reducers.handled_by(syncing.renew_reducers),
         r.prepare_sync.handled_by(syncing.prepare),
         r.sync.handled_by(marking_bugs()(syncing.sync)),
         r.repair.handled_by(marking_bugs()(syncing.sync)),
-        r.catch_up.handled_by(catching_up.apply),
+        r.catch_up.handled_by(changes.apply),
         r.holdings.handled_by(exchange.holdings),
         r.expect.handled_by(exchange.expect),
         r.stage.handled_by(exchange.stage),
@@ -220,22 +283,24 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.describe.handled_by(functools.partial(completer.describe, shell)),
         r.names.handled_by(lambda: list(variables.public())),
         r.widget.handled_by(widgets.receive),
-        r.memory_use.handled_by(executor.memory_use),
-        r.nonfinite_weights.handled_by(lambda: weights.nonfinite(progress, variables)),
+        r.memory_use.handled_by(memory_use),
+        r.nonfinite_weights.handled_by(lambda: weights.nonfinite(progress(), variables)),
         r.examine.handled_by(lambda: checks.examine(device)),
         r.fail_on_last_rank.handled_by(lambda: checks.drill(tracker, device)),
         r.gpu_drill.handled_by(drills.run),
         r.fill_memory.handled_by(drills.fill_memory),
-        r.steps_done.handled_by(pausing.steps_done),
-        r.pause_at.handled_by(pausing.pause_at),
-        r.in_pause.handled_by(pausing.in_pause),
-        r.resume.handled_by(pausing.resume),
-        r.between_operations.handled_by(lambda request: errands.call(lambda: handle(request))),
-        r.snapshot.handled_by(executor.snapshot),
+        r.steps_done.handled_by(pause.steps_done),
+        r.pause_at.handled_by(pause.pause_at),
+        r.in_pause.handled_by(pause.in_pause),
+        r.resume.handled_by(pause.resume),
+        r.between_operations.handled_by(
+            lambda request: main_thread_calls.call(lambda: handle(request))
+        ),
+        r.snapshot.handled_by(snapshots.take),
         r.interrupt.handled_by(interrupts.interrupt),
         r.answer.handled_by(console.answer),
-        r.prepare_abort.handled_by(executor.prepare_abort),
-        r.abort.handled_by(executor.abort),
+        r.prepare_abort.handled_by(aborts.prepare),
+        r.abort.handled_by(aborts.abort),
         r.write.handled_by(exchange.write),
         r.offer.handled_by(exchange.offer),
         r.find_shards.handled_by(exchange.find_shards),

@@ -1,4 +1,4 @@
-"""Keeps a record of every live DDP model, whoever made it, and of what its latest forward ran."""
+"""Keeps a record of every live DDP and FSDP2 model, whoever made it."""
 
 import contextlib
 import functools
@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_notebook._compat import dynamo, features, patches, torch_ddp, torch_nn
+from ddp_notebook._compat import dynamo, features, fsdp, patches, torch_ddp, torch_nn
+from ddp_notebook._compat.patching import never_compile
 from ddp_notebook.training.compile.capture import Capture, install_capture, is_ours
-from ddp_notebook.training.wrapped_parameters import WrappedParameters
+from ddp_notebook.training.wrapped_parameters import WrappedParameters, parameters_of
 
 _clock = itertools.count(1)
 _PORTABLE = ["reducer_arguments", "wrapped", "snapped_caps", "replaced", "layout"]
@@ -28,7 +29,7 @@ class DDPRecord:
     reducer_arguments: tuple[Any, ...]
     wrapped: WrappedParameters
     made: int = field(default_factory=lambda: next(_clock))
-    forwards: int = 0
+    forwards: int = 0  # in its whole life, with or without gradients
     last_forward: int = 0
     snapped_caps: list[int] | None = None
     replaced: bool = False
@@ -47,8 +48,12 @@ class DDPRecord:
         return list(self.reducer_arguments[0])
 
     @functools.cached_property
+    def parameter_ids(self) -> frozenset[int]:
+        return frozenset(map(id, self.parameters))
+
+    @functools.cached_property
     def capture(self) -> Capture:
-        return Capture(self.reference, frozenset(map(id, self.parameters)))
+        return Capture(self.reference, self.parameter_ids)
 
     @property
     def recency(self) -> tuple[int, int]:
@@ -102,50 +107,77 @@ class DDPRecord:
         return self.ddp
 
 
-_watched = weakref.WeakKeyDictionary[DistributedDataParallel, DDPRecord]()
-before_forward: list[Callable[[DDPRecord], None]] = []
+@dataclass(eq=False)
+class FSDPRecord:
+    """The record of an outermost FSDP module. It does not keep the module alive."""
+
+    module: Callable[[], Any]
+    parameter_ids: frozenset[int]  # of its shards
+    forwards: int = 0
+
+
+Model = DDPRecord | FSDPRecord
+sharded = weakref.WeakKeyDictionary[torch.nn.Module, FSDPRecord]()  # those that have run
+_watching_fsdp = False
+_records = weakref.WeakKeyDictionary[DistributedDataParallel, DDPRecord]()
+before_forward: list[Callable[[Model], None]] = []
 on_new: list[Callable[[DDPRecord, bool], None]] = []  # told whether it is a copy of another
 
 
 def live() -> list[DDPRecord]:
     """The wrappers in use, oldest first."""
-    return [watched for watched in _watched.values() if not watched.replaced]
+    return [record for record in _records.values() if not record.replaced]
 
 
 def last_used() -> DDPRecord | None:
     """The wrapper whose forward began last."""
-    return max(live(), key=lambda watched: watched.last_forward, default=None)
+    return max(live(), key=lambda record: record.last_forward, default=None)
 
 
 def of(ddp: DistributedDataParallel | None) -> DDPRecord | None:
     """The record of exactly this wrapper."""
-    return None if ddp is None else _watched.get(ddp)
+    return None if ddp is None else _records.get(ddp)
 
 
 def of_any(ddp: DistributedDataParallel) -> DDPRecord:
     """As `of`, with a passing record for a wrapper that was made before `install`."""
-    if watched := _watched.get(ddp):
-        return watched
+    if record := _records.get(ddp):
+        return record
     arguments = torch_ddp.reducer_arguments(ddp)
     return DDPRecord(weakref.ref(ddp), arguments, WrappedParameters.of(ddp, arguments[0]))
 
 
 def everything() -> list[DDPRecord]:
     """The wrappers that are still in memory, replaced ones included."""
-    return list(_watched.values())
+    return list(_records.values())
+
+
+def managed(record: DDPRecord) -> dict[str, torch.Tensor]:
+    """The parameters that must be equal on all ranks, frozen or not, by name."""
+    return {n: p for n, p in parameters_of(record.ddp).items() if type(p) is torch.nn.Parameter}
+
+
+def optimized(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def trained_by(optimizer: torch.optim.Optimizer) -> list[DDPRecord]:
+    """The wrappers in use that have one of an optimizer's parameters."""
+    own = set(map(id, optimized(optimizer)))
+    return [record for record in live() if not own.isdisjoint(map(id, managed(record).values()))]
 
 
 def active_capture() -> Capture | None:
     """The capture of the model whose forward is running."""
-    watched = of(torch_ddp.active_ddp())
-    return watched.capture if watched else None
+    record = of(torch_ddp.active_ddp())
+    return record.capture if record else None
 
 
 def find(model: object) -> DDPRecord | None:
     """The record for a wrapper, for the module inside one, or for either compiled."""
     model = torch_nn.uncompiled(model)
     if isinstance(model, DistributedDataParallel):
-        return _watched.get(model)
+        return _records.get(model)
     return next((w for w in reversed(live()) if torch_nn.uncompiled(w.ddp.module) is model), None)
 
 
@@ -156,13 +188,13 @@ def adopt(ddp: DistributedDataParallel, portable: dict[str, Any]) -> None:
     group. This one is like its peers'.
     """
     _watch_forwards()
-    watched = _watched[ddp] = DDPRecord(weakref.ref(ddp), **portable)
-    watched.wrapped = watched.wrapped.for_copy(ddp)
-    torch_ddp.defer_reducer(ddp, watched.build_reducer)
+    record = _records[ddp] = DDPRecord(weakref.ref(ddp), **portable)
+    record.wrapped = record.wrapped.for_copy(ddp)
+    torch_ddp.defer_reducer(ddp, record.build_reducer)
     if is_ours(ddp):
         ddp._prepare()  # type: ignore[operator]
-    if not watched.replaced:
-        watched.renew_reducer_if_possible()
+    if not record.replaced:
+        record.renew_reducer_if_possible()
 
 
 @functools.cache
@@ -176,16 +208,32 @@ def install() -> None:
     def make_reducer(original: Any, ddp: DistributedDataParallel, *arguments: Any) -> None:
         _watch_forwards()
         original(ddp, *arguments)
-        if ddp not in _watched:
+        if ddp not in _records:
             wrapped = WrappedParameters.of(ddp, arguments[0])
-            watched = _watched[ddp] = DDPRecord(weakref.ref(ddp), arguments, wrapped)
+            record = _records[ddp] = DDPRecord(weakref.ref(ddp), arguments, wrapped)
             for listener in on_new:
-                listener(watched, ddp in copies)
+                listener(record, ddp in copies)
 
     @patches.ddp_copy.wrap
     def make_copy(original: Any, ddp: DistributedDataParallel, state: Any) -> None:
         copies.add(ddp)
         original(ddp, state)
+
+
+def watch_fsdp() -> None:
+    """Hook FSDP's forward, once. Call it whenever FSDP may have been imported."""
+    global _watching_fsdp
+    _watching_fsdp = _watching_fsdp or fsdp.before_root_forward(_before_fsdp_forward)
+
+
+@never_compile
+def _before_fsdp_forward(module: torch.nn.Module) -> None:
+    if (record := sharded.get(module)) is None:
+        shards = frozenset(map(id, torch_nn.parameters_in(module)))
+        record = sharded[module] = FSDPRecord(weakref.ref(module), shards)
+    for listener in before_forward:
+        listener(record)
+    record.forwards += 1
 
 
 @functools.cache
@@ -197,14 +245,14 @@ def _watch_forwards() -> None:
 
 
 def _before_forward(ddp: DistributedDataParallel) -> None:
-    if watched := _watched.get(ddp):
-        if watched.replaced:
+    if record := _records.get(ddp):
+        if record.replaced:
             raise RuntimeError(
                 "This DDP wrapper was replaced when its model was wrapped again, and no longer "
                 "averages gradients. Use what the later wrap() returned."
             )
         for listener in before_forward:
-            listener(watched)
-        watched.forwards += 1
-        watched.last_forward = next(_clock)
-        watched.capture.calls, watched.capture.step = [], watched.forwards
+            listener(record)
+        record.forwards += 1
+        record.last_forward = next(_clock)
+        record.capture.calls, record.capture.step = [], record.forwards

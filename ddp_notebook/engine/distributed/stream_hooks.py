@@ -17,6 +17,8 @@ from ddp_notebook._compat import c10d, patches
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.stream_calls import BACKWARD, Call
 from ddp_notebook.engine.runtime.device import Accelerator
+from ddp_notebook.training.model_records import DDPRecord, Model
+from ddp_notebook.training.steps.listener import StepListener
 
 _POLL_SECONDS = 0.0002
 _MARGIN_SECONDS = 0.05
@@ -33,10 +35,11 @@ def nccl_aborts_by_itself() -> bool:
 
 
 @dataclass(eq=False)
-class StreamedCalls:
-    """The wrappers, which the constructor installs. `guard` raises once the job is aborted.
+class StreamedCalls(StepListener):
+    """The wrappers of torch's calls that queue collectives. The constructor installs them.
 
-    `before` is called before each collective that the cell's own thread makes.
+    `guard` raises once the job is aborted. `before` is called before each collective that the
+    cell's own thread makes.
     """
 
     _tracker: OperationTracker
@@ -50,7 +53,6 @@ class StreamedCalls:
         patches.batch_start.wrap(self._start_batch)
         patches.batch_end.wrap(self._end_batch)
         patches.buffer_broadcast.wrap(self._collective)
-        patches.backward.wrap(self._backward)
         patches.work_future.wrap(self._future)
         if self._blocks:
             patches.work_wait.wrap(self._blocking_work_wait)
@@ -97,9 +99,13 @@ class StreamedCalls:
         self._guard()
         return work
 
-    def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_forward(self, model: Model) -> None:
+        if isinstance(model, DDPRecord):
+            self._tracker.raise_errors()
+
+    def around_backward(self, backward: Any, *args: Any, **kwargs: Any) -> Any:
         with self._tracker.calls.during(self._tracker.calls.begin(BACKWARD)):
-            result = original(*args, **kwargs)
+            result = backward(*args, **kwargs)
         if self._blocks and dist.is_initialized():
             self._await_stream(dist.group.WORLD)
         return result

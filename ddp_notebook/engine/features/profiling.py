@@ -9,19 +9,17 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.profiler import ProfilerActivity, record_function
 
 from ddp_notebook._compat import dynamo, kineto
-from ddp_notebook._compat.patching import never_compile
 from ddp_notebook.engine.ipython.variables import Variables
-from ddp_notebook.engine.recovery.sharded_models import Sharded, ShardedModels
 from ddp_notebook.logs import observing
 from ddp_notebook.records.profiles import RankProfile
-from ddp_notebook.training import model_records
 from ddp_notebook.training.checks import tracing
 from ddp_notebook.training.compile.capture import GraphCall
-from ddp_notebook.training.model_records import DDPRecord
+from ddp_notebook.training.model_records import DDPRecord, FSDPRecord, Model, optimized
+from ddp_notebook.training.steps.clock import StepClock
+from ddp_notebook.training.steps.listener import StepListener
 from ddp_notebook.training.wrapper import split_records
 from ddp_notebook.views.explorer import flows
 
@@ -30,16 +28,16 @@ STEPS = 24  # a multiple of most short periods, so that what happens every few s
 _MOST_FORWARDS, _MOST_SYNCING_FORWARDS = 1024, 4 * STEPS
 
 
-class Profiler:
-    """A profiler of the first DDP or FSDP2 model that trains within `following`."""
+class Profiler(StepListener):
+    """A listener that profiles the first DDP or FSDP2 model that trains within `following`."""
 
-    def __init__(self, variables: Variables, device: torch.device, sharded: ShardedModels) -> None:
-        self._variables, self._device, self._sharded = variables, device, sharded
-        self._watched: DDPRecord | Sharded | None = None
+    def __init__(self, variables: Variables, device: torch.device, clock: StepClock) -> None:
+        self._variables, self._device, self._clock = variables, device, clock
+        self._record: Model | None = None
         self._ddp: object = None  # kept alive, since it may be a function's variable
         self._session: Any = None
-        self._running = self._training = False
-        self._forwards = self._syncing_forwards = 0
+        self._following = self._running = self._training = False
+        self._syncing_forwards = 0  # of the traced ones
         self._calls: list[GraphCall] = []  # of the last whole forward that trained
         self._model: RankProfile | None = None  # without its steps
         # Dynamo's count of compiles as each traced forward began, and as its optimizer step ended.
@@ -51,14 +49,11 @@ class Profiler:
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         kineto.silence()
-        model_records.before_forward.append(self._before_forward)
-        self._sharded.before_forward.append(self._before_forward)
+        self._following = True
         try:
-            with register_optimizer_step_post_hook(self._after_optimizer_step):
-                yield
+            yield
         finally:
-            model_records.before_forward.remove(self._before_forward)
-            self._sharded.before_forward.remove(self._before_forward)
+            self._following = False
             self._stop()
 
     def result(self) -> RankProfile | None:
@@ -82,48 +77,46 @@ class Profiler:
         before = self._stepped.get(after, self._compiles[after])
         return before != self._stepped.get(until, self._compiles[until + 1])
 
-    def _before_forward(self, watched: DDPRecord | Sharded) -> None:
-        if self._watched not in (None, watched):
+    def on_forward(self, model: Model) -> None:
+        if not self._following or self._record not in (None, model):
             return
-        if self._training and self._running and isinstance(watched, DDPRecord):
-            self._calls = watched.capture.calls
+        if self._training and self._running and isinstance(model, DDPRecord):
+            self._calls = model.capture.calls
         self._training = torch.is_grad_enabled()
         if not self._training:
             return
-        self._watched, self._forwards = watched, self._forwards + 1
+        self._record = model
         # A model's first step compiles, and has one provisional bucket.
-        if self._session is None and watched.forwards and not kineto.is_profiling():
-            self._start(watched)
+        if self._session is None and model.forwards and not kineto.is_profiling():
+            self._start(model)
         if not self._running:
             return
-        syncs = isinstance(watched, Sharded) or watched.ddp.require_backward_grad_sync
+        syncs = isinstance(model, FSDPRecord) or model.ddp.require_backward_grad_sync
         self._syncing_forwards += syncs
         without_optimizer = not self._stepped and self._syncing_forwards > _MOST_SYNCING_FORWARDS
-        if len(self._stepped) > STEPS or without_optimizer or self._forwards > _MOST_FORWARDS:
+        if len(self._stepped) > STEPS or without_optimizer or len(self._compiles) >= _MOST_FORWARDS:
             self._stop()
             return
-        self._compiles[self._forwards] = dynamo.compile_count()
-        with record_function(f"{tracing.MARK}{self._forwards}"):
+        forward = self._clock.of(model).forwards
+        self._compiles[forward] = dynamo.compile_count()
+        with record_function(f"{tracing.MARK}{forward}"):
             pass
 
-    @never_compile
-    def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if self._watched is None or torch.compiler.is_compiling():
+    def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        model = self._record if self._following else None
+        if model is None or model.parameter_ids.isdisjoint(map(id, optimized(optimizer))):
             return
-        watched = self._watched
-        reduced = watched.parameters if isinstance(watched, Sharded) else watched.capture.reduced
-        if not any(id(p) in reduced for group in optimizer.param_groups for p in group["params"]):
-            return
+        forward = self._clock.of(model).forwards
         compiles, now, last = dynamo.compile_count(), time.perf_counter(), self._last_later
         if self._running:
-            self._stepped[self._forwards] = compiles
-        elif self._session and (last is None or last[0] != self._forwards):
-            self._last_later = self._forwards, compiles, now
+            self._stepped[forward] = compiles
+        elif self._session and (last is None or last[0] != forward):
+            self._last_later = forward, compiles, now
             if last and last[1] == compiles:
                 self._later_steps += 1
                 self._later_seconds += now - last[2]
 
-    def _start(self, watched: DDPRecord | Sharded) -> None:
+    def _start(self, model: Model) -> None:
         names = {"CPU", self._device.type.upper()} & set(ProfilerActivity.__members__)
         activities = [getattr(ProfilerActivity, name) for name in names]
         self._session = torch.profiler.profile(activities=activities)
@@ -131,23 +124,23 @@ class Profiler:
             warnings.filterwarnings("ignore", ".*Profiler clears events")
             self._session.start()
         self._running = True
-        self._ddp = watched.module() if isinstance(watched, Sharded) else watched.ddp
+        self._ddp = model.module() if isinstance(model, FSDPRecord) else model.ddp
 
     def _stop(self) -> None:
-        if not (self._running and self._watched):
+        if not (self._running and self._record):
             return
         self._running = False
         self._compiles[max(self._compiles, default=0) + 1] = dynamo.compile_count()
         self._session.stop()
         with observing("a profiled model's splits"):
-            self._model = self._described(self._watched)
+            self._model = self._described(self._record)
         self._ddp, self._calls = None, []
 
-    def _described(self, watched: DDPRecord | Sharded) -> RankProfile:
-        if isinstance(watched, Sharded):
+    def _described(self, model: Model) -> RankProfile:
+        if isinstance(model, FSDPRecord):
             paths = (path for path, v in self._variables.trainers().items() if v is self._ddp)
             return RankProfile(next(paths, type(self._ddp).__name__), (), (), (), sharded=True)
-        name = self._variables.name_of(watched)
-        model = split_records.record(watched, name, False, calls=self._calls)
-        splits = tuple(split.params for split in flows.all_splits(model))
-        return RankProfile(model.name, (), splits, tuple(each.params for each in model.buckets))
+        name = self._variables.name_of(model)
+        found = split_records.record(model, name, False, calls=self._calls)
+        splits = tuple(split.params for split in flows.all_splits(found))
+        return RankProfile(found.name, (), splits, tuple(each.params for each in found.buckets))

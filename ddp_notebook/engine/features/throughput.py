@@ -2,16 +2,16 @@
 
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ddp_notebook._compat import patches
-from ddp_notebook._compat.patching import never_compile
 from ddp_notebook.engine.runtime import memory_totals
 from ddp_notebook.records.usage import Pace
+from ddp_notebook.training.steps.clock import StepClock
+from ddp_notebook.training.steps.listener import StepListener
 
 _SAMPLE_SECONDS = 0.25  # between the steps that are measured; the others are only counted
 _WINDOW = 40  # samples, over which the rates are taken
@@ -25,27 +25,43 @@ class _Sample(NamedTuple):
     data_seconds: float
 
 
-class PaceMeter:
-    """Hooks on optimizers, backward and DataLoaders. `pace` may be called on any thread.
+class DeviceLoad:
+    """How hard training has last used a device: a step's peak of memory, and the GPU's percent."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.peak: int | None = None
+        self.gpu_percent: int | None = None
+        self._reader: threading.Thread | None = None
+
+    def read_gpu_while(self, is_training: Callable[[], object]) -> None:
+        """Ask NVML on a thread of its own, since it may be slow to answer."""
+        self._is_training = is_training
+        if self.device.type == "cuda" and not (self._reader and self._reader.is_alive()):
+            self._reader = threading.Thread(
+                target=self._read, name="ddp_notebook-nvml", daemon=True
+            )
+            self._reader.start()
+
+    def _read(self) -> None:
+        while True:
+            self.gpu_percent = memory_totals.gpu_percent(self.device)
+            time.sleep(_GPU_SECONDS)
+            if self.gpu_percent is None or not self._is_training():
+                return
+
+
+class ThroughputMeter(StepListener):
+    """A listener that samples one job's steps. `pace` may be called on any thread.
 
     torch keeps only the peak of all time, and resetting it would spoil the user's own readings. So
     a step's peak is the most in use as a backward begins and ends and as the step ends, unless the
     step has raised that of all time.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._main = device, threading.main_thread().ident
-        self.peak: int | None = None
-        self._gpu_percent: int | None = None
-        self._gpu_reader: threading.Thread | None = None
-        self._in_loader = False
-        self.begin_job()
-        register_optimizer_step_post_hook(self._after_step)
-        patches.backward.wrap(self._backward)
-        patches.next_batch.wrap(self._next_batch)
-
-    def begin_job(self) -> None:
-        self._counts, self._data_seconds = Counter[int](), 0.0  # the former by optimizer
+    def __init__(self, clock: StepClock, load: DeviceLoad) -> None:
+        self._clock, self._load, self._device = clock, load, load.device
+        self._main, self._in_loader, self._data_seconds = threading.main_thread().ident, False, 0.0
         self._samples: deque[_Sample] = deque(maxlen=_WINDOW)
         self._measuring, self._most, self._record = True, 0, 0
 
@@ -58,23 +74,23 @@ class PaceMeter:
         if time.monotonic() - last.time > max(_STALE_SECONDS, 3 * seconds / max(steps, 1)):
             return None
         waited = (last.data_seconds - first.data_seconds) / seconds
-        return Pace(steps / seconds, waited, self.peak or 0, self._gpu_percent)
+        return Pace(steps / seconds, waited, self._load.peak or 0, self._load.gpu_percent)
 
-    def _next_batch(self, original: Any, batches: Any) -> Any:
+    def around_data(self, fetch: Any, iterator: Any) -> Any:
         if self._in_loader or threading.get_ident() != self._main:
-            return original(batches)
+            return fetch(iterator)
         self._in_loader, began = True, time.monotonic()
         try:
-            return original(batches)
+            return fetch(iterator)
         finally:
             self._in_loader = False
             self._data_seconds += time.monotonic() - began
 
-    def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def around_backward(self, backward: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._measuring:
-            return original(*args, **kwargs)
+            return backward(*args, **kwargs)
         self._note_memory()
-        result = original(*args, **kwargs)
+        result = backward(*args, **kwargs)
         self._note_memory()
         return result
 
@@ -82,19 +98,15 @@ class PaceMeter:
         self._record = self._record or memory_totals.most_ever(self._device)
         self._most = max(self._most, memory_totals.in_use(self._device))
 
-    @never_compile
-    def _after_step(self, optimizer: Any, *_: object) -> None:
-        if torch.compiler.is_compiling():
-            return
-        self._counts[id(optimizer)] += 1
+    def after_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         now = time.monotonic()
         if self._measuring:
             self._note_memory()
             record = memory_totals.most_ever(self._device)
-            self.peak = record if record > self._record else self._most
-            self._samples.append(_Sample(now, max(self._counts.values()), self._data_seconds))
-            self._read_gpu_meanwhile()
-        early = self._counts[id(optimizer)] < 3 and len(self._samples) < 8  # until memory settles
+            self._load.peak = record if record > self._record else self._most
+            self._samples.append(_Sample(now, self._clock.most_steps, self._data_seconds))
+            self._load.read_gpu_while(self.pace)
+        early = len(self._samples) < 8 and self._clock.steps(optimizer) < 3  # until memory settles
         self._measuring = early or now - self._samples[-1].time > _SAMPLE_SECONDS
         self._measuring |= len(self._samples) > 1 and self._is_slow()
         if self._measuring:
@@ -103,18 +115,3 @@ class PaceMeter:
     def _is_slow(self) -> bool:
         before, last = self._samples[-2], self._samples[-1]
         return last.time - before.time > _SAMPLE_SECONDS * max(last.steps - before.steps, 1)
-
-    def _read_gpu_meanwhile(self) -> None:
-        """Ask NVML on a thread of its own, since it may be slow to answer."""
-
-        def read() -> None:
-            while True:
-                self._gpu_percent = memory_totals.gpu_percent(self._device)
-                time.sleep(_GPU_SECONDS)
-                if self._gpu_percent is None or not self.pace():
-                    return
-
-        idle = not (self._gpu_reader and self._gpu_reader.is_alive())
-        if self._device.type == "cuda" and idle:
-            self._gpu_reader = threading.Thread(target=read, name="ddp_notebook-nvml", daemon=True)
-            self._gpu_reader.start()

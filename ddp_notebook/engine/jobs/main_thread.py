@@ -12,15 +12,18 @@ from ddp_notebook.engine.runtime.interrupts import Interrupts
 from ddp_notebook.engine.runtime.tracebacks import frames
 from ddp_notebook.records.errors import ClusterError
 from ddp_notebook.training import cuda_graphs
+from ddp_notebook.training.model_records import Model
+from ddp_notebook.training.steps.listener import StepListener
 
 _PATIENCE_SECONDS = 2.0
 _SIGNAL_SECONDS = 0.002
 
 
-class MainThreadCalls:
-    """Such functions. A signal handler runs them, outside any forward, backward or collective.
+class MainThreadCalls(StepListener):
+    """A queue of functions that only read, which the main thread runs during a job.
 
-    Another thread could not: DDP's reducer holds a lock while it waits for the other ranks.
+    A signal handler runs them, outside any forward, backward or collective. Another thread could
+    not: DDP's reducer holds a lock while it waits for the other ranks.
     """
 
     def __init__(self, interrupts: Interrupts) -> None:
@@ -29,7 +32,7 @@ class MainThreadCalls:
         self._waiting = queue.SimpleQueue()
 
     def call(self, function: Callable[[], Any]) -> Any:
-        """Have the main thread call it, and return the result."""
+        """From the side thread, return its result, or raise ClusterError after two seconds."""
         result, deadline = Future[Any](), time.monotonic() + _PATIENCE_SECONDS
         self._waiting.put((function, result))
         while not (result.running() or result.done()):
@@ -41,8 +44,10 @@ class MainThreadCalls:
             time.sleep(_SIGNAL_SECONDS)
         return result.result()
 
-    def run_waiting(self, *_: object) -> None:
-        """Run them now, on the main thread."""
+    def on_forward(self, model: Model) -> None:
+        self._run_waiting()
+
+    def _run_waiting(self) -> None:
         while not self._waiting.empty() and not cuda_graphs.capturing():
             function, result = self._waiting.get()
             if result.set_running_or_notify_cancel():
@@ -56,7 +61,7 @@ class MainThreadCalls:
     def _on_signal(self, frame: FrameType | None) -> None:
         codes = (each.f_code for each in frames(frame))
         if not self._waiting.empty() and not any(map(_is_unsafe, codes)):
-            self.run_waiting()
+            self._run_waiting()
 
 
 def _is_unsafe(code: Any) -> bool:

@@ -11,16 +11,14 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from ddp_notebook import channel
-from ddp_notebook._compat.patching import graph_break, never_compile
-from ddp_notebook.engine.jobs.iterations import Iteration, Model
+from ddp_notebook.engine.jobs.state import JobStack
+from ddp_notebook.engine.jobs.suspension import JobSuspender
 from ddp_notebook.engine.runtime.interrupts import Interrupts, outside_the_cell
 from ddp_notebook.engine.runtime.nanny_link import nanny
 from ddp_notebook.records.errors import ClusterError
@@ -29,7 +27,8 @@ from ddp_notebook.records.messages import Reply
 from ddp_notebook.records.requests import MainRequest
 from ddp_notebook.training import cuda_graphs, model_records
 from ddp_notebook.training.data import passes
-from ddp_notebook.training.model_records import DDPRecord
+from ddp_notebook.training.model_records import DDPRecord, Model
+from ddp_notebook.training.steps.listener import StepListener
 
 _WRAPPED_AGAIN = (
     "A --now cell has wrapped this model again, but the old wrapper's forward had begun, and would "
@@ -48,58 +47,34 @@ class _Order:
     last_id: int = -1
 
 
-class PauseController:
-    """The step count and the pause.
+class PauseController(StepListener):
+    """A listener that pauses the job at the iteration which the notebook has named.
 
-    `suspend(token, step)` puts the job aside, and tells the notebook. `rejoin(token, ranks)` raises
-    unless all the ranks can go on.
+    The side thread gives the orders. `handle` answers a request, on the paused main thread.
     """
 
     def __init__(
         self,
+        jobs: JobStack,
         interrupts: Interrupts,
-        suspend: Callable[[int, int], AbstractContextManager[None]],
-        rejoin: Callable[[int, Sequence[int]], None],
+        suspender: JobSuspender,
         handle: Callable[[MainRequest[Any]], Any],
     ) -> None:
-        self._rejoin = rejoin
-        self._interrupts, self._suspend, self._handle = interrupts, suspend, handle
+        self._jobs, self._interrupts = jobs, interrupts
+        self._suspender, self._handle = suspender, handle
         self._main, self._pid = threading.main_thread().ident, os.getpid()
         self._order: _Order | None = None
-        self.paused = False
-        # Is given the function to call if the step that has just ended is undone.
-        self.log_undo: Callable[[Callable[[], None]], None] = lambda _: None
-        self.begin_job(-1)
-        model_records.before_forward.append(self.before_forward)
-        passes.before_batch.append(self._before_batch)
-
-    def begin_job(self, job: int) -> None:
-        self._steps, self._job = 0, job
-        self._between_steps = False
-        self._iteration = Iteration()
-        self._last_pass: passes.Pass | None = None
-        self._training_pass: passes.Pass | None = None
-
-    def note_failure(self) -> None:
-        """The job has failed, so the batches since its last step were not trained on."""
-        if self._training_pass:
-            self._training_pass.note_cut_short()
-        if self._last_pass and self._last_pass.may_be_trained_on:  # its forward may not have come
-            self._last_pass.note_cut_short()
-
-    def steps(self) -> int:
-        return self._steps
 
     def steps_done(self, job: int) -> int:
-        return self._steps if job == self._job else 0
+        state = self._jobs.outermost
+        return state.steps.clock.iterations if job == state.number else 0
 
     def pause_at(self, token: int, job: int, step: int, ranks: Sequence[int]) -> bool:
         if not (self._order and self._order.token == token):  # a kept rank may be asked twice
             self.resume()
             self._order = _Order(token, job, step, ranks)
-        return (
-            self.steps_done(job) < step
-        )  # read after the order is in place, so it cannot be missed
+        # This is read after the order is in place, so the step cannot be missed.
+        return self.steps_done(job) < step
 
     def in_pause(self, request: MainRequest[Any]) -> None:
         if (order := self._order) is None:
@@ -114,52 +89,38 @@ class PauseController:
         if order:
             order.requests.put(None)
 
-    def before_forward(self, model: Model) -> None:
-        if self._is_the_job() and torch.is_grad_enabled():
-            if self._at_boundary() and isinstance(model, DDPRecord) and _was_wrapped_again(model):
-                raise RuntimeError(_WRAPPED_AGAIN)
-            self._iteration.note_forward(model)
-            self._training_pass = self._last_pass
+    def on_batch(self, record: passes.Pass) -> None:
+        if record is self._jobs.current.batches.training:  # not one that a rank evaluates on
+            self._at_boundary()
 
-    @graph_break
-    def _before_batch(self, record: passes.Pass) -> None:
-        if self._is_the_job():
-            self._last_pass = record
-            if record is self._training_pass:  # and not one that a rank evaluates on by itself
-                self._at_boundary()
+    def on_forward(self, model: Model) -> None:
+        has_paused = torch.is_grad_enabled() and self._at_boundary()
+        if has_paused and isinstance(model, DDPRecord) and _was_wrapped_again(model):
+            raise RuntimeError(_WRAPPED_AGAIN)
 
-    @never_compile
-    def after_step(self, optimizer: Optimizer, *_: object) -> None:
-        """A hook for all optimizers. Register it last, so that the others have counted the step."""
-        if torch.compiler.is_compiling() or not self._is_the_job():
-            return
-        if self._iteration.ends_with(optimizer):
-            self._steps += 1
-            self._between_steps = True
-            if self._training_pass:
-                self.log_undo(self._training_pass.note_step())
-            if not self._iteration.has_models:
-                self._at_boundary()
-
-    def _is_the_job(self) -> bool:
-        return threading.get_ident() == self._main and not self.paused
+    def on_step_end(self) -> None:
+        job = self._jobs.current
+        job.between_steps = True
+        if not job.steps.clock.iteration.has_models:
+            self._at_boundary()
 
     def _at_boundary(self) -> bool:
         """Pause if that was asked for, and return whether it was."""
-        order, first, self._between_steps = self._order, self._between_steps, False
-        if not (order and first and (order.job, order.step) == (self._job, self._steps)):
+        if threading.get_ident() != self._main:
+            return False
+        job = self._jobs.current
+        order, first, job.between_steps = self._order, job.between_steps, False
+        if not (order and first and order.job == job.number):
+            return False
+        if order.step != job.steps.clock.iterations:
             return False
         if os.getpid() != self._pid or cuda_graphs.capturing():
             return False
-        self.paused = True
-        try:
-            with self._suspend(order.token, order.step):
-                outside_the_cell(lambda: self._serve(order))
-        finally:
-            self.paused = False
+        with self._suspender.suspended(order.token, order.step):
+            outside_the_cell(lambda: self._serve(order))
         self._interrupts.check()  # the notebook stops a job whose group it could not repair
         if order.last_id >= 0:  # then every rank has paused, and has been sent a request
-            self._rejoin(order.token, order.ranks)
+            self._suspender.rejoin(order.token, order.ranks)
         return True
 
     def _serve(self, order: _Order) -> None:
@@ -175,9 +136,8 @@ class PauseController:
 
 
 def _was_wrapped_again(model: DDPRecord) -> bool:
-    own = set(map(id, model.parameters))
     later = (each for each in model_records.live() if each.made > model.made and not each.forwards)
-    return model.replaced or any(not own.isdisjoint(map(id, each.parameters)) for each in later)
+    return model.replaced or any(model.parameter_ids & each.parameter_ids for each in later)
 
 
 def _completed(value: Any) -> Any:

@@ -6,26 +6,24 @@ device until the cell has ended.
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
-from ddp_notebook._compat import c10d, patches, torch_frames, torch_nn
-from ddp_notebook._compat.patching import attributes_kept, never_compile
+from ddp_notebook._compat import c10d, torch_frames, torch_nn
 from ddp_notebook.engine.ipython.variables import Variables, kind_of
-from ddp_notebook.engine.recovery.objects import TrainingObjects, optimized
-from ddp_notebook.engine.recovery.progress import ProgressTracker
+from ddp_notebook.engine.recovery.objects import TrainingObjects
+from ddp_notebook.engine.recovery.progress import OptimizerHistory
 from ddp_notebook.logs import observing
 from ddp_notebook.records.replicas import Batches, Samples, Unwrapped
 from ddp_notebook.training import cuda_graphs, model_records
-from ddp_notebook.training.model_records import DDPRecord
+from ddp_notebook.training.model_records import DDPRecord, Model, optimized
 from ddp_notebook.training.state.checksums import Checksum
+from ddp_notebook.training.steps.clock import OptimizerCounts, StepClock
+from ddp_notebook.training.steps.listener import StepListener
 
 _FEWEST_STEPS = 2
 _MOST_MODELS = 32
@@ -45,64 +43,58 @@ class UnwrappedOptimizer:
     shapes: tuple[tuple[int, ...], ...]
     witness: torch.Tensor  # one of them, which outlives a model that a function has made
     collectives: int  # issued before its first step
-    steps: int = 0
+    counts: OptimizerCounts
 
 
 @dataclass(eq=False)
-class MistakeDetector:
-    """Hooks on DDP's forward, on backward and on optimizers. `issued` counts all collectives."""
+class MistakeDetector(StepListener):
+    """A listener that samples one job's batches and losses, and its optimizers outside DDP.
 
+    `issued` counts all collectives.
+    """
+
+    _clock: StepClock
+    _history: OptimizerHistory
     _variables: Variables
     _objects: TrainingObjects
-    _tracker: ProgressTracker
     _issued: Callable[[], int]
-    _keys: Any = field(default_factory=WeakIdKeyDictionary)  # by witness, the same in every job
 
     def __post_init__(self) -> None:
-        self.begin_job()
-        model_records.before_forward.append(self._before_forward)
-        patches.backward.wrap(self._backward)
-        register_optimizer_step_post_hook(self._after_step)
+        self._clear()
 
-    def begin_job(self) -> None:
-        self._batches: WeakKeyDictionary[DDPRecord, dict[int, _Sample]] = WeakKeyDictionary()
+    def _clear(self) -> None:
+        self._batches = WeakKeyDictionary[DDPRecord, dict[int, _Sample]]()
         self._awaiting_loss: list[_Sample] = []
-        self._by_optimizer: WeakKeyDictionary[Optimizer, UnwrappedOptimizer | None] = (
-            WeakKeyDictionary()
-        )
-        self._lone: list[UnwrappedOptimizer] = []
-
-    def job_kept(self) -> AbstractContextManager[None]:
-        """Other jobs may run within the block, and then this one goes on."""
-        return attributes_kept(self, "_batches", "_awaiting_loss", "_by_optimizer", "_lone")
+        self._seen = WeakSet[Optimizer]()
+        self._unwrapped: list[UnwrappedOptimizer] = []
 
     def take(self) -> Samples:
         """What the job has sampled. This waits for the device."""
         found = Samples()
         with observing("the batches"):
-            for watched, samples in self._batches.items():
-                steps = self._tracker.progress[watched].steps
+            for model, samples in self._batches.items():
+                steps = self._clock.of(model).steps
                 if stepped := [each for before, each in samples.items() if before < steps]:
-                    found.batches[self._objects.key(watched)] = self._summary(watched, stepped)
-            wrapped = _in_ddp_models() if self._lone else set()
-            for lone in self._lone:
-                if lone.steps < _FEWEST_STEPS or id(lone.witness) in wrapped:
+                    found.batches[self._objects.key(model)] = self._summary(model, stepped)
+            wrapped = _in_ddp_models() if self._unwrapped else set()
+            for each in self._unwrapped:
+                if each.counts.steps < _FEWEST_STEPS or id(each.witness) in wrapped:
                     continue
-                if (name := self._name_of_owner(lone.witness)) or len(lone.shapes) > 1:
-                    found.unwrapped[lone.key] = Unwrapped(
+                if (name := self._name_of_owner(each.witness)) or len(each.shapes) > 1:
+                    found.unwrapped[each.key] = Unwrapped(
                         name,
-                        lone.shapes,
-                        int(Checksum(lone.witness)),
-                        communicated=self._issued() != lone.collectives,
+                        each.shapes,
+                        int(Checksum(each.witness)),
+                        communicated=self._issued() != each.collectives,
                     )
-        self.begin_job()
+        self._clear()  # the witnesses must not outlive their models
         return found
 
-    def _summary(self, watched: DDPRecord, samples: list[_Sample]) -> Batches:
-        layers = [m for m in torch_nn.submodules([watched.ddp]) if "Dropout" in type(m).__name__]
+    def _summary(self, model: DDPRecord, samples: list[_Sample]) -> Batches:
+        layers = [m for m in torch_nn.submodules([model.ddp]) if "Dropout" in type(m).__name__]
         return Batches(
-            self._variables.name_of(watched) or f"a {type(watched.ddp.module).__name__} model",
-            c10d.members(watched.ddp.process_group),
+            self._variables.name_of(model) or f"a {type(model.ddp.module).__name__} model",
+            c10d.members(model.ddp.process_group),
             tuple(int(each.inputs) for each in samples),
             tuple(None if each.loss is None else int(each.loss) for each in samples),
             has_dropout=any(vars(layer).get("p") for layer in layers),
@@ -114,53 +106,51 @@ class MistakeDetector:
         owners = [path for path in own if any(p is parameter for p in own[path])]
         return max(owners, key=lambda path: len(own[path]), default="")
 
-    def _before_forward(self, watched: DDPRecord) -> None:
-        progress = self._tracker.progress.get(watched)
-        steps = progress.steps if progress else 0
-        if steps.bit_count() != 1 or not torch.is_grad_enabled() or cuda_graphs.capturing():
+    def on_forward(self, model: Model) -> None:
+        if not (torch.is_grad_enabled() and isinstance(model, DDPRecord)):
+            return
+        steps = self._clock.of(model).steps
+        if steps.bit_count() != 1 or cuda_graphs.capturing():
             return
         with observing("a model's inputs"):
-            if steps not in (samples := self._batches.setdefault(watched, {})):
+            if steps not in (samples := self._batches.setdefault(model, {})):
                 inputs = torch_frames.ddp_inputs(sys._getframe())
                 if inputs is not None:
                     samples[steps] = _Sample(Checksum(inputs))
                     self._awaiting_loss.append(samples[steps])
 
-    def _backward(self, original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
+    def around_backward(self, backward: Any, *args: Any, **kwargs: Any) -> Any:
         if self._awaiting_loss and kwargs.get("accumulate_grad"):  # and not `autograd.grad`
             with observing("a loss"):
-                loss = Checksum(roots)
+                loss = Checksum(args[0])
                 while self._awaiting_loss:
                     self._awaiting_loss.pop().loss = loss
-        return original(roots, *args, **kwargs)
+        return backward(*args, **kwargs)
 
-    @never_compile
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        if torch.compiler.is_compiling() or optimizer in self._tracker.of_ddp:
+    def after_optimizer(self, optimizer: Optimizer) -> None:
+        if optimizer in self._history.of_ddp:
             return
-        if optimizer not in self._by_optimizer:
-            self._by_optimizer[optimizer] = None
+        if optimizer not in self._seen:
+            self._seen.add(optimizer)
             with observing("an optimizer's parameters"):
-                self._by_optimizer[optimizer] = self._as_lone(optimizer)
-        if lone := self._by_optimizer[optimizer]:
-            lone.steps += 1
+                self._note_if_unwrapped(optimizer)
 
-    def _as_lone(self, optimizer: Optimizer) -> UnwrappedOptimizer | None:
+    def _note_if_unwrapped(self, optimizer: Optimizer) -> None:
         parameters = optimized(optimizer)
         trained = [p for p in parameters if p.grad is not None]
         if not trained or not all(map(torch_nn.is_whole_parameter, parameters)):
-            return None
+            return
         # A loop may make an optimizer for each batch, as to perturb its input.
-        if len(self._lone) >= (_MOST_MODELS if len(parameters) > 1 else 2):
-            return None
+        if len(self._unwrapped) >= (_MOST_MODELS if len(parameters) > 1 else 2):
+            return
         if not _in_ddp_models().isdisjoint(map(id, parameters)):
-            return None
+            return
         witness = min(reversed(trained), key=torch.numel)
-        key = self._keys.setdefault(witness, self._objects.registry.key(optimizer))
+        key = self._history.keys.setdefault(witness, self._objects.registry.key(optimizer))
         shapes = tuple(tuple(p.shape) for p in parameters)
-        self._lone.append(UnwrappedOptimizer(key, shapes, witness, self._issued()))
-        return self._lone[-1]
+        counts = self._clock.optimizers[optimizer]
+        self._unwrapped.append(UnwrappedOptimizer(key, shapes, witness, self._issued(), counts))
 
 
 def _in_ddp_models() -> set[int]:
-    return {id(p) for watched in model_records.live() for p in torch_nn.parameters_in(watched.ddp)}
+    return {id(p) for model in model_records.live() for p in torch_nn.parameters_in(model.ddp)}

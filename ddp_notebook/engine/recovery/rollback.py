@@ -22,9 +22,8 @@ from torch.optim import Optimizer
 
 from ddp_notebook import limits
 from ddp_notebook.engine.recovery.device_state import DeviceState
-from ddp_notebook.engine.recovery.objects import optimized
 from ddp_notebook.engine.runtime.device import Accelerator, bytes_of, download
-from ddp_notebook.training.model_records import DDPRecord
+from ddp_notebook.training.model_records import DDPRecord, optimized
 
 _CHUNK_BYTES = 64 << 20
 _HOST_MEMORY_SHARE = 0.7  # of what is available, for all of a host's ranks together
@@ -58,9 +57,10 @@ class Rollback:
         self._count = self._reached = 0
         self._in_step = False
         self._lock = threading.Lock()
-        self.begin_job()
+        self.reset()
 
-    def begin_job(self) -> None:
+    def reset(self) -> None:
+        """Forget the log and the last abort, as a job begins or goes on after a pause."""
         self.forget()
         self._opened = False
         self._saver: threading.Thread | None = None
@@ -106,12 +106,6 @@ class Rollback:
             self._log.append(_Record(self._count, event, undos, begins_step))
         if not self._opened:
             self._position()
-
-    def add_to_last(self, undo: Callable[[], None]) -> None:
-        """Log a change that goes with the last record, unless the device has come to that."""
-        with self._lock:
-            if self._log:
-                self._log[-1].undo.append(undo)
 
     def open(self) -> None:
         """Announce an abort. From now on `restore` waits for it."""

@@ -19,6 +19,7 @@ from ddp_notebook.records.replicas import ObjectSummary, Replica, StateSummary
 from ddp_notebook.training import model_records
 from ddp_notebook.training.model_records import DDPRecord
 from ddp_notebook.training.state.checksums import Checksum
+from ddp_notebook.training.steps.clock import ModelCounts
 
 
 @dataclass(eq=False)
@@ -32,7 +33,7 @@ class Summarizer:
     def trained_models(self) -> dict[str, Replica]:
         """The models that the last job trained, by key. This is taken after every cell."""
         found = {}
-        optimizers = list(self._tracker.steps)
+        optimizers = self._tracker.clock.stepped()
         for watched in self._tracker.touched():
             with observing(f"a {type(watched.ddp.module).__name__} model's weights"):
                 own = set(map(id, torch_nn.parameters_in(watched.ddp)))
@@ -44,8 +45,8 @@ class Summarizer:
     def summarize(self, also: Collection[str] = ()) -> StateSummary:
         """Every object, with checksums for DDP models, what goes with them, and these keys."""
         everything = self._objects.everything()
-        relations = Relations(everything, self._tracker.scaled)
-        stepped = {id(p) for optimizer in self._tracker.steps for p in optimized(optimizer)}
+        relations = Relations(everything, self._tracker.history.scaled)
+        stepped = {id(p) for each in self._tracker.clock.stepped() for p in optimized(each)}
         parts, replicas, names = {}, {}, Counter[str]()
         for key, found in everything.items():
             with observing(found.path or _description(found.value, found.kind)):
@@ -77,21 +78,24 @@ class Summarizer:
     ) -> Replica:
         parameters = managed(watched)
         now = sums or _sums(parameters)
-        progress = self._tracker.progress.get(watched) or Progress({}, versions(watched))
+        progress = self._tracker.progress.get(watched) or Progress(
+            ModelCounts(), {}, versions(watched)
+        )
+        counts, clock = progress.counts, self._tracker.clock
         before = _numbers(progress.before) or now
         schedulers = [c for c in companions if isinstance(c, torch.optim.lr_scheduler.LRScheduler)]
-        used = [c for c in companions if isinstance(c, Optimizer) and c in self._tracker.steps]
+        used = [c for c in companions if isinstance(c, Optimizer) and clock.steps(c)]
         return Replica(
             members=c10d.members(watched.ddp.process_group),
             sums=now,
             sums_before=before,
             name=name,
-            steps=progress.steps,
+            steps=counts.steps,
             writes=versions(watched) - progress.versions - progress.undone_writes,
             schedule=sum(vars(each).get("last_epoch", 0) for each in schedulers),
-            mid_step=bool(progress.stepping),
-            aborted=self._tracker.lost and (progress.steps > 0 or before != now),
-            forwards=progress.forwards,
+            mid_step=bool(counts.stepping),
+            aborted=self._tracker.lost and (counts.steps > 0 or before != now),
+            forwards=counts.forwards,
             unsynced_step=progress.unsynced_step,
             rates=tuple(int(Checksum(g.get("lr"))) for each in used for g in each.param_groups),
             lifetime_steps=sum(map(_lifetime_steps, used)),
@@ -113,14 +117,14 @@ class Summarizer:
         signature, own_tensors, steps = type(value).__name__, False, 0
         if isinstance(value, Optimizer):
             own_tensors = None in state.get("state", ())
-            steps = self._tracker.steps.get(value, 0)
+            steps = self._tracker.clock.steps(value)
         elif isinstance(value, torch.nn.Module):
             steps = int(not stepped.isdisjoint(map(id, torch_nn.parameters_in(value))))
         elif kind == "hook":
             [watched] = map(self._objects.models().__getitem__, serves)
             before = _sums(watched.first_hook_numbers)
             own_tensors = hook_states.has_tensors(value)
-        forwards = {watched: each.forwards for watched, each in self._tracker.progress.items()}
+        forwards = {model: each.counts.forwards for model, each in self._tracker.progress.items()}
         samples = self._tracker.baselines.samples(found, forwards)
         members = c10d.members(value.process_group) if kind == "model" else ()
         return ObjectSummary(
@@ -135,7 +139,7 @@ class Summarizer:
             sums_before=before,
             samples={number: _sums(sample) for number, sample in samples.items()},
             steps=steps,
-            orphaned=kind == "optimizer" and not serves and value in self._tracker.of_ddp,
+            orphaned=kind == "optimizer" and not serves and value in self._tracker.history.of_ddp,
             own_tensors=own_tensors,
         )
 

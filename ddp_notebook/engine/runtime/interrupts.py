@@ -19,11 +19,15 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
+from torch.optim import Optimizer
+
 from ddp_notebook._compat import torch_frames
 from ddp_notebook._compat.patching import never_compile
 from ddp_notebook.engine.runtime.nanny_link import NannyLink
 from ddp_notebook.engine.runtime.tracebacks import frames
 from ddp_notebook.logs import PACKAGE
+from ddp_notebook.training.model_records import Model
+from ddp_notebook.training.steps.listener import StepListener
 
 _SIGNAL = signal.SIGURG  # ignored by default, and unlike SIGUSR1 no job scheduler wants it
 _SIGNAL_SECONDS = 0.005
@@ -52,7 +56,7 @@ def outside_the_cell(work: Callable[[], None]) -> None:
     work()
 
 
-class Interrupts:
+class Interrupts(StepListener):
     """The handler of orders to stop a job, from the side thread or from a plain SIGINT.
 
     An Interrupt lands only under a call of `statement`, the code that runs a cell's statement, and
@@ -176,8 +180,14 @@ class Interrupts:
     def was_stopped(self, job: int) -> bool:
         return job in self._heard or job == self._released
 
+    def on_forward(self, model: Model) -> None:
+        self.at_boundary()
+
+    def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
+        self.guard()
+
     def at_boundary(self) -> None:
-        """Called before each DDP forward. Ranks that stop here have all done the same steps."""
+        """Stop here, if that was ordered. Ranks that do have all done the same steps."""
         if threading.current_thread() is threading.main_thread():
             self._last_boundary = time.monotonic()
             self.check()

@@ -11,19 +11,19 @@ import torch
 from ddp_notebook._compat import torch_frames
 from ddp_notebook.engine.runtime.stacks import stack_of
 from ddp_notebook.engine.runtime.tracebacks import frames
-from ddp_notebook.training import model_records
+from ddp_notebook.training.model_records import Model
+from ddp_notebook.training.steps.listener import StepListener
 
 _IDLE_SECONDS = 30.0  # without a forward, after which a thread no longer trains
 _THREADS_AND_POOLS = ("threading", "concurrent.", "multiprocessing.", "ipykernel.")
 
 
-class TrainingThreads:
+class TrainingThreads(StepListener):
     """The threads, other than the main one, that have run a DDP or FSDP model with gradients."""
 
     def __init__(self) -> None:
         self._tasks = weakref.WeakKeyDictionary[threading.Thread, CodeType]()  # what each runs
-        self._outlasted_a_job, self._last_forward = False, 0.0
-        model_records.before_forward.append(self.before_forward)
+        self._main, self._last_forward = threading.main_thread().ident, 0.0
 
     @property
     def alive(self) -> bool:
@@ -35,18 +35,12 @@ class TrainingThreads:
                 return True
         return False
 
-    @property
-    def overlap_the_job(self) -> bool:
-        """Whether one was training as the job began, or is now."""
-        return self._outlasted_a_job or self.alive
-
-    def begin_job(self) -> None:
-        self._outlasted_a_job = self.alive
-
-    def before_forward(self, _: object) -> None:
+    def on_forward(self, model: Model) -> None:
+        if threading.get_ident() == self._main:
+            return
         thread = threading.current_thread()
         # Autograd's own threads, which may run a checkpointed forward, look like dummies.
-        own = thread is threading.main_thread() or isinstance(thread, threading._DummyThread)
+        own = isinstance(thread, threading._DummyThread)
         if not own and torch.is_grad_enabled():
             stack = [(f.f_globals.get("__name__", ""), f.f_code) for f in frames(sys._getframe())]
             tasks = (

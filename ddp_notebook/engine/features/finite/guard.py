@@ -14,18 +14,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_notebook._compat import fsdp, patches, torch_frames, torch_nn
 from ddp_notebook._compat.patching import attributes_kept, never_compile
 from ddp_notebook.engine.features.finite.locator import Locator
-from ddp_notebook.engine.recovery.objects import optimized
 from ddp_notebook.engine.recovery.registry import ObjectRegistry
-from ddp_notebook.engine.recovery.sharded_models import Sharded, ShardedModels
 from ddp_notebook.logs import observing
 from ddp_notebook.records.jobs import NonFinite
 from ddp_notebook.training import cuda_graphs, model_records
+from ddp_notebook.training.model_records import DDPRecord, Model, optimized
+from ddp_notebook.training.steps.listener import StepListener
 
 
 class NonFiniteGradient(FloatingPointError):
@@ -37,13 +36,12 @@ class NonFiniteGradient(FloatingPointError):
         self.found = found
 
 
-class FiniteGuard:
-    """The hooks. They do nothing outside `during`. `steps` counts the cell's steps."""
+class FiniteGuard(StepListener):
+    """The listener that checks gradients within `during`. `steps` gives the cell's iterations."""
 
     def __init__(
         self,
         registry: ObjectRegistry,
-        sharded: ShardedModels,
         locator: Locator,
         steps: Callable[[], int],
     ) -> None:
@@ -54,11 +52,7 @@ class FiniteGuard:
         self._scaled: tuple[Any, Any] | None = None  # a scaler, and the loss that it was given
         self._in_backward = False
         self._leftovers: list[tuple[weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = []
-        model_records.before_forward.append(self._before_ddp_forward)
-        sharded.before_forward.append(self._before_fsdp_forward)
-        patches.backward.wrap(self._backward)
         patches.loss_scaling.wrap(self._scale)
-        register_optimizer_step_pre_hook(self._before_step)
 
     @contextlib.contextmanager
     def during(self, guarded: bool) -> Iterator[None]:
@@ -73,14 +67,13 @@ class FiniteGuard:
     def _is_on(self) -> bool:
         return self._hooks is not None and not cuda_graphs.capturing()
 
-    def _before_ddp_forward(self, watched: model_records.DDPRecord) -> None:
-        if self._is_on and torch.is_grad_enabled():
-            self._locator.note_forward(watched.ddp, torch_frames.ddp_inputs(sys._getframe()))
-
-    def _before_fsdp_forward(self, sharded: Sharded) -> None:
-        root = sharded.module()
+    def on_forward(self, model: Model) -> None:
         if not (self._hooks is not None and self._is_on and torch.is_grad_enabled()):
             return
+        if isinstance(model, DDPRecord):
+            self._locator.note_forward(model.ddp, torch_frames.ddp_inputs(sys._getframe()))
+            return
+        root = model.module()
         self._locator.note_forward(root, None)
         if root not in self._hooked:
             self._hooked[root] = None
@@ -113,24 +106,24 @@ class FiniteGuard:
             self._scaled = scaler, torch_nn.tree_map_only(torch.Tensor, _total, outputs)
         return original(scaler, outputs)
 
-    def _backward(self, original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
+    def around_backward(self, backward: Any, *args: Any, **kwargs: Any) -> Any:
         if self._in_backward or not kwargs.get("accumulate_grad"):  # nested, or `autograd.grad`
-            return original(roots, *args, **kwargs)
+            return backward(*args, **kwargs)
         self._drop_leftovers()
         if not self._is_on:
-            return original(roots, *args, **kwargs)
+            return backward(*args, **kwargs)
         parameters = self._parameters()
         for parameter in parameters:
             self._hook(parameter)
         before = {id(p): _stamp(p) for p in parameters}
         scaled, self._scaled, self._in_backward = self._scaled, None, True
         try:
-            result = original(roots, *args, **kwargs)
+            result = backward(*args, **kwargs)
             self._in_backward = False
             # Not other models' gradients, which may be left from an earlier cell.
             hit = {id(each) for each, _ in self._own}
             reached = [p for p in parameters if id(p) in hit or _stamp(p) != before[id(p)]]
-            self._check_backward(reached, scaled[1] if scaled else roots, scaled and scaled[0])
+            self._check_backward(reached, scaled[1] if scaled else args[0], scaled and scaled[0])
         finally:
             self._in_backward, self._own = False, []
             self._locator.clear()
@@ -152,12 +145,8 @@ class FiniteGuard:
             self._locator.restore_statistics()
         self._stop(parameters, NonFinite(self._steps() + 1, where))
 
-    @never_compile
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
+    def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
         self._drop_leftovers()
-        has_closure = any(map(callable, [*args[1:], kwargs.get("closure")]))
         # A scaler leaves it to a fused optimizer to skip the step.
         if not self._is_on or has_closure or getattr(optimizer, "found_inf", None) is not None:
             return
@@ -169,7 +158,7 @@ class FiniteGuard:
     def _parameters(self) -> list[torch.Tensor]:
         optimizers = (each for each in self._registry.with_keys() if isinstance(each, Optimizer))
         found = [p for optimizer in optimizers for p in optimized(optimizer)]
-        found += [p for watched in model_records.live() for p in watched.parameters]
+        found += [p for record in model_records.live() for p in record.parameters]
         return list({id(p): p for p in found}.values())
 
     def _stop(self, parameters: list[torch.Tensor], found: NonFinite) -> None:

@@ -4,16 +4,16 @@ import torch
 
 from ddp_notebook._compat import torch_nn
 from ddp_notebook.engine.ipython.variables import Variables
-from ddp_notebook.engine.recovery.objects import optimized
 from ddp_notebook.engine.recovery.progress import ProgressTracker
 from ddp_notebook.training import model_records
+from ddp_notebook.training.model_records import optimized
 from ddp_notebook.training.wrapping import unwrap
 
 
 def nonfinite(progress: ProgressTracker, variables: Variables) -> list[str]:
     """The name of the first such parameter of each model that has one."""
     trained = [p for watched in progress.touched() for p in watched.parameters]
-    trained += [p for optimizer in list(progress.steps) for p in optimized(optimizer)]
+    trained += [p for optimizer in progress.clock.stepped() for p in optimized(optimizer)]
     bad = [p for p in {id(p): p for p in trained}.values() if not is_finite(p)]
     if not bad:
         return []

@@ -4,11 +4,8 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch.optim import Optimizer
 
-from ddp_notebook.engine.recovery.objects import optimized
-from ddp_notebook.engine.recovery.sharded_models import Sharded
-from ddp_notebook.training.model_records import DDPRecord
+from ddp_notebook.training.model_records import Model, optimized
 
-Model = DDPRecord | Sharded
 _PATIENCE = 8  # steps of other models, after which one that runs with gradients counts as frozen
 
 
@@ -76,6 +73,5 @@ class Iteration:
         if known is None:
             known = self._serves[optimizer] = WeakKeyDictionary()
         if model not in known:
-            own = model.parameters if isinstance(model, Sharded) else set(map(id, model.parameters))
-            known[model] = not own.isdisjoint(map(id, optimized(optimizer)))
+            known[model] = not model.parameter_ids.isdisjoint(map(id, optimized(optimizer)))
         return known[model]

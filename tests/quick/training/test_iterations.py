@@ -5,12 +5,13 @@ import random
 import pytest
 import torch
 
-from ddp_notebook.engine.jobs.iterations import Iteration
+from ddp_notebook.training.steps.iterations import Iteration
 
 
 class Model:
     def __init__(self):
         self.parameters = [torch.zeros(1, requires_grad=True)]
+        self.parameter_ids = frozenset(map(id, self.parameters))
         self.optimizer = torch.optim.SGD(self.parameters, 0.1)
 
 

@@ -1,0 +1,1 @@
+"""The steps of a training loop: the hooks that see them, their count, and their listeners."""
