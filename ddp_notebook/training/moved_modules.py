@@ -6,12 +6,14 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-# Each module that a release has written into users' files, and where its classes are now.
+# Each module that a release has written into users' files, and where its contents are now.
 MOVED = {
+    "ddp_notebook.training.checking": "ddp_notebook.training.checks.check",
     "ddp_notebook.training.epochs": "ddp_notebook.training.data.epochs",
     "ddp_notebook.training.loading": "ddp_notebook.training.data.loaders",
     "ddp_notebook.training.passes": "ddp_notebook.training.data.passes",
     "ddp_notebook.training.samplers": "ddp_notebook.training.data.samplers",
+    "ddp_notebook.training.scalars": "ddp_notebook.training.metrics",
     "ddp_notebook.training.streams": "ddp_notebook.training.data.streams",
     "ddp_notebook.training.tuning": "ddp_notebook.training.checks.tune",
 }
