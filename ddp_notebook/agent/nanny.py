@@ -41,6 +41,7 @@ _AGENT_CHECK_MS = 5000  # on Linux a signal tells us at once
 _BOOT = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
     "from ddp_notebook import logs; logs.write_to(*pickle.load(sys.stdin.buffer)); "
+    "from ddp_notebook.agent import processes; processes.freeze_in_forks(); "
     "from {} import main; main(pickle.load(sys.stdin.buffer))"
 )
 _GATHER_MS = 10  # text waits this long for more text
@@ -242,4 +243,5 @@ def _become(spec: ProcessSpec, folder: str, ends: _Ends) -> Callable[[], None]:
             os.set_inheritable(descriptor, True)
         os.execv(sys.executable, [sys.executable, "-P", "-u", "-c", _BOOT.format(spec.module)])
     logs.write_to(folder, spec.name)
+    processes.freeze_in_forks()
     return lambda: import_module(spec.module).main(spec.argument)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import gc
 import os
 import signal
 import sys
@@ -52,6 +53,15 @@ def fork() -> Child | None:
         warnings.simplefilter("ignore", DeprecationWarning)
         pid = os.fork()
     return Child(pid) if pid else None
+
+
+def freeze_in_forks() -> None:
+    """Keep this process's forks, such as a DataLoader's workers, from collecting its garbage.
+
+    A fork that frees a DDP model on a GPU aborts, since it may not use CUDA. In a notebook such
+    garbage is common: each cell that makes a model again leaves the last one in a cycle.
+    """
+    os.register_at_fork(after_in_child=gc.freeze)
 
 
 def listen_for_signals(on_end: Callable[..., object]) -> int:

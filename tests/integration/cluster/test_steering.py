@@ -91,6 +91,26 @@ def test_a_run_that_is_only_looked_at_ends_bit_for_bit_the_same(ranks, way):
     ranks.ddp("del net, sgd, schedule, data, loss; import gc; gc.collect();")
 
 
+def test_a_worker_does_not_free_a_model_that_its_rank_has_replaced(ranks):
+    """On a GPU that would abort the worker. The test above replaces a model, and then forks."""
+    ranks.ddp("""
+        import gc, weakref
+        class Collecting(torch.utils.data.Dataset):
+            def __len__(self): return 1
+            def __getitem__(self, _):
+                gc.collect()
+                return replaced() is not None
+        gc.disable()
+        try:
+            net = DDP(Net(4).to(device)); net(batch(4)).sum().backward()
+            net.cycle, replaced = [net], weakref.ref(net); del net
+            still_there = list(torch.utils.data.DataLoader(Collecting(), None, num_workers=1))
+        finally:
+            gc.enable()
+        gc.collect()""")
+    assert ranks.values("(still_there, replaced())") == [([True], None)] * ranks.n
+
+
 def test_a_change_takes_effect_at_the_step_that_is_named(ranks):
     cell = under_way(ranks)
     changed = ranks.ddp(
