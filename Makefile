@@ -8,8 +8,8 @@ READY := $(VENV)/.ready
 TESTS ?=
 # For test-architectures. None means all.
 ARCHITECTURES ?=
-# Two files at a time, since much of a test is waiting.
-PARALLEL ?= -n 2 --dist loadfile
+# Two files at a time, in the order that tests/conftest.py gives: the longest first.
+PARALLEL ?= -n 2 --dist loadfile --no-loadscope-reorder
 NEWEST_PYTHON ?= 3.15
 MATRIX ?= .matrix
 # A version for uv to find or download, or a path.
@@ -20,7 +20,8 @@ KAGGLE_PYTHON ?= 3.12
 CUDA_TORCH ?= torch==2.14.1
 CUDA_VENV ?= .venv-cuda
 SIMULATED_GPUS ?= 2 4
-NCCL_PARTS ?= $(GPU_PARTS) nccl_main t4 simulator soak
+# Names of files in tests/integration, such as "deaths repair". None means all.
+NCCL_PARTS ?=
 
 # For test-gpu. Each part should take well under ten minutes.
 BUNDLE ?= .bundle
@@ -28,7 +29,8 @@ BUNDLE_PYTHON ?= 3.12
 GPU_PARTS ?= gpu verdicts repair changed_models training_state deaths hints advice \
 	loaders mistakes shared_splits sharded background steering checkpoints nans memory nccl_verdicts nccl_weights nccl_modes
 
-.PHONY: demo lab wheel test test-quick test-hosted test-nccl test-architectures soak-nccl bundle test-gpu test-matrix bench lint
+.PHONY: demo lab wheel test test-quick test-hosted test-nccl test-architectures test-gpu test-matrix \
+	test-release simulator soak soak-nccl bundle bench lint
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -59,10 +61,18 @@ $(CUDA_VENV)/.ready: pyproject.toml
 # $(call files,NAMES) gives the integration tests with these names.
 files = $(foreach name,$(1),$(or $(wildcard tests/integration/*/test_$(name).py),$(error No test_$(name).py)))
 
+# The ignored files have no NCCL test, and import packages that the CUDA environment lacks.
+ALL_NCCL := tests/contracts tests/integration \
+	--ignore=tests/integration/views --ignore=tests/integration/cluster/test_lifecycle.py
+
 # $(call on_simulator,PYTHON) runs the NCCL tests on each size of machine.
 on_simulator = for gpus in $(SIMULATED_GPUS); do \
 	$(1) -m pytest $(PARALLEL) -m nccl --simulated-gpus $$gpus $(TESTS) \
-	tests/contracts $(call files,$(NCCL_PARTS)) || exit; done
+	$(or $(call files,$(NCCL_PARTS)),$(ALL_NCCL)) || exit; done
+
+# The tests build it too, when they first need it.
+simulator: $(CUDA_VENV)/.ready
+	$(CUDA_VENV)/bin/python -c "from tests import simulator; simulator.build()"
 
 test-nccl: $(CUDA_VENV)/.ready
 	$(call on_simulator,$(CUDA_VENV)/bin/python)
@@ -70,6 +80,11 @@ test-nccl: $(CUDA_VENV)/.ready
 # The CUDA build of torch has a torchvision, which timm needs. This runs on the CPU.
 test-architectures: $(CUDA_VENV)/.ready
 	$(CUDA_VENV)/bin/python benchmarks/architectures.py $(ARCHITECTURES)
+
+soak: $(READY)
+	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/soak.py --background
+	$(BIN)/python tests/drawn_programs.py 0 2800
 
 soak-nccl: $(CUDA_VENV)/.ready
 	$(CUDA_VENV)/bin/python -m tests.simulator 4 $(CUDA_VENV)/bin/python benchmarks/weights.py --ranks 2 4
@@ -83,6 +98,10 @@ test-gpu:
 	$(if $(wildcard $(BUNDLE)),$(GPU_PYTHON) tests/bundle.py install $(BUNDLE))
 	PYTHONPATH="$(CURDIR):$(abspath $(BUNDLE))/site:$$PYTHONPATH" $(GPU_PYTHON) -m pytest -m gpu --require-gpu \
 		$(call files,$(GPU_PARTS)) $(TESTS)
+
+# What .ci/run leaves for a release: the long soaks, four GPUs and the other versions.
+test-release: soak soak-nccl test-architectures test-matrix
+	$(MAKE) test-nccl SIMULATED_GPUS=4
 
 test-matrix: test-colab test-kaggle test-sandbox test-oldest test-newest \
 	test-nccl-colab test-nccl-oldest test-nccl-newest
@@ -103,7 +122,7 @@ $(MATRIX)/%/.ready: tests/hosted/%.txt $(READY)
 on_pins = PATH="$(abspath $(MATRIX)/$(1)/bin):$$PATH" $(2) python -m pytest --pins $(1)
 SANDBOX := python tests/sandbox.py
 HOSTED := tests/hosted/test_pip_install.py tests/hosted/test_areas.py tests/contracts/test_ipython.py \
-	-k "not quickstart"
+	-m "not release"
 
 test-colab test-kaggle: test-%: $(MATRIX)/%/.ready
 	$(call on_pins,$*) $(PARALLEL) $(TESTS)
@@ -112,9 +131,14 @@ test-sandbox: $(MATRIX)/kaggle/.ready
 	$(call on_pins,kaggle,$(SANDBOX)) tests/hosted/test_sandbox.py $(TESTS)
 
 # The main job and a slice of each area: on Colab's packages, and on Kaggle's in the sandbox.
-test-hosted: $(MATRIX)/colab/.ready test-sandbox
-	$(call on_pins,colab) $(PARALLEL) tests/hosted/test_front_ends.py $(HOSTED)
-	$(call on_pins,kaggle,$(SANDBOX)) $(PARALLEL) $(HOSTED)
+# The three parts are independent, so make -j runs them side by side.
+test-hosted: hosted-colab hosted-kaggle test-sandbox
+
+hosted-colab: $(MATRIX)/colab/.ready
+	$(call on_pins,colab) tests/hosted/test_front_ends.py $(HOSTED) $(TESTS)
+
+hosted-kaggle: $(MATRIX)/kaggle/.ready
+	$(call on_pins,kaggle,$(SANDBOX)) $(HOSTED) $(TESTS)
 
 test-nccl-colab: $(MATRIX)/colab/.ready
 	$(call on_simulator,$(MATRIX)/colab/bin/python)

@@ -3,6 +3,8 @@ import functools
 import os
 import tempfile
 
+import ledger
+import leftovers
 import pytest
 import simulator
 from faults import Ranks, gpus
@@ -11,6 +13,14 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# These files run first, so that no worker begins a long one while the other has nothing left.
+LONGEST = [
+    *("examples", "multihost", "soak", "keeping", "splits", "cuts", "browser", "explorer"),
+    *("tuning", "real_code", "reuse", "control", "transfer", "nccl_weights", "nccl_verdicts"),
+    *("nccl_modes", "steering", "checkpoints", "loaders", "background", "deaths", "verdicts"),
+    *("training_state", "shared_splits", "pip_install"),
+]
 
 
 def pytest_addoption(parser):
@@ -22,9 +32,13 @@ def pytest_addoption(parser):
     )
     parser.addoption("--pins", choices=["colab", "kaggle"], help="whose packages these are")
     parser.addoption("--require-gpu", action="store_true", help="fail if torch finds no GPU")
+    parser.addoption("--ledger", help="record the cases that ran in this folder, for ledger.py")
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(leftovers.Check(config))
+    if (folder := config.getoption("--ledger")) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(ledger.Recorder(folder))
     if count := config.getoption("--simulated-gpus"):
         folder = tempfile.TemporaryDirectory(prefix="simulated-")
         config.add_cleanup(folder.cleanup)
@@ -43,6 +57,9 @@ def pytest_collection_modifyitems(config, items):
         unfit = [item for item in items if item.get_closest_marker(marker)]
         config.hook.pytest_deselected(items=unfit)
         items[:] = [item for item in items if item not in unfit]
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST)}
+    places["test_boundary"] = len(LONGEST) + 1  # it looks at what the other contract tests ran
+    items.sort(key=lambda item: places.get(item.path.stem, len(LONGEST)))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 
+import leftovers
 import psutil
 import pytest
 from harness import alive, until
@@ -47,7 +48,7 @@ class Network(contextlib.ExitStack):
     def __init__(self, folder):
         require("ip", "unshare", "ssh", SSHD)
         super().__init__()
-        self.folder, self.tag = folder, f"ddp{secrets.token_hex(3)}"
+        self.folder, self.tag = folder, leftovers.session_name() + secrets.token_hex(2)
         used = sh("ip", "route", "show", "table", "all")
         net = next(
             f"198.18.{n}" for n in range(os.getpid() % 200, 256) if f"198.18.{n}." not in used

@@ -1,5 +1,8 @@
 """Contract tests: each checks, on the installed packages, what an adapter in `_compat` assumes."""
 
+import os
+
+import adapter_calls
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +13,21 @@ from torch.nn.parallel import DistributedDataParallel
 class Layers(nn.Sequential):
     def forward(self, x):  # Dynamo would skip torch's own
         return self[2](self[1](self[0](x)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def finished_files(tmp_path_factory):
+    """The files of contract tests from which this process has run a test."""
+    (path := tmp_path_factory.mktemp("adapters") / "calls").touch()
+    os.environ[adapter_calls.VARIABLE] = str(path)
+    return set()
+
+
+@pytest.fixture(autouse=True)
+def _note_adapter_calls(request, finished_files):
+    with adapter_calls.noted():
+        yield
+    finished_files.add(request.node.path)
 
 
 @pytest.fixture

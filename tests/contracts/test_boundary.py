@@ -7,6 +7,7 @@ import ast
 import re
 from pathlib import Path
 
+import adapter_calls
 import pytest
 
 import ddp_notebook
@@ -15,6 +16,7 @@ PACKAGE = Path(ddp_notebook.__file__).parent
 ADAPTERS = sorted((PACKAGE / "_compat").glob("[a-z]*.py"))
 UPSTREAM = ("torch", "ipyparallel", "IPython", "ipykernel", "ipywidgets", "psutil")
 BY_NAME = {"getattr", "setattr", "hasattr", "around", "import_module"}
+FUNCTION = ast.FunctionDef | ast.AsyncFunctionDef
 PRIVATE = re.compile(r"(^|\.)_[A-Za-z]")
 
 
@@ -52,9 +54,41 @@ def test_nothing_private_is_used_outside_the_adapters():
     assert [(path.name, use) for path in files for use in private_uses(path.read_text())] == []
 
 
+def used(adapter, nodes):
+    """The names of this adapter's that the code uses. Comments do not count."""
+    code = "\n".join(map(ast.unparse, nodes)).replace("\\n", "\n")  # also that for other processes
+    return set(re.findall(rf"\b{adapter.stem}\.(\w+)", code))
+
+
+def has_code(node):
+    return any(isinstance(each, FUNCTION) for each in ast.walk(node))
+
+
+def needs_nccl(node):
+    return "pytest.mark.nccl" in map(ast.unparse, getattr(node, "decorator_list", ()))
+
+
+@pytest.fixture(scope="module")
+def contracts(finished_files, request):
+    """The top-level statements of the other files here, whose tests have run by now."""
+    files = set(Path(__file__).parent.glob("test_*.py")) - {Path(__file__)}
+    if request.config.option.keyword or not files <= finished_files:
+        pytest.skip("needs every contract test in one process, as in make test-quick")
+    return [node for path in files for node in ast.parse(path.read_text()).body]
+
+
 @pytest.mark.parametrize("adapter", ADAPTERS, ids=lambda path: path.stem)
-def test_every_adapter_has_a_contract_test(adapter):
-    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
-    names = re.findall(r"^(?:def |class )([A-Za-z]\w*)|^(around_\w+) =", adapter.read_text(), re.M)
-    used = re.findall(rf"\b{adapter.stem}\.(\w+)", tests)
-    assert [name for name in map("".join, names) if name not in used] == []
+def test_every_adapter_has_a_contract_test(adapter, contracts):
+    """For each public function or class in `_compat/x.py`, write a test here that calls `x.name`.
+
+    It must really run, on the test's own thread or in a fork. In a kernel or another process, run
+    `adapter_calls.IN_ANOTHER_PROCESS` first. Two kinds only have to be used: a class without
+    methods, and what a test marked `nccl` calls, since that runs on another build of torch.
+    """
+    kinds = FUNCTION | ast.ClassDef
+    public = [n for n in ast.parse(adapter.read_text()).body if isinstance(n, kinds)]
+    public = [node for node in public if not node.name.startswith("_")]
+    assert {node.name for node in public} - used(adapter, contracts) == set(), "no test uses these"
+    must_run = {node.name for node in public if has_code(node)}
+    must_run -= used(adapter, filter(needs_nccl, contracts))
+    assert must_run - adapter_calls.ran(adapter) == set(), "these never ran"

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import adapter_calls
 import pytest
 from harness import Kernel
 from IPython.core.completer import IPCompleter, provisionalcompleter
@@ -14,6 +15,7 @@ from ddp_notebook._compat import ipython
 def kernel(tmp_path_factory):
     with Kernel(tmp_path_factory.mktemp("kernel")) as started:
         started.run("from ddp_notebook._compat import comms, ipython")
+        started.run(adapter_calls.IN_ANOTHER_PROCESS)
         yield started
 
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from unittest.mock import Mock
 
+import adapter_calls
 import ipykernel.comm
 import pytest
 import zmq
@@ -51,7 +52,7 @@ ipp_engine.run(json.loads(sys.stdin.read()), "engine", ".", Shell, attach, handl
 
 @contextlib.contextmanager
 def running(code, *arguments, cwd):
-    command = [sys.executable, "-c", code, *arguments]
+    command = [sys.executable, "-c", adapter_calls.IN_ANOTHER_PROCESS + code, *arguments]
     options = {"stdin": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(command, cwd=cwd, **options) as process:
         try:

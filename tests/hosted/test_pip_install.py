@@ -68,7 +68,9 @@ def cells(name):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("example", ["kaggle_colab", "quickstart"])
+@pytest.mark.parametrize(
+    "example", ["kaggle_colab", pytest.param("quickstart", marks=pytest.mark.release)]
+)
 def test_an_example_runs_straight_after_the_install(tmp_path, image, wheel, host, example):
     install = cells("kaggle_colab")[0]
     with Kernel(tmp_path, load=False) as kernel:

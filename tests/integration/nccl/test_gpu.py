@@ -1,5 +1,7 @@
 """NCCL with one rank, which is all that one GPU allows."""
 
+import re
+
 import pytest
 from faults import SETUP, gpus
 from harness import Kernel
@@ -105,7 +107,9 @@ def test_abort_and_a_new_group(one, simulated):
     one.ddp("import weakref; old = weakref.ref(dist.group.WORLD)")
     text = one.run("%ddp doctor", seconds=400).text
     assert "ok      recovery drill" in text
-    assert simulated or "FAILED" not in text, text
+    # The simulator has neither Triton's kernels nor CUPTI.
+    expected = ["Inductor", "profiler"] if simulated else []
+    assert re.findall(r"(?m)^FAILED +([^:]+):", text) == expected, text
     before = one.values("compiles()")
     one.ddp("train(model, opt, 3); dist.all_reduce(x)")
     assert one.values("(old() is dist.group.WORLD, compiles())") == [(False, before[0])]

@@ -22,11 +22,36 @@ def test_every_request_has_a_handler_and_a_caller():
     assert declared == handled == declared & set(re.findall(r"requests\.(\w+)", callers))
 
 
+def unexplained(function):
+    """The parameters that its docstring lacks, and the entries of `Args:` that name no parameter.
+
+    A parameter needs an entry of `Args:`, or its name in backquotes outside the example.
+    """
+    text, parameters = inspect.getdoc(function), set(inspect.signature(function).parameters)
+    section = re.search(r"^Args:\n((?: .*\n?)+)", text, re.MULTILINE)
+    entries = set(re.findall(r"^    \**(\w+): \S", section[1] if section else "", re.MULTILINE))
+    spans = re.findall(r"`([^`]+)`", text)
+    quoted = {word for span in spans if "(" not in span for word in re.findall(r"\w+", span)}
+    return (parameters - {"self"} - entries - quoted) | (entries - parameters)
+
+
+def test_a_parameter_is_not_explained_by_a_word_that_contains_it():
+    def function(n, rank, name, now):
+        """Run on any rank, with this `name`.
+
+        Args:
+            now: At once.
+            gone: No longer a parameter.
+        """
+
+    assert unexplained(function) == {"n", "rank", "gone"}
+
+
 @pytest.mark.parametrize("function", FUNCTIONS + METHODS, ids=lambda each: each.__qualname__)
 def test_a_public_function_explains_its_parameters_and_has_an_example(function):
-    text, parameters = inspect.getdoc(function), inspect.signature(function).parameters
-    assert [each for each in parameters if each != "self" and each not in text] == []
-    assert f"{function.__name__}(" in text
+    assert unexplained(function) == set()
+    example = rf"(`|>>> )[^`\n]*\b{function.__name__}\("
+    assert re.search(example, inspect.getdoc(function))
 
 
 @pytest.mark.parametrize("page", ["docs/how-it-works.md", "CONTRIBUTING.md"])
