@@ -1,7 +1,7 @@
 """Remembers the latest version of each cell that has touched the ranks since they started."""
 
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ class LocalCell:
 
 @dataclass
 class Step:
-    """One use of a magic."""
+    """A record of one use of a magic that acts on the ranks."""
 
     label: str
     code: str = ""
@@ -30,7 +30,9 @@ class Step:
     wrapped: tuple[str, ...] = ()
     command: str = ""  # a %ddp line that a script has no equal of
     ending: str = "raised"  # or "interrupted" or "finished"
-    history: tuple[LocalCell, ...] = field(default=(), repr=False)  # up to a push
+    # For a push: the notebook's own cells, a list that steps share, and how many of them had run.
+    history: Sequence[LocalCell] = field(default=(), repr=False)
+    history_length: int = field(default=0, repr=False)
     # The loaders that it used, each with its next epoch before and after, where those are known.
     epochs: dict[str, tuple[int | None, int | None]] = field(default_factory=dict, repr=False)
 
@@ -45,7 +47,7 @@ class Step:
 
 @dataclass(eq=False)
 class Entry:
-    """A cell of the notebook."""
+    """A record of one notebook cell: the steps of its latest run, and when it ran."""
 
     steps: list[Step]
     last_run: int
@@ -69,7 +71,10 @@ class Entry:
 
 
 class Journal:
-    """The recorded cells. They are told apart by the front end's ids, or else by their text."""
+    """A record of the cells that have acted on the ranks, from which a script is exported.
+
+    Cells are told apart by the front end's ids, or else by their text.
+    """
 
     def __init__(self) -> None:
         self._entries: dict[str, Entry] = {}
@@ -115,7 +120,8 @@ class Journal:
         self._clock += 1
         now, key, self.running = self._clock, self._cell_id or step.text, None
         self.pushed |= step.pushed
-        step.history = tuple(self.history) if None in step.pushed.values() else ()
+        if None in step.pushed.values():
+            step.history, step.history_length = self.history, len(self.history)
         replaced_only = bool(step.ranks) and all(rank in replaced for rank in step.ranks or ())
         earlier = self._earlier or self._entries.get(key)
         if self._cell_id and key in self._entries:  # one cell with several magics

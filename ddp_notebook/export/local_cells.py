@@ -3,8 +3,11 @@
 import ast
 import builtins
 import functools
+import itertools
 import re
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ddp_notebook.export import effects, python
@@ -44,85 +47,164 @@ class Analysed:
 
 
 class CannotTell(Exception):
-    """No cells can be found that make the value."""
+    """The error when no cells can be found that make the value."""
 
 
-def making(name: str, history: Sequence[LocalCell]) -> dict[int, Analysed]:
-    """The cells that gave a variable the value it had after `history`, by their positions."""
-    cells = [_analysed(each) for each in history[:-1]]
-    cells += [_analysed(replace(last, failed=False), True) for last in history[-1:]]
-    search = _Search(cells)
-    if not search.resolve(name, len(cells)):
-        raise CannotTell(f"no cell that has run defines {name}")
-    for n, cell in enumerate(cells[: max(search.found)]):
-        if any(map(_SETTING.match, cell.setup.splitlines())):
-            search.take(n, _setup_of(cell))
-    search.take_earlier_draws()
-    return {n: cell for n, cell in sorted(search.found.items()) if not cell.on_ranks}
+Fact = tuple[str, ...]  # about a cell, such as ("binds", "x") or ("seeds",)
+
+
+class History:
+    """The notebook's own cells, analysed once, with an index of what each does.
+
+    `lengths` are how many of them had run at each push.
+    """
+
+    def __init__(self, cells: Sequence[LocalCell], lengths: Collection[int]) -> None:
+        self.cells = [_analysed(each) for each in cells[: max(lengths)]]
+        self.pushing = {
+            n - 1: _analysed(replace(cells[n - 1], failed=False), True) for n in lengths if n
+        }
+        everything = [*self.cells, *self.pushing.values()]
+        self._makers = {name for cell in everything for name in _makers(cell)}
+        self._changed = defaultdict[str, set[str]](set)  # by each function, in any of its versions
+        for function, name in (pair for cell in everything for pair in cell.changed_by):
+            self._changed[function].add(name)
+        self.positions = defaultdict[Fact, list[int]](list)
+        for n, cell in enumerate(self.cells):
+            for fact in self._facts(cell):
+                self.positions[fact].append(n)
+        self.pushing_facts = {n: self._facts(cell) for n, cell in self.pushing.items()}
+
+    def making(self, name: str, length: int) -> dict[int, Analysed]:
+        """The cells that gave a variable its value after the first `length`, by their positions."""
+        return _Search(self, length).making(name)
+
+    def _facts(self, cell: Analysed) -> set[Fact]:
+        binds, changes = cell.binds | cell.unknown, set(cell.changes)
+        for function, arguments in cell.calls:
+            changes |= self._changed[function] | (
+                arguments if "" in self._changed[function] else set()
+            )
+        names = {
+            "binds": binds,
+            "surely binds": binds & (cell.sure | cell.unknown),
+            "imports": cell.imports,
+            "may change": changes,
+            "defines a maker": _makers(cell),
+        }
+        traits = {
+            "imports all": "import *" in cell.code,
+            "sets": any(map(_SETTING.match, cell.setup.splitlines())),
+            "seeds": _SEEDS.search(cell.setup),
+            "draws": (draws := _draws(cell)),
+            "may draw": draws or any(function in self._makers for function, _ in cell.calls),
+        }
+        return {
+            *((kind, name) for kind, own in names.items() for name in own),
+            *((kind,) for kind, holds in traits.items() if holds),
+            *(("defines a changer", *pair) for pair in cell.changed_by),
+        }
+
+
+_Wanted = tuple[int, Analysed]  # a cell or its setup, with its position
 
 
 class _Search:
-    """A walk back through the cells. What it has `found` is by their positions."""
+    """A walk back through the first `length` cells of a history, for those that made a value."""
 
-    def __init__(self, cells: Sequence[Analysed]) -> None:
-        self._cells, self.found = cells, dict[int, Analysed]()
-        self._modules = frozenset().union(*(cell.imports for cell in cells))
-        self._changed_by = frozenset().union(*(cell.changed_by for cell in cells))
+    def __init__(self, history: History, length: int) -> None:
+        self._history, self._length, self._found = history, length, dict[int, Analysed]()
 
-    def take(self, position: int, cell: Analysed) -> None:
-        if position not in self.found or cell.is_whole > self.found[position].is_whole:
-            self.found[position] = cell
-            for each in sorted(cell.needs - vars(builtins).keys()):
-                if not self.resolve(each, position) and each not in cell.needs_later:
-                    raise CannotTell(f"no cell that has run defines {each}")
-            for each in sorted(cell.needs_later):  # if none has it, it is the ranks'
-                self.resolve(each, len(self._cells))
+    def making(self, name: str) -> dict[int, Analysed]:
+        self._take(self._needed(Analysed("", needs=frozenset([name])), self._length, given=()))
+        for n in sorted(self._where(("sets",), max(self._found))):
+            self._take(iter([(n, _setup_of(self._cell(n)))]))
+        self._take(self._earlier_draws())
+        return {n: cell for n, cell in sorted(self._found.items()) if not cell.on_ranks}
 
-    def resolve(self, name: str, before: int) -> bool:
-        """Take the cells that gave a name its value before this position, if any did."""
-        earlier = list(enumerate(self._cells[:before]))
-        binders = [n for n, cell in earlier if name in cell.binds | cell.unknown]
-        binders = binders or [n for n, cell in earlier if "import *" in cell.code][-1:]
+    def _cell(self, n: int) -> Analysed:
+        return self._history.pushing[n] if n == self._length - 1 else self._history.cells[n]
+
+    def _where(self, fact: Fact, before: int, start: int = 0) -> Iterator[int]:
+        """The positions of the cells of which this is true, the latest first."""
+        last, positions = self._length - 1, self._history.positions.get(fact, ())
+        if start <= last < before and fact in self._history.pushing_facts[last]:
+            yield last
+        within = range(bisect_left(positions, start), bisect_left(positions, min(before, last)))
+        yield from (positions[each] for each in reversed(within))
+
+    def _any(self, *fact: str) -> bool:
+        return next(self._where(fact, self._length), None) is not None
+
+    def _take(self, wanted: Iterator[_Wanted]) -> None:
+        """Take these cells, and those that they need. A chain may be too long for recursion."""
+        stack = [wanted]
+        while stack:
+            if (each := next(stack[-1], None)) is None:
+                stack.pop()
+                continue
+            position, cell = each
+            if position not in self._found or cell.is_whole > self._found[position].is_whole:
+                self._found[position] = cell
+                stack.append(self._needed(cell, position, given=vars(builtins)))
+
+    def _needed(self, cell: Analysed, position: int, given: Collection[str]) -> Iterator[_Wanted]:
+        for name in sorted(name for name in cell.needs if name not in given):
+            if not (yield from self._giving(name, position)) and name not in cell.needs_later:
+                raise CannotTell(f"no cell that has run defines {name}")
+        for name in sorted(cell.needs_later):  # if none has it, it is the ranks'
+            yield from self._giving(name, self._length)
+
+    def _giving(self, name: str, before: int) -> Generator[_Wanted, None, bool]:
+        """The cells that gave a name its value before this position. Returns whether any did."""
+        sure = next(self._where(("surely binds", name), before), 0)
+        binders = set(self._where(("binds", name), before, sure))
+        binders = binders or set(itertools.islice(self._where(("imports all",), before), 1))
         if not binders:
             return False
-        sure = [n for n in binders if name in earlier[n][1].sure | earlier[n][1].unknown]
-        for n, cell in earlier[max(sure, default=binders[0]) :]:
-            if name in cell.unknown:
+        is_module = self._any("imports", name)
+        changers = () if is_module else self._where(("may change", name), before, min(binders))
+        for n in sorted(binders.union(changers)):
+            if name in (cell := self._cell(n)).unknown:
                 raise CannotTell(f"{name} came from the ranks, or from a cell that raised")
-            if name in cell.imports & _setup_of(cell).binds:
-                self.take(n, _setup_of(cell))
-            elif n in binders or (name not in self._modules and self._changes(cell, name)):
-                self.take(n, cell)
+            if name in cell.imports and name in _setup_of(cell).binds:
+                yield n, _setup_of(cell)
+            elif n in binders or self._changes(cell, name):
+                yield n, cell
         return True
 
-    def take_earlier_draws(self) -> None:
-        """Take the cells that drew random numbers between a seed and a found cell that draws."""
-        makers = {n for cell in self._cells if _DRAWS.search(cell.code) for n in _defined(cell)}
-        drawing = [n for n, cell in enumerate(self._cells) if _draws(cell, makers)]
-        for last in [n for n, cell in self.found.items() if n in drawing and cell.is_whole]:
-            seeds = [
-                n for n, cell in enumerate(self._cells[: last + 1]) if _SEEDS.search(cell.setup)
-            ]
-            for n in (n for n in drawing if max(seeds, default=last) <= n < last):
-                self.take(n, self._cells[n])
+    def _earlier_draws(self) -> Iterator[_Wanted]:
+        """The cells that drew random numbers between a seed and a found cell that draws."""
+        reached: dict[int, int] = {}  # from each seed
+        for last in [n for n, cell in self._found.items() if cell.is_whole and self._draws(n)]:
+            seed = next(self._where(("seeds",), last + 1), last)
+            start = reached.get(seed, seed)
+            reached[seed] = max(start, last)
+            for n in filter(self._draws, sorted(self._where(("may draw",), last, start))):
+                yield n, self._cell(n)
+
+    def _draws(self, n: int) -> bool:
+        called = (self._any("defines a maker", function) for function, _ in self._cell(n).calls)
+        return n in self._where(("draws",), n + 1, n) or any(called)
 
     def _changes(self, cell: Analysed, name: str) -> bool:
         return name in cell.changes or any(
-            (function, name) in self._changed_by
-            or (name in arguments and (function, "") in self._changed_by)
+            self._any("defines a changer", function, name)
+            or (name in arguments and self._any("defines a changer", function, ""))
             for function, arguments in cell.calls
         )
 
 
-def _defined(cell: Analysed) -> list[str]:
-    return [node.name for node in ast.parse(cell.code).body if isinstance(node, _DEFINITIONS)]
+def _makers(cell: Analysed) -> list[str]:
+    """The functions and classes of a cell that may draw random numbers when they are called."""
+    body = ast.parse(cell.code).body if _DRAWS.search(cell.code) else []
+    return [node.name for node in body if isinstance(node, _DEFINITIONS)]
 
 
-def _draws(cell: Analysed, makers: set[str]) -> bool:
-    """Whether a cell seems to draw random numbers, itself or by calling one of the `makers`."""
+def _draws(cell: Analysed) -> bool:
+    """Whether a cell's own statements seem to draw random numbers."""
     body = (node for node in ast.parse(cell.code).body if not isinstance(node, _DEFINITIONS))
-    texts = (text for text in map(ast.unparse, body) if text not in cell.setup)
-    return any(map(_DRAWS.search, texts)) or any(function in makers for function, _ in cell.calls)
+    return any(_DRAWS.search(text) for text in map(ast.unparse, body) if text not in cell.setup)
 
 
 def _setup_of(cell: Analysed) -> Analysed:

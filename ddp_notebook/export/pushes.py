@@ -1,13 +1,13 @@
 """Writes what stands for a push in a script: a literal, or the cells that made the value."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 from ddp_notebook.export import local_cells, python
 from ddp_notebook.export.journal import Step
-from ddp_notebook.export.local_cells import Analysed
+from ddp_notebook.export.local_cells import Analysed, History
 
 HELPER_NAME = "as_in_the_notebook"
 HELPER = f'''class {HELPER_NAME}:
@@ -62,7 +62,7 @@ class _Making:
         return tuple(self.names), tuple(self.cells)
 
     @classmethod
-    def of(cls, step: Step) -> Self:
+    def of(cls, step: Step, history: History) -> Self:
         making, cells = cls(), dict[int, Analysed]()
         for name, literal in step.pushed.items():
             if literal:
@@ -70,7 +70,7 @@ class _Making:
                 advice = "It has the value that it had then."
             else:
                 try:
-                    own = local_cells.making(name, step.history)
+                    own = history.making(name, step.history_length)
                     cells = own | cells | {n: cell for n, cell in own.items() if cell.is_whole}
                     making.names.append(name)
                     labels = ", ".join(dict.fromkeys(cell.label for cell in own.values()))
@@ -86,11 +86,13 @@ class _Making:
 class Pushes:
     """A record of the notebook's cells that the script has run so far, and need not run again."""
 
-    def __init__(self, given: set[str], steps: Iterable[Step]) -> None:
+    def __init__(self, given: set[str], steps: Sequence[Step]) -> None:
         """`steps` are all those that `of` will be asked about."""
         self._ranks_own, self._pushed = set(given), set[str]()
         self._valid: set[Analysed] = set()
-        self._repeats = Counter(_Making.of(step).key for step in steps)
+        self._setting = defaultdict[str, set[Analysed]](set)  # those that bind or change each name
+        self._makings = dict(_makings(steps))
+        self._repeats = Counter(self._makings[id(step)].key for step in steps)
         self._copies: dict[object, str] = {}  # the variable that keeps each repeated push's values
 
     def ranks_bind(self, names: set[str]) -> None:
@@ -99,8 +101,8 @@ class Pushes:
         self._forget(names)
 
     def of(self, step: Step) -> Pushed:
-        making, names = _Making.of(step), set(step.pushed)
-        pushed = Pushed(assignments=making.assignments, flags=making.flags)
+        making, names = self._makings[id(step)], set(step.pushed)
+        pushed = Pushed(assignments=making.assignments, flags=list(making.flags))
         made = ", ".join(making.names)
         # The ranks may have changed what they were pushed before, and a push replaces that.
         if kept := self._copies.get(making.key):
@@ -122,6 +124,8 @@ class Pushes:
             if cell not in self._valid:
                 self._forget(set(cell.binds - cell.imports))
                 self._valid.add(cell)
+                for name in (cell.binds | cell.changes) - cell.imports:
+                    self._setting[name].add(cell)
                 kept |= (cell.binds - cell.imports - names) & self._ranks_own
                 parts.append(f"# From {cell.label}, which ran in the notebook.\n{cell.code}")
                 pushed.futures += cell.futures
@@ -136,4 +140,15 @@ class Pushes:
             pushed.cells = f"with {HELPER_NAME}({arguments}):\n{python.indent(pushed.cells)}"
 
     def _forget(self, names: set[str]) -> None:
-        self._valid = {c for c in self._valid if not names & (c.binds | c.changes) - c.imports}
+        for name in names:
+            self._valid.difference_update(self._setting.pop(name, ()))
+
+
+def _makings(steps: Sequence[Step]) -> Iterator[tuple[int, _Making]]:
+    """Each step's id, with how its values are made. Steps that share a history analyse it once."""
+    sharing = defaultdict[int, list[Step]](list)
+    for step in steps:
+        sharing[id(step.history)].append(step)
+    for own in sharing.values():
+        history = History(own[0].history, {step.history_length for step in own})
+        yield from ((id(step), _Making.of(step, history)) for step in own)

@@ -64,7 +64,7 @@ def write(
     Its heading has the `commands` that start it, and the names of the `variables` to set. No
     secret of the notebook's `environ` is written.
     """
-    steps = (step for entry in entries for step in entry.steps if step.ending != "raised")
+    steps = [step for entry in entries for step in entry.steps if step.ending != "raised"]
     past, redactor = _Past(Pushes(set(_GIVEN), steps)), Redactor(environ)
     sections = [_section(entry, past) for entry in entries]
     for section in sections:

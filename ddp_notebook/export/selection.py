@@ -1,6 +1,11 @@
 """Chooses a script's cells and their order: from a saved notebook, or from the latest runs."""
 
 import contextlib
+import functools
+import math
+import operator
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,6 +16,8 @@ _OUT_OF_ORDER = (
     "since the save it ran before {}, which the file has above it. "
     "If you have moved either, save and export again."
 )
+_UNSAVED = "it is not in the saved notebook, so its place is a guess. Save, and export again."
+_first_run = operator.attrgetter("first_run")
 
 
 @dataclass(frozen=True)
@@ -27,21 +34,55 @@ class SavedCell:
 class Selection:
     """The cells to write, in order, and the labels of those left out, by the reason."""
 
+    recorded: Sequence[Entry]  # all that there were to choose from
     entries: list[Entry] = field(default_factory=list)
     left_out: dict[str, list[str]] = field(default_factory=dict)
 
     def leave_out(self, entry: Entry, reason: str) -> None:
         self.left_out.setdefault(reason, []).append(entry.label)
 
+    def take(self, entry: Entry) -> None:
+        """Add a cell at the end, unless it raised or was only a repair."""
+        if entry.raised:
+            self.leave_out(entry, "they raised")
+        elif not entry.replaced_only:
+            self.entries.append(entry)
+        elif self._is_repair(entry):
+            self.leave_out(entry, "they only defined on a replaced rank what other cells define")
+        else:
+            note = "it ran on a replaced rank alone. If it was a repair, remove it."
+            self.entries.append(_noted(entry, note))
+
+    def _is_repair(self, entry: Entry) -> bool:
+        """Whether it repeats another cell, or defines again what the replaced ranks lacked."""
+        codes, bound, needed = self._others
+        if all(step.code.strip() in codes for step in entry.steps):
+            return True
+        binds, needs = _names(entry)
+        extra = binds - bound
+        return entry.unsynced_only and extra < binds and not (extra & needed or binds & needs)
+
+    @functools.cached_property
+    def _others(self) -> tuple[set[str], set[str], set[str]]:
+        """The ordinary cells' codes, the names that they bind, and those that any cell needs."""
+        codes, bound, needed = set[str](), set[str](), set[str]()
+        for entry in self.recorded:
+            binds, needs = _names(entry)
+            needed |= needs
+            if not (entry.replaced_only or entry.raised):
+                codes.update(step.code.strip() for step in entry.steps)
+                bound |= binds
+        return codes, bound, needed
+
 
 def from_runs(entries: Sequence[Entry]) -> Selection:
     """The cells in the order of their latest runs, with each after the cells that it needs."""
-    chosen = Selection()
+    chosen = Selection(entries)
     for entry in entries:
         if entry.deleted is not None:
             chosen.leave_out(entry, "they were deleted or cut, and have not run since")
         else:
-            _take(chosen, entry, entries)
+            chosen.take(entry)
     chosen.entries = _in_working_order(chosen.entries)
     return chosen
 
@@ -50,11 +91,18 @@ def matches(cells: Sequence[SavedCell], entries: Sequence[Entry]) -> dict[int, E
     """The entry of each cell that has run, by the cell's position. Ids decide, and then texts."""
     by_id = {entry.cell_id: entry for entry in entries if entry.cell_id}
     found = {n: by_id[cell.cell_id] for n, cell in enumerate(cells) if cell.cell_id in by_id}
-    others = [entry for entry in reversed(entries) if entry not in found.values()]
+    taken, by_text = set(found.values()), defaultdict[str, deque[Entry]](deque)
+    for entry in reversed(entries):
+        for text in () if entry in taken else _texts(entry):
+            by_text[text].append(entry)
+    latest = {text: same[0] for text, same in by_text.items()}
     for n, cell in enumerate(cells):
-        same = [entry for entry in others if _ran_as(entry, cell)]
-        if same and n not in found:
-            found[n] = next((entry for entry in same if entry not in found.values()), same[0])
+        if (text := cell.source.strip()) in latest and n not in found:
+            same = by_text[text]
+            while same and same[0] in taken:
+                same.popleft()
+            found[n] = same[0] if same else latest[text]
+            taken.add(found[n])
     return found
 
 
@@ -62,30 +110,33 @@ def from_notebook(
     cells: Sequence[SavedCell], entries: Sequence[Entry], saved_at: float
 ) -> Selection:
     """The notebook's cells in its order. What ran after `saved_at` is newer than the file."""
-    found, chosen = matches(cells, entries), Selection()
+    found, chosen = matches(cells, entries), Selection(entries)
     present, above = _on_the_present_ranks(cells, found), None
-    for ran in dict.fromkeys(found.values()):
-        if all(found.get(n) is not ran for n in present):
+    places, on_present_ranks = Counter(found.values()), {found.get(n) for n in present}
+    for ran in places:
+        if ran not in on_present_ranks:
             chosen.leave_out(ran, "a cell that restarts or stops the ranks is below them")
     for n in present:
         cell, entry = cells[n], found.get(n)
-        if entry is None or not _ran_as(entry, cell):
+        if entry is None or cell.source.strip() not in _texts(entry):
             entry = _with_other_text(cell, entry, saved_at)
         elif entry.deleted is not None and entry.deleted > saved_at:
             entry = _noted(entry, "it was deleted or moved after the notebook was saved.")
-        elif list(found.values()).count(entry) >= entry.runs:  # once for each cell with its text
+        elif places[entry] >= entry.runs:  # once for each cell with its text
             entry = replace(entry, runs=1)
         if entry and entry.time > saved_at:
             if above and above.last_run > entry.last_run:
                 entry = _noted(entry, _OUT_OF_ORDER.format(above.label))
             above = entry
         if entry:
-            _take(chosen, entry, entries)
-    for entry in reversed([entry for entry in entries if entry not in found.values()]):
+            chosen.take(entry)
+    saved, texts = len(chosen.entries), {cell.source.strip() for cell in cells}
+    for entry in reversed([entry for entry in entries if entry not in places]):
         if entry.deleted is None and entry.time > saved_at:
-            _insert_unsaved(chosen, entry, entries)
-        elif not any(_ran_as(entry, cell) for cell in cells):
+            chosen.take(_noted(entry, _UNSAVED))
+        elif not _texts(entry) & texts:
             chosen.leave_out(entry, "they are not code cells of the notebook")
+    chosen.entries = _merged(chosen.entries[:saved], chosen.entries[saved:])
     return chosen
 
 
@@ -102,8 +153,8 @@ def _on_the_present_ranks(cells: Sequence[SavedCell], found: dict[int, Entry]) -
     )
 
 
-def _ran_as(entry: Entry, cell: SavedCell) -> bool:
-    return cell.source.strip() in (source.strip() for source in entry.sources)
+def _texts(entry: Entry) -> set[str]:
+    return {source.strip() for source in entry.sources}
 
 
 def _noted(entry: Entry, note: str) -> Entry:
@@ -122,40 +173,15 @@ def _with_other_text(cell: SavedCell, entry: Entry | None, saved_at: float) -> E
     return Entry(cell.steps, entry.last_run, entry.first_run, notes=(note,))
 
 
-def _insert_unsaved(chosen: Selection, entry: Entry, entries: Sequence[Entry]) -> None:
-    """Put a cell that is newer than the file before the one that ran next."""
-    later = [each for each in chosen.entries if each.last_run > entry.last_run]
-    following = min(later, key=lambda each: each.last_run, default=None)
-    position = chosen.entries.index(following) if following else len(chosen.entries)
-    note = "it is not in the saved notebook, so its place is a guess. Save, and export again."
-    _take(chosen, _noted(entry, note), entries, position)
-
-
-def _take(
-    chosen: Selection, entry: Entry, entries: Sequence[Entry], position: int | None = None
-) -> None:
-    if entry.raised:
-        chosen.leave_out(entry, "they raised")
-    elif _is_repair(entry, entries):
-        chosen.leave_out(entry, "they only defined on a replaced rank what other cells define")
-    else:
-        if entry.replaced_only:
-            entry = _noted(entry, "it ran on a replaced rank alone. If it was a repair, remove it.")
-        chosen.entries.insert(len(chosen.entries) if position is None else position, entry)
-
-
-def _is_repair(entry: Entry, entries: Sequence[Entry]) -> bool:
-    """Whether it repeats another cell on replaced ranks, or defines again what they lacked."""
-    if not entry.replaced_only:
-        return False
-    others = [each for each in entries if not (each.replaced_only or each.raised)]
-    codes = {step.code.strip() for each in others for step in each.steps}
-    if all(step.code.strip() in codes for step in entry.steps):
-        return True
-    binds, needs = _names(entry)
-    extra = binds.difference(*(_names(other)[0] for other in others))
-    used = any(extra & _names(other)[1] for other in entries if other is not entry)
-    return entry.unsynced_only and extra < binds and not (used or binds & needs)
+def _merged(saved: list[Entry], unsaved: list[Entry]) -> list[Entry]:
+    """The saved cells, with each that is newer than the file before the one that ran next."""
+    runs = sorted((entry.last_run, n) for n, entry in enumerate(saved))
+    places = [((n, math.inf), entry) for n, entry in enumerate(saved)]
+    for entry in unsaved:
+        following = bisect_right(runs, (entry.last_run, len(saved)))
+        position = runs[following][1] if following < len(runs) else len(saved)
+        places.append(((position, entry.last_run), entry))
+    return [entry for _, entry in sorted(places, key=lambda each: each[0])]
 
 
 def _names(entry: Entry) -> tuple[set[str], set[str]]:
@@ -174,21 +200,30 @@ def _names(entry: Entry) -> tuple[set[str], set[str]]:
 def _in_working_order(entries: Sequence[Entry]) -> list[Entry]:
     """The entries, with one that ran again moved up to before the first that needs its names."""
     names = {entry: _names(entry) for entry in entries}
-    ordered, waiting, bound = list[Entry](), list(entries), set[str]()
+    ordered, waiting, bound = list[Entry](), set(entries), set[str]()
+    binders = defaultdict[str, list[Entry]](list)
+    for entry in sorted(entries, key=_first_run):
+        for name in names[entry][0]:
+            binders[name].append(entry)
 
     def lacks(entry: Entry, other: Entry) -> bool:
         return bool((names[entry][1] - bound) & names[other][0])
 
     def place(entry: Entry) -> None:
         waiting.remove(entry)
-        for other in sorted(waiting, key=lambda each: each.first_run):
-            was_there = other.first_run < entry.last_run
+        were_there = {
+            other
+            for name in names[entry][1] - bound
+            for other in binders[name][: bisect_left(binders[name], entry.last_run, key=_first_run)]
+        }
+        for other in sorted(were_there, key=_first_run):
             mutual = lacks(other, entry) and other.first_run > entry.first_run
-            if other in waiting and was_there and lacks(entry, other) and not mutual:
+            if other in waiting and lacks(entry, other) and not mutual:
                 place(other)
         ordered.append(entry)
         bound.update(names[entry][0])
 
-    while waiting:
-        place(waiting[0])
+    for entry in entries:
+        if entry in waiting:
+            place(entry)
     return ordered

@@ -60,8 +60,8 @@ class SavedNotebook:
         if not (self._auto and is_plain(source)):
             self._history.append(LocalCell(label, source))
         cell = self._read(label, cell_id, source)
-        for step in cell.steps:
-            step.history = tuple(self._history) if step.pushed else ()
+        for step in (step for step in cell.steps if step.pushed):
+            step.history, step.history_length = self._history, len(self._history)
         return cell
 
     def _read(self, label: str, cell_id: str | None, source: str) -> SavedCell:
