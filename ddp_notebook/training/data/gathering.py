@@ -1,6 +1,6 @@
 """Joins every rank's results for a pass over a loader, in the dataset's order."""
 
-import operator
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ddp_notebook._compat import torch_nn
 from ddp_notebook.training import process
-from ddp_notebook.training.data.passes import MOST_SAMPLES, Pass
+from ddp_notebook.training.data.passes import MOST_SAMPLES, Pass, sortable
 from ddp_notebook.views.words import count
 
 
@@ -24,7 +24,7 @@ def gather(results: Any, record: Pass | None, batch_size: int | None) -> Any:
         batches = _keys_by_batch(results, record, batch_size)
         on_device = any(torch.is_tensor(t) and not t.is_cpu for t in torch_nn.tree_leaves(results))
         parts = [_checked(results[n], keys, n) for n, keys in enumerate(batches)]
-        own: Any = [[_sortable(k) for k in _listed(b)] for b in batches], _joined(parts), on_device
+        own: Any = [[sortable(k) for k in _listed(b)] for b in batches], _joined(parts), on_device
     except _Unfit as error:
         own = f"gather: on rank {dist.get_rank()}, {error}"
     theirs: list[Any] = [None] * dist.get_world_size()
@@ -62,18 +62,14 @@ def _keys_by_batch(results: Any, record: Pass | None, batch_size: int | None) ->
         )
     if record.too_long:
         raise _Unfit(f"the pass had over {MOST_SAMPLES:,} samples. Gather a shorter stream.")
+    draws = record.draws()
     if batch_size is None:
-        return record.keys[: len(results)]
-    return [record.keys[n * batch_size : (n + 1) * batch_size] for n in range(len(results))]
+        return list(itertools.islice(draws, len(results)))
+    return [list(itertools.islice(draws, batch_size)) for _ in results]
 
 
 def _listed(keys: Any) -> list[Any]:
     return keys if type(keys) is list else [keys]
-
-
-def _sortable(key: Any) -> int | None:
-    """The index. Samples whose keys are not numbers keep the order in which they were drawn."""
-    return None if key is None else operator.index(key) if hasattr(key, "__index__") else 0
 
 
 def _checked(result: Any, keys: Any, number: int) -> Any:

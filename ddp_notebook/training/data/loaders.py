@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
-import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, Sampler, default_collate, default_convert
 
@@ -39,16 +38,12 @@ class ShardSampler(EpochCounter, Sampler[int]):
         return self.record
 
     def __iter__(self) -> Iterator[int]:
-        record, self.record = self.record or Pass(bounded=True), None
-        n = len(self._dataset)
-        order: Any = range(n)
-        if self._shuffle:
-            generator = torch.Generator().manual_seed(self.seed + self.epoch)
-            order = torch.randperm(n, generator=generator, device="cpu").tolist()
-        rank, world_size = dist.get_rank(), dist.get_world_size()
-        for position in range(rank, len(self) * world_size, world_size)[record.skipped_draws :]:
-            record.note(order[position] if position < n else None)
-            yield order[position % n]
+        record, self.record = self.record or Pass(), None
+        seed = self.seed + self.epoch if self._shuffle else None
+        rank, world_size, n = dist.get_rank(), dist.get_world_size(), len(self._dataset)
+        positions = range(rank, len(self) * world_size, world_size)[record.skipped_draws :]
+        record.redraw = functools.partial(partition.indices, n, seed, positions, mark_padding=True)
+        yield from partition.indices(n, seed, positions)
 
     def __len__(self) -> int:
         n = len(self._dataset)

@@ -12,6 +12,7 @@ import torch
 from ddp_notebook.training.generators import States, set_states, states
 
 T = TypeVar("T")
+_LISTED_TOGETHER = 4096  # indices
 
 
 def share(
@@ -33,6 +34,25 @@ def share(
 
 def share_length(count: int, rank: int, world_size: int, *, pad: bool) -> int:
     return len(range(rank, count + (-count % world_size if pad else 0), world_size))
+
+
+def indices(
+    n: int, seed: int | None, positions: range, *, mark_padding: bool = False
+) -> Iterator[Any]:
+    """The indices at these positions of `range(n)`, which is shuffled if there is a `seed`.
+
+    A position past the end is padding. It repeats an index, or with `mark_padding` gives None.
+    """
+    real = range(positions.start, min(positions.stop, n), positions.step)
+    padding = [position % n for position in positions[len(real) :]]
+    if seed is None:
+        yield from real
+    else:
+        order = torch.randperm(n, generator=torch.Generator().manual_seed(seed), device="cpu")
+        padding = [int(order[position]) for position in padding]
+        for part in order[real.start : real.stop : real.step].split(_LISTED_TOGETHER):
+            yield from part.tolist()
+    yield from [None] * len(padding) if mark_padding else padding
 
 
 def seeded(

@@ -1,21 +1,38 @@
 """Records which samples a pass over a loader has given this rank, for `gather`."""
 
+import itertools
+import operator
+import pickle
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 MOST_SAMPLES = 1 << 22  # that are recorded of a pass with no known end
+_PACKED_TOGETHER = 4096  # samples
+
+
+def sortable(key: Any) -> int | None:
+    """The index. Samples whose keys are not numbers keep the order in which they were drawn."""
+    if key is None or type(key) is int:
+        return key
+    try:
+        return operator.index(key) if hasattr(key, "__index__") else 0
+    except TypeError:  # a tensor of floats
+        return 0
 
 
 class Pass:
-    """The keys of one pass's samples, and how many batches the caller has taken.
+    """A record of one pass over a loader: its samples' keys, and how many batches were taken.
 
-    A key is the sample's index, or its position in a stream. Padding has None. An entry of `keys`
-    is one key, or a list with a whole batch's.
+    A key is the sample's index, or its position in a stream. Padding has None. A sampler either
+    calls `note` for each draw, or sets `redraw` to a function that gives the same keys again.
     """
 
     def __init__(self, *, bounded: bool = False) -> None:
-        self.keys: list[Any] = []
+        self.redraw: Callable[[], Iterator[int | None]] | None = None
+        self._packed: list[bytes] = []  # a pickled index takes 5 bytes, and one in a list 40
+        self._latest: list[Any] = []
+        self._noted = self._noted_when_packed = 0
         self.batches = 0
         self.finished = False
         self.epoch: int | None = None  # until its loader has begun it
@@ -28,14 +45,14 @@ class Pass:
         self.worker_states: dict[int, bytes] = {}  # their generators, after the batches taken
         self._stepped: tuple[int, dict[int, bytes]] = 0, {}
         self._cut_short_at = -1
-        self._room = MOST_SAMPLES if bounded else float("inf")
+        self._most = MOST_SAMPLES if bounded else float("inf")
 
     def __reduce__(self) -> Any:
         return Pass, ()  # a copy of a loader may be another rank's
 
     @property
     def too_long(self) -> bool:
-        return self._room < 0
+        return self._noted > self._most
 
     @property
     def used(self) -> tuple[int, dict[int, bytes]]:
@@ -64,9 +81,20 @@ class Pass:
         self._cut_short_at = self.batches
 
     def note(self, key: Any) -> None:
-        self._room -= len(key) if type(key) is list else 1
-        if not self.too_long:
-            self.keys.append(key)
+        """Record one key, or a list with a whole batch's."""
+        self._noted += len(key) if type(key) is list else 1
+        if self.too_long:
+            return
+        self._latest.append(list(map(sortable, key)) if type(key) is list else sortable(key))
+        if self._noted - self._noted_when_packed >= _PACKED_TOGETHER:
+            self._packed += [pickle.dumps(self._latest)]
+            self._latest, self._noted_when_packed = [], self._noted
+
+    def draws(self) -> Iterator[Any]:
+        """The keys in the order in which they were drawn, each alone or in its batch's list."""
+        if self.redraw:
+            return self.redraw()
+        return itertools.chain(*map(pickle.loads, self._packed), self._latest)
 
 
 class FromWorker(NamedTuple):
