@@ -1,6 +1,9 @@
 """Stores the values that the ranks pass to `log`, in bounded memory."""
 
 import math
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, MutableSequence
 from dataclasses import replace
 
 from ddp_notebook.records.series import Scalars, Series
@@ -9,39 +12,73 @@ POINTS = 2048
 
 
 class _Points:
-    """One metric. A point covers `width` steps, with each rank's sum, count and last step."""
+    """One metric's points, in order, as columns of numbers. A point covers `width` steps.
+
+    It has the last of those steps, and each rank's sum and count of values.
+    """
 
     def __init__(self) -> None:
         self.width, self.next_step = 1, 0
-        self.points: dict[int, dict[int, tuple[float, int, int]]] = {}
+        self._steps: MutableSequence[int] = array("q")
+        self._ranks: dict[int, tuple[array[float], array[int]]] = {}
 
-    def add(self, rank: int, step: int, total: float, count: int = 1) -> None:
-        point = self.points.setdefault(step // self.width, {})
-        before, counted, last = point.get(rank, (0.0, 0, step))
-        point[rank] = before + total, counted + count, max(last, step)
-        self.next_step = max(self.next_step, step + 1)
+    def add(self, rank: int, values: Iterable[tuple[int, float, int]]) -> None:
+        """Each of the `values` is a step, a sum and a count."""
+        if rank not in self._ranks:
+            self._ranks[rank] = (
+                array("d", [0]) * len(self._steps),
+                array("q", [0]) * len(self._steps),
+            )
+        totals, counts = self._ranks[rank]
+        for step, total, count in values:
+            at = self._point_for(step)
+            totals[at] += total
+            counts[at] += count
+            self.next_step = max(self.next_step, step + 1)
+
+    def _point_for(self, step: int) -> int:
+        if step.bit_length() > 63:  # too large for an array
+            self._steps = list(self._steps)
+        steps, first = self._steps, step - step % self.width
+        at = bisect_left(steps, first)
+        if at < len(steps) and steps[at] < first + self.width:
+            steps[at] = max(steps[at], step)
+        else:
+            steps.insert(at, step)
+            for totals, counts in self._ranks.values():
+                totals.insert(at, 0)
+                counts.insert(at, 0)
+        return at
 
     def drop_from(self, step: int) -> None:
-        self.points = {key: p for key, p in self.points.items() if key < step // self.width}
-        self.width = self.width if self.points else 1
+        at = bisect_left(self._steps, step - step % self.width)
+        del self._steps[at:]
+        for totals, counts in self._ranks.values():
+            del totals[at:], counts[at:]
+        self.width = self.width if self._steps else 1
         self.next_step = min(self.next_step, step)
 
     def downsample(self) -> None:
-        while len(self.points) > POINTS:
-            points, self.points, self.width = self.points, {}, 2 * self.width
-            for point in points.values():
-                for rank, (total, count, step) in point.items():
-                    self.add(rank, step, total, count)
+        while len(self._steps) > POINTS:
+            steps, ranks = self._steps, self._ranks
+            self._steps, self._ranks, self.width = array("q"), {}, 2 * self.width
+            for rank, columns in ranks.items():
+                self.add(rank, zip(steps, *columns, strict=True))
 
     def series(self, name: str) -> Series:
-        points = [self.points[key] for key in sorted(self.points)]
-        means = [{rank: total / n for rank, (total, n, _) in point.items()} for point in points]
+        by_rank = {
+            rank: [total / n if n else None for total, n in zip(totals, counts, strict=True)]
+            for rank, (totals, counts) in sorted(self._ranks.items())
+            if any(counts)
+        }
+        points = zip(*by_rank.values(), strict=True)
+        means = ([mean for mean in point if mean is not None] for point in points)
         # `min` and `max` would let a NaN through or not, by its position.
-        rows = [[math.nan] if any(map(math.isnan, m.values())) else [*m.values()] for m in means]
+        rows = [[math.nan] if any(map(math.isnan, row)) else row for row in means]
         return Series(
             name,
-            steps=[max(step for _, _, step in point.values()) for point in points],
-            by_rank={rank: [m.get(rank) for m in means] for rank in sorted(set().union(*means))},
+            steps=list(self._steps),
+            by_rank=by_rank,
             mean=[sum(row) / len(row) for row in rows],
             low=list(map(min, rows)),
             high=list(map(max, rows)),
@@ -50,9 +87,9 @@ class _Points:
 
 
 class MetricStore:
-    """The named runs' metrics, and the others of the last cell that logged.
+    """The notebook's store of logged values: the named runs', and the last logging cell's others.
 
-    Each is exact for up to `POINTS` steps, and then averaged over steps.
+    A metric is exact for up to `POINTS` steps, and then averaged over steps.
     """
 
     def __init__(self) -> None:
@@ -74,8 +111,7 @@ class MetricStore:
             if (run, name) not in self._of_cell and steps[0] < series.next_step:
                 series.drop_from(steps[0])  # the run has begun again, or gone back to a checkpoint
             self._of_cell.add((run, name))
-            for step, value in zip(steps, values, strict=True):
-                series.add(rank, step, value)
+            series.add(rank, zip(steps, values, [1] * len(steps), strict=True))
             series.downsample()
 
     def next_steps(self) -> dict[str, dict[str, int]]:
