@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._compat import dynamo, torch_ddp, torch_nn
+from ddp_notebook._compat import code_cache, dynamo, torch_ddp, torch_nn
 from ddp_notebook._compat.patching import never_compile
 from ddp_notebook.training import model_records, search
 from ddp_notebook.training.compile import capture
@@ -29,6 +29,8 @@ _MOST_ITEMS = 256
 
 _serial = itertools.count(1)
 _backends: dict[tuple[int, tuple[int, ...]], Callable[..., Any]] = {}
+# The code of each compiled forward, with a weak reference to its function.
+_in_use: list[tuple[types.CodeType, Callable[[], object]]] = []
 
 
 def forward(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +88,17 @@ def _new(ddp: Any, options: Mapping[str, Any]) -> _Shared:
     name = f"wrapped_forward_{next(_serial)}"
     code = forward.__code__.replace(co_name=name, co_qualname=name)
     own = _apart_from_others(options, torch_ddp.bucket_caps(ddp))
-    return _Shared(torch.compile(types.FunctionType(code, globals()), **own), options)
+    function = torch.compile(types.FunctionType(code, globals()), **own)
+    _free_unused_code()
+    _in_use.append((code, weakref.ref(function)))
+    return _Shared(function, options)
+
+
+def _free_unused_code() -> None:
+    """Free the graphs that no wrapper can run any more. A finalizer could do so mid-compile."""
+    for each in [each for each in _in_use if each[1]() is None]:
+        code_cache.forget(each[0])
+        _in_use.remove(each)
 
 
 def _apart_from_others(options: Mapping[str, Any], caps: tuple[int, ...]) -> dict[str, Any]:
