@@ -134,11 +134,6 @@ def forget_taken_ranks() -> None:
         raise ClusterError(taken._last.rpc.closed)  # noqa: SLF001
 
 
-def current_session() -> Session:
-    """The running cluster's session, for what the magics need and the public API lacks."""
-    return current()._session  # noqa: SLF001
-
-
 class Cluster:
     """Running ranks. Get one from `start`, `attach` or `current`.
 
@@ -234,9 +229,9 @@ class Cluster:
         work = requests.profile_cell(cell) if profile else requests.run_cell(cell)
         with session.turn(now=now) as runner:
             run = runner.new_run(work, chosen, timeout, rank0_first=rank0_first)
-            if on_end := session.on_cell_end:
-                run.on_end = on_end
-                on_end("finished")  # it counts as that for as long as it runs
+            if step := session.recorded_step:
+                run.on_end = step.end
+                step.end("finished")  # it counts as that for as long as it runs
             if not background:
                 return session.cells.run(run, runner)
             session.cells.start(run)

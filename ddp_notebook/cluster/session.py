@@ -23,6 +23,7 @@ from ddp_notebook.cluster.rpc.client import RpcClient
 from ddp_notebook.cluster.rpc.waiting import WaitLimit
 from ddp_notebook.cluster.transfer import push_pull
 from ddp_notebook.records import requests
+from ddp_notebook.records.journal import Journal, Step
 from ddp_notebook.records.launch import RankStatus, Settings
 from ddp_notebook.records.requests import JobRequest, MainRequest, T
 from ddp_notebook.records.verdicts import CellEnding
@@ -30,6 +31,7 @@ from ddp_notebook.reports.memory import MemoryReport
 from ddp_notebook.reports.rank_error import RankError
 from ddp_notebook.reports.splits import Splits
 from ddp_notebook.reports.status import Status
+from ddp_notebook.views.frontend import prompt_number
 from ddp_notebook.views.words import duration, ending
 
 _log = logging.getLogger(__name__)
@@ -46,8 +48,8 @@ class Session:
         self.plan, self.workers, self.rpc = plan, workers, workers.rpc
         self.follower, self.runner = follower, runner
         self.cells = Cells(workers, runner)
-        self.journal: Any = None  # the magics' record of the cells, which kept ranks hand on
-        self.on_cell_end: Callable[[str], None] | None = None  # for the next cell's `Run`
+        self._journal: Journal | None = None  # the magics' cells, which kept ranks hand on
+        self.recorded_step: Step | None = None  # while a magic runs it
         self._in_pause: Runner | None = None
 
     @classmethod
@@ -113,7 +115,7 @@ class Session:
         plan, workers, follower, state = attaching.attach(record, limit, progress, force=force)
         session = cls(plan, workers, follower, state.runner)
         session.cells.last, session.cells.profile = state.last, state.profile
-        session.journal, workers.rpc.save_state = state.journal, session.save
+        session._journal, workers.rpc.save_state = state.journal, session.save
         session.save()
         return session
 
@@ -140,7 +142,7 @@ class Session:
                 self.runner,
                 self.cells.last,
                 self.cells.profile,
-                self.journal,
+                self._journal,
             )
             saved_state.save(record, self.plan, workers, state)
 
@@ -183,6 +185,41 @@ class Session:
         self.cells.wait_for_turn()
         yield self.runner
 
+    def keep_journal(self, journal: Journal) -> None:
+        """Record in this journal from now on. It starts empty, or with an earlier notebook's."""
+        if self._journal:
+            journal.take_over(self._journal)
+        else:
+            journal.clear()
+        self._journal = journal
+
+    @contextlib.contextmanager
+    def recording(self, step: Step, steering: str) -> Iterator[None]:
+        """Take a turn, and record the block as this step, or in a pause as `steering`."""
+        journal = self._journal
+        assert journal
+        with self.turn(now=bool(steering)) as runner:
+            if runner is self.runner:
+                self.follower.moved = step.epochs
+            else:
+                step = Step("", command=steering)
+            step.label, journal.running = f"In[{prompt_number()}]", step
+            # A cell in the background says how it ended once it has.
+            self.recorded_step, before = step, self.cells.last
+            try:
+                yield
+                if self.cells.last is before:
+                    step.ending = "finished"
+            except KeyboardInterrupt:
+                step.ending = "interrupted"
+                raise
+            finally:
+                self.recorded_step, new = None, self.runner.replacements
+                if not self.cells.in_background:
+                    step.epochs = dict(step.epochs)
+                journal.record(step, new.ever, new.incomplete)
+                self.save()
+
     def run_job(self, work: JobRequest[Any], ranks: Sequence[int]) -> None:
         with self.turn(now=False) as runner:
             runner.run(work, ranks)
@@ -222,10 +259,6 @@ class Session:
         """A rank's answer, or None if it cannot give one soon."""
         free = [rank] if rank in self.rpc.living and not self.rpc.workers[rank].busy else []
         return self.rpc.call_main(free, request).results_within(_ANSWER_SECONDS).get(rank)
-
-    def describe(self, code: str, cursor: int, rank: int, detail: int) -> dict[str, str] | None:
-        """Shift+Tab's help at `code[cursor]` by MIME type, or None on a busy rank."""
-        return self.call_if_free(rank, requests.describe(code, cursor, detail))
 
     def push(
         self, values: Mapping[str, Any], ranks: Sequence[int], *, now: bool, say: bool = False

@@ -1,1 +1,1 @@
-"""Runs in the notebook: remembers the cells that ran, and writes them as a torchrun script."""
+"""Runs in the notebook: writes the cells that ran as a torchrun script."""

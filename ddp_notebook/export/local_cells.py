@@ -11,7 +11,7 @@ from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ddp_notebook.export import effects, python
-from ddp_notebook.export.journal import LocalCell
+from ddp_notebook.records.journal import LocalCell
 
 _PULLED = re.compile(r"^\s*%(?:ddp +pull|%ddp\b.*?--pull)[ =]([^#\n]*)", re.MULTILINE)
 _OF_THE_NOTEBOOK = re.compile(

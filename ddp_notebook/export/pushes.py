@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from ddp_notebook.export import local_cells, python
-from ddp_notebook.export.journal import Step
 from ddp_notebook.export.local_cells import Analysed, History
+from ddp_notebook.records.journal import Step
 
 HELPER_NAME = "as_in_the_notebook"
 HELPER = f'''class {HELPER_NAME}:

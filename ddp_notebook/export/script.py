@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from ddp_notebook.export import python
-from ddp_notebook.export.journal import Entry, Step
 from ddp_notebook.export.pushes import HELPER, HELPER_NAME, Pushes
 from ddp_notebook.export.redaction import Redactor
 from ddp_notebook.export.secret_values import REMOVED
+from ddp_notebook.records.journal import Entry, Step
 from ddp_notebook.records.launch import DEVICE_VARIABLE, Placement, Settings
 
 _RANK = "torch.distributed.get_rank()"  # cells may have other uses for `rank` and `dist`

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ddp_notebook.export import python
-from ddp_notebook.export.journal import Entry, Step
+from ddp_notebook.records.journal import Entry, Step
 
 _OUT_OF_ORDER = (
     "since the save it ran before {}, which the file has above it. "

@@ -1,27 +1,22 @@
 """Every magic and subcommand: its flags, its help, and the calls to `Cluster` that it makes."""
 
 import ast
-import contextlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
 import ddp_notebook as dn  # its names load on first use, so `%load_ext` is instant
+from ddp_notebook.cluster import magic_api
 from ddp_notebook.cluster.config import settings as config
 from ddp_notebook.cluster.config.settings import chosen_ranks, without_own_names
 from ddp_notebook.cluster.rpc.keyboard import raised_interrupts
-from ddp_notebook.export.journal import Journal, Step, literals
 from ddp_notebook.magics import flags
 from ddp_notebook.magics.auto import Auto
 from ddp_notebook.magics.flags import Flag, command
-from ddp_notebook.records.errors import NOT_RUNNING, ArgumentError, ClusterError
+from ddp_notebook.records.errors import NOT_RUNNING, ArgumentError
+from ddp_notebook.records.journal import Journal, Step, literals
 from ddp_notebook.views.frontend import prompt_number, show
 from ddp_notebook.views.words import ranks_text, unknown_name
-
-if TYPE_CHECKING:
-    from ddp_notebook.cluster.config.planning import Plan
-    from ddp_notebook.cluster.session import Session
 
 _NAMES: dict[str, Any] = {"action": flags.Names, "default": []}
 _PAIRS: dict[str, Any] = {"type": flags.assignment, "action": "append", "default": []}
@@ -48,25 +43,22 @@ class Commands:
     """The magics' implementations. Each method gets its flags as keywords."""
 
     def __init__(self, shell: InteractiveShell, auto: Auto, journal: Journal) -> None:
-        self._shell, self._auto, self._journal = shell, auto, journal
-        self._plan: Plan | None = None  # of the ranks that the journal is about
+        self._shell, self._auto, self._keeper = shell, auto, magic_api.JournalKeeper(journal)
 
     @command("%ddp start", *_START)
     def start(self, **settings: Any) -> None:
         """Start the ranks. If running ranks fit the flags, keep them."""
-        before = _running()
+        before = magic_api.running()
         if dn.start(**settings) is before:
             print(f"Keeping the running ranks: {before.plan.headline}.")
 
     @command("%ddp status")
     def status(self) -> None:
         """List the ranks and their memory, and say how the last cell ended. So does a bare %ddp."""
-        if cluster := _running():
+        if cluster := magic_api.running():
             show(cluster.status())
         else:
-            from ddp_notebook.cluster.keeping.kept import others_note
-
-            print(NOT_RUNNING, *others_note(), sep="\n")
+            print(NOT_RUNNING, *magic_api.kept_elsewhere(), sep="\n")
 
     @command(
         "%ddp attach",
@@ -76,7 +68,7 @@ class Commands:
     def attach(self, name: str | None, force: bool) -> None:
         """Join ranks that were started with --keep, with their variables and their running cell."""
         dn.attach(name, force=force)
-        self._reset_journal_if_restarted()
+        self._keeper.follow()
 
     @command("%ddp wait")
     def wait(self) -> None:
@@ -91,15 +83,15 @@ class Commands:
     @command("%ddp stop")
     def stop(self) -> None:
         """End the ranks. Their variables are lost."""
-        self._reset_journal_if_restarted()
-        if cluster := _running():
+        self._keeper.follow()
+        if cluster := magic_api.running():
             cluster.stop()
         print("Stopped the ranks." if cluster else "No ranks are running.")
 
     @command("%ddp restart", *_START, Flag("--ranks R", "Replace only these ranks."))
     def restart(self, ranks: str | None, **settings: Any) -> None:
         """Start afresh. Flags that are left out keep their values."""
-        if _running() or ranks is not None:
+        if magic_api.running() or ranks is not None:
             dn.current().restart(ranks=ranks, **settings)
         else:
             dn.start(**settings)
@@ -107,17 +99,15 @@ class Commands:
     @command("%ddp doctor")
     def doctor(self) -> None:
         """Check the setup, time an all-reduce and try a recovery, for a bug report."""
-        from ddp_notebook.cluster.doctor import diagnose
-
-        show(diagnose(_running()))
+        show(magic_api.diagnosis())
 
     @command("%ddp push", Flag("NAME", "A variable.", "notebook", nargs="+", **_NAME_LIST), _NOW)
     def push(self, names: list[str], now: bool) -> None:
         """Copy the notebook's variables to the ranks: all of them, or on an error none."""
-        values, cluster = self._values(names), _started()
+        values, cluster = self._values(names), magic_api.started()
         pushed = literals(without_own_names(values, cluster.world_size))
-        with self._recorded(Step("", pushed=pushed), "%ddp push --now" * now):
-            _session().push(values, range(cluster.world_size), now=now, say=True)
+        with self._keeper.recording(Step("", pushed=pushed), "%ddp push --now" * now):
+            magic_api.push_and_say(values, now=now)
 
     @command(
         "%ddp pull",
@@ -141,7 +131,7 @@ class Commands:
         A rank that has replaced a dead one then also gets every variable that it lacks.
         """
         cluster = dn.current()
-        with self._recorded(Step("", command=" ".join(["%ddp sync", *names]))):
+        with self._keeper.recording(Step("", command=" ".join(["%ddp sync", *names]))):
             cluster.sync(*names, source=source)
 
     @command(
@@ -185,9 +175,13 @@ class Commands:
         """Write the cells that run on the ranks as a script for torchrun."""
         from ddp_notebook.magics.exporting import export
 
-        self._reset_journal_if_restarted()
-        changed = _session().follower.environment.since_start() if _running() else []
-        export(self._shell, self._journal, self._plan, file, notebook, changed, force=force)
+        self._keeper.follow()
+        journal, plan, changed = (
+            self._keeper.journal,
+            self._keeper.plan,
+            magic_api.changed_variables(),
+        )
+        export(self._shell, journal, plan, file, notebook, changed, force=force)
 
     @command(
         "%ddp help", Flag("COMMAND", "A subcommand, or %%ddp.", "commands", dest="name", nargs="?")
@@ -247,7 +241,7 @@ class Commands:
                 "--pull needs the cell's end, which --background does not wait for. Put this in "
                 f"the next cell instead: %ddp pull {' '.join(pull)}"
             )
-        values, cluster = self._values(push), _started()
+        values, cluster = self._values(push), magic_api.started()
         chosen = chosen_ranks(ranks, cluster.world_size)
         if wrap and len(chosen) < cluster.world_size:
             raise ArgumentError(
@@ -260,8 +254,8 @@ class Commands:
         first_line = 1 if code == self._auto.taken else 2
         how: dict[str, Any] = {"rank0_first": rank0_first, "profile": profile, "timeout": timeout}
         how |= {"finite": finite, "background": background, "first_line": first_line}
-        with _session().turn(now=now):  # one pause for all of it
-            with self._recorded(step, "%%ddp --now" * now):
+        with magic_api.turn(now=now):  # one pause for all of it
+            with self._keeper.recording(step, "%%ddp --now" * now):
                 if values:
                     cluster.push(values, ranks=chosen)
                 if wrap:
@@ -292,59 +286,6 @@ class Commands:
             if name not in variables:
                 raise ArgumentError(f"In the notebook, {unknown_name(name, variables)}")
         return {name: variables[name] for name in names}
-
-    def _reset_journal_if_restarted(self) -> None:
-        if (cluster := _running()) and cluster.plan is not self._plan:
-            self._plan, session = cluster.plan, _session()
-            self._journal.take_over(session.journal) if session.journal else self._journal.clear()
-            session.journal = self._journal
-
-    @contextlib.contextmanager
-    def _recorded(self, step: Step, steering: str = "") -> Iterator[None]:
-        """Take a turn on the ranks, and record the step. `steering` is its command, under --now."""
-        self._reset_journal_if_restarted()
-        session = _session()
-        with session.turn(now=bool(steering)) as runner:
-            if runner is session.runner:
-                session.follower.moved = step.epochs
-            else:
-                step = Step("", command=steering)
-            step.label, self._journal.running = f"In[{prompt_number()}]", step
-            # A cell in the background says how it ended once it has.
-            session.on_cell_end, before = step.end, session.cells.last
-            try:
-                yield
-                if session.cells.last is before:
-                    step.ending = "finished"
-            except KeyboardInterrupt:
-                step.ending = "interrupted"
-                raise
-            finally:
-                session.on_cell_end, new = None, session.runner.replacements
-                if not session.cells.in_background:
-                    step.epochs = dict(step.epochs)
-                self._journal.record(step, new.ever, new.incomplete)
-                session.save()
-
-
-def _started() -> "dn.Cluster":
-    """The running ranks, or else new ones. If another kernel has taken ours, that is said once."""
-    from ddp_notebook.cluster.api import forget_taken_ranks
-
-    forget_taken_ranks()
-    return _running() or dn.start()
-
-
-def _running() -> "dn.Cluster | None":
-    with contextlib.suppress(ClusterError):
-        return dn.current()
-    return None
-
-
-def _session() -> "Session":
-    from ddp_notebook.cluster.api import current_session
-
-    return current_session()
 
 
 class _Verbatim(str):

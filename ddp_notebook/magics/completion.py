@@ -9,6 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import ddp_notebook as dn
 from ddp_notebook._compat import ipython
+from ddp_notebook.cluster import magic_api
 from ddp_notebook.cluster.config.settings import numbers
 from ddp_notebook.magics import flags
 from ddp_notebook.magics.auto import Auto, is_plain
@@ -25,13 +26,11 @@ def register(shell: InteractiveShell, auto: Auto) -> None:
         return None
 
     def describe(code: str, cursor: int, detail: int) -> dict[str, str] | None:
-        from ddp_notebook.cluster.api import current_session  # late, so that %load_ext is instant
-
         with contextlib.suppress(Refusal, UsageError):
             if not _MAGIC.match(code[:cursor].rpartition("\n")[2]) and (
                 place := _on_rank(auto, code, cursor)
             ):
-                return current_session().describe(*place, detail)
+                return magic_api.describe(*place, detail)
         return None
 
     ipython.add_completer(shell, complete)

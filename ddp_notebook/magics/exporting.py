@@ -14,11 +14,11 @@ from ddp_notebook.cluster.config.placement import CPU_RANKS, VISIBILITY
 from ddp_notebook.cluster.config.settings import checked
 from ddp_notebook.cluster.transfer.environment_changes import is_followed
 from ddp_notebook.export import script, selection, torchrun
-from ddp_notebook.export.journal import Journal
 from ddp_notebook.export.selection import Selection
 from ddp_notebook.export.torchrun import Host
 from ddp_notebook.magics.saved_notebook import SavedNotebook, named_by_front_end
 from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.records.journal import Journal
 from ddp_notebook.records.launch import Placement, Settings
 from ddp_notebook.views.words import count
 

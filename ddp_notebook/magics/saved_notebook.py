@@ -11,11 +11,11 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from ddp_notebook.cluster.config.settings import numbers
-from ddp_notebook.export.journal import LocalCell, Step
 from ddp_notebook.export.selection import SavedCell
 from ddp_notebook.magics import flags
 from ddp_notebook.magics.auto import is_plain
 from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.records.journal import LocalCell, Step
 
 _LINE_MAGIC = re.compile(r"^\s*%ddp +(\w+)(.*)", re.MULTILINE)
 _TIMING = re.compile(r"\A(\s*%%(time|capture)\b.*\n)+")  # they run the cell magic under them

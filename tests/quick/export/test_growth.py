@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from ddp_notebook.export import script, selection
-from ddp_notebook.export.journal import Journal, LocalCell, Step
 from ddp_notebook.export.selection import SavedCell
+from ddp_notebook.records.journal import Journal, LocalCell, Step
 from ddp_notebook.records.launch import Placement, Settings
 
 # Each gives the nth part of a notebook: the notebook's own cell, and a step's fields.

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ddp_notebook.export import script
-from ddp_notebook.export.journal import Journal, LocalCell, Step
+from ddp_notebook.records.journal import Journal, LocalCell, Step
 from ddp_notebook.records.launch import Placement, Settings
 
 

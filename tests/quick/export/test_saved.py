@@ -8,10 +8,10 @@ import nbformat
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
-from ddp_notebook.export.journal import Journal, Step
 from ddp_notebook.magics import commands  # noqa: F401  (it declares the flags)
 from ddp_notebook.magics.exporting import export
 from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.records.journal import Journal, Step
 
 
 class Notebook:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddp_notebook.export import python, script, selection
-from ddp_notebook.export.journal import Journal, Step, literals
+from ddp_notebook.records.journal import Journal, Step, literals
 from ddp_notebook.records.launch import Placement, Settings
 
 

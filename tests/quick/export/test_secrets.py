@@ -3,7 +3,7 @@
 import pytest
 
 from ddp_notebook.export import script
-from ddp_notebook.export.journal import Entry, Step, literals
+from ddp_notebook.records.journal import Entry, Step, literals
 from ddp_notebook.records.launch import Placement, Settings
 
 HUB = "hf_" + "aB3" * 11

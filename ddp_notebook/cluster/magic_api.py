@@ -1,0 +1,98 @@
+"""What the magics need of the running cluster beyond its public methods.
+
+They import nothing else that reaches the ranks. `api` is imported late, so `%load_ext` is instant.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ddp_notebook.records.errors import ClusterError
+from ddp_notebook.records.journal import Journal, Step
+
+if TYPE_CHECKING:
+    from ddp_notebook.cluster.api import Cluster
+    from ddp_notebook.cluster.config.planning import Plan
+    from ddp_notebook.cluster.session import Session
+
+
+class JournalKeeper:
+    """The link between the notebook's journal, which outlasts any ranks, and the running ones."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.plan: Plan | None = None  # of the ranks that the journal is about
+
+    def follow(self) -> None:
+        """If other ranks are running now, begin the journal afresh, or from where theirs is."""
+        if (cluster := running()) and cluster.plan is not self.plan:
+            self.plan = cluster.plan
+            _session().keep_journal(self.journal)
+
+    @contextlib.contextmanager
+    def recording(self, step: Step, steering: str = "") -> Iterator[None]:
+        """Take a turn on the ranks, and record the step. `steering` is its command, under --now."""
+        self.follow()
+        with _session().recording(step, steering):
+            yield
+
+
+def running() -> "Cluster | None":
+    from ddp_notebook.cluster import api
+
+    with contextlib.suppress(ClusterError):
+        return api.current()
+    return None
+
+
+def started() -> "Cluster":
+    """The running ranks, or else new ones. If another kernel has taken ours, that is said once."""
+    from ddp_notebook.cluster import api
+
+    api.forget_taken_ranks()
+    return running() or api.start()
+
+
+@contextlib.contextmanager
+def turn(*, now: bool) -> Iterator[None]:
+    """Wait for the cell in the background, or with `now` pause it once for the whole block."""
+    with _session().turn(now=now):
+        yield
+
+
+def push_and_say(values: Mapping[str, Any], *, now: bool) -> None:
+    """Push to all ranks, and print what was sent."""
+    session = _session()
+    session.push(values, session.rpc.ranks, now=now, say=True)
+
+
+def describe(code: str, cursor: int, rank: int, detail: int) -> dict[str, str] | None:
+    """Shift+Tab's help at `code[cursor]` by MIME type, or None on a busy rank."""
+    from ddp_notebook.records import requests
+
+    return _session().call_if_free(rank, requests.describe(code, cursor, detail))
+
+
+def changed_variables() -> list[str]:
+    """The environment variables that the ranks have taken from the notebook since they started."""
+    return _session().follower.environment.since_start() if running() else []
+
+
+def kept_elsewhere() -> list[str]:
+    """The lines that tell of kept ranks to which this kernel is not attached."""
+    from ddp_notebook.cluster.keeping.kept import others_note
+
+    return others_note()
+
+
+def diagnosis() -> object:
+    """The report of `%ddp doctor`."""
+    from ddp_notebook.cluster.doctor import diagnose
+
+    return diagnose(running())
+
+
+def _session() -> "Session":
+    from ddp_notebook.cluster import api
+
+    return api.current()._session  # noqa: SLF001
