@@ -84,6 +84,28 @@ def cells() -> None:
             print(f"Cells {first + 1}-{first + 2500}: {change(before, mebibytes(processes))}")
 
 
+def wraps() -> None:
+    cell = """%%ddp
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)
+    def forward(self, x):
+        return self.second(self.first(x).relu()) * {}
+model = ddp_notebook.wrap(Net(), compile=dict(backend="aot_eager"))
+model(torch.ones(4, 64)).sum().backward()
+import gc; gc.collect()"""
+    with Kernel() as kernel:
+        kernel.time(START.format(2))
+        rank = {"rank": roles(kernel)["rank"]}
+        for first in (0, 30):
+            before = mebibytes(rank)
+            for number in range(first, first + 30):
+                kernel.time(cell.format(number))
+            grown = change(before, mebibytes(rank))
+            print(f"Compiled wraps {first + 1}-{first + 30}, each of a redefined class: {grown}")
+
+
 def printing() -> None:
     seconds = float(os.environ.get("SECONDS_OF_PRINTING", 600))
     loop = (
@@ -103,4 +125,4 @@ def printing() -> None:
 
 
 if __name__ == "__main__":
-    choose({f.__name__: f for f in (ranks, transfers, cells, printing)})
+    choose({f.__name__: f for f in (ranks, transfers, cells, wraps, printing)})

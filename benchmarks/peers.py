@@ -65,8 +65,7 @@ dist.destroy_process_group()
 
 # Adds up the time that the capture takes, apart from the backend that it calls.
 TIMED_CAPTURE = """
-from ddp_notebook.training import capture
-from ddp_notebook.training.compile import splitter
+from ddp_notebook.training.compile import capture, splitter
 spent = [0.0]
 def timed(function, sign):
     def call(*args):
@@ -77,6 +76,11 @@ def timed(function, sign):
 split, compile_graph = capture._through_ddp_optimizer, splitter.compile_graph
 capture._through_ddp_optimizer = timed(split, 1)
 splitter.compile_graph = lambda *args: compile_graph(*args[:-1], timed(args[-1], -1))
+"""
+
+VARIABLES = """
+for i in range(2000):
+    globals()[f'v{i}'] = [i, str(i), {'a': [i]}, torch.ones(2)][i % 4]
 """
 
 LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -128,6 +132,10 @@ def cell() -> None:
             "jupyter-distributed": lambda: proxy.time("pass"),
         }
         compare("An empty cell", contenders, 300)
+        kernel.time(f"%%ddp\n{VARIABLES}")
+        px.time(f"%%px\n{VARIABLES}")
+        proxy.time(f"import torch\n{VARIABLES}")
+        compare("The same, with 2,000 variables", contenders, 300)
 
 
 def step() -> None:

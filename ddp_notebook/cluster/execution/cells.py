@@ -136,6 +136,8 @@ class Cells:
         return f"{run.label}: {run.error or 'the cell had already ended'}"
 
     def _await_end(self, status: str, if_interrupted: str) -> None:
+        if not self.in_background:
+            return
         presenter, began = presenter_for({}), time.monotonic()
 
         def ended() -> bool:

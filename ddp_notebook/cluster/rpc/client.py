@@ -71,7 +71,9 @@ class Calls(dict[int, Call[T]]):
             workers = (self._rpc.workers[rank] for rank in self.waiting)
             return [w.rank for w in workers if not (w.nanny_gone if self._to_nannies else w.dead)]
 
-        self._rpc.wait(lambda: not awaited(), timeout, whom=lambda: self._rpc.describe(awaited()))
+        if self:
+            rpc = self._rpc
+            rpc.wait(lambda: not awaited(), timeout, whom=lambda: rpc.describe(awaited()))
         return self.succeeded
 
     def results(self, timeout: float | None = None) -> dict[int, T]:

@@ -1,9 +1,9 @@
 """Follows the notebook's environment variables after the start."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 
+from ddp_notebook._compat import environ
 from ddp_notebook.cluster.config.environment import READ_AT_EXEC, torchrun_variables
 from ddp_notebook.cluster.config.placement import VISIBILITY
 from ddp_notebook.records.launch import Settings
@@ -28,11 +28,11 @@ Changes = dict[str, str | None]  # None removes a variable
 
 
 class EnvironmentChanges:
-    """What each rank has been sent. Ranks on other hosts are sent nothing."""
+    """A record of the environment that each rank was sent. Other hosts' ranks are sent none."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._remote = settings, bool(settings.launcher)
-        self._at_start = self._noted = dict(os.environ)
+        self._at_start = self._noted = environ.snapshot()
         self._sent: dict[int, Mapping[str, str]] = {}
 
     def started(self, rank: int) -> None:
@@ -40,7 +40,7 @@ class EnvironmentChanges:
 
     def for_rank(self, rank: int) -> Changes:
         """What has changed since the rank was last sent anything. So its own changes last."""
-        before, now = self._sent[rank], dict(os.environ)
+        before, now = self._sent[rank], environ.snapshot()
         self._sent[rank] = now
         return {name: now.get(name) for name in self._followed(_changed(before, now))}
 
@@ -51,7 +51,7 @@ class EnvironmentChanges:
 
     def notes(self) -> Iterator[str]:
         """A line for each kind of change since the last call that will not act on the ranks."""
-        before, self._noted = self._noted, dict(os.environ)
+        before, self._noted = self._noted, environ.snapshot()
         kinds: dict[str, list[str]] = {}
         for name in _changed(before, self._noted):
             if not _among(name, _SET_BY_IMPORTS) and (why := self._why_not(name)):
@@ -87,7 +87,7 @@ def is_followed(name: str) -> bool:
 
 
 def _changed(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    return sorted({name for name, _ in before.items() ^ now.items()})
+    return [] if before is now else sorted({name for name, _ in before.items() ^ now.items()})
 
 
 def _among(name: str, patterns: Iterable[str]) -> bool:
