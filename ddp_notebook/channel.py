@@ -76,7 +76,7 @@ def listen_again(socket: Socket, address: Address) -> None:
 
 
 class Link:
-    """A client's end, which knows whether a notebook is at the other one.
+    """A client's end of the side channel, which knows whether a notebook is at the other one.
 
     Poll `events`, and call `take_event` when it is readable. The connection breaks if the peer
     stops acknowledging packets, provided that it is kept or a `lifeline`.

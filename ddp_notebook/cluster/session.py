@@ -12,7 +12,7 @@ from ddp_notebook.cluster.config.planning import Plan
 from ddp_notebook.cluster.config.settings import completed
 from ddp_notebook.cluster.execution import steering
 from ddp_notebook.cluster.execution.cells import Cells
-from ddp_notebook.cluster.execution.change_tracker import ChangeTracker, NoFollower
+from ddp_notebook.cluster.execution.change_tracker import ChangeTracker, PauseTracker
 from ddp_notebook.cluster.execution.runner import Runner
 from ddp_notebook.cluster.keeping import attaching, kept, saved_state
 from ddp_notebook.cluster.keeping.saved_state import SavedState
@@ -170,7 +170,7 @@ class Session:
         with steering.paused(self.rpc, self.cells) if now else contextlib.nullcontext() as pause:
             if pause:
                 idle = {rank: each.snapshot for rank, each in pause.ranks.items()}
-                follower = NoFollower(self.plan.settings, dict)
+                follower = PauseTracker(self.plan.settings, dict)
                 runner = self._in_pause = Runner(self.plan, self.workers, follower, idle)
                 try:
                     step = max(each.step for each in pause.ranks.values())

@@ -25,7 +25,7 @@ _DRAWS = re.compile(r"\brand\w*|shuffle|sample\(|permutation|_split\(|\bnn\.[A-Z
 
 
 @dataclass(frozen=True)
-class Analysed:
+class AnalysedCell:
     """A cell as plain Python, with the global names that it uses."""
 
     label: str
@@ -46,7 +46,7 @@ class Analysed:
     on_ranks: bool = False  # it only defines things, and has done so on the ranks too
 
 
-class CannotTell(Exception):
+class UnknownOrigin(Exception):
     """The error when no cells can be found that make the value."""
 
 
@@ -75,11 +75,11 @@ class History:
                 self.positions[fact].append(n)
         self.pushing_facts = {n: self._facts(cell) for n, cell in self.pushing.items()}
 
-    def making(self, name: str, length: int) -> dict[int, Analysed]:
+    def making(self, name: str, length: int) -> dict[int, AnalysedCell]:
         """The cells that gave a variable its value after the first `length`, by their positions."""
         return _Search(self, length).making(name)
 
-    def _facts(self, cell: Analysed) -> set[Fact]:
+    def _facts(self, cell: AnalysedCell) -> set[Fact]:
         binds, changes = cell.binds | cell.unknown, set(cell.changes)
         for function, arguments in cell.calls:
             changes |= self._changed[function] | (
@@ -106,23 +106,23 @@ class History:
         }
 
 
-_Wanted = tuple[int, Analysed]  # a cell or its setup, with its position
+_Wanted = tuple[int, AnalysedCell]  # a cell or its setup, with its position
 
 
 class _Search:
     """A walk back through the first `length` cells of a history, for those that made a value."""
 
     def __init__(self, history: History, length: int) -> None:
-        self._history, self._length, self._found = history, length, dict[int, Analysed]()
+        self._history, self._length, self._found = history, length, dict[int, AnalysedCell]()
 
-    def making(self, name: str) -> dict[int, Analysed]:
-        self._take(self._needed(Analysed("", needs=frozenset([name])), self._length, given=()))
+    def making(self, name: str) -> dict[int, AnalysedCell]:
+        self._take(self._needed(AnalysedCell("", needs=frozenset([name])), self._length, given=()))
         for n in sorted(self._where(("sets",), max(self._found))):
             self._take(iter([(n, _setup_of(self._cell(n)))]))
         self._take(self._earlier_draws())
         return {n: cell for n, cell in sorted(self._found.items()) if not cell.on_ranks}
 
-    def _cell(self, n: int) -> Analysed:
+    def _cell(self, n: int) -> AnalysedCell:
         return self._history.pushing[n] if n == self._length - 1 else self._history.cells[n]
 
     def _where(self, fact: Fact, before: int, start: int = 0) -> Iterator[int]:
@@ -148,10 +148,12 @@ class _Search:
                 self._found[position] = cell
                 stack.append(self._needed(cell, position, given=vars(builtins)))
 
-    def _needed(self, cell: Analysed, position: int, given: Collection[str]) -> Iterator[_Wanted]:
+    def _needed(
+        self, cell: AnalysedCell, position: int, given: Collection[str]
+    ) -> Iterator[_Wanted]:
         for name in sorted(name for name in cell.needs if name not in given):
             if not (yield from self._giving(name, position)) and name not in cell.needs_later:
-                raise CannotTell(f"no cell that has run defines {name}")
+                raise UnknownOrigin(f"no cell that has run defines {name}")
         for name in sorted(cell.needs_later):  # if none has it, it is the ranks'
             yield from self._giving(name, self._length)
 
@@ -166,7 +168,7 @@ class _Search:
         changers = () if is_module else self._where(("may change", name), before, min(binders))
         for n in sorted(binders.union(changers)):
             if name in (cell := self._cell(n)).unknown:
-                raise CannotTell(f"{name} came from the ranks, or from a cell that raised")
+                raise UnknownOrigin(f"{name} came from the ranks, or from a cell that raised")
             if name in cell.imports and name in _setup_of(cell).binds:
                 yield n, _setup_of(cell)
             elif n in binders or self._changes(cell, name):
@@ -187,7 +189,7 @@ class _Search:
         called = (self._any("defines a maker", function) for function, _ in self._cell(n).calls)
         return n in self._where(("draws",), n + 1, n) or any(called)
 
-    def _changes(self, cell: Analysed, name: str) -> bool:
+    def _changes(self, cell: AnalysedCell, name: str) -> bool:
         return name in cell.changes or any(
             self._any("defines a changer", function, name)
             or (name in arguments and self._any("defines a changer", function, ""))
@@ -195,26 +197,26 @@ class _Search:
         )
 
 
-def _makers(cell: Analysed) -> list[str]:
+def _makers(cell: AnalysedCell) -> list[str]:
     """The functions and classes of a cell that may draw random numbers when they are called."""
     body = ast.parse(cell.code).body if _DRAWS.search(cell.code) else []
     return [node.name for node in body if isinstance(node, _DEFINITIONS)]
 
 
-def _draws(cell: Analysed) -> bool:
+def _draws(cell: AnalysedCell) -> bool:
     """Whether a cell's own statements seem to draw random numbers."""
     body = (node for node in ast.parse(cell.code).body if not isinstance(node, _DEFINITIONS))
     return any(_DRAWS.search(text) for text in map(ast.unparse, body) if text not in cell.setup)
 
 
-def _setup_of(cell: Analysed) -> Analysed:
+def _setup_of(cell: AnalysedCell) -> AnalysedCell:
     """Only a cell's imports and settings, unless they need the rest."""
     part = _analysed(LocalCell(cell.label, cell.setup))
     return cell if part.needs & cell.binds else replace(part, is_whole=False)
 
 
 @functools.lru_cache(1024)
-def _analysed(cell: LocalCell, pushes: bool = False) -> Analysed:
+def _analysed(cell: LocalCell, pushes: bool = False) -> AnalysedCell:
     """With `pushes`, it is the cell that pushed, and what follows its last push is left out."""
     source, unknown = cell.source, set[str]()
     for line in _PULLED.findall(source):
@@ -231,12 +233,12 @@ def _analysed(cell: LocalCell, pushes: bool = False) -> Analysed:
         (binds, _), tree = python.names(code), ast.parse(code)
         needs, later = python.needs(code), python.needs_later(code)
     except SyntaxError:
-        return Analysed(cell.label)
+        return AnalysedCell(cell.label)
     imported = (n for n in ast.walk(tree) if isinstance(n, ast.Import | ast.ImportFrom))
     imports = frozenset((a.asname or a.name).partition(".")[0] for n in imported for a in n.names)
     if cell.failed:
-        return Analysed(cell.label, unknown=frozenset(unknown | (binds - imports)))
-    return Analysed(
+        return AnalysedCell(cell.label, unknown=frozenset(unknown | (binds - imports)))
+    return AnalysedCell(
         label=cell.label,
         code=code,
         futures=tuple(whole.futures),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from ddp_notebook.export import local_cells, python
-from ddp_notebook.export.local_cells import Analysed, History
+from ddp_notebook.export.local_cells import AnalysedCell, History
 from ddp_notebook.records.journal import Step
 
 HELPER_NAME = "as_in_the_notebook"
@@ -39,8 +39,8 @@ HELPER = f'''class {HELPER_NAME}:
 
 
 @dataclass
-class Pushed:
-    """The code for one step's pushes, and what must be said about it."""
+class PushCode:
+    """The script's code for one step's pushes, with its warnings for the reader."""
 
     cells: str = ""  # for every rank to run
     assignments: list[str] = field(default_factory=list)
@@ -49,11 +49,11 @@ class Pushed:
 
 
 @dataclass
-class _Making:
-    """How one step's pushed values can be made."""
+class _Recipe:
+    """The cells and assignments that make one step's pushed values."""
 
     names: list[str] = field(default_factory=list)  # those that the cells make
-    cells: list[Analysed] = field(default_factory=list)
+    cells: list[AnalysedCell] = field(default_factory=list)
     assignments: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
 
@@ -63,36 +63,36 @@ class _Making:
 
     @classmethod
     def of(cls, step: Step, history: History) -> Self:
-        making, cells = cls(), dict[int, Analysed]()
+        recipe, cells = cls(), dict[int, AnalysedCell]()
         for name, literal in step.pushed.items():
             if literal:
-                making.assignments.append(f"{name} = {literal}")
+                recipe.assignments.append(f"{name} = {literal}")
                 advice = "It has the value that it had then."
             else:
                 try:
                     own = history.making(name, step.history_length)
                     cells = own | cells | {n: cell for n, cell in own.items() if cell.is_whole}
-                    making.names.append(name)
+                    recipe.names.append(name)
                     labels = ", ".join(dict.fromkeys(cell.label for cell in own.values()))
                     advice = f"Here every rank makes it, with {labels or 'its --local cell'}."
-                except local_cells.CannotTell as why:
-                    making.assignments.append(f"# {name} = ...")
+                except local_cells.UnknownOrigin as why:
+                    recipe.assignments.append(f"# {name} = ...")
                     advice = f"Define it here, since {why}."
-            making.flags.append(f"{name} was pushed from the notebook. {advice}")
-        making.cells = [cells[n] for n in sorted(cells)]
-        return making
+            recipe.flags.append(f"{name} was pushed from the notebook. {advice}")
+        recipe.cells = [cells[n] for n in sorted(cells)]
+        return recipe
 
 
-class Pushes:
-    """A record of the notebook's cells that the script has run so far, and need not run again."""
+class PushWriter:
+    """The writer of a script's code for pushes. It knows which cells the script has already run."""
 
     def __init__(self, given: set[str], steps: Sequence[Step]) -> None:
         """`steps` are all those that `of` will be asked about."""
         self._ranks_own, self._pushed = set(given), set[str]()
-        self._valid: set[Analysed] = set()
-        self._setting = defaultdict[str, set[Analysed]](set)  # those that bind or change each name
-        self._makings = dict(_makings(steps))
-        self._repeats = Counter(self._makings[id(step)].key for step in steps)
+        self._valid: set[AnalysedCell] = set()
+        self._setting = defaultdict[str, set[AnalysedCell]](set)  # by each name that they change
+        self._recipes = dict(_recipes(steps))
+        self._repeats = Counter(self._recipes[id(step)].key for step in steps)
         self._copies: dict[object, str] = {}  # the variable that keeps each repeated push's values
 
     def ranks_bind(self, names: set[str]) -> None:
@@ -100,25 +100,25 @@ class Pushes:
         self._ranks_own |= names
         self._forget(names)
 
-    def of(self, step: Step) -> Pushed:
-        making, names = self._makings[id(step)], set(step.pushed)
-        pushed = Pushed(assignments=making.assignments, flags=list(making.flags))
-        made = ", ".join(making.names)
+    def of(self, step: Step) -> PushCode:
+        recipe, names = self._recipes[id(step)], set(step.pushed)
+        pushed = PushCode(assignments=recipe.assignments, flags=list(recipe.flags))
+        made = ", ".join(recipe.names)
         # The ranks may have changed what they were pushed before, and a push replaces that.
-        if kept := self._copies.get(making.key):
+        if kept := self._copies.get(recipe.key):
             pushed.cells = f"{made} = deepcopy({kept})"
         else:
             self._forget(names & self._pushed)
-            self._bring(making.cells, names, pushed)
-            if made and self._repeats[making.key] > 1:
-                kept = self._copies[making.key] = f"pushed_{len(self._copies) + 1}"
+            self._bring(recipe.cells, names, pushed)
+            if made and self._repeats[recipe.key] > 1:
+                kept = self._copies[recipe.key] = f"pushed_{len(self._copies) + 1}"
                 copying = f"{kept} = deepcopy(({made}))  # since it is pushed again below"
                 pushed.cells = f"{pushed.cells}\nfrom copy import deepcopy\n{copying}".lstrip()
         self._ranks_own |= names
         self._pushed |= names
         return pushed
 
-    def _bring(self, cells: list[Analysed], names: set[str], pushed: Pushed) -> None:
+    def _bring(self, cells: list[AnalysedCell], names: set[str], pushed: PushCode) -> None:
         parts, kept = [], set[str]()
         for cell in cells:
             if cell not in self._valid:
@@ -144,11 +144,11 @@ class Pushes:
             self._valid.difference_update(self._setting.pop(name, ()))
 
 
-def _makings(steps: Sequence[Step]) -> Iterator[tuple[int, _Making]]:
+def _recipes(steps: Sequence[Step]) -> Iterator[tuple[int, _Recipe]]:
     """Each step's id, with how its values are made. Steps that share a history analyse it once."""
     sharing = defaultdict[int, list[Step]](list)
     for step in steps:
         sharing[id(step.history)].append(step)
     for own in sharing.values():
         history = History(own[0].history, {step.history_length for step in own})
-        yield from ((id(step), _Making.of(step, history)) for step in own)
+        yield from ((id(step), _Recipe.of(step, history)) for step in own)

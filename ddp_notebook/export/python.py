@@ -18,7 +18,7 @@ _TRANSPARENT = ("time", "capture")  # magics that only watch the code that they 
 
 @dataclass
 class Translation:
-    """A cell's code, and what must be said about it."""
+    """A cell as plain Python, with its warnings for the script's reader."""
 
     code: str
     futures: list[str] = field(default_factory=list)  # imports that must come first in a file

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from ddp_notebook.export import python
-from ddp_notebook.export.pushes import HELPER, HELPER_NAME, Pushes
+from ddp_notebook.export.pushes import HELPER, HELPER_NAME, PushWriter
 from ddp_notebook.export.redaction import Redactor
 from ddp_notebook.export.secret_values import REMOVED
 from ddp_notebook.records.journal import Entry, Step
@@ -26,7 +26,7 @@ torch.fx.passes.split_module.split_module = functools.partial(
 
 @dataclass
 class Script:
-    """The file's text, and what to tell the user."""
+    """An exported script's text, and the warnings that are marked in it."""
 
     text: str
     flags: list[str]
@@ -43,10 +43,10 @@ class _Section:
 
 
 @dataclass
-class _Past:
-    """What the script has done so far."""
+class _ScriptState:
+    """The state that a script has reached by the step that is being written."""
 
-    pushes: Pushes
+    pushes: PushWriter
     bound: set[str] = field(default_factory=set)
     epochs: dict[str, int | None] = field(default_factory=dict)  # each loader's next
 
@@ -65,7 +65,7 @@ def write(
     secret of the notebook's `environ` is written.
     """
     steps = [step for entry in entries for step in entry.steps if step.ending != "raised"]
-    past, redactor = _Past(Pushes(set(_GIVEN), steps)), Redactor(environ)
+    past, redactor = _ScriptState(PushWriter(set(_GIVEN), steps)), Redactor(environ)
     sections = [_section(entry, past) for entry in entries]
     for section in sections:
         section.code, secrets = redactor.code(section.code)
@@ -99,7 +99,7 @@ def write(
     )
 
 
-def _section(entry: Entry, past: _Past) -> _Section:
+def _section(entry: Entry, past: _ScriptState) -> _Section:
     section = _Section(entry.label, flags=list(entry.notes))
     if entry.runs > 1:
         section.flags.append(f"it ran {entry.runs} times, and here its last version runs once.")
@@ -115,7 +115,7 @@ def _section(entry: Entry, past: _Past) -> _Section:
     return section
 
 
-def _code(step: Step, section: _Section, past: _Past) -> str:
+def _code(step: Step, section: _Section, past: _ScriptState) -> str:
     if step.ending == "interrupted":
         section.flags.append("it was interrupted, and here it runs to its end.")
     if step.command:
@@ -151,7 +151,7 @@ def _binds(code: str) -> set[str]:
         return set()
 
 
-def _epochs(step: Step, binds: set[str], past: _Past) -> list[str]:
+def _epochs(step: Step, binds: set[str], past: _ScriptState) -> list[str]:
     """Lines that give a step's loaders the epochs they had, if the script has made other passes."""
     lines = []
     for name, (before, _) in step.epochs.items():

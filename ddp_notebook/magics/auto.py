@@ -31,7 +31,7 @@ def without_local_line(lines: list[str]) -> list[str]:
     return lines[1:] if "".join(lines[1:2]).startswith("%%") else [f"#{lines[0]}", *lines[1:]]
 
 
-class Auto(ast.NodeTransformer):
+class AutoMode(ast.NodeTransformer):
     """An AST transformer that replaces the code of a user's cell with a call to `%%ddp`.
 
     Executions that keep no history, such as a variable viewer's, stay in the notebook.

@@ -11,7 +11,7 @@ from ddp_notebook.cluster.config import settings as config
 from ddp_notebook.cluster.config.settings import chosen_ranks, without_own_names
 from ddp_notebook.cluster.rpc.keyboard import raised_interrupts
 from ddp_notebook.magics import flags
-from ddp_notebook.magics.auto import Auto
+from ddp_notebook.magics.auto import AutoMode
 from ddp_notebook.magics.flags import Flag, command
 from ddp_notebook.records.errors import NOT_RUNNING, ArgumentError
 from ddp_notebook.records.journal import Journal, Step, literals
@@ -42,7 +42,7 @@ _NOW = Flag("--now", "Do it between two optimizer steps of the cell in the backg
 class Commands:
     """The magics' implementations. Each method gets its flags as keywords."""
 
-    def __init__(self, shell: InteractiveShell, auto: Auto, journal: Journal) -> None:
+    def __init__(self, shell: InteractiveShell, auto: AutoMode, journal: Journal) -> None:
         self._shell, self._auto, self._keeper = shell, auto, magic_api.JournalKeeper(journal)
 
     @command("%ddp start", *_START)

@@ -12,14 +12,14 @@ from ddp_notebook._compat import ipython
 from ddp_notebook.cluster import magic_api
 from ddp_notebook.cluster.config.settings import numbers
 from ddp_notebook.magics import flags
-from ddp_notebook.magics.auto import Auto, is_plain
+from ddp_notebook.magics.auto import AutoMode, is_plain
 from ddp_notebook.records.errors import Refusal
 from ddp_notebook.records.jobs import Completions
 
 _MAGIC = re.compile(r"\s*(%%?)ddp\s")
 
 
-def register(shell: InteractiveShell, auto: Auto) -> None:
+def register(shell: InteractiveShell, auto: AutoMode) -> None:
     def complete(code: str, cursor: int) -> Completions | None:
         with contextlib.suppress(Refusal, UsageError):
             return _complete(shell, auto, code, cursor)
@@ -37,7 +37,9 @@ def register(shell: InteractiveShell, auto: Auto) -> None:
     ipython.add_inspector(shell, describe)
 
 
-def _complete(shell: InteractiveShell, auto: Auto, code: str, cursor: int) -> Completions | None:
+def _complete(
+    shell: InteractiveShell, auto: AutoMode, code: str, cursor: int
+) -> Completions | None:
     before = code[:cursor].rpartition("\n")[2]
     if magic := _MAGIC.match(before):
         return _on_magics_line(shell, before[magic.end() :], is_cell=magic[1] == "%%")
@@ -45,7 +47,7 @@ def _complete(shell: InteractiveShell, auto: Auto, code: str, cursor: int) -> Co
     return dn.current().complete(*place[:2], rank=place[2]) if place else None
 
 
-def _on_rank(auto: Auto, code: str, cursor: int) -> tuple[str, int, int] | None:
+def _on_rank(auto: AutoMode, code: str, cursor: int) -> tuple[str, int, int] | None:
     """For a cell that runs on the ranks: its code there, the cursor in that, and its first rank."""
     head, rank = next(filter(str.strip, code[:cursor].split("\n")[:-1]), ""), 0
     if head.split()[:1] != ["%%ddp"]:

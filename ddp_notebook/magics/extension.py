@@ -28,11 +28,11 @@ def load(shell: InteractiveShell) -> None:
 
 @magics_class
 class DDPMagics(Magics):
-    """Distributed PyTorch from a notebook."""
+    """The `%ddp`, `%%ddp` and `%%local` magics, and the shell hooks that feed the journal."""
 
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
-        self._shell, self._auto, self._journal = shell, auto.Auto(shell), Journal()
+        self._shell, self._auto, self._journal = shell, auto.AutoMode(shell), Journal()
         # What `%ddp?` and the like show.
         helps = {typed: each.format_help() for typed, each in flags.COMMANDS.items()}
         own = vars(DDPMagics)

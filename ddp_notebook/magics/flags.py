@@ -19,7 +19,7 @@ COMMANDS: dict[str, "Command"] = {}  # by what is typed, such as "%ddp start"
 
 
 class Flag:
-    """One argument, with a `usage` like "--rank R" or "NAME". `options` go to `add_argument`."""
+    """One argument of a magic, with a `usage` like "--rank R". `options` go to `add_argument`."""
 
     def __init__(self, usage: str, help: str, offer: Offer = None, **options: Any) -> None:
         name, _, value = usage.partition(" ")

@@ -11,8 +11,8 @@ class Refusal(Exception):
 
 
 class ArgumentError(Refusal, ValueError):
-    """A bad argument. Nothing was changed."""
+    """The error for a bad argument. Nothing was changed."""
 
 
 class ClusterError(Refusal, RuntimeError):
-    """The ranks could not start, or cannot do this now."""
+    """The error when the ranks cannot start, or cannot do something now."""

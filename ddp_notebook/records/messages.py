@@ -23,7 +23,7 @@ STDERR_END = "\x0f"
 
 @dataclass(frozen=True)
 class Load:
-    """Asks an agent to import torch, with these variables added, and to look at the hardware."""
+    """A message that asks an agent to import torch with these variables, and to find hardware."""
 
     env: dict[str, str] = field(repr=False)
     cwd: str | None
@@ -49,7 +49,7 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class Keep:
-    """Tells an agent to outlive the notebook, until its ranks have been idle for so long."""
+    """A message that tells an agent to outlive the notebook, until its ranks are idle so long."""
 
     seconds: float
 
@@ -65,7 +65,7 @@ class Numbered:
 
 @dataclass(frozen=True)
 class Received:
-    """The notebook has a nanny's messages up to `number`. Those up to `saved` are on its disk."""
+    """A receipt for a nanny's messages up to `number`. Those up to `saved` are on disk."""
 
     number: int
     saved: int
@@ -74,33 +74,33 @@ class Received:
 
 @dataclass(frozen=True)
 class StopNanny:
-    """Asks an agent to end one nanny."""
+    """A message that asks an agent to end one nanny."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class NannyExited:
-    """A nanny has ended."""
+    """A notice that a nanny has ended."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class Quit:
-    """Asks an agent to end, with all that it has started. A kept agent sends it back as it does."""
+    """A message that ends an agent and all that it has started. A kept agent sends it back."""
 
 
 @dataclass(frozen=True)
 class Hello:
-    """A process has connected. For a nanny, `pid` is that of the process it runs."""
+    """A notice that a process has connected. For a nanny, `pid` is that of the process it runs."""
 
     pid: int
 
 
 @dataclass(frozen=True)
 class Exited:
-    """A nanny's process has ended. A negative code is a signal."""
+    """A notice that a nanny's process has ended. A negative code is a signal."""
 
     code: int
 
@@ -117,7 +117,7 @@ class Reply(Generic[T]):
 
 @dataclass(frozen=True)
 class Text:
-    """Output, as written."""
+    """A piece of a rank's stdout or stderr, as it was written."""
 
     text: str
 
@@ -134,14 +134,14 @@ class Display:
 
 @dataclass(frozen=True)
 class Clear:
-    """`clear_output` was called."""
+    """A notice that a rank has called `clear_output`."""
 
     wait: bool
 
 
 @dataclass(frozen=True)
 class Paused:
-    """A rank has paused its job between two optimizer steps, as `pause_at` has asked."""
+    """A notice that a rank has paused between two optimizer steps, as `pause_at` has asked."""
 
     token: int
     step: int  # counted from the job's start
@@ -150,7 +150,7 @@ class Paused:
 
 @dataclass(frozen=True)
 class Prompt:
-    """A rank waits in `input()`."""
+    """A notice that a rank waits in `input()`."""
 
     id: int
     text: str

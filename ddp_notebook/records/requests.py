@@ -49,7 +49,7 @@ JobRequest = Request[Literal["cell", "job", "utility"], T]
 
 @dataclass(frozen=True)
 class Method(Generic[Where, P, T]):
-    """What `@request` turns a declaration into."""
+    """A declared request, as `@request` makes it. Calling it gives a `Request`."""
 
     name: str
     where: Where

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Scalars:
-    """One rank's latest values: for each name, the steps and the values."""
+    """A batch of one rank's logged values: for each name, the steps and the values."""
 
     series: dict[str, tuple[list[int], list[float]]]
     run: str | None = None
@@ -13,7 +13,7 @@ class Scalars:
 
 @dataclass(frozen=True)
 class Series:
-    """One name over all ranks. In a long run each point is a mean, placed at its last step."""
+    """One metric over all ranks. In a long run each point is a mean, placed at its last step."""
 
     name: str
     steps: list[int]

@@ -57,7 +57,7 @@ class Wait:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One rank at one moment."""
+    """A record of one rank's communication and activity at one moment."""
 
     issued: dict[Comm, int] = field(default_factory=dict)
     sent: dict[Route, int] = field(default_factory=dict)
@@ -82,7 +82,7 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Subgroup:
-    """What it takes to make a group again."""
+    """The arguments with which a process group can be made again."""
 
     name: str
     ranks: tuple[int, ...]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Holdings:
-    """What the receiver has already."""
+    """A list of what the receiver of a transfer has already."""
 
     classes: frozenset[str]  # fingerprints
     variables: frozenset[str] | None = None  # None if functions must bring all their globals

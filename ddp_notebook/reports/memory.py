@@ -24,7 +24,7 @@ _UNLISTED = ("spare_variables", "copied_gradients", "device_id")
 
 
 class MemoryReport(ChartReport):
-    """What holds each rank's memory: on its GPU, or in RAM if it has none."""
+    """A report of what holds each rank's memory: on its GPU, or in RAM if it has none."""
 
     def __init__(self, ranks: Mapping[int, MemoryUse], silent: Sequence[int] = ()) -> None:
         self._ranks, self._silent = dict(sorted(ranks.items())), silent

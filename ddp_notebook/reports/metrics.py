@@ -16,7 +16,7 @@ _EMPTY = "Nothing has been logged. Call ddp_notebook.log(loss=...) in a %%ddp ce
 
 
 class Metrics(ChartReport):
-    """What `log` was given: in named runs, and otherwise in the last cell that called it."""
+    """The values given to `log`: in named runs, and otherwise in the last cell that called it."""
 
     def __init__(self, series: Sequence[Series], run: str | None = None) -> None:
         self._series = [each for each in series if run in (None, each.run)]

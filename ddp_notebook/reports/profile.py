@@ -29,7 +29,7 @@ _COLUMNS = {
 
 
 class Profile(ChartReport):
-    """Where a cell's training steps spent their time. Every figure is a mean over the steps."""
+    """A report of where a cell's training steps spent their time. Each figure is their mean."""
 
     def __init__(self, overlap: Overlap) -> None:
         self._overlap = overlap

@@ -7,7 +7,7 @@ from ddp_notebook.views.verdict.text import verdict_text
 
 
 class RankError(Exception):
-    """A cell failed on the ranks. Its text says where, why, and what was repaired.
+    """The error when a cell fails on the ranks. Its text says where, why, and what was repaired.
 
     Attributes:
         kind: "raised", "deadlock", "died", "timeout" or "nonfinite".

@@ -15,7 +15,7 @@ from ddp_notebook.views.words import alike, ranks_text, table
 
 @dataclass(repr=False, eq=False)
 class Diagnosis(Report):
-    """The setup, and whether it works. Plain text, so that it can be pasted into a bug report."""
+    """The report of `%ddp doctor`. It is plain text, so that it can be pasted into a bug report."""
 
     _notebook: Mapping[str, str]  # the versions there, by package
     _status: Status | None

@@ -18,7 +18,7 @@ _STANDARD_ERRORS = 2.5
 
 
 class Tuning(ChartReport):
-    """How long a step takes, by the way the model is wrapped. `best` is `wrap`'s keywords."""
+    """The result of `tune`: a step's time for each way to wrap. `best` is `wrap`'s keywords."""
 
     def __init__(
         self, timings: Sequence[Timing], line: WrapLine | None = None, not_kept: Sequence[str] = ()

@@ -25,7 +25,7 @@ from ddp_notebook.serialization.definitions import from_cell
 
 
 class SerializationError(Exception):
-    """The variable `name` could not be pickled or loaded."""
+    """The error when the variable `name` cannot be pickled or loaded."""
 
     def __init__(self, name: str, cause: Exception) -> None:
         super().__init__(f"{type(cause).__name__}: {cause}")
@@ -38,7 +38,7 @@ def reference(*key: Any) -> NoReturn:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """A pickler into its own `file`. With `inline`, tensors are pickled in torch's own way."""
+    """The pickler of pushed and pulled values. With `inline`, tensors are pickled as by torch."""
 
     def __init__(self, *, inline: bool = False, **options: Any) -> None:
         self.file = io.BytesIO()

@@ -15,7 +15,7 @@ Download = Callable[[Any], Any]  # copies a storage from a device to the CPU
 
 
 class ScatteredBytes:
-    """The pieces, each a memoryview or a tensor's storage. Only CPU memory can be written."""
+    """Memoryviews and storages, taken as one run of bytes. Only CPU memory can be written."""
 
     def __init__(self, pieces: Sequence[Any]) -> None:
         self._pieces = pieces

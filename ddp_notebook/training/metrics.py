@@ -35,7 +35,7 @@ class _Entry(NamedTuple):
 
 
 class Recorder:
-    """A buffer that hands values to `sink` in batches. With no sink, rank 0 prints them."""
+    """A buffer of logged values, which go to `sink` in batches. With none, rank 0 prints them."""
 
     def __init__(self) -> None:
         self.sink: Callable[[Scalars], None] | None = None

@@ -28,7 +28,7 @@ _SILENT_SECONDS = 0.3  # a shorter wait for a turn shows nothing
 
 
 class Cells:
-    """A session's last cell, and the thread that drives it if it is in the background."""
+    """The driver of a session's cells. It keeps the last one, and a thread for the background."""
 
     def __init__(self, workers: WorkerGroup, runner: Runner) -> None:
         self._workers, self._rpc, self._runner = workers, workers.rpc, runner

@@ -13,7 +13,11 @@ from ddp_notebook.views.frontend import any_shell
 
 
 class ChangeTracker:
-    """A record of what each rank was last sent. Only changes are sent, so its own `chdir` lasts."""
+    """A tracker of what has changed in the notebook since each rank's last job.
+
+    That covers the folder, `sys.path`, the environment, modules and the loaders' epochs. Only
+    changes are sent, so a rank's own `chdir` lasts.
+    """
 
     def __init__(self, settings: Settings, next_steps: Callable[[], NextSteps]) -> None:
         self._remote, self._next_steps = bool(settings.launcher), next_steps
@@ -92,8 +96,8 @@ class ChangeTracker:
         self._epochs = {rank: {key: agreed[key] for key in epochs} for rank, epochs in held.items()}
 
 
-class NoFollower(ChangeTracker):
-    """The follower for a pause. Nothing may change under the paused job, so it sends nothing."""
+class PauseTracker(ChangeTracker):
+    """The tracker for a pause. Nothing may change under the paused job, so it sends nothing."""
 
     def look(self, code: str = "") -> list[str]:
         return []

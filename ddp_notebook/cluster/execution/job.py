@@ -63,7 +63,7 @@ class Actions(Protocol):
 
 
 class Job:
-    """One job's state. It updates `idle`, each rank's snapshot from the end of its last job."""
+    """The state machine of one job. It updates `idle`, each rank's snapshot after its last job."""
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ _TURN_SECONDS = 1.5
 
 
 class Prompter:
-    """The handler of one job's prompts."""
+    """The relay between one job's `input()` calls on the ranks and the notebook's input box."""
 
     def __init__(self, workers: WorkerGroup, transcript: Transcript) -> None:
         self._workers, self._transcript = workers, transcript

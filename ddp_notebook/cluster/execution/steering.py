@@ -29,7 +29,7 @@ class Pause(NamedTuple):
 
 
 class _Ending(Exception):
-    """The job is ending, and will not pause."""
+    """The signal that a job is ending, and will not pause."""
 
 
 @contextlib.contextmanager

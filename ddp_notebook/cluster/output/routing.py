@@ -26,7 +26,7 @@ class _Driven(threading.local):
 
 
 class Transcripts:
-    """The running cells' output and chart, and earlier cells' displays that may yet be updated.
+    """The router of the ranks' output to the running cells, and to earlier cells' displays.
 
     A cell that runs in a pause of another gets the output. The chart stays the other's.
     """

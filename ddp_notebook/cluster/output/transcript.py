@@ -20,7 +20,7 @@ _SMALL_DISPLAY_BYTES = 10_000
 
 
 class Transcript:
-    """What the ranks have shown in one cell. Any number of views may draw it."""
+    """A record of the ranks' output in one cell. Any number of views may draw it."""
 
     def __init__(self, ranks: Iterable[int]) -> None:
         self.parts = [{rank: Screen() for rank in ranks}]  # each input box begins a new one

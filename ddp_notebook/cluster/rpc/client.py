@@ -30,15 +30,15 @@ _DEATH_NOTICE_SECONDS = 1.0
 
 
 class RanksGone(ClusterError):
-    """Ranks died before they could answer."""
+    """The error when ranks die before they answer."""
 
 
 class NoAnswer(ClusterError):
-    """Ranks did not answer in time."""
+    """The error when ranks do not answer in time."""
 
 
 class Closed(ClusterError):
-    """The connections were closed under a thread that waited on them."""
+    """The error in a thread that waits on the connections as they are closed."""
 
 
 class _ThreadState(threading.local):

@@ -26,7 +26,7 @@ Receive = Callable[[str, Any], None]  # takes the sender's identity and the mess
 
 
 class Transport:
-    """The sockets' thread. It sends by side channel or controller, and receives by side channel."""
+    """The thread that owns the sockets. It sends by side channel or controller, and receives."""
 
     _engines: DirectQueue
 

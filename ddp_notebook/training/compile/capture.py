@@ -58,7 +58,7 @@ class GraphCall:
 
 @dataclass(eq=False)
 class Findings:
-    """What only a compile shows. Wrappers that run the same compiled code share it."""
+    """The facts that only a compile shows. Wrappers that run the same compiled code share them."""
 
     breaks: dict[str, Break] = field(default_factory=dict)  # by source line
     last_unsupported: Break | None = None

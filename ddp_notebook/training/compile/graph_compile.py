@@ -24,7 +24,7 @@ class Description:
 
 
 class GraphCompile:
-    """One graph on its way through the backend. Make it before the backend rewrites the graph.
+    """The compile of one graph, and its record. Make it before the backend rewrites the graph.
 
     Args:
         gm: Dynamo's graph.

@@ -34,7 +34,7 @@ class Span:
 
 
 class Planner:
-    """Plans one graph's cuts, at any caps.
+    """The chooser of one graph's cuts, for any bucket caps.
 
     Args:
         nodes: The graph's operations.

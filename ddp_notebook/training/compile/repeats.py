@@ -8,7 +8,7 @@ from ddp_notebook.records.graphs import Node
 
 
 class Repeat(NamedTuple):
-    """From position `start`, a block of `length` operations comes `times` times in a row."""
+    """A block of `length` operations that comes `times` times in a row, from position `start`."""
 
     start: int
     length: int

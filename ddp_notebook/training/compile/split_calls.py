@@ -56,7 +56,7 @@ class _Restrided(torch.autograd.Function):
 
 
 class _Joined(torch.autograd.Function):
-    """Hands on a graph's outputs, so that a backward from any one runs that of every split.
+    """An identity on a graph's outputs, so that a backward from any runs that of every split.
 
     Uncut, the graph would have one backward. DDP waits for each parameter's, even if it gives None.
     """

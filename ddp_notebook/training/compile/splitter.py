@@ -78,7 +78,7 @@ def fix_steady_floats(first_values: dict[str, float]) -> None:
 
 
 class _Compiler:
-    """Compiles plans for one graph, and keeps each split's code from one plan to the next."""
+    """The compiler of one graph's plans. It keeps each split's code from one plan to the next."""
 
     def __init__(self, flow: Dataflow, example_inputs: list[Any], backend: Backend) -> None:
         self._flow, self._backend = flow, backend

@@ -21,7 +21,7 @@ Listener = Callable[[list[torch.Tensor]], bool]
 
 
 class UnusedOutputs:
-    """Which inputs each output of a graph may depend on. Make it before the graph is compiled."""
+    """A map from a graph's outputs to the inputs they may depend on. Make it before compiling."""
 
     def __init__(self, graph: fx.Graph) -> None:
         inputs = list(graph.find_nodes(op="placeholder"))

@@ -14,8 +14,8 @@ from ddp_notebook.training.data.passes import MOST_SAMPLES, Pass, sortable
 from ddp_notebook.views.words import count
 
 
-class _Unfit(Exception):
-    """The results are not what `gather` takes."""
+class _BadResults(Exception):
+    """The error when one rank's results are not what `gather` takes."""
 
 
 def gather(results: Any, record: Pass | None, batch_size: int | None) -> Any:
@@ -25,7 +25,7 @@ def gather(results: Any, record: Pass | None, batch_size: int | None) -> Any:
         on_device = any(torch.is_tensor(t) and not t.is_cpu for t in torch_nn.tree_leaves(results))
         parts = [_checked(results[n], keys, n) for n, keys in enumerate(batches)]
         own: Any = [[sortable(k) for k in _listed(b)] for b in batches], _joined(parts), on_device
-    except _Unfit as error:
+    except _BadResults as error:
         own = f"gather: on rank {dist.get_rank()}, {error}"
     theirs: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(theirs, own)
@@ -42,26 +42,26 @@ def gather(results: Any, record: Pass | None, batch_size: int | None) -> Any:
     device = process.local_device() if any(each[2] for each in theirs) else torch.device("cpu")
     try:
         whole = _joined([part for keys, part, _ in theirs if keys])
-    except _Unfit as error:
+    except _BadResults as error:
         raise ValueError(f"gather: between the ranks, {error}") from None
     return _map(lambda rows: _taken(rows, order, device), [whole])
 
 
 def _keys_by_batch(results: Any, record: Pass | None, batch_size: int | None) -> list[Any]:
     if not isinstance(results, list | tuple):
-        raise _Unfit(
+        raise _BadResults(
             f"the results are a {type(results).__name__}. Give a list with one result for each "
             "batch, as in loader.gather([f(batch) for batch in loader])."
         )
     if record is None:
-        raise _Unfit("there has been no pass over this loader. Loop over it first.")
+        raise _BadResults("there has been no pass over this loader. Loop over it first.")
     if len(results) != record.batches:
-        raise _Unfit(
+        raise _BadResults(
             f"the last pass gave {record.batches} batches, and there are "
             f"{count(len(results), 'result')}. Keep one result for each batch of one pass."
         )
     if record.too_long:
-        raise _Unfit(f"the pass had over {MOST_SAMPLES:,} samples. Gather a shorter stream.")
+        raise _BadResults(f"the pass had over {MOST_SAMPLES:,} samples. Gather a shorter stream.")
     draws = record.draws()
     if batch_size is None:
         return list(itertools.islice(draws, len(results)))
@@ -82,12 +82,12 @@ def _checked(result: Any, keys: Any, number: int) -> Any:
         if rows is None:
             return None
         if not isinstance(rows, list | tuple) and getattr(rows, "ndim", 0) == 0:
-            raise _Unfit(
+            raise _BadResults(
                 f"batch {number}'s result has one value, {rows!r:.40}, for "
                 f"{count(len(keys), 'sample')}. Give one for each, as reduction='none' does."
             )
         if len(rows) != len(keys):
-            raise _Unfit(
+            raise _BadResults(
                 f"batch {number} has {count(len(keys), 'sample')}, and a {type(rows).__name__} in "
                 f"its result has length {len(rows)}. Give one row or item for each sample, and "
                 "put several results in a tuple or a dict."
@@ -115,7 +115,7 @@ def _map(function: Callable[[Sequence[Any]], Any], results: Sequence[Any]) -> An
     """One result of the same form, with what `function` makes of the corresponding parts."""
     first, names = results[0], _names(results[0])
     if any(_names(each) != names for each in results):
-        raise _Unfit("the results differ in their keys or their form. Make them all alike.")
+        raise _BadResults("the results differ in their keys or their form. Make them all alike.")
     if names is None:
         return function(results)
     if isinstance(first, Mapping):
@@ -132,7 +132,9 @@ def _concatenated(parts: Sequence[Any]) -> Any:
     """One tensor or array if the parts' rows have one shape, and otherwise a list of the rows."""
     if any(part is None for part in parts):
         if any(part is not None for part in parts):
-            raise _Unfit("a part of the results is None in some batches only. Make them all alike.")
+            raise _BadResults(
+                "a part of the results is None in some batches only. Make them all alike."
+            )
         return None
     if len({(type(p), getattr(p, "shape", ())[1:]) for p in parts}) == 1:
         if torch.is_tensor(parts[0]):

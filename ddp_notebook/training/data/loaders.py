@@ -20,7 +20,7 @@ from ddp_notebook.training.data.samplers import SamplerShare
 
 
 class ShardSampler(EpochCounter, Sampler[int]):
-    """The indices that DistributedSampler gives, with padding optional.
+    """A sampler of this rank's indices, as DistributedSampler gives them, with padding optional.
 
     It looks its rank up when used, so a copy sent to another rank takes that rank's share.
     """
@@ -91,7 +91,7 @@ class ShardedLoader(DataLoader[Any]):
 
     def _begin(self, record: Pass, epoch: int) -> Callable[[], Iterator[Any]]:
         """Make this the last pass. Returns the function that starts DataLoader's iterator."""
-        start = resuming.Start(self, record, epoch, self._loaded, self._last_pass)
+        start = resuming.PassStarter(self, record, epoch, self._loaded, self._last_pass)
         self._last_pass, self._loaded = record, start.for_next_pass
         record.epoch, record.make_last = epoch, functools.partial(_make_last, weakref.ref(self))
         return start

@@ -22,7 +22,7 @@ from ddp_notebook.training.data.passes import FromWorker, Pass
 
 
 class Shape(TypedDict):
-    """What decides which samples a batch has, and which worker reads it."""
+    """The settings that decide which samples a batch has, and which worker reads it."""
 
     world_size: int
     batch_size: int | None
@@ -113,7 +113,7 @@ def _has_ended(between: Position, epoch: int) -> bool:
     return between["base_seed"] is not None and between["epoch"] == epoch < between["next_epoch"]
 
 
-class Start:
+class PassStarter:
     """The function that starts DataLoader's iterator for a pass, whose `record` it prepares."""
 
     def __init__(
@@ -156,14 +156,14 @@ class Start:
         with contextlib.ExitStack() as stack:
             stack.enter_context(attributes_kept(loader, "collate_fn", "worker_init_fn"))
             if loader.num_workers and self._indexed:
-                loader.collate_fn = _WithStates(loader.collate_fn)
+                loader.collate_fn = _StateCollator(loader.collate_fn)
             if resumed and record.base_seed is not None:
                 # The first run drew this pass's seed before the checkpoint.
                 stack.enter_context(generators.preserved())
                 if loader.generator is not None:
                     stack.callback(loader.generator.set_state, loader.generator.get_state())
                 states = dict(record.worker_states)
-                loader.worker_init_fn = _AsBefore(
+                loader.worker_init_fn = _WorkerRestorer(
                     loader.worker_init_fn, record.base_seed, states, self._first_worker
                 )
                 data_workers.forget_workers(loader)
@@ -182,8 +182,8 @@ def read_past(batches: Iterator[Any], count: int) -> Iterator[Any]:
 
 
 @dataclass(frozen=True)
-class _WithStates:
-    """A `collate_fn` for workers."""
+class _StateCollator:
+    """A `collate_fn` that sends its worker's random state along with each batch."""
 
     collate: Callable[[Any], Any]
 
@@ -194,8 +194,8 @@ class _WithStates:
 
 
 @dataclass(frozen=True)
-class _AsBefore:
-    """A `worker_init_fn`. DataLoader begins with worker 0, which so takes the place of `first`."""
+class _WorkerRestorer:
+    """A `worker_init_fn` that restores saved workers. Worker 0 takes the place of `first`."""
 
     user_init: Callable[[int], None] | None
     base_seed: int

@@ -18,7 +18,7 @@ _CHUNK = 1024
 
 
 class SamplerShare(EpochCounter, Sampler[Any]):
-    """Every rank runs `source` with the same random numbers, and takes its turns of the draws."""
+    """A sampler of this rank's turns of `source`, which all ranks draw with one seed."""
 
     def __init__(
         self,

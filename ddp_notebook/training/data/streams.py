@@ -21,7 +21,7 @@ Batch = tuple[Any, Any]  # what the user gets, and its samples' keys
 
 
 class StreamShare(IterableDataset[Any]):
-    """This worker's samples of `source`, each with its position, which is None for padding.
+    """A stream of this worker's samples of `source`, each with its position, or None if padding.
 
     Every worker of every rank reads the whole stream with the same random numbers, and keeps its
     own batches. A Hugging Face stream whose order does not matter is split by that library.

@@ -38,7 +38,7 @@ def forward(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @dataclass(eq=False)
-class _Shared:
+class _CacheEntry:
     function: Callable[..., Any]
     options: Mapping[str, Any]  # kept alive, since the key has their ids
     findings: capture.Findings = field(default_factory=capture.Findings)
@@ -50,7 +50,7 @@ class _Shared:
         return has_room and self.misses < _MOST_MISSES and not self.findings.opaque
 
 
-_cache: OrderedDict[Hashable, _Shared] = OrderedDict()
+_cache: OrderedDict[Hashable, _CacheEntry] = OrderedDict()
 clear = _cache.clear
 
 
@@ -84,14 +84,14 @@ class CompiledForward:
             shared.misses += dynamo.compile_count() > before
 
 
-def _new(ddp: Any, options: Mapping[str, Any]) -> _Shared:
+def _new(ddp: Any, options: Mapping[str, Any]) -> _CacheEntry:
     name = f"wrapped_forward_{next(_serial)}"
     code = forward.__code__.replace(co_name=name, co_qualname=name)
     own = _apart_from_others(options, torch_ddp.bucket_caps(ddp))
     function = torch.compile(types.FunctionType(code, globals()), **own)
     _free_unused_code()
     _in_use.append((code, weakref.ref(function)))
-    return _Shared(function, options)
+    return _CacheEntry(function, options)
 
 
 def _free_unused_code() -> None:

@@ -17,7 +17,7 @@ POWER_SGD_TENSORS = ("error_dict", "p_memory_dict", "q_memory_dict")
 
 @dataclass(frozen=True)
 class WrapperSettings:
-    """How a model is wrapped. For one that is not, `wrap`'s defaults."""
+    """The settings with which a model is wrapped. For one that is not, `wrap`'s defaults."""
 
     ddp: DistributedDataParallel | None
     compile_options: dict[str, Any]

@@ -16,7 +16,7 @@ _FRAME_SECONDS = (0.5, 5.0)  # at first, and in a long run
 
 
 class LiveChart:
-    """One display that is redrawn as SVG while values come, and ends as a PNG for saving."""
+    """The chart of logged values under a cell. It is SVG while values come, and ends as a PNG."""
 
     def __init__(self, read: Callable[[int], Sequence[Series]], area: OutputArea) -> None:
         """`read` is told how many named runs to give at most."""

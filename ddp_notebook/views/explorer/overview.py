@@ -19,7 +19,7 @@ Span = tuple[float, float]  # a left edge and a width
 
 @dataclass(frozen=True)
 class Box:
-    """A split, a bucket, or the parameters that are in no graph."""
+    """A box of the overview: a split, a bucket, or the parameters that are in no graph."""
 
     kind: str  # split, bucket or outside
     number: int
@@ -52,7 +52,7 @@ class Ruler:
 
 @dataclass
 class Overview:
-    """The laid-out overview, in pixels."""
+    """The layout, in pixels, of the diagram that joins a model's splits to its buckets."""
 
     width: float = WIDTH
     boxes: list[Box] = field(default_factory=list)

@@ -18,7 +18,7 @@ _MODULE_SYNTAX = re.compile(r'^import [^;]* from "[./\w]+\.js";\n|^export ', re.
 
 @dataclass(frozen=True)
 class View:
-    """A view's files, in the folder `views/<name>`.
+    """An interactive HTML view, whose scripts and styles are in the folder `views/<name>`.
 
     The scripts are in the order they depend on each other. The last one has a function `render`,
     which makes an element from the data.

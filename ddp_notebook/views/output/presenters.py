@@ -30,7 +30,7 @@ def presenter_for(screens: Mapping[int, Screen], area: OutputArea | None = None)
 
 
 class Presenter(ABC):
-    """Draws screens, and a passing status below them, at a bounded frame rate."""
+    """A drawer of the ranks' output and of a passing status, at a bounded frame rate."""
 
     def __init__(self, screens: Mapping[int, Screen]) -> None:
         self.screens = screens
@@ -67,7 +67,7 @@ class Presenter(ABC):
 
 
 class NotebookPresenter(Presenter):
-    """Keeps a display for each block, and updates those that change.
+    """The presenter for a notebook. It keeps a display for each block, and updates it.
 
     Text goes out as ``text/plain``, so no front end reads it as HTML.
     """
@@ -118,7 +118,7 @@ class NotebookPresenter(Presenter):
 
 
 class TerminalPresenter(Presenter):
-    """Prints lines once they are settled. On a tty, redraws the rest below them."""
+    """The presenter for a terminal. It prints settled lines, and on a tty redraws the rest."""
 
     def __init__(self, screens: Mapping[int, Screen]) -> None:
         super().__init__(screens)

@@ -44,7 +44,7 @@ class Line:
 
 @dataclass(slots=True, eq=False)
 class Rich:
-    """A display. Those with the same content have the same key."""
+    """A rich output, such as an image. Those with the same content have the same key."""
 
     data: dict[str, Any] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -85,7 +85,7 @@ def _extend(line: Line, text: str) -> None:
 
 @dataclass
 class _Cursor:
-    """Where a stream writes next. Each has its own, so a print never lands inside a bar."""
+    """A stream's place on a screen. Each has its own, so a print never lands inside a bar."""
 
     rows: deque[Line | None] = field(default_factory=lambda: deque([None], maxlen=64))
     up: int = 0
