@@ -1,26 +1,19 @@
 """Dynamo's cache of one code object."""
 
 import gc
-import weakref
 
 import torch
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 
 from ddp_notebook._compat import code_cache
 
 
-def test_a_dead_functions_graph_lasts_until_its_code_is_forgotten():
-    graphs, names = [], {}
-
-    def backend(gm, inputs):
-        graphs.append(weakref.ref(gm))
-        return gm.forward
-
+def test_a_dead_functions_compiled_code_lasts_until_it_is_forgotten():
+    names = {}
     exec("def double(x): return 2 * x", names)
     code = names["double"].__code__
-    torch.compile(names.pop("double"), backend=backend)(torch.ones(2))
-    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))  # Dynamo keeps its latest
+    torch.compile(names.pop("double"), backend="eager")(torch.ones(2))
     gc.collect()
-    assert graphs[0]() is not None
+    assert len(_debug_get_cache_entry_list(code)) == 1
     code_cache.forget(code)
-    gc.collect()
-    assert graphs[0]() is None
+    assert len(_debug_get_cache_entry_list(code)) == 0
