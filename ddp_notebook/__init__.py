@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from ddp_notebook.training.checks.tune import tune
     from ddp_notebook.training.data.loaders import loader
     from ddp_notebook.training.metrics import log
+    from ddp_notebook.training.state.tracking import track
     from ddp_notebook.training.wrapping import unwrap, wrap
 
 __all__ = ["Cluster", "RankError", "attach", "current", "start"]  # for the notebook
-__all__ += ["check", "load", "loader", "log", "save", "tune", "unwrap", "wrap"]  # for training code
+__all__ += ["check", "load", "loader", "log", "save", "track", "tune", "unwrap", "wrap"]
 
 # Loaded on first use, so that the notebook does not import torch, nor a script IPython.
 _HOMES = dict.fromkeys(["Cluster", "attach", "current", "start"], "cluster.api")
@@ -25,6 +26,7 @@ _HOMES |= dict.fromkeys(["unwrap", "wrap"], "training.wrapping")
 _HOMES |= {"RankError": "reports.rank_error", "loader": "training.data.loaders"}
 _HOMES |= {
     "log": "training.metrics",
+    "track": "training.state.tracking",
     "check": "training.checks.check",
     "tune": "training.checks.tune",
 }

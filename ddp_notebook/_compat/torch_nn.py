@@ -36,6 +36,8 @@ def uncompiled_function(function: Any) -> Any:
 
 def plain_name(name: str) -> str:
     """A parameter's name without the levels that `torch.compile` adds."""
+    if "_orig_mod" not in name:
+        return name
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
@@ -96,6 +98,15 @@ def loads_as_usual(module: torch.nn.Module) -> bool:
     """Whether `load_state_dict` only copies into a module's buffers. Some resize them."""
     usual = (kind._load_from_state_dict for kind in (torch.nn.Module, NORM_LAYERS))
     return type(module)._load_from_state_dict in usual
+
+
+def has_own_loading(module: torch.nn.Module) -> bool:
+    """Whether loading a module's own state runs code that is not torch's."""
+    kind, hooks = type(module), ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+    methods = (kind.load_state_dict, kind.set_extra_state, kind._load_from_state_dict)
+    hooked = [getattr(h, "hook", h) for name in hooks for h in vars(module).get(name, {}).values()]
+    homes = (getattr(each, "__module__", None) or "" for each in (*methods, *hooked))
+    return not all(home.startswith("torch.") for home in homes)
 
 
 def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:

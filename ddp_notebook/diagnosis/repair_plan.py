@@ -11,6 +11,10 @@ from ddp_notebook.views.words import listed, ranks_text
 
 Ranks = Collection[int]
 COPIES = ("model", "module", "tensors")  # the kinds that may be a copy of a model's weights
+TRACK_ADVICE = (
+    "To have such state repaired with the model, declare it with ddp_notebook.track. Add "
+    "per_rank=True for what differs on purpose."
+)
 
 
 @dataclass
@@ -29,7 +33,8 @@ def belonging_to(model: Counterparts, groups: Iterable[Counterparts]) -> list[Co
         for group in groups
         if any(rank in model and model[rank].key in part.serves for rank, part in group.items())
         # A module with an optimizer of its own is another model, and no copy.
-        and not any(part.kind in COPIES and part.steps for part in group.values())
+        and not any(p.kind in COPIES and p.steps and not p.tracked for p in group.values())
+        and not any(part.per_rank for part in group.values())
     ]
 
 
@@ -37,7 +42,7 @@ def repair(group: Counterparts, ranks: Ranks, source: int, lagging: Ranks, early
     """Plan the repair of one object after a fault. `lagging` ranks get the source's weights too.
 
     The `early` ones left the cell before the source did. Where the fault cannot be shown to be the
-    cause of a difference, the object is named and left alone.
+    cause of a difference, an untracked object is named and left alone.
     """
     done, absent = Repair(), []
     theirs = group.get(source)
@@ -77,10 +82,11 @@ def repair(group: Counterparts, ranks: Ranks, source: int, lagging: Ranks, early
 
 def not_repaired(parts: Sequence[ObjectSummary], ranks: Ranks, source: int) -> str:
     """The note that these objects differ after a fault, with the line that makes them equal."""
+    advice = f"\n{TRACK_ADVICE}" if any(part.guessed for part in parts) else ""
     return (
         f"Not repaired: {listed(part.name for part in parts)} on {ranks_text(ranks)} may be a step "
         f"behind rank {source}. Leave out what differs on purpose, and run:\n"
-        f"    {sync_line(parts, source)}"
+        f"    {sync_line(parts, source)}{advice}"
     )
 
 
@@ -118,7 +124,8 @@ def uneven_counters(
         return None
     return (
         f"Left one behind on {ranks_text(ranks)}: {listed(behind)}. For those that count steps, "
-        f"run:\n    %ddp sync {' '.join(behind)} --from {source}"
+        f"run:\n    %ddp sync {' '.join(behind)} --from {source}\n"
+        "A count in a tracked dict is repaired with the model: ddp_notebook.track({'step': 0})"
     )
 
 
@@ -153,7 +160,7 @@ def uneven_shards(group: Counterparts) -> str | None:
 
 def sync_line(parts: Collection[ObjectSummary], source: int) -> str:
     """The command that makes these objects what they are on `source`."""
-    needs_names = any(part.kind in ("module", "tensors", "counter") for part in parts)
+    needs_names = any(part.guessed for part in parts)
     paths = [part.path for part in parts if part.path] if needs_names else []
     return " ".join(["%ddp sync", *map(_argument, paths), f"--from {source}"])
 
@@ -176,6 +183,8 @@ def _argument(path: str) -> str:
 
 def _unexpected_differences(theirs: ObjectSummary, own: ObjectSummary) -> list[Any]:
     unequal = differing(theirs.sums, own.sums)
+    if theirs.tracked:
+        return unequal
     if theirs.kind in ("hook", "counter"):
         return [name for name in shared_fields(theirs, own) if name in unequal]
     if theirs.kind in COPIES and not (_changed(theirs) or _changed(own)):
@@ -186,6 +195,8 @@ def _unexpected_differences(theirs: ObjectSummary, own: ObjectSummary) -> list[A
 def _repairable(
     theirs: ObjectSummary, own: ObjectSummary, unequal: list[Any], *, lagging: bool, early: bool
 ) -> list[Any]:
+    if theirs.tracked:
+        return unequal
     if theirs.kind in ("hook", "scaler") or (lagging and theirs.kind in ("optimizer", "scheduler")):
         return unequal
     if theirs.kind in ("tensors", "counter") or not (lagging or early):

@@ -12,7 +12,6 @@ from ddp_notebook.views.words import unknown_name
 Inventory = Mapping[str, Variable]
 
 _OWN = ("rank", "local_rank", "device")
-_SINGLE = ("model", "module", "optimizer", "scheduler", "scaler")  # variables that are one object
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,18 @@ def refuse_unfit(names: Sequence[str], source: int, offered: Holdings) -> None:
             )
 
 
+def refuse_per_rank(names: Sequence[str], holdings: Mapping[int, Holdings]) -> None:
+    for rank, own in holdings.items():
+        paths = own.paths
+        for name in (n for n in names if n in paths and own.summary.parts[paths[n]].per_rank):
+            raise ArgumentError(
+                f"{name} is tracked with per_rank=True on rank {rank}, so it is never copied. "
+                f"Leave it out, or first run ddp_notebook.track({name}) on the ranks."
+            )
+
+
 def training_parts(offered: Holdings) -> list[ObjectSummary]:
-    """The DDP models with their optimizers, schedulers, scalers and hooks.
+    """The DDP models with their optimizers, schedulers, scalers and hooks, and what is tracked.
 
     A plain module counts if the variable that holds it holds a DDP model too, as a trainer may.
     """
@@ -65,10 +74,19 @@ def training_parts(offered: Holdings) -> list[ObjectSummary]:
     return [
         part
         for part in offered.summary.parts.values()
-        if part.kind == "model"
-        or (part.kind in ("optimizer", "scheduler", "scaler", "hook") and part.serves)
-        or (part.kind == "module" and part.key in beside)
+        if not part.per_rank
+        and (
+            part.kind == "model"
+            or (part.tracked and part.kind != "sharded")
+            or (part.kind in ("optimizer", "scheduler", "scaler", "hook") and part.serves)
+            or (part.kind == "module" and part.key in beside)
+        )
     ]
+
+
+def _is_single(part: ObjectSummary) -> bool:
+    """Whether it is one object, which a sync of its name updates in place."""
+    return part.tracked or part.kind in ("model", "module", "optimizer", "scheduler", "scaler")
 
 
 class Planner:
@@ -80,7 +98,7 @@ class Planner:
         self._target = target
         self._offered, self._own = holdings[source], holdings[target]
         self._parts, self._own_parts = self._offered.summary.parts, self._own.summary.parts
-        self._own_paths = self._own.paths
+        self._paths, self._own_paths = self._offered.paths, self._own.paths
         self._pairs = {g[source].key: g[target].key for g in groups if {source, target} <= set(g)}
         self._in_place: dict[str, None] = {}
         self._whole: dict[str, None] = {}
@@ -96,13 +114,13 @@ class Planner:
         for name in names:
             variable = self._offered.variables.get(name)
             if variable is None:
-                self._update(name, self._offered.paths[name])
+                self._update(name, self._paths[name])
             elif variable.kind == "holder" and self._kind(name) == "holder":
                 for path, key in variable.parts.items():
                     part = self._parts.get(key)
-                    if part and (part.kind in _SINGLE or (part.kind == "tensors" and part.serves)):
+                    if part and (_is_single(part) or (part.kind == "tensors" and part.serves)):
                         self._update(path, key)
-            elif variable.kind in _SINGLE and name in variable.parts and self._is_same(name):
+            elif self._is_same(name) and _is_single(self._parts[variable.parts[name]]):
                 self._update(name, variable.parts[name])
             else:
                 self._send_whole(name)
@@ -134,7 +152,7 @@ class Planner:
 
     def _is_same(self, name: str) -> bool:
         """Whether the target's variable holds the counterpart, or an object that can become it."""
-        key, own = self._offered.paths.get(name), self._own_paths.get(name)
+        key, own = self._paths.get(name), self._own_paths.get(name)
         if key is None or own is None or self._parts[key].kind != self._own_parts[own].kind:
             return False
         return self._pairs[key] == own if key in self._pairs else own not in self._pairs.values()
@@ -144,7 +162,7 @@ class Planner:
             self._pairs[key] = self._own_paths[path]
         if key in self._pairs:
             self._in_place[key] = None
-        elif self._concerns_target(self._parts[key]):
+        elif self._concerns_target(self._parts[key]) and not self._parts[key].per_rank:
             self._unmatched[key] = self._parts[key]
 
     def _send_whole(self, name: str) -> None:
@@ -154,22 +172,20 @@ class Planner:
         self._in_place.update({k: None for k in variable.parts.values() if self._is_kept(k)})
         if (needed := variable.needs) and needed not in self._whole:
             if self._is_same(needed):
-                self._pairs[self._offered.paths[needed]] = self._own_paths[needed]
-            elif self._offered.paths.get(needed) not in self._pairs:
+                self._pairs[self._paths[needed]] = self._own_paths[needed]
+            elif self._paths.get(needed) not in self._pairs:
                 self._send_whole(needed)
 
     def _is_kept(self, key: str) -> bool:
         """Whether a value that holds this object arrives holding the target's own."""
         if key not in self._pairs:
             return False
-        kind, path = self._parts[key].kind, self._parts[key].path
-        return path.isidentifier() if kind == "module" else kind not in ("tensors", "counter")
+        part = self._parts[key]
+        return not part.guessed or (part.kind == "module" and part.path.isidentifier())
 
     def _planned(self, optional: Collection[str], *, replicated_only: bool) -> Planned:
         hooks = [f"{key} hook" for key in self._in_place if f"{key} hook" in self._pairs]
-        keys = [
-            k for k in dict.fromkeys([*self._in_place, *hooks]) if self._parts[k].kind != "sharded"
-        ]
+        keys = list(filter(self._is_copied, dict.fromkeys([*self._in_place, *hooks])))
         held = tuple((key, own) for key, own in self._pairs.items() if self._is_kept(key))
         kinds = ("model", "optimizer", "scheduler")
         vital = {key for key, part in self._parts.items() if part.kind in kinds}
@@ -180,6 +196,10 @@ class Planner:
         copies = tuple(self._copy(key, replicated_only) for key in keys)
         delivery = Delivery(copies, tuple(self._whole), held, frozenset(optional), essential)
         return Planned(delivery, list(self._unmatched.values()))
+
+    def _is_copied(self, key: str) -> bool:
+        theirs, own = self._parts[key], self._own_parts[self._pairs[key]]
+        return not (theirs.kind == "sharded" or theirs.per_rank or own.per_rank)
 
     def _copy(self, key: str, replicated_only: bool) -> Copy:
         theirs, own = self._parts[key], self._own_parts[self._pairs[key]]

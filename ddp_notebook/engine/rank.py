@@ -51,9 +51,7 @@ from ddp_notebook.engine.jobs.suspension import JobSuspender
 from ddp_notebook.engine.recovery import rebinding
 from ddp_notebook.engine.recovery.device_state import DeviceState
 from ddp_notebook.engine.recovery.mistakes import MistakeDetector
-from ddp_notebook.engine.recovery.objects import TrainingObjects
 from ddp_notebook.engine.recovery.progress import OptimizerHistory, ProgressTracker
-from ddp_notebook.engine.recovery.registry import ObjectRegistry
 from ddp_notebook.engine.recovery.rollback import Rollback
 from ddp_notebook.engine.recovery.sharded_models import ShardedModels
 from ddp_notebook.engine.recovery.summaries import Summarizer
@@ -72,6 +70,8 @@ from ddp_notebook.records.requests import JobRequest, Request
 from ddp_notebook.records.snapshots import LeftGroups
 from ddp_notebook.records.usage import MemoryUse
 from ddp_notebook.training import cuda_graphs, metrics, model_records
+from ddp_notebook.training.state.objects import TrainingObjects
+from ddp_notebook.training.state.registry import ObjectRegistry
 from ddp_notebook.training.steps.clock import StepClock
 from ddp_notebook.training.steps.hooks import StepHooks
 from ddp_notebook.training.steps.listener import StepListener
@@ -94,7 +94,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     group = Group(spec, accelerator, tracker, rendezvous)
     variables, registry = Variables(shell, shell.dependence), ObjectRegistry(modules=on_device)
     registry.on_optimizer = model_records.watch_fsdp  # one is made between sharding and training
-    objects = TrainingObjects(variables, registry)
+    objects = TrainingObjects(variables.own, registry)
     rollback, streamed = None, []
     if on_device:
         cuda_graphs.install()
@@ -240,12 +240,12 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
 
     def leave_groups() -> LeftGroups:
         left, models = aborts.leave(), objects.models()
-        for record in () if left.device_error else models.values():
+        for record, _ in () if left.device_error else models.values():
             record.note_layout()
-        return replace(left, layouts={k: w.layout for k, w in models.items() if w.layout})
+        return replace(left, layouts={k: m.layout for k, (m, _) in models.items() if m.layout})
 
     def rebind(layouts: dict[str, list[list[int]]]) -> list[str]:
-        for key, record in objects.models().items():
+        for key, (record, _) in objects.models().items():
             record.layout = layouts.get(key)
         # The old groups stay alive until their reducers are gone, and so die without the GIL.
         stale = rebinding.rebind(group.successors(), variables)

@@ -63,7 +63,8 @@ class ObjectSummary:
     """One object that holds training state."""
 
     key: str  # when it was made, or else its path
-    kind: str  # model, module, optimizer, scheduler, scaler, hook, counter, tensors or sharded
+    # model, module, optimizer, scheduler, scaler, hook, counter, tensors, sharded, or else value
+    kind: str
     path: str  # such as `runs[0].opt`; empty if no variable leads to it
     name: str  # its path, or a description
     signature: str  # equal for objects that can take each other's state
@@ -76,6 +77,13 @@ class ObjectSummary:
     steps: int = 0  # an optimizer's, in the last job; for a module, 1 if one has stepped it
     orphaned: bool = False  # an optimizer whose DDP model has been deleted since it was stepped
     own_tensors: bool = False  # it also has state that is each rank's own
+    tracked: bool = False  # the user has declared it, so nothing about it is guessed
+    per_rank: bool = False  # it is declared to be each rank's own, and is never copied
+
+    @property
+    def guessed(self) -> bool:
+        """Whether only a guess ties it to a model: a copy of the weights, or a counter."""
+        return self.kind in ("module", "tensors", "counter") and not self.tracked
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Searches the user's variables for what they hold, without running any of the user's code."""
 
 import contextlib
+import functools
 import re
 import types
 from collections import Counter, deque
@@ -17,6 +18,7 @@ from ddp_notebook._compat import torch_nn
 _DEPTH = 6
 _OBJECTS = 3000  # under one variable
 _MEMBERS = 256  # a longer container is data
+_TENSORS = 20_000
 _PATH = re.compile(r"""\w+(\.(?!\d)\w+|\[(-?\d+|'[^']*'|"[^"]*")\])*""")  # that is valid Python
 _SKIPPED = (int, float, str, bytes, bool, type(None), torch.Tensor, torch.nn.Parameter)
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
@@ -31,10 +33,13 @@ _NOT_ENTERED += (
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
-def walk(variables: Mapping[str, Any], inside: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+def walk(
+    variables: Mapping[str, Any], inside: set[int] | None = None, stop_at: tuple[type, ...] = ()
+) -> Iterator[tuple[str, Any]]:
     """Each variable, then each object inside them under its shortest path, as `runs[0].opt`.
 
-    `inside` collects the ids of all objects that another one holds.
+    `inside` collects the ids of all objects that another one holds. Objects of the types in
+    `stop_at` are not entered. A tensor is yielded only if it is a variable: see `tensors_held`.
     """
     level = [(name, name, value) for name, value in variables.items()]
     seen, counts = set(map(id, variables.values())), Counter[str]()
@@ -42,7 +47,8 @@ def walk(variables: Mapping[str, Any], inside: set[int] | None = None) -> Iterat
     for _ in range(_DEPTH):
         inner = []
         for name, path, holder in level:
-            for suffix, value in _members(holder) if counts[name] < _OBJECTS else ():
+            enters = counts[name] < _OBJECTS and not issubclass(type(holder), stop_at)
+            for suffix, value in _members(holder) if enters else ():
                 if type(value) in _SKIPPED:
                     continue
                 if inside is not None:
@@ -63,11 +69,25 @@ def holders(variables: Mapping[str, Any]) -> Iterator[tuple[str, bool, Any]]:
         hidden = type(holder) is types.FunctionType or issubclass(type(holder), set | frozenset)
         unspoken += [f"{path}.", f"{path}["] * hidden
         frozen = getattr(getattr(type(holder), "__dataclass_params__", None), "frozen", False)
-        fixed = frozen or issubclass(type(holder), tuple | types.MethodType)
+        fixed = frozen or issubclass(type(holder), tuple | types.MethodType | functools.partial)
         for suffix, value in _members(holder):
             whole = path + suffix
             spoken = bool(_PATH.fullmatch(whole)) and not whole.startswith(tuple(unspoken))
             yield whole, spoken and not fixed, value
+
+
+def items(value: Any) -> dict[Any, Any]:
+    """The members of a dict, list or tuple that may be one for each of a model's tensors."""
+    kind: Any = next((k for k in (dict, list, tuple) if issubclass(type(value), k)), None)
+    if kind is None or kind.__len__(value) > _TENSORS:
+        return {}
+    return dict(dict.items(value) if kind is dict else enumerate(kind.__iter__(value)))
+
+
+def tensors_held(value: Any) -> list[torch.Tensor]:
+    """The value if it is a tensor, or else the tensors that are its own members."""
+    members = items(value).values() or [member for _, member in _members(value)]
+    return [each for each in (value, *members) if issubclass(type(each), torch.Tensor)]
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -105,6 +125,8 @@ def _members(value: Any) -> list[tuple[str, Any]]:
         return [(f"[{position}]", item) for position, item in enumerate(items)]
     if kind is types.MethodType:
         return [(".__self__", value.__self__)]
+    if kind is functools.partial:
+        return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
     if kind is types.FunctionType:
         found = []
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):

@@ -82,7 +82,7 @@ class Repairer:
             if warning := self._warning(own, plan, faulted=faulted, repairable=source is not None):
                 notes.append(warning)
             elif source is not None:
-                others = [group for group in others if group not in belonging]
+                others = _unclaimed(others, belonging, model)
                 notes += self._plan_copies(model, belonging, source, plan.targets, copies)
                 integers = {rank: summary.integers for rank, summary in summaries.items()}
                 late = {*plan.targets, *(self._early & own.keys())}
@@ -211,6 +211,15 @@ def _training_keys(groups: Groups, source: int, target: int) -> tuple[tuple[str,
     pairs = ((group[source], group[target]) for group in groups if {source, target} <= set(group))
     kinds = ("model", "optimizer", "scheduler", "scaler")
     return tuple((theirs.key, own.key) for theirs, own in pairs if theirs.kind in kinds)
+
+
+def _unclaimed(groups: Groups, claimed: Groups, model: Counterparts) -> Groups:
+    """What is left for other models. A tracked object may go with another on the other ranks."""
+    rest = (
+        {r: p for r, p in group.items() if group not in claimed or (p.tracked and r not in model)}
+        for group in groups
+    )
+    return list(filter(None, rest))
 
 
 def _is_uneven_scaler(group: Counterparts) -> bool:

@@ -7,10 +7,10 @@ from ddp_notebook.cluster.execution.runner import Runner
 from ddp_notebook.cluster.recovery.repair import still_differs, unequal_copies
 from ddp_notebook.cluster.recovery.replacements import Replacements
 from ddp_notebook.cluster.rpc.client import RpcClient
-from ddp_notebook.diagnosis import repair_plan
+from ddp_notebook.diagnosis import repair_plan, sync_plan
 from ddp_notebook.diagnosis.matching import Counterparts, match
 from ddp_notebook.diagnosis.repair_plan import Ranks
-from ddp_notebook.diagnosis.sync_plan import Holdings, Planner, refuse_unfit, training_parts
+from ddp_notebook.diagnosis.sync_plan import Holdings, Planner, training_parts
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.replicas import Copy, Delivery, NotSent
@@ -29,7 +29,8 @@ def sync(rpc: RpcClient, runner: Runner, names: Sequence[str], source: int) -> l
     # The command line drops the quotes of a path that is typed as `runs['a']`.
     spellings = {path.replace("'", ""): path for path in offered.paths}
     names = [name if name in offered.paths else spellings.get(name, name) for name in names]
-    refuse_unfit(names, source, offered)
+    sync_plan.refuse_unfit(names, source, offered)
+    sync_plan.refuse_per_rank(names, holdings)
     if not (names or fresh or training_parts(offered)):
         raise ArgumentError(f"Rank {source} has no DDP model. Name the variables to sync.")
     groups = match({rank: summary.parts for rank, summary in summaries.items()})
@@ -76,7 +77,7 @@ def sync(rpc: RpcClient, runner: Runner, names: Sequence[str], source: int) -> l
     if not_sent.parts:
         notes.append(
             f"Not copied, and an error to use: {listed(not_sent.parts)}. Assign only those again, "
-            f"with %%ddp --ranks {spans(r for r, each in deliveries.items() if each.essential)}."
+            f"with %%ddp --ranks {spans(r for r, each in deliveries.items() if each.whole)}."
         )
     return notes + problems
 
@@ -144,12 +145,13 @@ def _left_out(groups: list[Counterparts], source: int, covered: Collection[str])
     held = ((group[source], group.values()) for group in groups if source in group)
     unequal = (part for part, others in held if any(each.sums != part.sums for each in others))
     left = (part for part in unequal if part.serves and part.key not in covered)
-    copies = [part for part in left if part.kind in ("module", "tensors", "counter")]
+    copies = [part for part in left if part.guessed]
     notes = []
     if copies:
         notes.append(
             f"Not synced, and unequal: {listed(part.name for part in copies)}. Leave out what "
-            f"differs on purpose, and run:\n    {repair_plan.sync_line(copies, source)}"
+            f"differs on purpose, and run:\n    {repair_plan.sync_line(copies, source)}\n"
+            + repair_plan.TRACK_ADVICE
         )
     for group in groups:
         first = group[min(group)]
@@ -184,6 +186,8 @@ def _arrival_notes(
     for name, why in not_sent.refused.items():
         if why.startswith("each rank has its own"):
             advice = "Every rank must make it again, and what it held needs a checkpoint"
+        elif why.startswith("a tensor or a layer"):
+            advice = "To send it with the rest, track that again without per_rank, and sync"
         elif offered[name].kind in ("holder", "model"):
             advice = (
                 "Making it again would lose its training. Give its module and optimizer variables "

@@ -1,14 +1,11 @@
 """Finds models, loaders and other objects among the user's variables."""
 
-import gc
 import re
-import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from IPython.core.interactiveshell import InteractiveShell
-from torch.nn.parallel import DistributedDataParallel
 
 from ddp_notebook._compat import features, torch_nn
 from ddp_notebook.engine.ipython.rank_dependence import RankDependence
@@ -17,53 +14,16 @@ from ddp_notebook.records.graphs import ModelSplits
 from ddp_notebook.records.jobs import Epoch
 from ddp_notebook.training import model_records, search, wrapping
 from ddp_notebook.training.data import epochs, loaders
+from ddp_notebook.training.state.tracking import kind_of
 from ddp_notebook.training.wrapper import split_records, wrap_snippet
 from ddp_notebook.views.words import unknown_name
 
 _IPYTHONS = re.compile(r"_+|_i*\d*|_[iod]h|__\w+__|_exit_code")
-_SEARCH_DEPTH = 4
-_SEARCH_OBJECTS = 2000
-_ATOMS = (int, float, str, bytes, bool, type(None))
-_SIZED: tuple[Any, ...] = (list, tuple, dict, set)
-_OPAQUE = (type, types.ModuleType, types.FrameType, torch.Tensor, BaseException)
-
-
-def kind_of(value: Any) -> str:
-    """One of `ObjectSummary`'s kinds, or "value". It goes by type, and runs no user code."""
-    kind = type(value)
-    if issubclass(kind, torch.nn.Module) and torch_nn.children(value) is not None:
-        if isinstance(torch_nn.uncompiled(value), DistributedDataParallel):
-            return "model"
-        return "sharded" if any(map(torch_nn.is_shard, torch_nn.tensors_of([value]))) else "module"
-    if issubclass(kind, torch.optim.Optimizer):
-        parameters = (p for group in getattr(value, "param_groups", ()) for p in group["params"])
-        zero = torch_nn.is_instance(value, "ZeroRedundancyOptimizer")
-        return "sharded" if zero or any(map(torch_nn.is_shard, parameters)) else "optimizer"
-    if issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
-        return "scheduler"
-    return "scaler" if issubclass(kind, torch.amp.GradScaler) else "value"
-
-
-def reachable(value: Any, stop_at: type = type) -> Iterator[Any]:
-    """A value and what it holds, by a bounded search through containers and attributes."""
-    level = [value]
-    for _ in range(_SEARCH_DEPTH):
-        yield from level
-        inner: list[Any] = []
-        for item in level:
-            if issubclass(type(item), types.FunctionType):
-                inner += [item.__defaults__, item.__closure__]
-            elif not issubclass(type(item), (*_OPAQUE, stop_at)) and not _is_long(item):
-                inner += gc.get_referents(item)
-        level = [item for item in inner if type(item) not in _ATOMS][:_SEARCH_OBJECTS]
-
-
-def _is_long(item: Any) -> bool:
-    kinds = (kind for kind in _SIZED if issubclass(type(item), kind))
-    return any(kind.__len__(item) > _SEARCH_OBJECTS for kind in kinds)
 
 
 class Variables:
+    """The user's variables on this rank, and the look-ups that requests make in them."""
+
     def __init__(self, shell: InteractiveShell, dependence: RankDependence) -> None:
         self._shell, self.dependence = shell, dependence
         self.namespace: dict[str, Any] = shell.user_ns

@@ -17,7 +17,6 @@ from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.jobs import failures
 from ddp_notebook.engine.jobs.snapshots import CONTEXT_LOST, Snapshots
 from ddp_notebook.engine.jobs.state import JobState
-from ddp_notebook.engine.recovery.objects import TrainingObjects
 from ddp_notebook.engine.recovery.summaries import Summarizer, unreduced_parameters
 from ddp_notebook.engine.runtime import tracebacks
 from ddp_notebook.engine.runtime.interrupts import Aborted, Interrupts
@@ -26,6 +25,7 @@ from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.replicas import Samples
 from ddp_notebook.records.snapshots import Snapshot
 from ddp_notebook.training import model_records
+from ddp_notebook.training.state.objects import TrainingObjects
 
 # What a job that we stop may end with. The last two come of refusing it its input.
 _STOPS = (KeyboardInterrupt, asyncio.CancelledError, Aborted, EOFError, bdb.BdbQuit)

@@ -10,9 +10,9 @@ from ddp_notebook.engine.features.throughput import ThroughputMeter
 from ddp_notebook.engine.jobs import failures
 from ddp_notebook.engine.recovery.mistakes import MistakeDetector
 from ddp_notebook.engine.recovery.progress import ProgressTracker
-from ddp_notebook.engine.recovery.registry import ObjectRegistry
 from ddp_notebook.engine.recovery.rollback import Rollback
 from ddp_notebook.engine.runtime.training_threads import TrainingThreads
+from ddp_notebook.training.state.registry import ObjectRegistry
 from ddp_notebook.training.steps.batches import BatchTracker
 from ddp_notebook.training.steps.clock import StepClock
 from ddp_notebook.training.steps.hooks import StepHooks

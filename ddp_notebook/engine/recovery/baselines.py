@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ddp_notebook._compat import torch_nn
-from ddp_notebook.engine.recovery import hook_states, states
-from ddp_notebook.engine.recovery.objects import TrackedObject
+from ddp_notebook._compat import torch_ddp, torch_nn
 from ddp_notebook.logs import observing
-from ddp_notebook.training import model_records
 from ddp_notebook.training.model_records import DDPRecord
 from ddp_notebook.training.state.checksums import Checksum
+from ddp_notebook.training.state.containers import HookHandler
+from ddp_notebook.training.state.handler import StateHandler
+from ddp_notebook.training.state.modules import ModuleHandler
+from ddp_notebook.training.state.optimizers import OptimizerHandler
+from ddp_notebook.training.state.relations import CounterHandler
 
 _FOLLOWED_COPIES = 4  # of one model's weights. Further ones are named, and never repaired.
 _SAMPLE_ELEMENTS = 32
@@ -52,54 +54,58 @@ class Baselines:
 
     def begin(
         self,
-        watched: DDPRecord,
-        companions: dict[str, TrackedObject],
+        record: DDPRecord,
+        companions: dict[str, StateHandler],
         trained: Collection[DDPRecord],
     ) -> None:
         """Take the checksums of what goes with a model. A `trained` model is nobody's copy."""
-        modules = (found for found in companions.values() if found.kind in ("model", "module"))
-        copies = [m for m in modules if model_records.find(m.value) not in trained][
-            -_FOLLOWED_COPIES:
-        ]
-        for key, found in companions.items():
-            with observing(found.path):
-                if found.kind == "counter":
-                    self._by_key.setdefault(key, _checksums(found))
-                wanted = found.kind in ("optimizer", "scheduler") or any(found is c for c in copies)
-                if wanted and found.value not in self._by_object:
-                    self._by_object[found.value] = _checksums(found)
-        history = self._histories[watched] = _History()
-        last_trained = [p.shape for p in watched.parameters if p.requires_grad][-1:]
-        for found in copies:
-            own = torch_nn.parameters_in(found.value)
+        guessed = {key: each for key, each in companions.items() if not each.tracked}
+        modules = (each for each in guessed.values() if isinstance(each, ModuleHandler))
+        whole = (each for each in modules if each.kind != "sharded")
+        copies = [each for each in whole if each.record not in trained][-_FOLLOWED_COPIES:]
+        for key, handler in guessed.items():
+            with observing(handler.name):
+                if isinstance(handler, CounterHandler):
+                    self._by_key.setdefault(key, _checksums(handler))
+                elif (
+                    handler.optimizer or handler in copies
+                ) and handler.value not in self._by_object:
+                    self._by_object[handler.value] = _checksums(handler)
+        history = self._histories[record] = _History()
+        last_trained = [p.shape for p in record.parameters if p.requires_grad][-1:]
+        for handler in copies:
+            own = torch_nn.parameters_in(handler.value)
             sampled = next((p for p in reversed(own) if [p.shape] == last_trained), own[-1])
-            history.copies.append(weakref.ref(found.value))
+            history.copies.append(weakref.ref(handler.value))
             history.sampled.append(weakref.ref(sampled))
 
-    def note_forward(self, watched: DDPRecord, number: int, hook_state: Any) -> None:
+    def note_forward(self, record: DDPRecord, number: int, hook: HookHandler | None) -> None:
         """Take a sample, if the model has copies or a hook with state. It waits for nothing."""
-        history = self._histories.get(watched)
-        if history and (history.copies or hook_state is not None):
+        history = self._histories.get(record)
+        if history and (history.copies or hook):
             copies = [_sample(parameter()) for parameter in history.sampled]
-            history.samples.append(_Sample(number, hook_states.numbers(hook_state), copies))
+            history.samples.append(_Sample(number, hook.read() if hook else {}, copies))
 
-    def before(self, key: str, found: TrackedObject) -> dict[Any, Checksum]:
+    def before(self, key: str, handler: StateHandler) -> dict[Any, Checksum]:
         """An object's checksums by field, if they were taken."""
-        if found.kind in ("model", "module", "optimizer", "scheduler"):
-            return dict(self._by_object.get(found.value, {}))
-        return self._by_key.get(key, {})
+        if isinstance(handler, CounterHandler) or not type(handler.value).__weakrefoffset__:
+            return self._by_key.get(key, {})
+        return dict(self._by_object.get(handler.value, {}))
 
     def samples(
-        self, found: TrackedObject, forwards: dict[DDPRecord, int]
+        self, handler: StateHandler, forwards: dict[DDPRecord, int]
     ) -> dict[int, dict[Any, Any]]:
         """An object's last few samples, by forward. Those past `forwards` have been undone."""
-        for watched, history in list(self._histories.items()):
-            last = [each for each in history.samples if each.forward <= forwards.get(watched, 0)]
+        for record, history in list(self._histories.items()):
+            last = [each for each in history.samples if each.forward <= forwards.get(record, 0)]
             last = last[-_COMPARED_SAMPLES:]
-            if found.kind == "hook" and hook_states.state_of(watched.ddp) is found.value:
+            if (
+                isinstance(handler, HookHandler)
+                and torch_ddp.hook_state(record.reference()) is handler.value
+            ):
                 return {each.forward: each.hook_numbers for each in last}
             for position, copy in enumerate(history.copies):
-                if copy() is found.value:
+                if copy() is handler.value:
                     return {each.forward: {"sample": each.copies[position]} for each in last}
         return {}
 
@@ -108,9 +114,9 @@ def _sample(parameter: torch.Tensor | None) -> torch.Tensor | None:
     return None if parameter is None else parameter.detach().reshape(-1)[:_SAMPLE_ELEMENTS].clone()
 
 
-def _checksums(found: TrackedObject) -> dict[Any, Checksum]:
+def _checksums(handler: StateHandler) -> dict[Any, Checksum]:
     """An object's checksums, without an optimizer's moments, which always go with the weights."""
-    state = states.read(found, replicated_only=True)
-    if found.kind == "optimizer":
-        del state["state"]
+    state = handler.read(shared_only=True)
+    if isinstance(handler, OptimizerHandler):
+        state.pop("state", None)
     return {name: Checksum(value) for name, value in state.items()}

@@ -3,7 +3,7 @@
 import contextlib
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +12,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_notebook._compat import fsdp, torch_nn
-from ddp_notebook.engine.ipython.variables import Variables, reachable
-from ddp_notebook.engine.recovery.objects import optimized
-from ddp_notebook.engine.recovery.registry import ObjectRegistry
-from ddp_notebook.training import model_records
+from ddp_notebook.engine.ipython.variables import Variables
+from ddp_notebook.logs import observing
+from ddp_notebook.training import model_records, search
+from ddp_notebook.training.model_records import optimized
+from ddp_notebook.training.state import declarations
+from ddp_notebook.training.state.optimizers import OptimizerHandler
+from ddp_notebook.training.state.registry import ObjectRegistry
+from ddp_notebook.training.state.stateful import SchedulerHandler
+from ddp_notebook.training.state.tracking import handler_by_type, handler_for
 
 _SEARCH_SECONDS = 10.0
 
@@ -23,11 +28,6 @@ _SEARCH_SECONDS = 10.0
 class _Known(NamedTuple):
     since: int  # the record of the rollback's log by which it was written
     shape: torch.Size | None  # for a tensor outside any module or scaler
-
-
-class _Scalar(NamedTuple):
-    tensor: torch.Tensor
-    value: Any
 
 
 class DeviceState:
@@ -52,6 +52,7 @@ class DeviceState:
         self._trained.clear()
         self._search_at = 0.0
         self.refresh(record)
+        self.note_tracked(record)
 
     def trains(self, trainer: Optimizer | model_records.DDPRecord) -> None:
         """Note that the job steps this optimizer, or runs this model with gradients."""
@@ -61,26 +62,29 @@ class DeviceState:
 
     def refresh(self, record: int) -> None:
         """Record the storages of new objects. Every few seconds, search all the variables again."""
-        found = self.registry.take_new()
+        objects = self.registry.take_new()
         held: list[Any] = []
         if time.monotonic() > self._search_at or len(self._variables.namespace) != self._names:
             self._search_at = time.monotonic() + _SEARCH_SECONDS
             self._names = len(self._variables.namespace)
-            found = self.registry.everything()
-            for value in self._variables.public().values():
-                found += reachable(value, stop_at=torch.nn.Module)
-            self._optimizers.update(filter(_is_a(Optimizer), found))
+            objects = [*self.registry.everything(), *_reached(self._variables.public())]
+            self._optimizers.update(filter(_is_a(Optimizer), objects))
             held = [*self._parameters(), *_state_of(self._unhooked_optimizers())]
-        if not found:
-            return
-        self._schedulers.update(filter(_is_a(LRScheduler), found))
-        held += torch_nn.tensors_of(filter(_is_a(torch.nn.Module), found))
-        for scaler in filter(_is_a(torch.amp.GradScaler), found):
-            held += vars(scaler).values()
-        for _, storage in self._on_device(held):
-            self._known[storage] = _Known(self._known.get(storage, (record,))[0], None)
-        for tensor, storage in self._on_device(found):
-            self._known.setdefault(storage, _Known(record, tensor.shape))
+        if objects:
+            self._schedulers.update(filter(_is_a(LRScheduler), objects))
+            held += torch_nn.tensors_of(filter(_is_a(torch.nn.Module), objects))
+            for scaler in filter(_is_a(torch.amp.GradScaler), objects):
+                held += handler_by_type(scaler).tensors()
+            self._note(held, record)
+            for tensor, storage in self._on_device(_loose_tensors(objects)):
+                self._known.setdefault(storage, _Known(record, tensor.shape))
+
+    def note_tracked(self, record: int) -> None:
+        """Record the storages of the tracked objects, which may gain tensors at any time."""
+        for value in declarations.live():
+            if not issubclass(type(value), torch.nn.Module):  # the registry reports those
+                with observing(f"a tracked {type(value).__name__}"):
+                    self._note(handler_for(value).tensors(), record)
 
     def storages(self, reached: int) -> tuple[list[Any], list[Any], bool]:
         """What is being trained, the other state, and whether all of the first has a value."""
@@ -109,34 +113,33 @@ class DeviceState:
         shapes = {parameter.shape for parameter in parameters if parameter.numel() > 1}
         names = []
         for name, value in self._variables.public().items():
-            found = list(reachable(value, stop_at=torch.nn.Module))
-            loose = [each for each in filter(_is_a(torch.Tensor), found) if each.shape in shapes]
-            modules = torch_nn.submodules(filter(_is_a(torch.nn.Module), found))
+            objects = _reached({name: value})
+            # A tracked container gets back the tensors that it had, so its new ones do not matter.
+            untracked = [each for each in objects if not declarations.of(each)]
+            loose = [each for each in _loose_tensors(untracked) if each.shape in shapes]
+            modules = torch_nn.submodules(filter(_is_a(torch.nn.Module), objects))
             copies = set(map(id, fsdp.gathered_copies(modules)))
             held = [each for each in torch_nn.tensors_of(modules) if id(each) not in copies]
             if any(len(s) and id(s) not in known for _, s in self._on_device([*held, *loose])):
                 names.append(name)
         return names
 
-    def host_state(self, optimizer: Optimizer) -> Callable[[], None]:
-        """A function that puts back what an optimizer and its schedulers keep on the CPU.
+    def host_state(self, optimizer: Optimizer) -> list[Callable[[], None]]:
+        """The undos of the host state of an optimizer, its schedulers and tracked objects.
 
-        It raises LookupError if the optimizer has since replaced a tensor on the device.
+        One raises LookupError if the optimizer has since replaced a tensor on the device.
         """
-        schedulers = [s for s in self._schedulers if vars(s).get("optimizer") is optimizer]
-        stateful = list(optimizer.state)
-        entries = [*optimizer.param_groups, *optimizer.state.values(), *map(vars, schedulers)]
-        frozen = list(map(_frozen, entries))
+        schedulers = map(SchedulerHandler, self._schedulers)
+        own = [OptimizerHandler(optimizer), *(s for s in schedulers if s.optimizer is optimizer)]
+        undos = [each.host_state() for each in own]
+        for value in declarations.live():
+            with observing(f"a tracked {type(value).__name__}"):
+                undos.append(_contained(handler_for(value).host_state(), value))
+        return undos
 
-        def put_back() -> None:
-            for parameter in optimizer.state.keys() - stateful:
-                del optimizer.state[parameter]
-            for entry, items in zip(entries, frozen, strict=True):
-                values = {key: _thawed(value) for key, value in items.items()}
-                entry.clear()
-                entry.update(values)
-
-        return put_back
+    def _note(self, tensors: Iterable[Any], record: int) -> None:
+        for _, storage in self._on_device(tensors):
+            self._known[storage] = _Known(self._known.get(storage, (record,))[0], None)
 
     def _unhooked_optimizers(self) -> list[Optimizer]:
         """Optimizers whose steps we may have missed: a compiled or captured one runs no hooks."""
@@ -158,44 +161,32 @@ class DeviceState:
                         yield value, part.untyped_storage()
 
 
+def _reached(variables: dict[str, Any]) -> list[Any]:
+    return [value for _, value in search.walk(variables, stop_at=(torch.nn.Module,))]
+
+
+def _loose_tensors(objects: list[Any]) -> list[torch.Tensor]:
+    """The tensors that these objects are or hold, apart from those of modules."""
+    others = (each for each in objects if not issubclass(type(each), torch.nn.Module))
+    held = [tensor for each in others for tensor in search.tensors_held(each)]
+    return held + _state_of(filter(_is_a(Optimizer), objects))
+
+
 def _state_of(optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:
-    """The optimizers' tensors, apart from the parameters. Some keep lists of them."""
-    entries = (entry for each in optimizers for entry in (*each.param_groups, *each.state.values()))
-    values = [value for entry in entries for key, value in entry.items() if key != "params"]
-    return list(filter(_is_a(torch.Tensor), torch_nn.tree_leaves(values)))
+    return [tensor for each in optimizers for tensor in OptimizerHandler(each).tensors()]
+
+
+def _contained(undo: Callable[[], None], value: Any) -> Callable[[], None]:
+    """An undo that runs the user's code, whose error must not stop the others."""
+    what = f"a tracked {type(value).__name__}"
+
+    def call() -> None:
+        with observing(what):
+            undo()
+
+    return call
 
 
 def _is_a(kind: type) -> Callable[[Any], bool]:
     """An `isinstance` test that runs no `__class__` property of the user's."""
     return lambda value: issubclass(type(value), kind)
-
-
-def _frozen(entry: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A copy of an optimizer's entry, for `_thawed`, that keeps no device memory alive."""
-    items = dict(entry)
-    for key, value in entry.items():
-        if isinstance(value, torch.Tensor):
-            is_scalar = value.is_cpu and not value.ndim
-            items[key] = _Scalar(value, value.item()) if is_scalar else _Weak(value)
-        elif type(value) is list and key != "params":
-            items[key] = _List(_frozen(dict(enumerate(value))).values())
-    return items
-
-
-class _Weak(weakref.ref[torch.Tensor]):
-    """A weak reference of ours, as opposed to one that the entry itself holds."""
-
-
-class _List(list[Any]):
-    """A list whose items are frozen."""
-
-
-def _thawed(value: Any) -> Any:
-    if type(value) is _List:
-        return list(map(_thawed, value))
-    if type(value) is _Scalar:
-        value.tensor.data.fill_(value.value)
-        return value.tensor
-    if type(value) is _Weak and (value := value()) is None:
-        raise LookupError("The optimizer has replaced a tensor of its state.")
-    return value

@@ -14,14 +14,15 @@ import torch
 from torch.optim import Optimizer
 
 from ddp_notebook._compat import c10d, torch_frames, torch_nn
-from ddp_notebook.engine.ipython.variables import Variables, kind_of
-from ddp_notebook.engine.recovery.objects import TrainingObjects
+from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.recovery.progress import OptimizerHistory
 from ddp_notebook.logs import observing
 from ddp_notebook.records.replicas import Batches, Samples, Unwrapped
 from ddp_notebook.training import cuda_graphs, model_records
 from ddp_notebook.training.model_records import DDPRecord, Model, optimized
 from ddp_notebook.training.state.checksums import Checksum
+from ddp_notebook.training.state.objects import TrainingObjects
+from ddp_notebook.training.state.tracking import kind_of
 from ddp_notebook.training.steps.clock import OptimizerCounts, StepClock
 from ddp_notebook.training.steps.listener import StepListener
 

@@ -10,15 +10,16 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_notebook._compat import torch_nn
-from ddp_notebook.engine.recovery import hook_states
 from ddp_notebook.engine.recovery.baselines import Baselines
-from ddp_notebook.engine.recovery.objects import TrainingObjects
-from ddp_notebook.engine.recovery.relations import Relations
 from ddp_notebook.engine.recovery.rollback import Rollback
 from ddp_notebook.logs import observing
 from ddp_notebook.training import model_records
 from ddp_notebook.training.model_records import DDPRecord, Model, managed
 from ddp_notebook.training.state.checksums import Checksum
+from ddp_notebook.training.state.containers import HookHandler
+from ddp_notebook.training.state.objects import TrainingObjects
+from ddp_notebook.training.state.relations import Relations
+from ddp_notebook.training.state.stateful import ScalerHandler
 from ddp_notebook.training.steps.clock import ModelCounts, StepClock
 from ddp_notebook.training.steps.listener import StepListener
 
@@ -92,15 +93,16 @@ class ProgressTracker(StepListener):
         Returns whether a hook had to drop tensors that an aborted collective may have filled.
         """
         dropped = False
-        for record in filter(None, map(self._objects.models().get, models)):
-            record.ddp.zero_grad()
-            state, progress = hook_states.state_of(record.ddp), self.progress.get(record)
-            if progress and progress.hook_numbers:
-                hook_states.set_numbers(state, progress.hook_numbers)
-            dropped |= bool(self._rollback) and hook_states.drop_compression_memory(state)
-        for found in self._objects.everything().values():
-            if found.kind == "scaler":
-                torch_nn.reset_scaler(found.value)
+        for record, ddp in filter(None, map(self._objects.models().get, models)):
+            ddp.zero_grad()
+            hook, progress = HookHandler.of(ddp), self.progress.get(record)
+            if hook and progress and progress.hook_numbers:
+                hook.write(progress.hook_numbers)
+            if hook and self._rollback:
+                dropped |= hook.drop_compression_memory()
+        for handler in self._objects.everything().values():
+            if isinstance(handler, ScalerHandler):
+                torch_nn.reset_scaler(handler.value)
         return dropped
 
     def _progress(self, record: DDPRecord) -> Progress:
@@ -114,10 +116,10 @@ class ProgressTracker(StepListener):
     def _note_companions(self, record: DDPRecord) -> None:
         everything, model = self._objects.everything(), self._objects.key(record)
         relations, companions = Relations(everything, self.history.scaled), {}
-        for key, found in everything.items():
-            with observing(found.path):
+        for key, handler in everything.items():
+            with observing(handler.name):
                 if model in relations.serves(key):
-                    companions[key] = found
+                    companions[key] = handler
         self.baselines.begin(record, companions, self.history.with_optimizer)
 
     def on_forward(self, model: Model) -> None:
@@ -126,9 +128,9 @@ class ProgressTracker(StepListener):
         with observing("a DDP model's forward"):
             progress, ddp = self._progress(model), model.ddp
             progress.synced = ddp.require_backward_grad_sync
-            if (state := hook_states.state_of(ddp)) is not None:
-                self._note_hook(model, progress, state)
-            self.baselines.note_forward(model, progress.counts.forwards, state)
+            if hook := HookHandler.of(ddp):
+                self._note_hook(model, progress, hook)
+            self.baselines.note_forward(model, progress.counts.forwards, hook)
             if self._rollback:
                 self._note_writes(model, progress)
 
@@ -143,12 +145,12 @@ class ProgressTracker(StepListener):
             if progress.hook_numbers is not None:
                 self._set_hook_numbers(progress, None)
 
-    def _note_hook(self, model: DDPRecord, progress: Progress, state: Any) -> None:
-        now = hook_states.numbers(state)
+    def _note_hook(self, model: DDPRecord, progress: Progress, hook: HookHandler) -> None:
+        now = hook.read()
         model.first_hook_numbers = now | model.first_hook_numbers
         if progress.hook_numbers is None or model not in self.history.with_optimizer:
             self._set_hook_numbers(progress, now)
-        self.clock.if_undone(lambda: hook_states.set_numbers(state, now))
+        self.clock.if_undone(lambda: hook.write(now))
 
     def _set_hook_numbers(self, progress: Progress, numbers: dict[Any, Any] | None) -> None:
         earlier, progress.hook_numbers = progress.hook_numbers, numbers

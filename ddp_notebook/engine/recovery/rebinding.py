@@ -9,8 +9,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ddp_notebook._compat import torch_ddp
-from ddp_notebook.engine.ipython.variables import Variables, reachable
-from ddp_notebook.training import model_records, search
+from ddp_notebook.engine.ipython.variables import Variables
+from ddp_notebook.training import search
+from ddp_notebook.training.state.modules import live_models
 
 
 def rebind(successors: Mapping[Any, Any], variables: Variables) -> list[str]:
@@ -21,8 +22,8 @@ def rebind(successors: Mapping[Any, Any], variables: Variables) -> list[str]:
     """
     swaps = {id(old): new for old, new in successors.items() if new is not None}
     stale = set(map(id, successors))
-    for watched in model_records.live():
-        ddp = watched.ddp
+    models = live_models()
+    for ddp in models.values():
         ddp.process_group = swaps.get(id(ddp.process_group), ddp.process_group)
         torch_ddp.swap_hook_states(ddp, swaps)
     if _held_elsewhere(successors):
@@ -34,14 +35,14 @@ def rebind(successors: Mapping[Any, Any], variables: Variables) -> list[str]:
         for holder in _holders(successors):
             if holder is not successors:
                 _swap_in(holder, swaps)
-    for watched in model_records.live():
-        if id(watched.ddp.process_group) not in stale:
-            watched.renew_reducer_if_possible()
-            watched.ddp.require_forward_param_sync = watched.ddp.require_backward_grad_sync = True
+    for record, ddp in models.items():
+        if id(ddp.process_group) not in stale:
+            record.renew_reducer_if_possible()
+            ddp.require_forward_param_sync = ddp.require_backward_grad_sync = True
     if not _held_elsewhere(successors):
         return []
-    public = variables.public()
-    return [name for name in public if not stale.isdisjoint(map(id, reachable(public[name])))]
+    held = {n: search.walk({n: value}) for n, value in variables.public().items()}
+    return [name for name, inside in held.items() if any(id(v) in stale for _, v in inside)]
 
 
 def _held_elsewhere(groups: Mapping[Any, Any]) -> bool:

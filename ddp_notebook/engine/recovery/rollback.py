@@ -99,7 +99,9 @@ class Rollback:
         self._state.refresh(self._count + 1)
         undos = [undo]
         if begins_step and isinstance(trainer, Optimizer):
-            undos.append(self._state.host_state(trainer))
+            undos += self._state.host_state(trainer)
+        else:
+            self._state.note_tracked(self._count + 1)
         event = self._accelerator.record_event()
         with self._lock:
             self._count += 1

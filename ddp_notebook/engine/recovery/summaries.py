@@ -10,15 +10,17 @@ from torch.optim import Optimizer
 
 from ddp_notebook._compat import c10d, torch_ddp, torch_nn
 from ddp_notebook.engine.ipython.variables import Variables
-from ddp_notebook.engine.recovery import hook_states, states
-from ddp_notebook.engine.recovery.objects import TrackedObject, TrainingObjects, managed, optimized
 from ddp_notebook.engine.recovery.progress import Progress, ProgressTracker, versions
-from ddp_notebook.engine.recovery.relations import Relations
 from ddp_notebook.logs import observing
 from ddp_notebook.records.replicas import ObjectSummary, Replica, StateSummary
-from ddp_notebook.training import model_records
-from ddp_notebook.training.model_records import DDPRecord
+from ddp_notebook.training.model_records import DDPRecord, managed, optimized
 from ddp_notebook.training.state.checksums import Checksum
+from ddp_notebook.training.state.containers import HookHandler
+from ddp_notebook.training.state.handler import StateHandler
+from ddp_notebook.training.state.modules import ModuleHandler, live_models
+from ddp_notebook.training.state.objects import TrainingObjects
+from ddp_notebook.training.state.optimizers import OptimizerHandler
+from ddp_notebook.training.state.relations import Relations
 from ddp_notebook.training.steps.clock import ModelCounts
 
 
@@ -32,15 +34,16 @@ class Summarizer:
 
     def trained_models(self) -> dict[str, Replica]:
         """The models that the last job trained, by key. This is taken after every cell."""
-        found = {}
-        optimizers = self._tracker.clock.stepped()
-        for watched in self._tracker.touched():
-            with observing(f"a {type(watched.ddp.module).__name__} model's weights"):
-                own = set(map(id, torch_nn.parameters_in(watched.ddp)))
+        replicas, optimizers = {}, self._tracker.clock.stepped()
+        for record, ddp in live_models().items():
+            if record not in self._tracker.progress:
+                continue
+            with observing(f"a {type(ddp.module).__name__} model's weights"):
+                own = set(map(id, torch_nn.parameters_in(ddp)))
                 serving = [o for o in optimizers if not own.isdisjoint(map(id, optimized(o)))]
-                name = self._variables.name_of(watched) or _description(watched.ddp, "model")
-                found[self._objects.key(watched)] = self._replica(watched, name, serving)
-        return found
+                name = self._variables.name_of(record) or ModuleHandler(ddp).description
+                replicas[self._objects.key(record)] = self._replica(record, name, serving)
+        return replicas
 
     def summarize(self, also: Collection[str] = ()) -> StateSummary:
         """Every object, with checksums for DDP models, what goes with them, and these keys."""
@@ -48,50 +51,46 @@ class Summarizer:
         relations = Relations(everything, self._tracker.history.scaled)
         stepped = {id(p) for each in self._tracker.clock.stepped() for p in optimized(each)}
         parts, replicas, names = {}, {}, Counter[str]()
-        for key, found in everything.items():
-            with observing(found.path or _description(found.value, found.kind)):
-                serves = relations.serves(key)
-                wanted = found.kind == "model" or bool(serves) or key in also
-                part = self._part(key, found, serves, stepped, wanted)
-                value = found.value
-                optimizer = vars(value).get("optimizer") if found.kind == "scheduler" else value
-                outline = int(Checksum(relations.outline(optimizer)))
+        for key, handler in everything.items():
+            with observing(handler.name or handler.description):
+                part = self._part(key, handler, relations.serves(key), stepped, key in also)
+                outline = int(Checksum(relations.outline(handler)))
                 names[part.name] += 1  # descriptions repeat, where paths do not
                 name = f"{part.name} #{names[part.name]}" if names[part.name] > 1 else part.name
                 parts[key] = replace(part, name=name, signature=f"{part.signature} {outline}")
-        for key, watched in self._objects.models().items():
+        for key, (record, _) in self._objects.models().items():
             if key in parts:
                 part = parts[key]
                 serving = [everything[k].value for k, p in parts.items() if key in p.serves]
                 with observing(part.name):
-                    replicas[key] = self._replica(watched, part.name, serving, part.sums)
+                    replicas[key] = self._replica(record, part.name, serving, part.sums)
         own, dependent = self._variables.public(), self._variables.dependence.names
         integers = {n: v for n, v in own.items() if type(v) is int and n not in dependent}
         return StateSummary(replicas, parts, {n: v for n, v in integers.items() if "rank" not in n})
 
     def _replica(
         self,
-        watched: DDPRecord,
+        record: DDPRecord,
         name: str,
         companions: list[Any],
         sums: dict[str, int] | None = None,
     ) -> Replica:
-        parameters = managed(watched)
+        parameters = managed(record)
         now = sums or _sums(parameters)
-        progress = self._tracker.progress.get(watched) or Progress(
-            ModelCounts(), {}, versions(watched)
+        progress = self._tracker.progress.get(record) or Progress(
+            ModelCounts(), {}, versions(record)
         )
         counts, clock = progress.counts, self._tracker.clock
         before = _numbers(progress.before) or now
         schedulers = [c for c in companions if isinstance(c, torch.optim.lr_scheduler.LRScheduler)]
         used = [c for c in companions if isinstance(c, Optimizer) and clock.steps(c)]
         return Replica(
-            members=c10d.members(watched.ddp.process_group),
+            members=c10d.members(record.ddp.process_group),
             sums=now,
             sums_before=before,
             name=name,
             steps=counts.steps,
-            writes=versions(watched) - progress.versions - progress.undone_writes,
+            writes=versions(record) - progress.versions - progress.undone_writes,
             schedule=sum(vars(each).get("last_epoch", 0) for each in schedulers),
             mid_step=bool(counts.stepping),
             aborted=self._tracker.lost and (counts.steps > 0 or before != now),
@@ -100,56 +99,57 @@ class Summarizer:
             rates=tuple(int(Checksum(g.get("lr"))) for each in used for g in each.param_groups),
             lifetime_steps=sum(map(_lifetime_steps, used)),
             frozen=frozenset(key for key, p in parameters.items() if not p.requires_grad),
-            changes=watched.changes(),
+            changes=record.changes(),
         )
 
     def _part(
         self,
         key: str,
-        found: TrackedObject,
+        handler: StateHandler,
         serves: frozenset[str],
         stepped: set[int],
-        checksums: bool,
+        asked: bool,
     ) -> ObjectSummary:
-        value, kind, path = found
-        state = states.read(found, replicated_only=True) if checksums else {}
-        before = _numbers(self._tracker.baselines.before(key, found))
-        signature, own_tensors, steps = type(value).__name__, False, 0
-        if isinstance(value, Optimizer):
-            own_tensors = None in state.get("state", ())
-            steps = self._tracker.clock.steps(value)
-        elif isinstance(value, torch.nn.Module):
+        value, kind, tracker = handler.value, handler.kind, self._tracker
+        is_model = isinstance(handler, ModuleHandler) and handler.is_ddp
+        compared = (asked or is_model or serves or handler.tracked) and not handler.per_rank
+        state = handler.read(shared_only=True) if compared else {}
+        before, steps, orphaned = _numbers(tracker.baselines.before(key, handler)), 0, False
+        if isinstance(handler, OptimizerHandler):
+            steps = tracker.clock.steps(value)
+            orphaned = kind != "sharded" and not serves and value in tracker.history.of_ddp
+        elif isinstance(handler, ModuleHandler):
             steps = int(not stepped.isdisjoint(map(id, torch_nn.parameters_in(value))))
-        elif kind == "hook":
-            [watched] = map(self._objects.models().__getitem__, serves)
-            before = _sums(watched.first_hook_numbers)
-            own_tensors = hook_states.has_tensors(value)
-        forwards = {model: each.counts.forwards for model, each in self._tracker.progress.items()}
-        samples = self._tracker.baselines.samples(found, forwards)
-        members = c10d.members(value.process_group) if kind == "model" else ()
+        elif isinstance(handler, HookHandler):
+            [(record, _)] = map(self._objects.models().__getitem__, serves)
+            before = _sums(record.first_hook_numbers)
+        forwards = {model: each.counts.forwards for model, each in tracker.progress.items()}
+        samples = tracker.baselines.samples(handler, forwards)
         return ObjectSummary(
             key=key,
             kind=kind,
-            path=path,
-            name=path or _description(value, kind),
-            signature=signature,
-            members=members,
+            path=handler.name,
+            name=handler.name or handler.description,
+            signature=type(value).__name__,
+            members=c10d.members(value.process_group) if is_model else (),
             serves=serves,
             sums=_sums(state),
             sums_before=before,
             samples={number: _sums(sample) for number, sample in samples.items()},
             steps=steps,
-            orphaned=kind == "optimizer" and not serves and value in self._tracker.history.of_ddp,
-            own_tensors=own_tensors,
+            orphaned=orphaned,
+            own_tensors=handler.has_own_tensors(state),
+            tracked=handler.tracked,
+            per_rank=handler.per_rank,
         )
 
 
 def unreduced_parameters() -> list[str]:
     """The parameters that a half-done backward is waiting for, in any model."""
     return [
-        watched.wrapped.reduced[index].name
-        for watched in model_records.live()
-        for index in torch_ddp.awaited_gradients(watched.ddp) or ()
+        record.wrapped.reduced[index].name
+        for record, ddp in live_models().items()
+        for index in torch_ddp.awaited_gradients(ddp) or ()
     ]
 
 
@@ -165,9 +165,3 @@ def _sums(values: Mapping[Any, Any]) -> dict[Any, int]:
 
 def _numbers(checksums: Mapping[Any, Checksum]) -> dict[Any, int]:
     return {name: int(each) for name, each in checksums.items()}
-
-
-def _description(value: Any, kind: str) -> str:
-    if kind == "model":
-        return f"a {type(torch_nn.uncompiled(value.module)).__name__} model"
-    return "its hook's state" if kind == "hook" else f"its {type(value).__name__}"

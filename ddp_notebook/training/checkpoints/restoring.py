@@ -17,9 +17,12 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from ddp_notebook._compat import torch_nn
 from ddp_notebook._compat.patching import graph_break
 from ddp_notebook.training import generators, process
-from ddp_notebook.training.checkpoints import folders, kinds, placeholders
+from ddp_notebook.training.checkpoints import folders
 from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
+from ddp_notebook.training.checkpoints.objects import GivenObjects
 from ddp_notebook.training.checkpoints.saving import outline_key
+from ddp_notebook.training.state import placeholders
+from ddp_notebook.training.state.handler import Saved, StateHandler, restore
 from ddp_notebook.views.words import count, listed
 
 
@@ -61,7 +64,7 @@ class _Reading:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._states: list[tuple[kinds.Value, kinds.Saved]] = []
+        self._states: list[tuple[StateHandler, Saved]] = []
 
     def read(self, objects: Mapping[str, Any]) -> None:
         manifest = folders.checked_manifest(self._folder)
@@ -71,15 +74,16 @@ class _Reading:
         own = outline(dist.get_rank() if self._same_ranks else 0)
         self._generators, tensors = own["generators"], dict[str, torch.Tensor]()
 
-        def everyones(name: str) -> list[kinds.Saved]:
+        def everyones(name: str) -> list[Saved]:
             return [outline(rank)["objects"][name] for rank in range(self._ranks)]
 
         plain = [name for name, kind in manifest["objects"].items() if kind == "value"]
-        for name, each in kinds.of_all(dict.fromkeys(plain) | dict(objects)).items():
-            saved = own["objects"].get(name)
+        given = GivenObjects(dict.fromkeys(plain) | dict(objects))
+        for each in given.handlers:
+            saved = own["objects"].get(name := each.name)
             if name in objects:
                 _require_kind(each, manifest["objects"])
-                saved = each.choose(saved, functools.partial(everyones, name))
+                saved = each.choose(saved, functools.partial(everyones, name), given.names)
             allocate = functools.partial(_allocate, each, each.templates(saved), tensors)
             self._states.append(
                 (each, saved | {"state": placeholders.mapped(saved["state"], name, allocate)})
@@ -89,9 +93,7 @@ class _Reading:
 
     def assign(self) -> dict[str, Any]:
         given = [(each, saved) for each, saved in self._states if each.name in self._given]
-        # First the objects whose own code runs, which may yet refuse the state.
-        for each, saved in sorted(given, key=lambda pair: pair[0].kind != "stateful"):
-            each.assign(saved)
+        restore(given, saved=True)
         notes = [each.inexact(saved) for each, saved in given]
         if self._same_ranks:
             generators.set_states(self._generators, process.local_device())
@@ -104,7 +106,7 @@ class _Reading:
             )
         for note in filter(None, notes if dist.get_rank() == 0 else ()):
             print(f"load: {note}", file=sys.stderr)
-        return {each.name: saved["state"] for each, saved in self._states if each.kind == "value"}
+        return {e.name: saved["state"] for e, saved in self._states if e.stored_as == "value"}
 
     def _outline(self, rank: int) -> dict[str, Any]:
         try:
@@ -132,15 +134,15 @@ class _Reading:
             raise ValueError(f"{files.last_opened} is damaged ({cause!s:.200}).") from None
 
 
-def _require_kind(each: kinds.Value, saved: Mapping[str, str]) -> None:
+def _require_kind(each: StateHandler, saved: Mapping[str, str]) -> None:
     if each.name not in saved:
         raise ValueError(f"there is no {each.name!r}. Choose from {listed(saved, 20) or 'none'}.")
-    if saved[each.name] == "value" != each.kind:
+    if saved[each.name] == "value" != each.stored_as:
         raise ValueError(
             f"{each.name} was saved as a plain value. If that is a state_dict, use "
             f"{each.name}.load_state_dict(load(path)[{each.name!r}])."
         )
-    if saved[each.name] != each.kind:
+    if saved[each.name] != each.stored_as:
         raise ValueError(
             f"{each.name} was saved as the kind {saved[each.name]!r}, and is now a "
             f"{type(each.value).__name__}. Give each object under the name that save had for it."
@@ -148,7 +150,7 @@ def _require_kind(each: kinds.Value, saved: Mapping[str, str]) -> None:
 
 
 def _allocate(
-    owner: kinds.Value,
+    owner: StateHandler,
     templates: Mapping[str, torch.Tensor],
     tensors: dict[str, torch.Tensor],
     path: str,
@@ -167,7 +169,7 @@ def _allocate(
         made = torch.empty_like(like.detach(), dtype=leaf["dtype"])
     else:
         # A model or an optimizer copies to its device by itself. Others may keep what they get.
-        keeps = leaf["on_device"] and owner.kind not in ("model", "optimizer")
+        keeps = leaf["on_device"] and owner.stored_as not in ("model", "optimizer")
         device = process.local_device() if keeps else "cpu"
         made = torch.empty(leaf["shape"], dtype=leaf["dtype"], device=device)
     return tensors.setdefault(leaf[placeholders.KEY], made)

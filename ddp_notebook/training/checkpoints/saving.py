@@ -22,9 +22,12 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from ddp_notebook._compat import torch_nn
 from ddp_notebook._compat.patching import graph_break
 from ddp_notebook.training import generators, process
-from ddp_notebook.training.checkpoints import folders, kinds, placeholders
+from ddp_notebook.training.checkpoints import folders
 from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
+from ddp_notebook.training.checkpoints.objects import GivenObjects
+from ddp_notebook.training.state import placeholders
 from ddp_notebook.training.state.checksums import Checksum
+from ddp_notebook.training.state.modules import ModuleHandler
 from ddp_notebook.views.words import size
 
 T = TypeVar("T")
@@ -61,7 +64,7 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
 
     for name, value in objects.items():
         if isinstance(value, torch.nn.Module):
-            kinds.Model(name, value).settle_buckets()
+            ModuleHandler(value, name).settle_buckets()
     fingerprints = stage(
         lambda: parts.collect(objects, replaces=(folder / folders.MANIFEST).exists())
     )
@@ -92,21 +95,18 @@ class _Parts:
 
     def collect(self, objects: Mapping[str, Any], *, replaces: bool) -> dict[str, Any]:
         """Take the states. Returns by key what tells this rank's tensor from another's."""
-        handlers = list(kinds.of_all(objects).values())
-        for model in (each for each in handlers if replaces and isinstance(each, kinds.Model)):
-            if name := model.first_nan():
-                raise ValueError(
-                    f"{name} has a NaN, so it must not replace the earlier checkpoint. Load that "
-                    "one, or save to a new path."
-                )
-        for each in handlers:
-            self.kinds[each.name], saved = each.kind, each.saved()
-            apart = functools.partial(self._take, keep_scalars=each.kind == "optimizer")
+        given = GivenObjects(objects)
+        if replaces:
+            given.require_no_nan()
+        given.require_plain_values()
+        for each in given.handlers:
+            self.kinds[each.name], saved = each.stored_as, each.saved(given.names)
+            apart = functools.partial(self._take, keep_scalars=each.stored_as == "optimizer")
             self._outline[each.name] = saved | {
                 "state": placeholders.mapped(saved["state"], each.name, apart)
             }
-        equal = set[int]().union(*(e.averaged for e in handlers if isinstance(e, kinds.Model)))
-        states = [t for each in handlers for t in each.replicated(equal)]
+        equal = set[int]().union(*(each.averaged() for each in given.models))
+        states = [t for each in given.handlers for t in each.replicated(equal)]
         equal |= {tensor.data_ptr() for tensor in states if placeholders.is_stored_apart(tensor)}
 
         def fingerprint(tensor: torch.Tensor) -> Any:

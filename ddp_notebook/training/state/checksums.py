@@ -68,7 +68,10 @@ def _weighted_sum(tensor: torch.Tensor) -> torch.Tensor:
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     flat = dense.as_strided((dense.numel(),), (1,))
     words = flat.view(torch.int8 if flat.element_size() == 1 else torch.int16)
-    weights, total = _weights(tensor.device), words.new_zeros((), dtype=torch.int32)
+    weights, length = _weights(tensor.device), words.numel()
+    if length <= _CHUNK:
+        return (words * weights[:length]).sum(dtype=torch.int32)
+    total = words.new_zeros((), dtype=torch.int32)
     for chunk in words.split(_CHUNK):
         total = total * 31 + (chunk * weights[: len(chunk)]).sum(dtype=torch.int32)
     return total

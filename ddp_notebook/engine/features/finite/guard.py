@@ -19,11 +19,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ddp_notebook._compat import fsdp, patches, torch_frames, torch_nn
 from ddp_notebook._compat.patching import attributes_kept, never_compile
 from ddp_notebook.engine.features.finite.locator import Locator
-from ddp_notebook.engine.recovery.registry import ObjectRegistry
 from ddp_notebook.logs import observing
 from ddp_notebook.records.jobs import NonFinite
 from ddp_notebook.training import cuda_graphs, model_records
 from ddp_notebook.training.model_records import DDPRecord, Model, optimized
+from ddp_notebook.training.state.registry import ObjectRegistry
 from ddp_notebook.training.steps.listener import StepListener
 
 

@@ -4,9 +4,10 @@ import gc
 
 from ddp_notebook._compat import torch_nn
 from ddp_notebook.engine.ipython.variables import Variables
-from ddp_notebook.engine.recovery.registry import ObjectRegistry
 from ddp_notebook.logs import observing
 from ddp_notebook.training import search
+from ddp_notebook.training.state import declarations
+from ddp_notebook.training.state.registry import ObjectRegistry
 
 
 class Collector:
@@ -22,6 +23,7 @@ class Collector:
     def collect_if_due(self) -> None:
         due, self._is_due = self._is_due, False
         with observing("the models that were replaced"):
+            declarations.live()  # which releases tracked containers that were deleted
             if due and self._has_unheld():
                 gc.collect()
 

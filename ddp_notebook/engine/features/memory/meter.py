@@ -12,12 +12,11 @@ import torch
 from ddp_notebook._compat import torch_ddp, torch_nn
 from ddp_notebook.engine.features.memory.storages import Search, Storages
 from ddp_notebook.engine.ipython.variables import Variables
-from ddp_notebook.engine.recovery.objects import optimized
 from ddp_notebook.engine.runtime import memory_totals
 from ddp_notebook.engine.runtime.tracebacks import is_hidden
 from ddp_notebook.records.usage import MemoryUse
 from ddp_notebook.training import model_records
-from ddp_notebook.training.model_records import DDPRecord
+from ddp_notebook.training.model_records import DDPRecord, optimized
 from ddp_notebook.views.frontend import any_shell
 
 _MOST_VARIABLES = 20

@@ -16,25 +16,32 @@ from torch.utils.data import DistributedSampler
 
 from ddp_notebook._compat import c10d, torch_ddp, torch_nn
 from ddp_notebook.engine.features.transfer import process_bound
-from ddp_notebook.engine.ipython.variables import kind_of
-from ddp_notebook.engine.recovery.states import Staged
 from ddp_notebook.engine.runtime.device import bytes_of
 from ddp_notebook.serialization.pickling import Pickler, Unpickler, keep_sources
 from ddp_notebook.training import model_records, search
+from ddp_notebook.training.model_records import optimized
+from ddp_notebook.training.state import declarations
+from ddp_notebook.training.state.nested import Staged
+from ddp_notebook.training.state.tracking import kind_of
 
 Reference = tuple[Any, ...]  # names something that the receiver has its own of
 Resolve = Callable[[Reference], Any]
 
 _CHUNK_BYTES = 8 << 20
+_SMALL_BYTES = 1 << 20
 _SINGLETONS = "a framework's state"  # stands where a variable's name would
 
 
 class _Header(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
-    on_cpu: bool
+    device: str
     requires_grad: bool
     staged: bool
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device == "cpu"
 
 
 @dataclass
@@ -67,6 +74,7 @@ class Arrival(NamedTuple):
     wrappers: list[
         tuple[DistributedDataParallel, dict[str, Any]]
     ]  # each needs `model_records.adopt`
+    tracked: list[tuple[Any, str | None]]  # the objects in it that the source tracks, with keys
 
 
 class _Packer(Pickler):
@@ -85,12 +93,22 @@ class _Packer(Pickler):
         self.singletons: dict[str, Any] = {}  # one for each module
         self.numbered: list[tuple[Any, list[str]]] = []
         self.wrappers: list[tuple[DistributedDataParallel, dict[str, Any]]] = []
+        self.tracked: dict[int, tuple[Any, str | None]] = {}
+        own = declarations.per_rank_objects()
+        self._declared = own | {id(each): each for each in declarations.live()}
+        self.per_rank = own.keys() - self._references.keys()  # that the target has none of
 
     def persistent_id(self, item: Any) -> Reference | None:
         plain = type(item) is torch.Tensor and item.layout == torch.strided and not item.is_meta
         if plain and id(item) in self._in_place and id(item) not in self._references:
             self._references[id(item)] = ("tensor", len(self.tensors))
             self.tensors.append(item)
+        if id(item) in self._declared and id(item) not in self._references:
+            if id(item) in self.per_rank:
+                self.replaced.append((self.name, item))
+                self._references[id(item)] = ("per rank", type(item).__name__)
+            else:
+                self.tracked[id(item)] = item, self._context.key_of(item)
         return self._references.get(id(item))
 
     def reducer_override(self, item: Any) -> Any:
@@ -100,14 +118,16 @@ class _Packer(Pickler):
             raise TypeError(f"each rank has its own {type(item).__name__}")
         if torch_nn.is_instance(item, "PowerSGDState"):  # its own pickle would lose its group
             return _by_attributes(item, {**search.attributes(item), "error_dict": {}})
+        if self.per_rank and not self.per_rank.isdisjoint(map(id, _indispensable(item))):
+            raise TypeError("a tensor or a layer of it is tracked with per_rank=True")
         if key := self._context.key_of(item):
             if kind_of(item) == "sharded":
                 raise TypeError("each rank has its own shard")
             self.keys.append((item, key))
-        if issubclass(type(item), DistributedDataParallel) and (watched := model_records.of(item)):
+        if issubclass(type(item), DistributedDataParallel) and (record := model_records.of(item)):
             if self._context.target not in c10d.members(item.process_group):
                 raise TypeError(f"rank {self._context.target} is not in its DDP model's group")
-            self.wrappers.append((item, watched.portable()))
+            self.wrappers.append((item, record.portable()))
             return _by_attributes(item, torch_ddp.wrapper_attributes(item))
         reduced = super().reducer_override(item)
         ours = type(item) is FunctionType and item.__globals__ is self._context.namespace
@@ -152,10 +172,12 @@ def pack(values: Mapping[str, Any], context: Context, in_place: Any = None) -> P
     packer.dump(list(values))
     with warnings.catch_warnings(action="ignore"):  # about pickling, which the user did not ask for
         for packer.name, value in values.items():
+            if id(value) in packer.per_rank:
+                raise TypeError("it is tracked with per_rank=True")
             packer.dump(value)
         packer.name = _SINGLETONS
         packer.dump(list(map(process_bound.related_singletons, packer.singletons.values())))
-    packer.dump((list(packer.keys), list(packer.wrappers)))
+    packer.dump((list(packer.keys), list(packer.wrappers), list(packer.tracked.values())))
     packer.dump((list(packer.numbered), packer.sources))
     tensors = [*map(bytes_of, packer.storages), *reversed(packer.tensors)]
     return Payload(packer.file.getvalue(), tensors, staged, packer.replaced, packer.with_rank)
@@ -172,6 +194,8 @@ def unpack(
                 return namespace
             case ("tensor", position):
                 return payload.tensors[-1 - position]
+            case ("per rank", what):
+                return process_bound.NotCopied(what)
             case ("group", name):
                 found = (group for group, (own, _) in c10d.live_groups().items() if own == name)
                 return next(found, dist.GroupMember.NON_GROUP_MEMBER)
@@ -193,12 +217,15 @@ def unpack(
 def send(payload: Payload, target: int, carrier: torch.device) -> None:
     """Send over the default group. `carrier` is the device that its backend moves tensors on."""
     headers = [
-        _Header(t.shape, t.dtype, t.is_cpu, t.requires_grad, id(t) in payload.in_place)
+        _Header(t.shape, t.dtype, str(t.device), t.requires_grad, id(t) in payload.in_place)
         for t in payload.tensors
     ]
     dist.send_object_list([payload.pickled, headers], target, device=carrier)
-    for tensor in payload.tensors:
-        for chunk in _chunks(tensor.detach().resolve_conj().resolve_neg().contiguous()):
+    for batch in _batches(headers):
+        tensors = (payload.tensors[n].detach().resolve_conj().resolve_neg() for n in batch)
+        parts = [_bytes(each.contiguous()) for each in tensors]
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts)
+        for chunk in joined.split(_CHUNK_BYTES):
             dist.send(chunk.to(carrier), target)
 
 
@@ -206,25 +233,56 @@ def receive(source: int, carrier: torch.device, device: torch.device) -> Payload
     """Receive what `send` sent. Tensors from the source's accelerator land on `device`."""
     head: list[Any] = [None, None]
     dist.recv_object_list(head, source, device=carrier)
-    tensors: list[Any] = []
-    for header in head[1]:
-        staged = header.staged and not header.on_cpu
-        home = torch.device("cpu") if staged or header.on_cpu else device
-        tensor = torch.empty(header.shape, dtype=header.dtype, device=home)
-        for chunk in _chunks(tensor):
-            buffer = chunk if home == carrier else torch.empty_like(chunk, device=carrier)
+    headers = head[1]
+    homes = ["cpu" if each.staged or each.on_cpu else device for each in headers]
+    tensors: list[Any] = [
+        torch.empty(each.shape, dtype=each.dtype, device=home)
+        for each, home in zip(headers, homes, strict=True)
+    ]
+    for batch in _batches(headers):
+        parts = [_bytes(tensors[n]) for n in batch]
+        sizes = [part.numel() for part in parts]
+        joined = parts[0] if len(parts) == 1 else parts[0].new_empty(sum(sizes))
+        for chunk in joined.split(_CHUNK_BYTES):
+            buffer = chunk if chunk.device == carrier else torch.empty_like(chunk, device=carrier)
             dist.recv(buffer, source)
             chunk.copy_(buffer)
-        tensor.requires_grad_(header.requires_grad)
-        tensors.append(Staged(tensor, device) if staged else tensor)
+        for part, piece in zip(parts, joined.split(sizes), strict=True) if parts[1:] else ():
+            part.copy_(piece)
+    for n, header in enumerate(headers):
+        tensors[n].requires_grad_(header.requires_grad)
+        if header.staged and not header.on_cpu:
+            tensors[n] = Staged(tensors[n], device)
     if carrier.type != "cpu":
         torch.accelerator.synchronize(carrier.index)
     return Payload(head[0], tensors)
 
 
-def _chunks(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    flat = tensor.as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).split(_CHUNK_BYTES) if tensor.numel() else ()
+def _batches(headers: list[_Header]) -> Iterator[list[int]]:
+    """The positions of the tensors that travel together: small ones from the same device."""
+    filling: dict[tuple[str, bool], tuple[list[int], int]] = {}
+    for n, header in enumerate(headers):
+        size, kind = header.shape.numel() * header.dtype.itemsize, (header.device, header.staged)
+        batch, filled = filling.get(kind, ([], 0))
+        if size > _SMALL_BYTES:
+            yield [n]
+        elif size:
+            batch.append(n)
+            filling[kind] = batch, filled + size
+            if filled + size > _CHUNK_BYTES - _SMALL_BYTES:
+                yield filling.pop(kind)[0]
+    yield from (batch for batch, _ in filling.values())
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _indispensable(item: Any) -> list[Any]:
+    """The parts that a module or an optimizer cannot be built without."""
+    if issubclass(type(item), torch.nn.Module):
+        return [*torch_nn.submodules([item]), *torch_nn.tensors_of([item])]
+    return optimized(item) if issubclass(type(item), torch.optim.Optimizer) else []
 
 
 def _by_attributes(item: Any, attributes: dict[str, Any]) -> Any:

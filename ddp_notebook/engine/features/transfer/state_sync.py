@@ -11,14 +11,19 @@ from ddp_notebook._compat import torch_ddp, torch_nn
 from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.features.transfer import payloads
 from ddp_notebook.engine.features.transfer.payloads import Context, Reference
-from ddp_notebook.engine.ipython.variables import Variables, kind_of
-from ddp_notebook.engine.recovery import states
-from ddp_notebook.engine.recovery.objects import TrackedObject, TrainingObjects, optimized
+from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.replicas import Delivery, NotSent, Variable
 from ddp_notebook.serialization import definitions
 from ddp_notebook.serialization.pickling import SerializationError
 from ddp_notebook.training import model_records, search
+from ddp_notebook.training.model_records import optimized
+from ddp_notebook.training.state import declarations, nested
+from ddp_notebook.training.state.handler import StateHandler, restore
+from ddp_notebook.training.state.modules import ModuleHandler, live_models
+from ddp_notebook.training.state.objects import TrainingObjects
+from ddp_notebook.training.state.relations import CounterHandler
+from ddp_notebook.training.state.tracking import kind_of
 from ddp_notebook.training.wrapping import unwrap
 
 _STATE = "the training state"  # travels beside the variables, and is no variable's name
@@ -26,7 +31,10 @@ _STATE = "the training state"  # travels beside the variables, and is no variabl
 
 @dataclass(eq=False)
 class StateSync:
-    """The handlers. A target changes nothing until all has arrived and `guard` has not raised."""
+    """One rank's end of a copy between ranks: as the source, or as a target.
+
+    A target changes nothing until all has arrived and `guard` has not raised.
+    """
 
     _rank: int
     _group: Group
@@ -37,11 +45,10 @@ class StateSync:
 
     def inventory(self) -> dict[str, Variable]:
         own, everything = self._variables.own(), self._objects.everything()
-        keys = {id(found.value): key for key, found in everything.items()}
-        counters: dict[int, dict[str, str]] = {}  # keys, by their holder's id and their name
-        for key, found in everything.items():
-            if found.kind == "counter":
-                counters.setdefault(id(found.value.holder), {})[found.value.name] = key
+        keys: dict[int, dict[str, str]] = {}  # by an object's id, and what each adds to its path
+        for key, handler in everything.items():
+            end = f".{handler.attribute}" if isinstance(handler, CounterHandler) else ""
+            keys.setdefault(id(handler.value), {})[end] = key
         kinds = {name: kind_of(value) for name, value in own.items()}
         owners = {
             id(parameter): name
@@ -55,10 +62,7 @@ class StateSync:
         def describe(name: str, value: Any) -> Variable:
             kind, needs = kinds[name], None
             held = ((p, id(torch_nn.uncompiled(v))) for p, v in search.walk({name: value}))
-            parts: dict[str, str] = {}
-            for path, identity in held:
-                parts |= {path: keys[identity]} if identity in keys else {}
-                parts |= {f"{path}.{n}": key for n, key in counters.get(identity, {}).items()}
+            parts = {path + end: key for path, n in held for end, key in keys.get(n, {}).items()}
             if kind == "optimizer":
                 needs = next((owners[id(p)] for p in optimized(value) if id(p) in owners), None)
             elif kind == "scheduler":
@@ -74,10 +78,10 @@ class StateSync:
         return {name: describe(name, value) for name, value in own.items()}
 
     def renew_reducers(self) -> None:
-        for watched in model_records.live():
-            watched.note_layout()
-            watched.renew_reducer_if_possible()
-            watched.ddp.require_forward_param_sync = True
+        for record, ddp in live_models().items():
+            record.note_layout()
+            record.renew_reducer_if_possible()
+            ddp.require_forward_param_sync = True
 
     def prepare(self, deliveries: Mapping[int, Delivery]) -> dict[int, NotSent]:
         everything, not_sent = self._objects.everything(), {}
@@ -127,17 +131,16 @@ class StateSync:
         whole = arrival.values
         in_place, from_rank = whole.pop(_STATE)
         in_place = [(everything[key], *rest) for key, *rest in in_place if key in everything]
-        for found, state, fields, _ in in_place:
-            states.check(found, state, fields)
+        restore((handler, state) for handler, state, _ in in_place)
         for ddp, record in arrival.wrappers:
             torch_ddp.move_wrapper(ddp, self._group.device)
             model_records.adopt(ddp, record)
-        for found, state, _, key in in_place:
-            states.write(found, state)
+        for value, _ in arrival.tracked:
+            declarations.declare(value, per_rank=False)
+        updated = [(handler.value, key) for handler, _, key in in_place]
+        for value, key in (*updated, *arrival.keys, *arrival.tracked):
             if key:
-                registry.take_key(found.value, key)
-        for value, key in arrival.keys:
-            registry.take_key(value, key)
+                registry.take_key(value, key)
         self._variables.namespace.update(whole)
         self._variables.dependence.names.update(from_rank)
 
@@ -145,7 +148,7 @@ class StateSync:
         self,
         target: int,
         delivery: Delivery,
-        everything: dict[str, TrackedObject],
+        everything: dict[str, StateHandler],
         refused: dict[str, str],
     ) -> payloads.Payload:
         whole = {name: self._variables.get(name) for name in delivery.whole}
@@ -159,13 +162,12 @@ class StateSync:
 
         in_place = []
         for copy in delivery.in_place:
-            if found := everything.get(copy.source_key):  # or it was garbage, and is gone
-                state = states.read(found, replicated_only=False)
-                fields = len(state)
-                if copy.replicated_only:
-                    state = states.read(found, replicated_only=True)
-                state = {k: v for k, v in state.items() if copy.fields is None or k in copy.fields}
-                in_place.append((copy.target_key, state, fields, registry.key(found.value)))
+            if handler := everything.get(copy.source_key):  # or it was garbage, and is gone
+                state = handler.read(shared_only=False)
+                sent = handler.read(shared_only=True) if copy.replicated_only else state
+                sent = {k: v for k, v in sent.items() if copy.fields is None or k in copy.fields}
+                state = dict.fromkeys(state, nested.LEFT) | sent
+                in_place.append((copy.target_key, state, registry.key(handler.value)))
 
         def pack_all() -> payloads.Payload:
             from_rank = self._variables.dependence.names & whole.keys()
@@ -188,26 +190,24 @@ class StateSync:
 
 
 def _references(
-    delivery: Delivery, whole: Mapping[str, Any], everything: Mapping[str, TrackedObject]
+    delivery: Delivery, whole: Mapping[str, Any], everything: Mapping[str, StateHandler]
 ) -> dict[int, Reference]:
     """References for the objects that the target has, so a new optimizer points into its model."""
     held = {key: theirs for key, theirs in delivery.held if key in everything}
     sent = {id(torch_nn.uncompiled(value)) for _, value in search.walk(whole)}
     travelling = {
         id(parameter)
-        for key, found in everything.items()
-        if found.kind in ("model", "module") and id(found.value) in sent and key not in held
-        for parameter in torch_nn.parameters_in(found.value)
+        for key, handler in everything.items()
+        if isinstance(handler, ModuleHandler) and id(handler.value) in sent and key not in held
+        for parameter in torch_nn.parameters_in(handler.value)
     }
     references: dict[int, Reference] = {}
     for key, theirs in held.items():
-        value, kind, _ = everything[key]
-        if kind == "counter":
-            continue
-        if isinstance(value, torch.nn.Module):
+        handler, value = everything[key], everything[key].value
+        if isinstance(handler, ModuleHandler):
             own = dict(unwrap(value).named_parameters())
             # A plain module of that name may be untrained, so a new wrapper brings its own.
-            if kind == "module" and not travelling.isdisjoint(map(id, own.values())):
+            if not handler.is_ddp and not travelling.isdisjoint(map(id, own.values())):
                 continue
             references |= {id(p): ("parameter", theirs, name) for name, p in own.items()}
             references[id(unwrap(value))] = ("inner", theirs)

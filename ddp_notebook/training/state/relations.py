@@ -1,0 +1,132 @@
+"""Finds the DDP models that each training object belongs to.
+
+Every guess about the user's state is here: a copy of the weights by its shapes, and a counter by
+the optimizer beside it. `track` replaces both.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ddp_notebook._compat.torch_nn import parameters_in
+from ddp_notebook.training import search
+from ddp_notebook.training.model_records import optimized
+from ddp_notebook.training.state import nested
+from ddp_notebook.training.state.containers import HookHandler
+from ddp_notebook.training.state.handler import State, StateHandler
+from ddp_notebook.training.state.modules import ModuleHandler, NamedTensorsHandler
+from ddp_notebook.training.state.stateful import ScalerHandler
+
+
+class WeightsHandler(NamedTensorsHandler):
+    """An untracked list or dict that holds tensors and nothing else, as an EMA may."""
+
+    kind = "tensors"
+
+    def tensors(self) -> Iterable[Any]:
+        return self._named(shared_only=False).values()
+
+    def _named(self, shared_only: bool) -> Mapping[Any, torch.Tensor]:
+        items = search.items(self.value)
+        return items if all(type(item) is torch.Tensor for item in items.values()) else {}
+
+
+class CounterHandler(StateHandler):
+    """A whole number that is kept beside an optimizer, as a hand-written schedule's step is.
+
+    `value` is the object that has it as `attribute`.
+    """
+
+    kind = "counter"
+
+    def __init__(self, value: Any, name: str, attribute: str, optimizer: Optimizer) -> None:
+        super().__init__(value, name)
+        self.attribute, self._optimizer = attribute, optimizer
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer
+
+    def read(self, *, shared_only: bool) -> State:
+        return {"count": getattr(self.value, self.attribute)}
+
+    def write(self, state: State) -> None:
+        if state["count"] is not nested.LEFT:
+            setattr(self.value, self.attribute, state["count"])
+
+
+def guesses(value: Any, path: str) -> Iterator[tuple[str, StateHandler]]:
+    """The state that an untracked value may hold, each with what it adds to the path."""
+    if (weights := WeightsHandler(value, path)).tensors():
+        yield "", weights
+        return
+    fields = {} if issubclass(type(value), type | ModuleType) else search.attributes(value)
+    if optimizers := [each for each in fields.values() if issubclass(type(each), Optimizer)]:
+        for name, number in fields.items():
+            if type(number) is int and "rank" not in name:
+                yield f".{name}", CounterHandler(value, f"{path}.{name}", name, optimizers[0])
+
+
+class Relations:
+    """The relations among one rank's objects, by key. `scaled` has each scaler's optimizers."""
+
+    def __init__(
+        self, objects: Mapping[str, StateHandler], scaled: Mapping[Any, Iterable[Optimizer]]
+    ) -> None:
+        self._objects, self._scaled = objects, scaled
+        models = {
+            k: e.value for k, e in objects.items() if isinstance(e, ModuleHandler) and e.is_ddp
+        }
+        self._parameters = {key: parameters_in(model) for key, model in models.items()}
+        self._ids = {key: set(map(id, own)) for key, own in self._parameters.items()}
+
+    def serves(self, key: str) -> frozenset[str]:
+        """The keys of the models that this object belongs to. A tracked one goes with any."""
+        handler, every = self._objects[key], frozenset(self._parameters) - {key}
+        if isinstance(handler, HookHandler):
+            return frozenset([key.removesuffix(" hook")])
+        if isinstance(handler, ScalerHandler):
+            if handler.value not in self._scaled:
+                return every
+            return frozenset().union(*map(self._trained_by, self._scaled[handler.value]))
+        if (trained := self._trained_by(handler.optimizer)) or handler.tracked:
+            return trained or every
+        if isinstance(handler, ModuleHandler):
+            return self._copied_in(parameters_in(handler.value), exactly=True) - {key}
+        if isinstance(handler, WeightsHandler):
+            return self._copied_in(list(handler.tensors()), exactly=False)
+        return frozenset()
+
+    def outline(self, handler: StateHandler) -> list[list[tuple[object, ...]]]:
+        """The parameters of an optimizer or its scheduler: their shapes, and places in a model."""
+        if not isinstance(handler.optimizer, Optimizer) or isinstance(handler, CounterHandler):
+            return []
+        places = {id(p): i for own in self._parameters.values() for i, p in enumerate(own)}
+        groups = handler.optimizer.param_groups
+        return [[(places.get(id(p)), *p.shape) for p in group["params"]] for group in groups]
+
+    def _trained_by(self, optimizer: Any) -> frozenset[str]:
+        own = set(map(id, optimized(optimizer))) if isinstance(optimizer, Optimizer) else set()
+        return frozenset(key for key, ids in self._ids.items() if not own.isdisjoint(ids))
+
+    def _copied_in(self, tensors: list[torch.Tensor], *, exactly: bool) -> frozenset[str]:
+        """The models whose weights these tensors may be a copy of, going by the shapes."""
+        if any(map(torch.nn.parameter.is_lazy, tensors)):
+            return frozenset()
+        shapes, own = _shapes(tensors), set(map(id, tensors))
+
+        def fits(parameters: list[torch.Tensor]) -> bool:
+            if exactly:
+                return shapes == _shapes(parameters)
+            return shapes >= _shapes([p for p in parameters if p.requires_grad] or parameters)
+
+        others = (key for key, ids in self._ids.items() if own.isdisjoint(ids))
+        return frozenset(key for key in others if fits(self._parameters[key]))
+
+
+def _shapes(tensors: Iterable[torch.Tensor]) -> Counter[torch.Size]:
+    return Counter(tensor.shape for tensor in tensors)

@@ -1,0 +1,93 @@
+"""The table of handlers, and `track`, with which the user declares training state."""
+
+import traceback
+from typing import Any, TypeVar
+
+from ddp_notebook._compat import torch_nn
+from ddp_notebook._compat.patching import graph_break
+from ddp_notebook.training.model_records import managed
+from ddp_notebook.training.state import declarations
+from ddp_notebook.training.state.containers import ContainerHandler, TensorHandler
+from ddp_notebook.training.state.handler import StateHandler
+from ddp_notebook.training.state.loaders import LoaderHandler
+from ddp_notebook.training.state.modules import ModuleHandler, live_models
+from ddp_notebook.training.state.optimizers import OptimizerHandler
+from ddp_notebook.training.state.stateful import (
+    GeneratorHandler,
+    HostGeneratorHandler,
+    ScalerHandler,
+    SchedulerHandler,
+    StatefulHandler,
+)
+
+T = TypeVar("T")
+HANDLERS: tuple[type[StateHandler], ...] = (  # the first that accepts an object handles it
+    ModuleHandler,
+    OptimizerHandler,
+    SchedulerHandler,
+    ScalerHandler,
+    GeneratorHandler,
+    LoaderHandler,
+    HostGeneratorHandler,
+    TensorHandler,
+    ContainerHandler,
+    StateHandler,
+)
+
+
+def handler_by_type(value: Any, name: str = "") -> StateHandler:
+    """The handler of an object that we have come across. This runs none of the object's code."""
+    return next(each for each in HANDLERS if each.accepts(value))(value, name)
+
+
+def handler_for(value: Any, name: str = "") -> StateHandler:
+    """The handler of an object that the user has handed to `track`, `save` or `load`.
+
+    Its own `state_dict` is used, unless its type's handler can store it.
+    """
+    handler = handler_by_type(value, name)
+    stored = handler.stored_as != "value" and getattr(handler, "has_position", True)
+    if not stored and hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        return StatefulHandler(value, name)
+    return handler
+
+
+def kind_of(value: Any) -> str:
+    return handler_by_type(value).kind
+
+
+@graph_break
+def track(obj: T, /, *, per_rank: bool = False) -> T:
+    """Declare an object as training state, and return it.
+
+    After a fault it is repaired with the model, from the same rank, and `%ddp sync` copies it. On
+    NCCL, steps that an abort has spoiled are undone in it too. Every rank should make the call.
+    Change the object in place from then on. Outside a notebook's ranks, this only checks it.
+
+    Args:
+        obj: A tensor, a module, a dict, list or namespace of tensors and numbers, or anything with
+            `state_dict` and `load_state_dict`.
+        per_rank: Whether it differs between ranks on purpose. It is then never copied to another.
+
+    Raises:
+        TypeError: It cannot be changed in place, as a number cannot, or holds another type.
+        ValueError: `per_rank` is set for weights of a DDP model.
+
+    Example:
+        >>> ema = track(copy.deepcopy(net))
+        >>> counts = track({"step": 0})
+        >>> losses = track([], per_rank=True)
+    """
+    handler = handler_for(torch_nn.uncompiled(obj))
+    handler.require_trackable()
+    if per_rank and isinstance(handler, ModuleHandler | TensorHandler):
+        averaged = {id(p) for record in live_models() for p in managed(record).values()}
+        if not averaged.isdisjoint(map(id, handler.tensors())):
+            raise ValueError(
+                f"track(per_rank=True) was given a {type(obj).__name__} with weights that DDP "
+                "keeps equal on all ranks. Track a copy of it, or leave per_rank out."
+            )
+    line = traceback.extract_stack(limit=2)[0].lineno
+    origin = f"{type(handler.value).__name__} tracked in line {line}"
+    declarations.declare(handler.value, per_rank=per_rank, origin=origin)
+    return obj
