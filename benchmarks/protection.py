@@ -1,4 +1,4 @@
-"""Time what a long run adds: `save`, `--finite`, and the hooks that steering needs.
+"""Time what a long run adds: `save`, `load`, `sync`, `--finite`, and the hooks that steering needs.
 
     python benchmarks/protection.py [ROUNDS]
 
@@ -10,6 +10,7 @@ import io
 import statistics
 import sys
 import tempfile
+import time
 
 import ddp_notebook as dn
 
@@ -35,6 +36,18 @@ def by_hand():
             file.flush(); os.fsync(file.fileno())
 def ours():
     ddp_notebook.save(f'{folder}/ckpt', model=model, opt=opt)
+"""
+
+# 10,000 parameter tensors, with an optimizer that keeps no state.
+MANY_TENSORS = """
+blocks = (nn.Sequential(*(nn.Linear(8, 8) for _ in range(50))) for _ in range(100))
+model = ddp_notebook.wrap(nn.Sequential(*blocks), compile=False)
+opt = torch.optim.SGD(model.parameters())
+def load_by_hand():
+    saved = torch.load(f'{folder}/plain.pt')
+    model.module.load_state_dict(saved['model']); opt.load_state_dict(saved['opt'])
+def load_ours():
+    ddp_notebook.load(f'{folder}/ckpt', model=model, opt=opt)
 """
 
 # A step's seconds in pairs, without and with steering's hooks. The smallest model shows them most.
@@ -80,6 +93,22 @@ def steering(cluster: dn.Cluster) -> None:
     print(f"steering adds {added:.0f} µs ({low:.0f} to {high:.0f}) to a step of {step:.0f} µs")
 
 
+def many_tensors(cluster: dn.Cluster, rounds: int, n: int) -> None:
+    cluster.run(MANY_TENSORS)
+    label = f"of 10,000 tensors on {n}"
+    compare(cluster, rounds, f"save {label}", ("by_hand()", False), ("ours()", False))
+    compare(cluster, rounds, f"load {label}", ("load_by_hand()", False), ("load_ours()", False))
+    times = []
+    for _ in range(rounds * (n > 1)):
+        cluster.run("for p in model.parameters(): p.data += rank")
+        began = time.perf_counter()
+        with contextlib.redirect_stdout(io.StringIO()):
+            cluster.sync()
+        times.append(time.perf_counter() - began)
+    if times:
+        print(f"sync {label}: {statistics.median(times):.1f} s, and at most {max(times):.1f} s")
+
+
 def main() -> None:
     rounds = int(sys.argv[1]) if sys.argv[1:] else 15
     for n in (1, 2):
@@ -95,6 +124,7 @@ def main() -> None:
                 cluster.run(f"model, opt, x = transformer({width}, 4); train(2)")
                 label, code = f"{steps} steps at width {width}, --finite", f"train({steps})"
                 compare(cluster, rounds, label, (code, False), (code, True))
+            many_tensors(cluster, max(2, rounds // 3), n)
             if n == 1:
                 steering(cluster)
 

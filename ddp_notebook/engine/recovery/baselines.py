@@ -65,11 +65,10 @@ class Baselines:
         copies = [each for each in whole if each.record not in trained][-_FOLLOWED_COPIES:]
         for key, handler in guessed.items():
             with observing(handler.name):
+                wanted = handler.optimizer is not None or handler in copies
                 if isinstance(handler, CounterHandler):
                     self._by_key.setdefault(key, _checksums(handler))
-                elif (
-                    handler.optimizer or handler in copies
-                ) and handler.value not in self._by_object:
+                elif wanted and handler.value not in self._by_object:
                     self._by_object[handler.value] = _checksums(handler)
         history = self._histories[record] = _History()
         last_trained = [p.shape for p in record.parameters if p.requires_grad][-1:]
@@ -96,13 +95,11 @@ class Baselines:
         self, handler: StateHandler, forwards: dict[DDPRecord, int]
     ) -> dict[int, dict[Any, Any]]:
         """An object's last few samples, by forward. Those past `forwards` have been undone."""
+        is_hook = isinstance(handler, HookHandler)
         for record, history in list(self._histories.items()):
             last = [each for each in history.samples if each.forward <= forwards.get(record, 0)]
             last = last[-_COMPARED_SAMPLES:]
-            if (
-                isinstance(handler, HookHandler)
-                and torch_ddp.hook_state(record.reference()) is handler.value
-            ):
+            if is_hook and torch_ddp.hook_state(record.ddp) is handler.value:
                 return {each.forward: each.hook_numbers for each in last}
             for position, copy in enumerate(history.copies):
                 if copy() is handler.value:

@@ -26,7 +26,7 @@ class GivenObjects:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self.handlers = [handler_for(value, name) for name, value in objects.items()]
         self.models = [each for each in self.handlers if isinstance(each, ModuleHandler)]
-        named = self.models if any(each.optimizer for each in self.handlers) else []
+        named = self.models if any(each.optimizer is not None for each in self.handlers) else []
         self.names = {k: name for each in named for k, name in each.parameter_names().items()}
         for each in self.handlers:
             if isinstance(each, LoaderHandler) and not each.has_position:

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from ddp_notebook._compat import torch_nn
 from ddp_notebook._compat.patching import graph_break
 from ddp_notebook.training import generators, process
-from ddp_notebook.training.checkpoints import folders
+from ddp_notebook.training.checkpoints import folders, small_tensors
 from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
 from ddp_notebook.training.checkpoints.objects import GivenObjects
 from ddp_notebook.training.checkpoints.saving import outline_key
@@ -59,6 +59,16 @@ class _NotingFiles(FileSystem):
         return super().create_stream(path, mode)
 
 
+class _Reader(dcp.FileSystemReader):
+    """torch's reader, which unpickles the metadata only once."""
+
+    _kept: Any = None
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        self._kept = self._kept or super().read_metadata(*args, **kwargs)
+        return self._kept
+
+
 class _Reading:
     """One rank's load."""
 
@@ -70,6 +80,7 @@ class _Reading:
         manifest = folders.checked_manifest(self._folder)
         self._data, self._ranks = self._folder / manifest["folder"], manifest["world_size"]
         self._same_ranks = self._ranks == dist.get_world_size()
+        self._reader = _Reader(self._data)
         outline = functools.cache(self._outline)
         own = outline(dist.get_rank() if self._same_ranks else 0)
         self._generators, tensors = own["generators"], dict[str, torch.Tensor]()
@@ -110,7 +121,7 @@ class _Reading:
 
     def _outline(self, rank: int) -> dict[str, Any]:
         try:
-            stored: Any = dcp.FileSystemReader(self._data).read_metadata().state_dict_metadata
+            stored: Any = self._reader.read_metadata().state_dict_metadata
             data = bytearray(stored[outline_key(rank)].size[0])
         except Exception as error:  # a damaged pickle may raise anything
             raise ValueError(f"{self._data / '.metadata'} is damaged ({error!r}).") from None
@@ -123,12 +134,14 @@ class _Reading:
             ) from None
 
     def _fill(self, tensors: dict[str, torch.Tensor]) -> None:
-        reader = dcp.FileSystemReader(self._data)
+        reader = self._reader
         files = reader.fs = _NotingFiles()
+        filled = small_tensors.read(tensors, self._data, reader.read_metadata())
+        rest = {key: tensor for key, tensor in tensors.items() if key not in filled}
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                dcp.load(tensors, storage_reader=reader, no_dist=True)
+                dcp.load(rest, storage_reader=reader, no_dist=True)
         except dcp.CheckpointException as error:
             cause = next(iter(error.failures.values()))[0]
             raise ValueError(f"{files.last_opened} is damaged ({cause!s:.200}).") from None

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import marshal
 import os
 import shutil
 import socket
@@ -22,7 +23,7 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from ddp_notebook._compat import torch_nn
 from ddp_notebook._compat.patching import graph_break
 from ddp_notebook.training import generators, process
-from ddp_notebook.training.checkpoints import folders
+from ddp_notebook.training.checkpoints import folders, small_tensors
 from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
 from ddp_notebook.training.checkpoints.objects import GivenObjects
 from ddp_notebook.training.state import placeholders
@@ -71,7 +72,7 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     data = stage(lambda: folders.begin(folder) if first else Path())[0]
     try:
         stage(lambda: parts.prepare(fingerprints, folder, data))
-        stage(lambda: _write(parts.entries, data))
+        stage(lambda: _write(parts.entries, parts.small, data))
         details = {"world_size": dist.get_world_size(), "objects": parts.kinds}
         stage(lambda: folders.commit(folder, data, details) if first else None)
     except BaseException:
@@ -90,6 +91,7 @@ class _Parts:
     def __init__(self) -> None:
         self.kinds: dict[str, str] = {}
         self.entries: dict[str, torch.Tensor] = {}  # by their keys in the files
+        self.small: dict[str, torch.Tensor] = {}  # those that rank 0 writes apart from the others
         self._outline: dict[str, Any] = {}
         self._tensors: dict[str, tuple[torch.Tensor, dict[str, Any]]] = {}  # with placeholders
 
@@ -113,10 +115,11 @@ class _Parts:
             values: object = None
             if dist.get_world_size() > 1 and not torch_nn.is_dtensor(tensor):
                 # Replicas that have drifted differ nearly everywhere, so a few values tell.
-                few = tensor.data_ptr() in equal
-                spread = tensor.flatten()[:: tensor.numel() // _SAMPLED_VALUES + 1]
-                values = repr(spread.tolist()) if few else int(Checksum(tensor))
-                values = zlib.crc32(str(values).encode())
+                if tensor.data_ptr() in equal:
+                    spread = tensor.flatten()[:: tensor.numel() // _SAMPLED_VALUES + 1]
+                    values = zlib.crc32(marshal.dumps(spread.tolist(), 2))
+                else:
+                    values = int(Checksum(tensor))
             return tuple(tensor.shape), str(tensor.dtype), values
 
         return {"": self.kinds} | {key: fingerprint(t) for key, (t, _) in self._tensors.items()}
@@ -133,6 +136,9 @@ class _Parts:
             lowest = next(each[key] for each in fingerprints if key in each)
             own = key if fingerprints[rank][key] == lowest else f"rank{rank}/{key}"
             self.entries[own], placeholder[placeholders.KEY] = tensor, own
+        # Rank 0 has all that any other rank selects, and writes those that torch is not given.
+        firsts = {key: each for key, each in self.entries.items() if key in fingerprints[0]}
+        self.small = small_tensors.select(firsts)
         outline = {
             "objects": self._outline,
             "generators": generators.states(process.local_device()),
@@ -204,12 +210,23 @@ class _FlushingFiles(FileSystem):
                 flusher.join()
 
 
-def _write(entries: dict[str, torch.Tensor], data: Path) -> None:
+class _Writer(dcp.FileSystemWriter):
+    """torch's writer, which adds the `small` tensors as rank 0 finishes the checkpoint."""
+
+    small: Mapping[str, torch.Tensor]
+
+    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        if small := {k: t for k, t in self.small.items() if k not in metadata.state_dict_metadata}:
+            results = [*results, small_tensors.write(small, Path(self.path), metadata)]
+        super().finish(metadata, results)
+
+
+def _write(entries: dict[str, torch.Tensor], small: dict[str, torch.Tensor], data: Path) -> None:
     # Copying ahead would open a context on a GPU even for ranks on the CPU.
-    writer = dcp.FileSystemWriter(data, per_thread_copy_ahead=0)
-    writer.fs = _FlushingFiles()
+    writer = _Writer(data, per_thread_copy_ahead=0)
+    writer.fs, writer.small = _FlushingFiles(), small
     nested: dict[str, Any] = {}  # which is flattened to the same keys, and logged in fewer lines
-    for key, tensor in entries.items():
+    for key, tensor in (item for item in entries.items() if item[0] not in small):
         name, dot, rest = key.partition(".")
         if dot:
             nested.setdefault(name, {})[rest] = tensor

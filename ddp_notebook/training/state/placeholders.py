@@ -1,4 +1,4 @@
-"""Takes the tensors out of a nested state, and puts them back.
+"""Takes the tensors out of a nested state for a checkpoint, and puts them back.
 
 What is left is the outline. Each tensor's place in it has a dict that names the tensor's key in
 torch.distributed.checkpoint's files, so that an outline needs no class of ours.

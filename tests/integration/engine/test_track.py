@@ -78,3 +78,14 @@ def test_a_new_rank_tracks_what_it_is_sent_and_is_not_sent_a_ranks_own(ranks):
     ranks.fault("steps(1000, failing=(0, 3))", "raised", [0])
     assert ranks.assert_equal("shared()")[0] == (4, 4, [1, 2, 3, 4])
     assert ranks.values("own.steps") == [1] + [4] * ranks.last
+
+
+def test_many_small_tensors_are_saved_and_synced_with_each_ranks_own_among_them(ranks):
+    ranks.ddp("""
+many = dn.track([torch.full([2], n + 100.0 * rank * (n < 20), device=device) for n in range(40)])
+many += [torch.full([3], rank), torch.ones(0), torch.full([1 << 19], rank + 0.5, device=device)]
+def sums(tensors): return [each.sum().item() for each in tensors]
+dn.save('many', many=many); assert sums(dn.load('many')['many']) == sums(many)""")
+    expected = ranks.values("sums(many)")[1]
+    ranks.run("%ddp sync many --from 1")
+    assert ranks.assert_equal("sums(many)") == expected
