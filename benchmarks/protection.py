@@ -1,4 +1,4 @@
-"""Time what a long run adds: `save`, `load`, `sync`, `--finite`, and the hooks that steering needs.
+"""Time what a long run adds: `save`, `load`, `sync` and `--finite`.
 
     python benchmarks/protection.py [ROUNDS]
 
@@ -50,26 +50,6 @@ def load_ours():
     ddp_notebook.load(f'{folder}/ckpt', model=model, opt=opt)
 """
 
-# A step's seconds in pairs, without and with steering's hooks. The smallest model shows them most.
-STEERING = """
-from torch.optim.optimizer import _global_optimizer_post_hooks as after_step
-from ddp_notebook.training.model_records import before_forward
-def is_other(hook):
-    return not hook.__module__.startswith('ddp_notebook.engine.steering')
-hooks = [
-    (list(filter(is_other, before_forward)), {k: h for k, h in after_step.items() if is_other(h)}),
-    (list(before_forward), dict(after_step)),
-]
-assert all(len(fewer) < len(every) for fewer, every in zip(*hooks))
-model, x = ddp_notebook.wrap(nn.Linear(32, 32), compile=False), torch.randn(8, 32, device=device)
-opt, pairs = torch.optim.SGD(model.parameters(), 1e-4), [[0, 0] for _ in range(1000)]
-for number, pair in enumerate(pairs):
-    for which in (number % 2, 1 - number % 2):
-        before_forward[:] = hooks[which][0]
-        after_step.clear(); after_step.update(hooks[which][1])
-        timed(lambda: train(10)); pair[which] = seconds / 10
-"""
-
 
 def compare(cluster: dn.Cluster, rounds: int, label: str, *ways: tuple[str, bool]) -> None:
     """Print the second way's time over the first's. Each is code, and whether under --finite."""
@@ -83,14 +63,6 @@ def compare(cluster: dn.Cluster, rounds: int, label: str, *ways: tuple[str, bool
     low, ratio, high = statistics.quantiles(b / a for a, b in zip(*times, strict=True))
     first, second = (1000 * statistics.median(each) for each in times)
     print(f"{label}: {second:.0f} ms against {first:.0f} ms, {ratio:.2f} ({low:.2f}-{high:.2f})")
-
-
-def steering(cluster: dn.Cluster) -> None:
-    cluster.run(STEERING)
-    pairs = cluster.pull("pairs")
-    low, added, high = statistics.quantiles(1e6 * (b - a) for a, b in pairs)
-    step = 1e6 * statistics.median(a for a, _ in pairs)
-    print(f"steering adds {added:.0f} µs ({low:.0f} to {high:.0f}) to a step of {step:.0f} µs")
 
 
 def many_tensors(cluster: dn.Cluster, rounds: int, n: int) -> None:
@@ -125,8 +97,6 @@ def main() -> None:
                 label, code = f"{steps} steps at width {width}, --finite", f"train({steps})"
                 compare(cluster, rounds, label, (code, False), (code, True))
             many_tensors(cluster, max(2, rounds // 3), n)
-            if n == 1:
-                steering(cluster)
 
 
 if __name__ == "__main__":
