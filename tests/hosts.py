@@ -87,7 +87,7 @@ class Network(contextlib.ExitStack):
         space, folder = f"{self.tag}{name}", self.folder
         sh("ip", "netns", "add", space)
         self.callback(sh, "ip", "netns", "del", space)
-        self.callback(self.kill, name, everything=True)
+        self.callback(self._empty, name)
         sh("ip", "link", "add", space, "type", "veth", "peer", "name", "net0", "netns", space)
         sh("ip", "link", "set", space, "master", self.tag, "up")
         sh("ip", "-n", space, "addr", "add", f"{self.ip[name]}/24", "dev", "net0")
@@ -125,6 +125,15 @@ class Network(contextlib.ExitStack):
         for process in self.processes(name, everything):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(signal.SIGKILL)
+
+    def _empty(self, name):
+        """Kill until nothing is left, since a process may fork meanwhile and keep the namespace."""
+
+        def is_empty():
+            self.kill(name, everything=True)
+            return not self.processes(name, everything=True)
+
+        until(is_empty, f"the processes on {name} to end", 30)
 
 
 @contextlib.contextmanager
