@@ -16,7 +16,7 @@ import pytest
 VARIABLE = "DDP_TEST_STARTED_BY"
 _END_SECONDS = 30  # more than an agent takes to end its ranks
 # Python and Inductor start these for the process that runs the tests, and they end with it.
-_HELPERS = ("multiprocessing.resource_tracker", "compile_worker", "torch_shm_manager")
+_HELPERS = ("resource_tracker", "forkserver", "compile_worker", "torch_shm_manager")
 
 
 def session_name():
