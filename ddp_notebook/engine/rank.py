@@ -39,7 +39,7 @@ from ddp_notebook.engine.ipython.shell import RankShell
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.jobs.abort import AbortHandler
 from ddp_notebook.engine.jobs.changes import ChangeApplier
-from ddp_notebook.engine.jobs.idleness import Idleness
+from ddp_notebook.engine.jobs.idleness import IdleWatcher
 from ddp_notebook.engine.jobs.main_thread import MainThreadCalls
 from ddp_notebook.engine.jobs.observer import Observer
 from ddp_notebook.engine.jobs.outcomes import OutcomeReader
@@ -192,7 +192,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     pause = PauseController(jobs, interrupts, suspender, handle)
     server.on_disconnect = pause.resume
     if spec.address.kept:
-        idleness = Idleness(spec, lambda: server.link.attended, snapshots.if_working)
+        idleness = IdleWatcher(spec, lambda: server.link.attended, snapshots.if_working)
         watch = accelerator.bound(idleness.watch)
         threading.Thread(target=watch, name="ddp_notebook-idle", daemon=True).start()
     syncing = StateSync(spec.rank, group, variables, objects, interrupts.guard)

@@ -34,7 +34,10 @@ _PEER_ARGUMENT = {"send": ["dstRank"], "recv": ["srcRank"], "any": []}
 
 
 class OperationTracker:
-    """The record. It calls `guard` after every wait, which raises once the job is aborted."""
+    """A record of this rank's collectives, sends and receives, and of the threads that wait.
+
+    It calls `guard` after every wait, which raises once the job is aborted.
+    """
 
     def __init__(
         self, rank: int, world_size: int, accelerator: Accelerator, guard: Callable[[], None]

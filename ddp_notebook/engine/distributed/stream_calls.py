@@ -31,7 +31,7 @@ BACKWARD = "backward"  # stands for the thread of operations that autograd issue
 
 @dataclass(eq=False)
 class Call:
-    """One call from Python. Times are those of `time.time_ns`, as in the recorder."""
+    """A call from Python that queues collectives. Times are `time.time_ns`, like the recorder's."""
 
     thread: str
     began: int
@@ -47,7 +47,7 @@ class Call:
 
 
 class CallLog:
-    """The latest calls on the present groups."""
+    """A log of the latest calls that queued collectives on the present groups."""
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator

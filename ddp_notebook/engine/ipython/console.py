@@ -15,7 +15,7 @@ from ddp_notebook.records.messages import Answer, Prompt
 
 
 class Console:
-    """The replacements. They ask one question at a time, and only within `watched`."""
+    """Stand-ins for `input` and `getpass`. They ask one question at a time, within `watched`."""
 
     def __init__(self) -> None:
         self._ids = itertools.count()

@@ -9,7 +9,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class RankDependence:
-    """The names found so far, by following assignments and returns. Only warnings use them."""
+    """The variables that seem to be computed from the rank's number. Only warnings use them."""
 
     def __init__(self) -> None:
         self.names: set[str] = set()

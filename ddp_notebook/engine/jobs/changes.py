@@ -15,7 +15,7 @@ from ddp_notebook.records.jobs import CatchUp
 
 @dataclass(eq=False)
 class ChangeApplier:
-    """The handler of `CatchUp`."""
+    """The receiver of the notebook's working directory, path, environment, modules and epochs."""
 
     _variables: Variables
     _mirror: Mirror

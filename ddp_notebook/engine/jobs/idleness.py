@@ -17,9 +17,10 @@ _SHARED_SECONDS = 5.0  # for which another host's work counts as this one's
 _COUNTER = "ddp_notebook/work"
 
 
-class Idleness:
-    """Keeps the rank's `idle_file`. `snapshot` gives None unless a job or a thread is training.
+class IdleWatcher:
+    """A watcher that keeps the rank's `idle_file` in place while the rank does no work.
 
+    `snapshot` gives None unless a job or a thread is training.
     A rank that is blocked, as it is after a peer's fault, is idle too. Over several hosts a counter
     on the group's store tells whether any rank works, so that no host ends before the others.
     """

@@ -33,7 +33,7 @@ _PLAIN_NAMES = {"send", "recv", "reduce", "gather", "scatter"}  # count only bes
 
 
 class Observer:
-    """The source of snapshots. While a cell makes progress it reads only counters and frames.
+    """A reader of what the other threads do. In a healthy cell it reads counters and frames.
 
     It has an `accelerator` if collectives are queued on a stream, and so do not block. `probe` asks
     the main thread for a sign that it runs Python, and returns how many it has given.

@@ -17,6 +17,8 @@ from ddp_notebook._compat.psutil_process import process
 
 
 class Totals(NamedTuple):
+    """A device's memory in bytes, as its allocator and its driver count it."""
+
     in_use: int
     cache: int
     capacity: int

@@ -28,7 +28,7 @@ class _MarkedStderr(io.FileIO):
 
 
 class NannyLink:
-    """The connection. Text goes by the pipe behind stdout and stderr, and all else by a socket."""
+    """A rank's connection to its nanny: a pipe for stdout and stderr, and a socket for the rest."""
 
     def __init__(self) -> None:
         self._link: Connection | None = None

@@ -19,7 +19,7 @@ Step = Callable[[Any], torch.Tensor]
 
 
 class Trials(contextlib.ExitStack):
-    """A context for such runs. On exit it retires the copies, and restores the random state."""
+    """A context for runs on a model's copies. It retires them, and restores the random state."""
 
     def __init__(self, caller: str, model: torch.nn.Module, step: Step) -> None:
         super().__init__()

@@ -24,7 +24,7 @@ _SPARE_BYTES = 64 << 20
 
 
 class Drills:
-    """The drills. None changes the user's variables, and every rank must run the same one."""
+    """Tests of a GPU's driver. All ranks must run the same one, and none changes a variable."""
 
     def __init__(self, accelerator: Accelerator, tracker: OperationTracker) -> None:
         self._accelerator, self._device, self._tracker = accelerator, accelerator.device, tracker

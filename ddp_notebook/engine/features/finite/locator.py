@@ -18,7 +18,7 @@ _OUTPUTS = 4096
 
 
 class Locator:
-    """The forwards since the last backward, and the running statistics from before them."""
+    """A record of the forwards since the last backward, and of the statistics before them."""
 
     def __init__(self, variables: Variables, device: torch.device) -> None:
         self._variables, self._device = variables, device
