@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -59,21 +59,32 @@ def abandon_step(root: Any) -> None:
     for each in states:
         each._training_state = idle
         each._modules_to_run_forward.clear()
-        several = getattr(each, "_fsdp_param_groups", None)  # torch 2.11 has one at most
-        for group in filter(None, [each._fsdp_param_group] if several is None else several):
-            # Nothing is waited for, since its collective may have been aborted.
-            group._training_state, group._all_gather_result = idle, None
-            group._to_sharded()
-            for parameter in group.fsdp_params:
-                parameter.unsharded_accumulated_grad = None
-                if hasattr(parameter, "_unsharded_param"):
-                    parameter._unsharded_param.grad = None
+    for group in _groups(root):
+        # Nothing is waited for, since its collective may have been aborted.
+        group._training_state, group._all_gather_result = idle, None
+        group._to_sharded()
+    drop_unaveraged_gradients(root)
     state._comm_ctx.all_gather_state = None
     if hasattr(state._comm_ctx, "post_forward_order"):
         state._comm_ctx.post_forward_order.clear()
     context.iter_forward_root, context.post_backward_final_callback_queued = None, False
     if hasattr(root, "reset_iter_state") and state._is_root:
         root.reset_iter_state()
+
+
+def drop_unaveraged_gradients(root: Any) -> None:
+    """Drop the gradients that await a reduce-scatter. `zero_grad` does not reach them."""
+    for parameter in (each for group in _groups(root) for each in group.fsdp_params):
+        parameter.unsharded_accumulated_grad = None
+        if hasattr(parameter, "_unsharded_param"):
+            parameter._unsharded_param.grad = None
+
+
+def _groups(root: Any) -> Iterator[Any]:
+    state = root._get_fsdp_state()
+    for each in state._state_ctx.all_states or [state]:
+        several = getattr(each, "_fsdp_param_groups", None)  # torch 2.11 has one at most
+        yield from filter(None, [each._fsdp_param_group] if several is None else several)
 
 
 def without_sharding(module: torch.nn.Module) -> torch.nn.Module:

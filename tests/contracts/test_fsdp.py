@@ -46,6 +46,15 @@ def test_an_unfinished_step_can_be_abandoned(model):
     assert model[1].bias.grad.full_tensor().tolist() == [1, 1]
 
 
+def test_gradients_that_await_their_average_can_be_dropped(model):
+    model.set_requires_gradient_sync(False)
+    model(torch.ones(2)).sum().backward()
+    fsdp.drop_unaveraged_gradients(model)
+    model.set_requires_gradient_sync(True)
+    model(torch.ones(2)).sum().backward()
+    assert model[1].bias.grad.full_tensor().tolist() == [1, 1]
+
+
 def test_what_sharding_adds_to_a_module_can_be_left_out(model):
     model.register_forward_hook(print)
     plain = fsdp.without_sharding(model)

@@ -47,6 +47,7 @@ class JobRunner:
                 outcome = await self._run(job, changes, work)
             if outcome.failure:
                 job.batches.note_failure()
+                self.aborts.sharded.drop_unaveraged_gradients(job.steps.clock)
             return outcome
         finally:
             self.collector.note_job()

@@ -33,6 +33,15 @@ class ShardedModels:
     def clear_gradients(self, clock: StepClock) -> None:
         """After an abort, drop what a job's reduce-scatters may have filled with garbage."""
         self.reshard()
-        for module, record in list(model_records.sharded.items()):
-            if record in clock.models:
-                module.zero_grad()
+        for module in _trained(clock):
+            module.zero_grad()
+
+    def drop_unaveraged_gradients(self, clock: StepClock) -> None:
+        """After a job's error, drop what it had accumulated, or the next step would add that."""
+        for module in () if self._threads.alive else _trained(clock):
+            with observing("an FSDP model's gradients"):
+                fsdp.drop_unaveraged_gradients(module)
+
+
+def _trained(clock: StepClock) -> list[Any]:
+    return [m for m, record in list(model_records.sharded.items()) if record in clock.models]

@@ -96,6 +96,16 @@ def test_interrupt_stops_between_two_steps(ranks, slow):
     assert ranks.assert_equal("whole(big.parameters())") == resumed
 
 
+def test_a_step_that_stops_while_it_accumulates_adds_nothing_to_the_next(ranks):
+    step = "big.set_requires_gradient_sync({}); big(x7).sum().backward()"
+    gradients = "whole(p.grad for p in big.parameters())"
+    ranks.ddp(f"{FSDP}\nx7 = batch(7); big.zero_grad(); {step.format(True)}")
+    expected = ranks.assert_equal(gradients)
+    ranks.fail(f"%%ddp\n{step.format(False)}; 1 / 0")
+    ranks.ddp(f"big.zero_grad(); {step.format(True)}")
+    assert ranks.assert_equal(gradients) == expected
+
+
 def test_training_goes_on_after_one_rank_has_raised(ranks):
     ranks.ddp(FSDP)
     ranks.fault("if rank == 0: 1 / 0\ntrain(big, big_opt, 1, 7)", "raised", [0])
