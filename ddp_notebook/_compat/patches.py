@@ -29,7 +29,7 @@ def _connecting_methods() -> list[str]:
     return [f"{_NATIVE}.{name}" for name in found]
 
 
-# The steps of training. `training/steps.py` passes these on to its listeners.
+# The steps of training. `training/steps/hooks.py` passes these on to its listeners.
 ddp_forward = Patch("see a DDP model's forward", f"{_DDP}._inside_ddp_forward")
 fsdp_forward = Patch(
     "see an FSDP model's forward",

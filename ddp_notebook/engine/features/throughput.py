@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -36,7 +37,7 @@ class DeviceLoad:
 
     def read_gpu_while(self, is_training: Callable[[], object]) -> None:
         """Ask NVML on a thread of its own, since it may be slow to answer."""
-        self._is_training = is_training
+        self._is_training = weakref.WeakMethod(is_training)  # its job's records must not live on
         if self.device.type == "cuda" and not (self._reader and self._reader.is_alive()):
             self._reader = threading.Thread(
                 target=self._read, name="ddp_notebook-nvml", daemon=True
@@ -47,8 +48,11 @@ class DeviceLoad:
         while True:
             self.gpu_percent = memory_totals.gpu_percent(self.device)
             time.sleep(_GPU_SECONDS)
-            if self.gpu_percent is None or not self._is_training():
+            if self.gpu_percent is None or not self._still_trains():
                 return
+
+    def _still_trains(self) -> bool:
+        return bool((ask := self._is_training()) and ask())
 
 
 class ThroughputMeter(StepListener):

@@ -131,7 +131,8 @@ class MistakeDetector(StepListener):
     def after_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer in self._history.of_ddp:
             return
-        if optimizer not in self._seen:
+        # Another thread's step may have begun in the last job.
+        if optimizer not in self._seen and optimizer in self._clock.optimizers:
             self._seen.add(optimizer)
             with observing("an optimizer's parameters"):
                 self._note_if_unwrapped(optimizer)

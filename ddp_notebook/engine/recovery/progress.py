@@ -125,7 +125,7 @@ class ProgressTracker(StepListener):
     def on_forward(self, model: Model) -> None:
         if not (torch.is_grad_enabled() and isinstance(model, DDPRecord)):
             return
-        with observing("a DDP model's forward"):
+        try:
             progress, ddp = self._progress(model), model.ddp
             progress.synced = ddp.require_backward_grad_sync
             if hook := HookHandler.of(ddp):
@@ -133,6 +133,9 @@ class ProgressTracker(StepListener):
             self.baselines.note_forward(model, progress.counts.forwards, hook)
             if self._rollback:
                 self._note_writes(model, progress)
+        except Exception:  # entered only now, since a context costs each step several calls
+            with observing("a DDP model's forward"):
+                raise
 
     def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
         if optimizer not in self._served:

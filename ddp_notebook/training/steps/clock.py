@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch.optim import Optimizer
@@ -26,6 +26,10 @@ class UndoLog(Protocol):
 
     def note(self, undo: Undo, trainer: Optimizer | DDPRecord, *, begins_step: bool) -> None:
         """Log a change that goes with the work which is queued from here on."""
+
+
+class _Undos(list[Undo]):
+    """A list that can be referred to weakly."""
 
 
 @dataclass(eq=False)
@@ -57,7 +61,7 @@ class StepClock(StepListener):
         self.optimizers = WeakKeyDictionary[Optimizer, OptimizerCounts]()
         self.most_steps = 0  # of any one optimizer
         self._log, self._main = log, threading.main_thread().ident
-        self._undos: list[Undo] = []
+        self._last_undos: Callable[[], _Undos | None] = lambda: None  # while the log has them
         self.restart_iterations()
 
     def restart_iterations(self) -> None:
@@ -77,8 +81,8 @@ class StepClock(StepListener):
 
     def if_undone(self, undo: Undo) -> None:
         """Have a rollback call this if it undoes the forward or the step that was counted last."""
-        if self._log is not None:
-            self._undos.append(undo)
+        if (undos := self._last_undos()) is not None:
+            undos.append(undo)
 
     def on_forward(self, model: Model) -> None:
         if not torch.is_grad_enabled():
@@ -141,8 +145,8 @@ class StepClock(StepListener):
         self, log: UndoLog, trainer: Optimizer | DDPRecord, counts: list[Any], *, begins_step: bool
     ) -> None:
         """Log how to put these counts back. Call it before they are changed."""
-        before, others = [(each, vars(each).copy()) for each in counts], list[Undo]()
-        self._undos = others
+        before, others = [(each, vars(each).copy()) for each in counts], _Undos()
+        self._last_undos = ref(others)
 
         def undo() -> None:
             for each, values in before:

@@ -37,12 +37,12 @@ class StepHooks:
     def attach(self, clock: StepClock, listeners: Sequence[StepListener]) -> None:
         """From now on, call these listeners, in this order. `clock` is one of them."""
         model_records.watch_fsdp()
-        self._clock = clock
-        self._calls: dict[str, list[Callable[..., Any]]] = {event: [] for event in _EVENTS}
+        calls: dict[str, list[Callable[..., Any]]] = {event: [] for event in _EVENTS}
         for listener in listeners:
             kind: type = type(listener)
             for event in _events_of(kind):
-                self._calls[event].append(getattr(listener, event))
+                calls[event].append(getattr(listener, event))
+        self._clock, self._calls = clock, calls  # only now, since another thread may be training
 
     @graph_break
     def _before_batch(self, record: passes.Pass) -> None:

@@ -130,7 +130,7 @@ def test_a_bug_in_a_handler_on_a_rank_shows_its_frames(pair):
 def test_a_bug_in_a_helper_shows_its_frames_and_a_users_error_does_not(pair):
     pair.ddp("batches = dn.loader(range(4)); del batches.sampler._pad")
     ours = pair.fail("%%ddp\nlist(batches)").traceback
-    assert "loading.py" in ours
+    assert "loaders.py" in ours
     assert BUG in ours
     for code in ("1 / 0", "dn.wrap(3)", "dn.log(loss='x')", "dn.loader(range(4), colour=1)"):
         assert BUG not in pair.fail(f"%%ddp\n{code}").traceback

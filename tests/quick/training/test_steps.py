@@ -2,6 +2,7 @@
 
 import random
 import threading
+import weakref
 from importlib import import_module
 
 import pytest
@@ -167,6 +168,17 @@ def test_undoing_the_log_gives_the_counts_of_that_moment(hooks, seed):
     for length, counts in reversed(moments):
         log.undo_to(length)
         assert [each.counts(clock) for each in trainers] == counts
+
+
+def test_the_clock_keeps_nothing_that_the_log_has_dropped(hooks):
+    clock, undo = attached(hooks, log=(log := Log())), Trainer().step
+    undo()
+    clock.if_undone(undo)
+    trainer = weakref.ref(undo.__self__)
+    del undo
+    assert trainer()
+    log.clear()
+    assert trainer() is None
 
 
 def test_a_pass_counts_as_used_up_to_its_last_step_that_stands(hooks):
