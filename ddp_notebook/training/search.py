@@ -18,6 +18,7 @@ from ddp_notebook._compat import torch_nn
 _DEPTH = 6
 _OBJECTS = 3000  # under one variable
 _MEMBERS = 256  # a longer container is data
+_PER_PARAMETER = 2000  # members, where each may be a pair or a dict for one parameter
 _TENSORS = 20_000
 _PATH = re.compile(r"""\w+(\.(?!\d)\w+|\[(-?\d+|'[^']*'|"[^"]*")\])*""")  # that is valid Python
 _SKIPPED = (int, float, str, bytes, bool, type(None), torch.Tensor, torch.nn.Parameter)
@@ -34,21 +35,22 @@ _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
 def walk(
-    variables: Mapping[str, Any], inside: set[int] | None = None, stop_at: tuple[type, ...] = ()
+    variables: Mapping[str, Any], inside: set[int] | None = None, *, for_tensors: bool = False
 ) -> Iterator[tuple[str, Any]]:
     """Each variable, then each object inside them under its shortest path, as `runs[0].opt`.
 
-    `inside` collects the ids of all objects that another one holds. Objects of the types in
-    `stop_at` are not entered. A tensor is yielded only if it is a variable: see `tensors_held`.
+    `inside` collects the ids of all objects that another one holds. A tensor is yielded only if it
+    is a variable: see `tensors_held`. `for_tensors` goes wherever a copy of the weights may be, and
+    not into modules.
     """
     level = [(name, name, value) for name, value in variables.items()]
     seen, counts = set(map(id, variables.values())), Counter[str]()
+    members = _tensor_holders if for_tensors else _members
     yield from variables.items()
     for _ in range(_DEPTH):
         inner = []
         for name, path, holder in level:
-            enters = counts[name] < _OBJECTS and not issubclass(type(holder), stop_at)
-            for suffix, value in _members(holder) if enters else ():
+            for suffix, value in members(holder) if counts[name] < _OBJECTS else ():
                 if type(value) in _SKIPPED:
                     continue
                 if inside is not None:
@@ -86,7 +88,7 @@ def items(value: Any) -> dict[Any, Any]:
 
 def tensors_held(value: Any) -> list[torch.Tensor]:
     """The value if it is a tensor, or else the tensors that are its own members."""
-    members = items(value).values() or [member for _, member in _members(value)]
+    members = items(value).values() or [member for _, member in _tensor_holders(value)]
     return [each for each in (value, *members) if issubclass(type(each), torch.Tensor)]
 
 
@@ -107,7 +109,18 @@ def slots(value: Any) -> Iterator[tuple[str, Any, Any]]:
                     yield name, slot, slot.__get__(value)
 
 
-def _members(value: Any) -> list[tuple[str, Any]]:
+def _tensor_holders(value: Any) -> list[tuple[str, Any]]:
+    kind = type(value)
+    if issubclass(kind, torch.nn.Module):
+        return []
+    if issubclass(kind, Optimizer):  # a subclass may keep slow weights beside torch's own state
+        own = attributes(value).items()
+        return [(f".{name}", each) for name, each in own if name not in ("state", "param_groups")]
+    defaults = [(".__defaults__", value.__defaults__)] if kind is types.FunctionType else []
+    return [*_members(value, _PER_PARAMETER), *defaults]
+
+
+def _members(value: Any, most: int = _MEMBERS) -> list[tuple[str, Any]]:
     kind = type(value)
     # IPython's shell holds the variables themselves.
     if issubclass(kind, _NOT_ENTERED) or "InteractiveShell" in (k.__name__ for k in kind.__mro__):
@@ -115,13 +128,13 @@ def _members(value: Any) -> list[tuple[str, Any]]:
     if issubclass(kind, torch.nn.Module):
         return _module_members(value)
     if issubclass(kind, dict):
-        items = list(dict.items(value)) if dict.__len__(value) <= _MEMBERS else []
+        items = list(dict.items(value)) if dict.__len__(value) <= most else []
         return [
             (f"[{key!r}]" if type(key) in (str, int) else f"[#{position}]", item)
             for position, (key, item) in enumerate(items)
         ]
     if base := next((each for each in _SEQUENCES if issubclass(kind, each)), None):
-        items = list(base.__iter__(value)) if base.__len__(value) <= _MEMBERS else []
+        items = list(base.__iter__(value)) if base.__len__(value) <= most else []
         return [(f"[{position}]", item) for position, item in enumerate(items)]
     if kind is types.MethodType:
         return [(".__self__", value.__self__)]

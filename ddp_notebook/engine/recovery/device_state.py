@@ -162,7 +162,7 @@ class DeviceState:
 
 
 def _reached(variables: dict[str, Any]) -> list[Any]:
-    return [value for _, value in search.walk(variables, stop_at=(torch.nn.Module,))]
+    return [value for _, value in search.walk(variables, for_tensors=True)]
 
 
 def _loose_tensors(objects: list[Any]) -> list[torch.Tensor]:

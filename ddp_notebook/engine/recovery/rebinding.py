@@ -41,8 +41,12 @@ def rebind(successors: Mapping[Any, Any], variables: Variables) -> list[str]:
             ddp.require_forward_param_sync = ddp.require_backward_grad_sync = True
     if not _held_elsewhere(successors):
         return []
-    held = {n: search.walk({n: value}) for n, value in variables.public().items()}
-    return [name for name, inside in held.items() if any(id(v) in stale for _, v in inside)]
+
+    def holds_stale(value: Any) -> bool:
+        return not stale.isdisjoint(map(id, (value, *search.attributes(value).values())))
+
+    held = {name: search.walk({name: value}) for name, value in variables.public().items()}
+    return [name for name, inside in held.items() if any(holds_stale(v) for _, v in inside)]
 
 
 def _held_elsewhere(groups: Mapping[Any, Any]) -> bool:

@@ -61,7 +61,8 @@ class Summarizer:
         for key, (record, _) in self._objects.models().items():
             if key in parts:
                 part = parts[key]
-                serving = [everything[k].value for k, p in parts.items() if key in p.serves]
+                readable = map(everything.__getitem__, parts)
+                serving = [h.value for h in readable if key in relations.trained_by(h.optimizer)]
                 with observing(part.name):
                     replicas[key] = self._replica(record, part.name, serving, part.sums)
         own, dependent = self._variables.public(), self._variables.dependence.names

@@ -3,6 +3,7 @@
 import functools
 import numbers
 import zlib
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,9 +35,13 @@ class Checksum:
             plain = [key for key in value if isinstance(key, str | int)]
             keys = sorted(plain, key=str) if len(plain) == len(value) else list(value)
             return [(self._visit(key), self._visit(value[key])) for key in keys]
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple | deque):
             return list(map(self._visit, value))
-        return value if isinstance(value, str | numbers.Number) else type(value).__name__
+        if isinstance(value, set | frozenset):
+            return sorted(ascii(self._visit(each)) for each in value if not torch.is_tensor(each))
+        if type(value).__name__ == "ndarray" and not value.dtype.hasobject:
+            return value.shape, zlib.crc32(value.tobytes())
+        return value if isinstance(value, str | bytes | numbers.Number) else type(value).__name__
 
 
 def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -86,30 +86,56 @@ class ContainerHandler(StateHandler):
                 )
             return member
 
-        nested.rebuilt(self._members, require)
+        nested.rebuilt(_members(self.value), require)
 
     def read(self, *, shared_only: bool) -> State:
-        own = declarations.per_rank_objects()
+        stays = self._staying()
 
         def shared(member: Any) -> Any:
-            if id(member) in own or not _is_plain(member) or torch_nn.is_shard(member):
+            if stays(member):
                 return nested.LEFT
             return member.detach() if isinstance(member, torch.Tensor) else member
 
-        return {"state": nested.rebuilt(self._members, shared)}
+        return {"state": nested.rebuilt(_members(self.value), shared)}
 
     def write(self, state: State) -> None:
-        nested.updated(self._members, state["state"], set())
+        members = _members(self.value)
+        # A slice counts as written already, so it is replaced and what it is cut from stays.
+        nested.updated(members, state["state"], nested.partial_views(members), self._staying())
+
+    def choose(
+        self, own: Saved, everyones: Callable[[], list[Saved]], names: Mapping[int, str]
+    ) -> Saved:
+        if not all(map(_is_plain, torch_nn.tree_leaves(_members(self.value)))):
+            # A module in it would be replaced, and not loaded.
+            return super().choose(own, everyones, names)
+        if type(own["state"]) is not type(self.value):
+            raise ValueError(
+                f"{self.name} is a {type(self.value).__name__}, and was saved as a "
+                f"{type(own['state']).__name__}. Leave it out, and take it from the result."
+            )
+        return own
+
+    def assign(self, saved: Saved) -> None:
+        members = _members(self.value)
+        nested.updated(members, _members(saved["state"]), nested.partial_views(members))
+
+    def _staying(self) -> Callable[[Any], bool]:
+        """A test for the members that no other rank's are copied to."""
+        is_own = declarations.per_rank_test()
+        return lambda member: is_own(member) or not _is_plain(member) or torch_nn.is_shard(member)
 
     def tensors(self) -> Iterable[Any]:
-        return nested.tensors_in(self._members)
+        return nested.tensors_in(_members(self.value))
 
     def host_state(self) -> Callable[[], None]:
-        return nested.HostSnapshot(self._members, elements=nested.SMALL_TENSOR, weak=False).put_back
+        return nested.HostSnapshot(
+            _members(self.value), elements=nested.SMALL_TENSOR, weak=False
+        ).put_back
 
-    @property
-    def _members(self) -> Any:
-        return self.value if nested.is_container(self.value) else vars(self.value)
+
+def _members(value: Any) -> Any:
+    return value if nested.is_container(value) else vars(value)
 
 
 def _is_plain(value: Any) -> bool:

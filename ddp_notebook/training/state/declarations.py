@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ddp_notebook._compat import torch_nn
+from ddp_notebook.training.state import nested
 
 
 class Declaration:
@@ -42,6 +43,8 @@ def declare(value: Any, *, per_rank: bool, origin: str = "") -> None:
     if known := of(value):
         known.per_rank = per_rank
         return
+    if not on_new:  # nothing repairs this process, and nothing would release the object
+        return
     live()
     declaration = _declared[id(value)] = Declaration(value, per_rank)
     for listener in on_new:
@@ -66,3 +69,10 @@ def per_rank_objects() -> dict[int, Any]:
     own = [value for value in live() if (declaration := of(value)) and declaration.per_rank]
     tensors = torch_nn.tensors_of(each for each in own if issubclass(type(each), torch.nn.Module))
     return {id(each): each for each in (*own, *tensors) if each is not None}
+
+
+def per_rank_test() -> Callable[[Any], bool]:
+    """A test for those objects. It also knows their tensors as a `state_dict` has detached them."""
+    own = per_rank_objects()
+    storages = {nested.storage_of(each) for each in own.values()} - {None}
+    return lambda value: id(value) in own or bool(storages and nested.storage_of(value) in storages)

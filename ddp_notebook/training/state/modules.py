@@ -191,6 +191,9 @@ class ModuleHandler(NamedTensorsHandler):
             tensors |= {name: t for name, t in own if not t.ndim and not t.is_floating_point()}
         else:
             tensors |= self.value.state_dict(keep_vars=True)
+            tensors |= (
+                self.value.named_buffers() if self.tracked else ()
+            )  # those that are not saved
         shared = not_private()
         return {torch_nn.plain_name(name): t for name, t in tensors.items() if shared(t)}
 

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -62,6 +63,31 @@ def tensors_in(state: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(member)
 
 
+def storage_of(value: Any) -> int | None:
+    """The identity of a dense tensor's storage, which its views share."""
+    dense = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return (value.untyped_storage().data_ptr() or None) if dense else None
+
+
+def partial_views(state: Any) -> set[int]:
+    """The ids of the tensors that are slices of something outside the state, such as a dataset."""
+    tensors = {id(each): each for each in tensors_in(state) if storage_of(each)}
+    held = Counter[int | None]()
+    for each in tensors.values():
+        held[storage_of(each)] += each.nbytes
+    return {key for key, t in tensors.items() if held[storage_of(t)] < len(t.untyped_storage())}
+
+
+def filled(state: Any, own: Any) -> Any:
+    """A copy of the containers, with the member of `own` in each place that is `LEFT`."""
+    if state is LEFT or not is_container(state):
+        return own if state is LEFT else state
+    present = dict(items(own)) if is_container(own) else {}
+    kept = (key for key, each in items(state) if each is not LEFT or key in present)
+    members = {key: filled(state[key], present.get(key)) for key in kept}
+    return tuple(members.values()) if type(state) is tuple else refill(copy.copy(state), members)
+
+
 def on_host(value: Any) -> Any:
     """For `rebuilt`: in a tensor's place, a copy that `placed` takes back to its device."""
     if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
@@ -76,13 +102,15 @@ def copy_into(target: torch.Tensor, source: Any) -> None:
         target.copy_(contents(source))
 
 
-def updated(old: Any, new: Any, written: set[int]) -> Any:
+def updated(
+    old: Any, new: Any, written: set[int], stays: Callable[[Any], bool] = lambda _: False
+) -> Any:
     """`old` with the values of `new`, changed in place where it can be.
 
     `written` collects the ids of what has been changed, since two members may be one object here
-    and differ in `new`.
+    and differ in `new`. A member for which `stays` is true is neither changed nor removed.
     """
-    if new is LEFT:
+    if new is LEFT or stays(old):
         return old
     source, first = contents(new), id(old) not in written
     if torch.is_tensor(old) and torch.is_tensor(source) and old.shape == source.shape:
@@ -100,7 +128,8 @@ def updated(old: Any, new: Any, written: set[int]) -> Any:
         written.add(id(old))
     # A member that was left out, and that is missing here, stays missing.
     kept = (key for key, each in items(new) if each is not LEFT or key in present)
-    members = {key: updated(present.get(key), new[key], written) for key in list(kept)}
+    members = {key: updated(present.get(key), new[key], written, stays) for key in list(kept)}
+    members |= {key: each for key, each in present.items() if stays(each)}
     if type(new) is tuple:
         return tuple(members.values())
     return refill(old if alike and type(old) is not tuple else new, members)

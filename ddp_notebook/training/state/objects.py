@@ -9,7 +9,7 @@ from ddp_notebook._compat import torch_nn
 from ddp_notebook.logs import observing
 from ddp_notebook.training import search
 from ddp_notebook.training.model_records import DDPRecord
-from ddp_notebook.training.state import declarations, relations
+from ddp_notebook.training.state import declarations, nested, relations
 from ddp_notebook.training.state.containers import HookHandler
 from ddp_notebook.training.state.handler import StateHandler
 from ddp_notebook.training.state.modules import ModuleHandler, live_models
@@ -52,9 +52,8 @@ class TrainingObjects:
             if hook := HookHandler.of(model.value):
                 objects[f"{key} hook"], hook.name = hook, paths.get(id(hook.value), "")
         tracked = declarations.live()
-        # What is reached only through a tracked object is that object's to read and write.
-        within = tuple(paths[id(t)] + sign for t in tracked if id(t) in paths for sign in ".[")
-        loose = (value for path, value in held if not path.startswith(within))
+        owners = {paths[id(t)] + sign: t for t in tracked if id(t) in paths for sign in ".["}
+        loose = (value for path, value in held if not _is_part(value, path, owners))
         values = [*self.registry.with_keys(), *tracked, *map(torch_nn.uncompiled, loose)]
         known = {id(each.value) for each in objects.values()}
         known |= {id(inner) for value in values for inner in torch_nn.inner_objects(value)}
@@ -70,6 +69,16 @@ class TrainingObjects:
                 elif handler.kind != "model":
                     objects[self.registry.key(value) or place] = handler
         return objects
+
+
+def _is_part(value: Any, path: str, owners: Mapping[str, Any]) -> bool:
+    """Whether a tracked object, which is under one of these paths, reads and writes this value."""
+    above = [owner for prefix, owner in owners.items() if path.startswith(prefix)]
+    if above and isinstance(handler := handler_by_type(value), ModuleHandler):
+        with observing(path):
+            read = {nested.storage_of(t) for each in above for t in handler_for(each).tensors()}
+            return read.issuperset(map(nested.storage_of, torch_nn.parameters_in(handler.value)))
+    return bool(above)
 
 
 def _paths(held: Iterable[tuple[str, Any]]) -> dict[int, str]:

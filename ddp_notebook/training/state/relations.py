@@ -92,8 +92,8 @@ class Relations:
         if isinstance(handler, ScalerHandler):
             if handler.value not in self._scaled:
                 return every
-            return frozenset().union(*map(self._trained_by, self._scaled[handler.value]))
-        if (trained := self._trained_by(handler.optimizer)) or handler.tracked:
+            return frozenset().union(*map(self.trained_by, self._scaled[handler.value]))
+        if (trained := self.trained_by(handler.optimizer)) or handler.tracked:
             return trained or every
         if isinstance(handler, ModuleHandler):
             return self._copied_in(parameters_in(handler.value), exactly=True) - {key}
@@ -109,7 +109,8 @@ class Relations:
         groups = handler.optimizer.param_groups
         return [[(places.get(id(p)), *p.shape) for p in group["params"]] for group in groups]
 
-    def _trained_by(self, optimizer: Any) -> frozenset[str]:
+    def trained_by(self, optimizer: Any) -> frozenset[str]:
+        """The keys of the models that have one of an optimizer's parameters."""
         own = set(map(id, optimized(optimizer))) if isinstance(optimizer, Optimizer) else set()
         return frozenset(key for key, ids in self._ids.items() if not own.isdisjoint(ids))
 

@@ -1,15 +1,17 @@
 """The handlers of objects with `state_dict` and `load_state_dict`, and of random generators."""
 
 import contextlib
+import copy
 import random
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from ddp_notebook._compat import torch_nn
-from ddp_notebook.training.state import nested, placeholders
+from ddp_notebook.training.state import declarations, nested, placeholders
 from ddp_notebook.training.state.handler import Saved, State, StateHandler
 
 
@@ -20,22 +22,27 @@ class StatefulHandler(StateHandler):
     may_refuse = True
 
     def read(self, *, shared_only: bool) -> State:
-        return {"state": nested.rebuilt(self._get(), _detached)}
+        is_own = declarations.per_rank_test()
+        return {
+            "state": nested.rebuilt(
+                self._get(), lambda m: nested.LEFT if is_own(m) else _detached(m)
+            )
+        }
 
     def write(self, state: State) -> None:
         if state["state"] is not nested.LEFT:
-            self._set(nested.placed(state["state"]))
+            self._set_around_own(nested.placed(state["state"]))
 
     def tensors(self) -> Iterable[Any]:
         return nested.tensors_in(self._get())
 
     def host_state(self) -> Callable[[], None]:
-        state = nested.rebuilt(self._get(), lambda member: member)
+        state = nested.rebuilt(self._get(), _as_it_is_now)
         snapshot = nested.HostSnapshot((state,), elements=nested.SMALL_TENSOR, weak=False)
 
         def put_back() -> None:
             snapshot.put_back()
-            self._set(state)
+            self._set_around_own(state)
 
         return put_back
 
@@ -54,11 +61,24 @@ class StatefulHandler(StateHandler):
     def assign(self, saved: Saved) -> None:
         self._set(saved["state"])
 
+    def _set_around_own(self, state: Any) -> None:
+        """Assign a state, with the object's present members in the places that are `LEFT`."""
+        has_gaps = any(each is nested.LEFT for each in torch_nn.tree_leaves(state))
+        self._set(nested.filled(state, self._get()) if has_gaps else state)
+
     def _get(self) -> Any:
         return self.value.state_dict()
 
     def _set(self, state: Any) -> None:
         self.value.load_state_dict(state)
+
+
+def _as_it_is_now(member: Any) -> Any:
+    """For a snapshot. A tracked member has one of its own, and must keep its identity."""
+    if declarations.of(member):
+        return nested.LEFT
+    is_mutable = isinstance(member, deque | set) or type(member).__name__ == "ndarray"
+    return copy.copy(member) if is_mutable else member
 
 
 def _detached(member: Any) -> Any:

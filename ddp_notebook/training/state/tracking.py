@@ -1,5 +1,6 @@
 """The table of handlers, and `track`, with which the user declares training state."""
 
+import sys
 import traceback
 from typing import Any, TypeVar
 
@@ -76,7 +77,7 @@ def track(obj: T, /, *, per_rank: bool = False) -> T:
     Example:
         >>> ema = track(copy.deepcopy(net))
         >>> counts = track({"step": 0})
-        >>> losses = track([], per_rank=True)
+        >>> totals = track({"loss": 0.0}, per_rank=True)
     """
     handler = handler_for(torch_nn.uncompiled(obj))
     handler.require_trackable()
@@ -87,7 +88,16 @@ def track(obj: T, /, *, per_rank: bool = False) -> T:
                 f"track(per_rank=True) was given a {type(obj).__name__} with weights that DDP "
                 "keeps equal on all ranks. Track a copy of it, or leave per_rank out."
             )
-    line = traceback.extract_stack(limit=2)[0].lineno
-    origin = f"{type(handler.value).__name__} tracked in line {line}"
+    origin = f"{type(handler.value).__name__} tracked in lines {_calling_lines()}"
     declarations.declare(handler.value, per_rank=per_rank, origin=origin)
     return obj
+
+
+def _calling_lines() -> list[int]:
+    """The line of each call that has led to `track`, back to the cell or the module."""
+    lines = []
+    for frame, line in traceback.walk_stack(sys._getframe(2)):
+        lines.append(line)
+        if frame.f_code.co_name == "<module>":
+            break
+    return lines

@@ -37,7 +37,7 @@ def _group():
 @pytest.fixture(autouse=True)
 def _nothing_tracked(monkeypatch):
     monkeypatch.setattr(declarations, "_declared", {})
-    monkeypatch.setattr(declarations, "on_new", [])
+    monkeypatch.setattr(declarations, "on_new", [lambda *_: None])
 
 
 class Average:
