@@ -38,10 +38,11 @@ class DirectQueue:
         address = Address(url, client_info["curve_serverkey"].encode())
         self._socket = channel.connect(context, address, "notebook")
         self._socket.sndhwm = 0  # a send must never block
-        self._session = Session()  # for framing only: CurveZMQ takes the place of signatures
+        session = Session()  # for framing only: CurveZMQ takes the place of signatures
+        self._frames = session.serialize(session.msg(REQUEST_TYPE, {}))  # ours have their own ids
 
     def send(self, engine: str, payload: bytes) -> None:
-        self._session.send(self._socket, REQUEST_TYPE, {}, ident=engine.encode(), buffers=[payload])
+        self._socket.send_multipart([engine.encode(), *self._frames, payload])
 
 
 def retry_slowly() -> None:

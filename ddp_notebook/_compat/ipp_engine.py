@@ -44,10 +44,17 @@ def run(
             os.environ.update({} if users_folder is None else {"IPYTHONDIR": users_folder})
             # Only a newer ipykernel sets these. Without them rich draws no progress bar.
             os.environ.update(FORCE_COLOR="1", CLICOLOR_FORCE="1")
+            self.log.setLevel("CRITICAL")  # or it makes records that its handler drops
             loop = asyncio.get_running_loop()
             attach(self.shell, lambda payload: loop.call_soon_threadsafe(start, payload))
             self.shell_handlers[ipp_client.REQUEST_TYPE] = receive
             return super().start()
+
+        def _publish_status(self, status: str, channel: str, parent: Any = None) -> None:
+            """Nobody listens for "busy" and "idle" around our requests."""
+            header = (parent or self.get_parent(channel)).get("header", {})
+            if header.get("msg_type") != ipp_client.REQUEST_TYPE:
+                super()._publish_status(status, channel, parent)
 
         def pre_handler_hook(self) -> None:
             """Leave the SIGINT handler alone, so that no Interrupt lands in the kernel's code."""

@@ -85,6 +85,7 @@ def test_a_request_reaches_our_shell_through_the_controller(tmp_path):
     [
         (hub.Hub, "dispatch_monitor_traffic"),
         (app.IPEngine, "_signal_stop"),
+        (IPythonParallelKernel, "_publish_status"),
         (IPythonParallelKernel, "pre_handler_hook"),
         (IPythonParallelKernel, "post_handler_hook"),
     ],
