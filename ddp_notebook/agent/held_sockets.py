@@ -24,6 +24,8 @@ _PAYLOAD_BYTES_PER_SECOND = 200e6
 
 
 class HeldSockets:
+    """A nanny's copies of its rank's Gloo sockets."""
+
     def __init__(self) -> None:
         self._connections: list[socket.socket] = []
 

@@ -59,6 +59,8 @@ class _Ends:
 
 
 class Nanny:
+    """The parent of one rank or controller. It passes on its output, and reports its end."""
+
     def __init__(self, child: processes.Child, ends: _Ends, signals: int, stop: "_Stop") -> None:
         self._child, self._signals, self._stop = child, signals, stop
         self._output, self._crash = ends.output, ends.crash

@@ -25,6 +25,8 @@ _wakeup_pipe: list[int] = []
 
 
 class Child:
+    """A process that this one has forked."""
+
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._code: int | None = None

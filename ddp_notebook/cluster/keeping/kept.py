@@ -51,7 +51,7 @@ class Connection:
 
 
 class ClusterFolder:
-    """One such folder."""
+    """The folder of one kept cluster, with its connection file, saved state and locks."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.state_file = path, path / "state.pickle"

@@ -15,8 +15,18 @@ def test_a_short_soak(flags):
     assert "30 faults passed" in subprocess.check_output(command, text=True)
 
 
+def soak_weights(*flags):
+    command = [sys.executable, BENCHMARKS / "weights.py", "--faults", "20", *flags]
+    return subprocess.check_output(command, text=True)
+
+
+@pytest.mark.slow
+def test_a_short_soak_of_fsdp():
+    assert "20 faults passed, 0 suspect" in soak_weights("--fsdp", "--backend", "gloo")
+
+
 @pytest.mark.nccl
 @pytest.mark.simulated
-def test_a_short_soak_of_the_weights_on_nccl():
-    command = [sys.executable, BENCHMARKS / "weights.py", "--faults", "20", "--ranks", str(gpus())]
-    assert "20 faults passed, 0 suspect" in subprocess.check_output(command, text=True)
+@pytest.mark.parametrize("flags", [[], ["--fsdp"]], ids=["ddp", "fsdp"])
+def test_a_short_soak_of_the_weights_on_nccl(flags):
+    assert "20 faults passed, 0 suspect" in soak_weights("--ranks", str(gpus()), *flags)
