@@ -1,5 +1,6 @@
 """Contract tests: each checks, on the installed packages, what an adapter in `_compat` assumes."""
 
+import inspect
 import os
 
 import adapter_calls
@@ -8,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+from ddp_notebook._compat import patching
 
 
 class Layers(nn.Sequential):
@@ -50,11 +53,18 @@ def ddp(group):
 
 @pytest.fixture
 def restore(monkeypatch):
-    """A function that has these attributes put back after the test."""
+    """A function that has these attributes put back after the test.
+
+    Until then they are without the patches that a `wrap` in an earlier test has applied.
+    """
+
+    def is_torchs(function):
+        return getattr(getattr(function, "__code__", None), "co_filename", "") != patching.__file__
 
     def keep(owner, *names):
         for name in names:
-            monkeypatch.setattr(owner, name, vars(owner).get(name, getattr(owner, name)))
+            present = vars(owner).get(name, getattr(owner, name))
+            monkeypatch.setattr(owner, name, inspect.unwrap(present, stop=is_torchs))
 
     yield keep
     torch.compiler.reset()
