@@ -49,7 +49,7 @@ class Explorer {
       this.picture,
       element("p", { class: "ddpx-key" }, model.key, overview.controls()),
       element("ul", { class: "ddpx-findings" }, findings),
-      this.splits.length > 0 && preview(model),
+      this.splits.length > 0 && model.predictions.length > 0 && preview(model),
       element("div", { class: "ddpx-section" }, heading, this.results, this.tabs, columns),
     );
     const sizes = this.splits.map(({ graph, part }) => graph.splits[part].bytes);
