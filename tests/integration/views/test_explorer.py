@@ -255,7 +255,8 @@ def test_many_splits_in_a_narrow_page(notebook):
     with notebook("many", [*cells, WIDE, "%%ddp --profile\ntrain(6)", long]) as nb:
         outputs = [nb.run(index) for index in range(6)]
         deep, wide, profile = outputs[2:5]
-        expect(deep.locator(".ddpx-split")).to_have_count(40)
+        # One for each block, and in each of the two graphs one for what comes before the blocks.
+        expect(deep.locator(".ddpx-split")).to_have_count(42)
         expect(wide.locator(".ddpx-split")).to_have_count(500)
         for width in (1200, 600):
             nb.page.set_viewport_size({"width": width, "height": 1500})
