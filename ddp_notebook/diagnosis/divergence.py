@@ -19,6 +19,7 @@ class RepairPlan:
     targets: tuple[int, ...] = ()  # those that lag behind it
     warning: str = ""
     suspect: bool = False
+    tied: tuple[int, ...] = ()  # failed within the same step as `furthest`, so either may be ahead
 
     @property
     def source(self) -> int | None:
@@ -52,7 +53,12 @@ def plan_repair(
             "copied. Load a checkpoint to be sure.",
             suspect=True,
         )
-    source = max(sound, key=lambda rank: (progress(rank), rank not in early))
+
+    def lead(rank: int) -> tuple[object, ...]:
+        """Of two ranks that failed after the same step, one may have gone on to a forward."""
+        return progress(rank), rank not in early, replicas[rank].forwards if rank in early else 0
+
+    source = max(sound, key=lead)
 
     def missed_an_update(rank: int) -> bool:
         """Whether it left before a change that follows the step, such as clipping the weights."""
@@ -74,7 +80,8 @@ def plan_repair(
             f"is, with {ranks_text(targets)} out of step. {changed and changed + ' '}"
             f"To make it equal: %ddp sync --from {source}"
         )
-    return RepairPlan(source, tuple(targets))
+    tied = [r for r in sound if r != source and r in early and lead(r) == lead(source)]
+    return RepairPlan(source, tuple(targets), tied=tuple(tied))
 
 
 def divergence(name: str, replicas: Replicas, *, unfinished: bool = False) -> str | None:

@@ -13,8 +13,10 @@ def match(parts: Mapping[int, Mapping[str, ObjectSummary]]) -> list[Counterparts
 
     Counterparts are alike, belong to the same models, and were made at the same point of the same
     cell. Failing the last, they are under the same path. A path comes second because a loop's
-    variable may be at another object on each rank.
+    variable may be at another object on each rank. Tracked objects go by their paths alone if
+    all ranks have the same ones, since the order of the calls of `track` may differ.
     """
+    tracked = {frozenset(p.path for p in own.values() if p.tracked) for own in parts.values()}
     groups: list[Counterparts] = []
     models: dict[tuple[int, str], int] = {}  # the position of each model's group
 
@@ -31,6 +33,7 @@ def match(parts: Mapping[int, Mapping[str, ObjectSummary]]) -> list[Counterparts
                 if rank not in group
                 for other, part in group.items()
                 if getattr(part, field) or part.kind == "hook"  # a model has only one
+                if not (field == "key" and part.tracked and part.path and len(tracked) == 1)
             }
             for part in list(unplaced):
                 position = free.get((likeness(rank, part), getattr(part, field)))

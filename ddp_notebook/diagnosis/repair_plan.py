@@ -38,11 +38,14 @@ def belonging_to(model: Counterparts, groups: Iterable[Counterparts]) -> list[Co
     ]
 
 
-def repair(group: Counterparts, ranks: Ranks, source: int, lagging: Ranks, early: Ranks) -> Repair:
+def repair(
+    group: Counterparts, ranks: Ranks, source: int, lagging: Ranks, early: Ranks, tied: Ranks = ()
+) -> Repair:
     """Plan the repair of one object after a fault. `lagging` ranks get the source's weights too.
 
     The `early` ones left the cell before the source did. Where the fault cannot be shown to be the
-    cause of a difference, an untracked object is named and left alone.
+    cause of a difference, an untracked object is named and left alone. So is a tracked one on a
+    `tied` rank, which may be ahead of the source.
     """
     done, absent = Repair(), []
     theirs = group.get(source)
@@ -57,6 +60,13 @@ def repair(group: Counterparts, ranks: Ranks, source: int, lagging: Ranks, early
         if theirs.kind in ("tensors", "counter") and not (behind or rank in lagging):
             continue
         unequal = _unexpected_differences(theirs, own)
+        if unequal and theirs.tracked and rank in tied:
+            done.notes.append(
+                f"Not repaired: {theirs.name} differs between {ranks_text([source, rank])}, which "
+                "failed within the same step. Print it to see which is ahead, and then run "
+                f"%ddp sync --from {source} or %ddp sync --from {rank}."
+            )
+            continue
         fields = _repairable(theirs, own, unequal, lagging=rank in lagging, early=behind)
         if fields:
             done.copies[rank] = Copy(theirs.key, own.key, frozenset(fields), replicated_only=True)

@@ -83,7 +83,7 @@ class Repairer:
                 notes.append(warning)
             elif source is not None:
                 others = _unclaimed(others, belonging, model)
-                notes += self._plan_copies(model, belonging, source, plan.targets, copies)
+                notes += self._plan_copies(model, belonging, source, plan, copies)
                 integers = {rank: summary.integers for rank, summary in summaries.items()}
                 late = {*plan.targets, *(self._early & own.keys())}
                 notes += filter(None, [repair_plan.uneven_counters(integers, source, late)])
@@ -128,17 +128,17 @@ class Repairer:
         return notes
 
     def _plan_copies(
-        self, model: Counterparts, belonging: Groups, source: int, lagging: Ranks, copies: Copies
+        self, model: Counterparts, belonging: Groups, source: int, plan: RepairPlan, copies: Copies
     ) -> list[str]:
         def add(target: int, copy: Copy) -> None:
             copies.setdefault(source, {}).setdefault(target, {})[copy.source_key] = copy
 
         notes, left, ranks = [], [], set[int]()
-        for target in lagging:
+        for target in plan.targets:
             if fields := differing(model[source].sums, model[target].sums):
                 add(target, Copy(model[source].key, model[target].key, frozenset(fields), True))
         for group in belonging:
-            repair = repair_plan.repair(group, model, source, lagging, self._early)
+            repair = repair_plan.repair(group, model, source, plan.targets, self._early, plan.tied)
             for target, copy in repair.copies.items():
                 add(target, copy)
             notes += repair.notes

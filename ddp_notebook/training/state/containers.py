@@ -100,8 +100,7 @@ class ContainerHandler(StateHandler):
 
     def write(self, state: State) -> None:
         members = _members(self.value)
-        # A slice counts as written already, so it is replaced and what it is cut from stays.
-        nested.updated(members, state["state"], nested.partial_views(members), self._staying())
+        nested.updated(members, state["state"], _unwritable(members), self._staying())
 
     def choose(
         self, own: Saved, everyones: Callable[[], list[Saved]], names: Mapping[int, str]
@@ -118,7 +117,7 @@ class ContainerHandler(StateHandler):
 
     def assign(self, saved: Saved) -> None:
         members = _members(self.value)
-        nested.updated(members, _members(saved["state"]), nested.partial_views(members))
+        nested.updated(members, _members(saved["state"]), _unwritable(members))
 
     def _staying(self) -> Callable[[Any], bool]:
         """A test for the members that no other rank's are copied to."""
@@ -132,6 +131,18 @@ class ContainerHandler(StateHandler):
         return nested.HostSnapshot(
             _members(self.value), elements=nested.SMALL_TENSOR, weak=False
         ).put_back
+
+
+def _unwritable(members: Any) -> set[int]:
+    """What `nested.updated` is to take as written already, and so replace."""
+    held = map(_members, filter(ContainerHandler.accepts, declarations.per_rank_objects().values()))
+    foreign = {
+        nested.storage_of(t)
+        for each in held
+        if each is not members
+        for t in nested.tensors_in(each)
+    }
+    return nested.unwritable(members, foreign)
 
 
 def _members(value: Any) -> Any:

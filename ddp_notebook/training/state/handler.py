@@ -68,7 +68,7 @@ class StateHandler:
         """Raise TypeError unless the object can be read, and written in place."""
         if type(self).write is StateHandler.write:
             raise TypeError(
-                f"track cannot change a value of type {type(self.value).__name__} in place. Give "
+                f"track cannot repair a value of type {type(self.value).__name__} in place. Give "
                 "it a tensor, a module, an object with state_dict and load_state_dict, or a dict, "
                 "list or namespace that holds the value, as in counts = track({'step': 0})."
             )

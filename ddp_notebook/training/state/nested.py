@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,13 +69,22 @@ def storage_of(value: Any) -> int | None:
     return (value.untyped_storage().data_ptr() or None) if dense else None
 
 
-def partial_views(state: Any) -> set[int]:
-    """The ids of the tensors that are slices of something outside the state, such as a dataset."""
+def unwritable(state: Any, foreign: Collection[int | None]) -> set[int]:
+    """The ids of the tensors that a write must replace, since it would change more than them.
+
+    Those are slices of something outside the state, such as a dataset, expanded tensors, and those
+    in one of the `foreign` storages.
+    """
     tensors = {id(each): each for each in tensors_in(state) if storage_of(each)}
     held = Counter[int | None]()
     for each in tensors.values():
         held[storage_of(each)] += each.nbytes
-    return {key for key, t in tensors.items() if held[storage_of(t)] < len(t.untyped_storage())}
+    return {
+        key
+        for key, each in tensors.items()
+        if storage_of(each) in foreign
+        or not each.nbytes <= len(each.untyped_storage()) <= held[storage_of(each)]
+    }
 
 
 def filled(state: Any, own: Any) -> Any:

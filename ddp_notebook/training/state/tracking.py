@@ -4,9 +4,11 @@ import sys
 import traceback
 from typing import Any, TypeVar
 
+import torch
+
 from ddp_notebook._compat import torch_nn
 from ddp_notebook._compat.patching import graph_break
-from ddp_notebook.training.model_records import managed
+from ddp_notebook.training.model_records import managed, trained_by
 from ddp_notebook.training.state import declarations
 from ddp_notebook.training.state.containers import ContainerHandler, TensorHandler
 from ddp_notebook.training.state.handler import StateHandler
@@ -72,25 +74,37 @@ def track(obj: T, /, *, per_rank: bool = False) -> T:
 
     Raises:
         TypeError: It cannot be changed in place, as a number cannot, or holds another type.
-        ValueError: `per_rank` is set for weights of a DDP model.
+        ValueError: `per_rank` is set for a DDP model's weights, optimizer or scheduler.
 
     Example:
         >>> ema = track(copy.deepcopy(net))
         >>> counts = track({"step": 0})
         >>> totals = track({"loss": 0.0}, per_rank=True)
     """
+    if isinstance(obj, type):
+        raise TypeError(f"track was given the class {obj.__name__}. Give it an instance.")
+    if not isinstance(per_rank, bool):
+        raise TypeError(f"track was given per_rank={per_rank!r}. Give it True or False.")
     handler = handler_for(torch_nn.uncompiled(obj))
     handler.require_trackable()
-    if per_rank and isinstance(handler, ModuleHandler | TensorHandler):
-        averaged = {id(p) for record in live_models() for p in managed(record).values()}
-        if not averaged.isdisjoint(map(id, handler.tensors())):
-            raise ValueError(
-                f"track(per_rank=True) was given a {type(obj).__name__} with weights that DDP "
-                "keeps equal on all ranks. Track a copy of it, or leave per_rank out."
-            )
+    if per_rank and _has_averaged_weights(handler):
+        raise ValueError(
+            f"track(per_rank=True) was given a {type(obj).__name__} with weights that DDP "
+            "keeps equal on all ranks. Track a copy of it, or leave per_rank out."
+        )
     origin = f"{type(handler.value).__name__} tracked in lines {_calling_lines()}"
     declarations.declare(handler.value, per_rank=per_rank, origin=origin)
     return obj
+
+
+def _has_averaged_weights(handler: StateHandler) -> bool:
+    """Whether it is part of a DDP model, or an optimizer or a scheduler of one."""
+    if isinstance(handler.optimizer, torch.optim.Optimizer):
+        return bool(trained_by(handler.optimizer))
+    if not isinstance(handler, ModuleHandler | TensorHandler):
+        return False
+    averaged = {id(p) for record in live_models() for p in managed(record).values()}
+    return not averaged.isdisjoint(map(id, handler.tensors()))
 
 
 def _calling_lines() -> list[int]:

@@ -49,6 +49,23 @@ def test_a_rank_that_missed_a_step_gets_what_is_tracked_and_keeps_its_own(ranks)
     assert ranks.values("(own.steps, own.origin)") == expected
 
 
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_when_all_ranks_fail_nothing_is_copied_from_one_that_is_behind(ranks, goes_on):
+    ranks.ddp("steps(3)")  # so that the next forward has no buckets to rebuild
+    text = ranks.fail(f"""%%ddp
+one(batch(8)).sum().backward(); one_opt.step()
+if rank == 0: raise ValueError
+counts['step'] += 1
+if {goes_on}: one(batch(8))
+raise KeyError""").traceback
+    assert ("Not repaired: counts differs" in text) != goes_on
+    if not goes_on:
+        assert ranks.values("counts['step']") == [3] + [4] * ranks.last
+        assert "%ddp sync --from 1" in text
+        ranks.run("%ddp sync --from 1")
+    assert ranks.assert_equal("counts['step']") == 4
+
+
 def test_steps_that_were_not_taken_everywhere_leave_no_trace(ranks):
     ranks.ddp("steps(12); then = shared()")
     text = ranks.fault("if rank == 0: 1 / 0\nsteps(1000)", "raised", [0])

@@ -3,6 +3,7 @@
 import pytest
 
 from ddp_notebook.diagnosis import repair_plan
+from ddp_notebook.diagnosis.matching import match
 from ddp_notebook.records.replicas import ObjectSummary
 
 MODEL = {rank: ObjectSummary("model", "model", "model", "model", "") for rank in range(3)}
@@ -39,3 +40,16 @@ def test_a_guess_copies_nothing_and_its_report_suggests_track():
     report = repair_plan.not_repaired([guessed[0]], plan.left, 0)
     assert "    %ddp sync ema --from 0\nTo have such state repaired" in report
     assert "ddp_notebook.track" in report
+
+
+def test_tracked_objects_go_by_their_paths_if_the_ranks_tracked_them_in_another_order():
+    def tracked(*paths):
+        keyed = zip(("first", "second"), paths, strict=True)
+        return {key: ObjectSummary(key, "value", p, p, "dict", tracked=True) for key, p in keyed}
+
+    def pairs(parts):
+        return sorted((each[0].path, each[1].path) for each in match(dict(enumerate(parts))))
+
+    assert pairs([tracked("a", "b"), tracked("b", "a")]) == [("a", "a"), ("b", "b")]
+    in_a_loop = [tracked("run", "runs[1]"), tracked("runs[0]", "run")]
+    assert pairs(in_a_loop) == [("run", "runs[0]"), ("runs[1]", "run")]

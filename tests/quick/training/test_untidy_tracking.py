@@ -98,6 +98,26 @@ def test_other_mutable_members_are_compared_and_rolled_back(make, change):
     assert checksum() == before
 
 
+def test_a_tensor_that_is_expanded_or_also_a_ranks_own_is_replaced():
+    loss = torch.tensor(1.0)
+    losses = dn.track([loss.detach()], per_rank=True)
+    target = dn.track({"last": loss.detach(), "wide": torch.ones(1).expand(2)})
+    repair({"last": torch.tensor(5.0), "wide": torch.arange(2.0)}, target)
+    assert (losses[0].item(), target["last"].item(), target["wide"].tolist()) == (1, 5, [0, 1])
+
+
+def test_a_class_a_flag_that_is_text_and_a_ddp_models_optimizer_are_refused():
+    optimizer = torch.optim.SGD((model := dn.wrap(nn.Linear(1, 1), compile=False)).parameters())
+    with pytest.raises(TypeError, match="the class Linear"):
+        dn.track(type(model.module))
+    with pytest.raises(TypeError, match="per_rank='no'"):
+        dn.track({}, per_rank="no")
+    for each in (optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1)):
+        with pytest.raises(ValueError, match="leave per_rank out"):
+            dn.track(each, per_rank=True)
+        assert dn.track(each) is each
+
+
 def test_a_buffer_that_is_not_saved_is_repaired():
     source, target = (dn.track(nn.Module()) for _ in range(2))
     for count, each in enumerate((target, source)):
