@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ddp_notebook._compat import c10d, patches
@@ -49,6 +50,7 @@ class StreamedCalls(StepListener):
 
     def __post_init__(self) -> None:
         self._blocks = _setting("NCCL_BLOCKING_WAIT") in ("1", "y", "yes", "t", "true")
+        self._ran_fsdp = False  # with gradients, since the last backward
         patches.collectives.wrap(self._collective)
         patches.batch_start.wrap(self._start_batch)
         patches.batch_end.wrap(self._end_batch)
@@ -102,13 +104,29 @@ class StreamedCalls(StepListener):
     def on_forward(self, model: Model) -> None:
         if isinstance(model, DDPRecord):
             self._tracker.raise_errors()
+        elif torch.is_grad_enabled():
+            self._ran_fsdp = True
 
     def around_backward(self, backward: Any, *args: Any, **kwargs: Any) -> Any:
         with self._tracker.calls.during(self._tracker.calls.begin(BACKWARD)):
             result = backward(*args, **kwargs)
         if self._blocks and dist.is_initialized():
             self._await_stream(dist.group.WORLD)
+        elif self._ran_fsdp and threading.current_thread() is threading.main_thread():
+            self._ran_fsdp = False
+            self._await_fsdp()
         return result
+
+    def _await_fsdp(self) -> None:
+        """Wait for a step's collectives, before its gradients are clipped or its optimizer runs.
+
+        An operation on DTensors holds the GIL. If its launch found the queue full behind a stuck
+        collective, no thread could abort that.
+        """
+        if not self._accelerator.is_capturing():
+            with self._tracker.waiting_for(None):
+                self._accelerator.note_stream().synchronize()
+            self._guard()
 
     def _blocking_work_wait(self, original: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
         # On a timeout torch's own wait would abort at once, before any rank had saved its weights.

@@ -106,6 +106,17 @@ def test_a_step_that_stops_while_it_accumulates_adds_nothing_to_the_next(ranks):
     assert ranks.assert_equal(gradients) == expected
 
 
+def test_a_rank_that_runs_ahead_into_a_long_optimizer_step_is_freed(ranks):
+    ranks.ddp(FSDP)
+    before = ranks.assert_equal("whole(big.parameters())")
+    loop = """if rank == 0: 1 / 0
+big(batch(7)).sum().backward()
+for _ in range(1100): torch._foreach_mul_([p.grad for p in big.parameters()], 0.5)
+big_opt.step()"""
+    ranks.fault(loop, "raised", [0])
+    assert ranks.assert_equal("whole(big.parameters())") == before
+
+
 def test_training_goes_on_after_one_rank_has_raised(ranks):
     ranks.ddp(FSDP)
     ranks.fault("if rank == 0: 1 / 0\ntrain(big, big_opt, 1, 7)", "raised", [0])
