@@ -179,7 +179,11 @@ class Trial:
         habit, lag = draw.choice([None, None, "metric", "item"]), draw.choice([0, self.lag])
         # DDP waits for the GPU in a reducer's first ten steps. After them the CPU gets far ahead.
         self.cluster.run(f"reset({optimizer!r}); train([0] * {draw.choice([0, 11])}, 1, None)")
-        code = f"reset({optimizer!r}); train(range({STEPS}), {micro}, {habit!r}, {fault}, {lag})"
+        # Without the barrier, one rank's fault could stop another halfway through `reset`.
+        code = (
+            f"reset({optimizer!r}); dist.barrier(); "
+            f"train(range({STEPS}), {micro}, {habit!r}, {fault}, {lag})"
+        )
         began = time.monotonic()
         try:
             self.cluster.run(code)

@@ -32,11 +32,19 @@ class Recorder:
             "seconds": report.duration,
             "ran": report.failed or (report.when == "call" and not is_skip),
             "skipped": report.longrepr[2].removeprefix("Skipped: ") if is_skip else None,
+            "error": _error(report) if report.failed else None,
         }
         print(json.dumps(entry), file=self._file)
 
     def pytest_unconfigure(self):
         self._file.close()
+
+
+def _error(report):
+    """The end of what a failed case has raised, and of what it wrote to stderr."""
+    raised = [line for line in report.longreprtext.splitlines() if line.startswith("E ")]
+    lines = raised[:3] + raised[3:][-5:] + report.capstderr.splitlines()[-8:]
+    return "\n".join(f"    {line[:200]}" for line in lines)
 
 
 class Collector:
@@ -82,6 +90,9 @@ def main(folder):
     print(f"{len(collector.cases) - len(reasons)} of {len(collector.cases)} cases ran.")
     for why, count in Counter(filter(None, reasons.values())).items():
         print(f"{count} skipped: {why}")
+    for each in entries:  # again here, since a viewer may show only the end of a long log
+        if each["error"] is not None:
+            print(f"FAILED {each['case']}\n{each['error']}")
     missing = left_out(reasons)
     return "\n  ".join(["These were left out:", *missing]) if missing else None
 
