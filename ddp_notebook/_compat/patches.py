@@ -39,6 +39,7 @@ backward = Patch("see a backward", "torch.autograd:_engine_run_backward")
 next_batch = Patch(
     "time the wait for data", "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"
 )
+module_call = Patch("put back the buffers that a --now cell updates", "torch.nn:Module.__call__")
 loss_scaling = Patch("tell a scaler's overflow from a bad loss", "torch.amp:GradScaler.scale")
 
 # Training objects, as they are made.

@@ -21,7 +21,7 @@ def match(parts: Mapping[int, Mapping[str, ObjectSummary]]) -> list[Counterparts
     models: dict[tuple[int, str], int] = {}  # the position of each model's group
 
     def likeness(rank: int, part: ObjectSummary) -> tuple[object, ...]:
-        owned = part.kind in ("optimizer", "scheduler", "hook", "counter")
+        owned = part.kind in ("optimizer", "scheduler", "hook")
         owners = frozenset(models.get((rank, key)) for key in part.serves if owned)
         return part.kind, part.signature, part.members, owners
 

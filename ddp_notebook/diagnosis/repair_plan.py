@@ -57,7 +57,7 @@ def repair(
             if rank in lagging and theirs.steps:
                 absent.append(rank)
             continue
-        if theirs.kind in ("tensors", "counter") and not (behind or rank in lagging):
+        if theirs.kind == "tensors" and not (behind or rank in lagging):
             continue
         unequal = _unexpected_differences(theirs, own)
         if unequal and theirs.tracked and rank in tied:
@@ -107,7 +107,6 @@ def uneven_steps(companions: Iterable[Counterparts], steps: Mapping[int, int]) -
         group[source]
         for group in companions
         if source in group
-        and group[source].kind != "counter"
         and any(_unexpected_differences(group[source], own) for own in group.values())
     ]
     if not unequal:
@@ -117,25 +116,6 @@ def uneven_steps(companions: Iterable[Counterparts], steps: Mapping[int, int]) -
         f"The ranks differ in {listed(part.name for part in unequal)}, since they took different "
         f"numbers of steps: {counts}. join() makes only the weights equal, so the next step would "
         f"part them. To make the rest equal: {sync_line(unequal, source)}"
-    )
-
-
-def uneven_counters(
-    integers: Mapping[int, Mapping[str, int]], source: int, late: Ranks
-) -> str | None:
-    """A warning, if variables that may count steps are one behind on some of the `late` ranks."""
-    behind, ranks = [], set[int]()
-    for name, n in integers[source].items():
-        short = {rank for rank in late if integers[rank].get(name) == n - 1}
-        if short and all(integers[rank].get(name) == n for rank in set(late) - short):
-            behind.append(name)
-            ranks |= short
-    if not behind:
-        return None
-    return (
-        f"Left one behind on {ranks_text(ranks)}: {listed(behind)}. For those that count steps, "
-        f"run:\n    %ddp sync {' '.join(behind)} --from {source}\n"
-        "A count in a tracked dict is repaired with the model: ddp_notebook.track({'step': 0})"
     )
 
 
@@ -171,8 +151,11 @@ def uneven_shards(group: Counterparts) -> str | None:
 def sync_line(parts: Collection[ObjectSummary], source: int) -> str:
     """The command that makes these objects what they are on `source`."""
     needs_names = any(part.guessed for part in parts)
-    paths = [part.path for part in parts if part.path] if needs_names else []
-    return " ".join(["%ddp sync", *map(_argument, paths), f"--from {source}"])
+    return sync_command([part.path for part in parts if part.path] if needs_names else [], source)
+
+
+def sync_command(paths: Iterable[str], source: int) -> str:
+    return " ".join(["%ddp sync", *dict.fromkeys(map(_argument, paths)), f"--from {source}"])
 
 
 def shared_fields(theirs: ObjectSummary, own: ObjectSummary) -> list[Any]:
@@ -195,7 +178,7 @@ def _unexpected_differences(theirs: ObjectSummary, own: ObjectSummary) -> list[A
     unequal = differing(theirs.sums, own.sums)
     if theirs.tracked:
         return unequal
-    if theirs.kind in ("hook", "counter"):
+    if theirs.kind == "hook":
         return [name for name in shared_fields(theirs, own) if name in unequal]
     if theirs.kind in COPIES and not (_changed(theirs) or _changed(own)):
         return []
@@ -209,7 +192,7 @@ def _repairable(
         return unequal
     if theirs.kind in ("hook", "scaler") or (lagging and theirs.kind in ("optimizer", "scheduler")):
         return unequal
-    if theirs.kind in ("tensors", "counter") or not (lagging or early):
+    if theirs.kind == "tensors" or not (lagging or early):
         return []
     if theirs.kind in COPIES:
         equal_before = bool(theirs.sums_before) and theirs.sums_before == own.sums_before

@@ -49,6 +49,7 @@ from ddp_notebook.engine.jobs.snapshots import Snapshots
 from ddp_notebook.engine.jobs.state import JobStack, JobState, StepRecords
 from ddp_notebook.engine.jobs.suspension import JobSuspender
 from ddp_notebook.engine.recovery import rebinding
+from ddp_notebook.engine.recovery.counters import Counters
 from ddp_notebook.engine.recovery.device_state import DeviceState
 from ddp_notebook.engine.recovery.mistakes import MistakeDetector
 from ddp_notebook.engine.recovery.progress import OptimizerHistory, ProgressTracker
@@ -65,7 +66,7 @@ from ddp_notebook.records import requests as r
 from ddp_notebook.records.jobs import CatchUp, Cell, Outcome
 from ddp_notebook.records.launch import RankSpec
 from ddp_notebook.records.profiles import RankProfile
-from ddp_notebook.records.replicas import StateSummary
+from ddp_notebook.records.replicas import StateSummary, WholeNumbers
 from ddp_notebook.records.requests import JobRequest, Request
 from ddp_notebook.records.snapshots import LeftGroups
 from ddp_notebook.records.usage import MemoryUse
@@ -106,7 +107,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         interrupts.after_release = rollback.restore
     threads, main_thread_calls = TrainingThreads(), MainThreadCalls(interrupts)
     sharded, history, load = ShardedModels(threads), OptimizerHistory(), DeviceLoad(device)
-    locator = Locator(variables, device)
+    locator, counters = Locator(variables, device), Counters(variables)
     guard = FiniteGuard(registry, locator, lambda: jobs.current.steps.clock.iterations)
 
     def new_records(clock: StepClock) -> StepRecords:
@@ -131,7 +132,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             guard,
             job.steps.clock,
             # These read the clock, and tell it what to undo with a step.
-            *([] if job.in_pause else [job.batches]),
+            *([] if job.in_pause else [job.batches, counters]),
             job.steps.progress,
             job.steps.mistakes,
             job.steps.throughput,
@@ -209,6 +210,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         return await runner.run(job, changes, call, keep_last_error=work.where == "utility")
 
     async def run_cell(cell: Cell) -> None:
+        if not jobs.current.in_pause:
+            counters.begin_cell(jobs.current.number, cell.code)
         with guard.during(cell.finite):
             await shell.run_user_cell(cell)
 
@@ -269,6 +272,12 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.groups_shared_with.handled_by(c10d.groups_shared_with),
         r.abandon_step.handled_by(lambda models: progress().abandon_step(models)),
         r.summarize.handled_by(summarize),
+        r.number_history.handled_by(
+            lambda: WholeNumbers({}, {}) if jobs.current.in_pause else counters.history()
+        ),
+        r.read_numbers.handled_by(counters.read),
+        r.write_numbers.handled_by(counters.write),
+        r.watch_numbers.handled_by(counters.watch),
         r.inventory.handled_by(syncing.inventory),
         r.renew_reducers.handled_by(syncing.renew_reducers),
         r.prepare_sync.handled_by(syncing.prepare),

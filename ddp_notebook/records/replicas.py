@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+Numbers = dict[str, int]  # by path, such as `state['step']`
+
 
 @dataclass(frozen=True)
 class Replica:
@@ -63,7 +65,7 @@ class ObjectSummary:
     """One object that holds training state."""
 
     key: str  # when it was made, or else its path
-    # model, module, optimizer, scheduler, scaler, hook, counter, tensors, sharded, or else value
+    # model, module, optimizer, scheduler, scaler, hook, tensors, sharded, or else value
     kind: str
     path: str  # such as `runs[0].opt`; empty if no variable leads to it
     name: str  # its path, or a description
@@ -82,8 +84,8 @@ class ObjectSummary:
 
     @property
     def guessed(self) -> bool:
-        """Whether only a guess ties it to a model: a copy of the weights, or a counter."""
-        return self.kind in ("module", "tensors", "counter") and not self.tracked
+        """Whether only a guess ties it to a model: it has the shapes of the weights."""
+        return self.kind in ("module", "tensors") and not self.tracked
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,6 @@ class StateSummary:
 
     replicas: dict[str, Replica]
     parts: dict[str, ObjectSummary]
-    integers: dict[str, int] = field(default_factory=dict)  # plain variables, as counters are
 
     def untouched(self) -> "StateSummary":
         """The same state, on a rank that took no part in the job."""
@@ -102,7 +103,16 @@ class StateSummary:
         }
         idle: dict[str, Any] = {"steps": 0, "samples": {}}
         parts = {key: replace(p, sums_before=p.sums, **idle) for key, p in self.parts.items()}
-        return StateSummary(replicas, parts, self.integers)
+        return StateSummary(replicas, parts)
+
+
+@dataclass(frozen=True)
+class WholeNumbers:
+    """One rank's untracked whole numbers, such as counts of steps."""
+
+    now: Numbers
+    earlier: dict[str, Numbers]  # as the last cell began, and as it began to train
+    named: frozenset[str] = frozenset()  # by the report of a fault, and not trained with since
 
 
 @dataclass(frozen=True)

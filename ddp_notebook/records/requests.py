@@ -15,7 +15,14 @@ from ddp_notebook.records.jobs import CatchUp, Cell, Completions, Outcome
 from ddp_notebook.records.launch import Memory
 from ddp_notebook.records.messages import Answer, WidgetMessage
 from ddp_notebook.records.profiles import RankProfile
-from ddp_notebook.records.replicas import Delivery, NotSent, StateSummary, Variable
+from ddp_notebook.records.replicas import (
+    Delivery,
+    NotSent,
+    Numbers,
+    StateSummary,
+    Variable,
+    WholeNumbers,
+)
 from ddp_notebook.records.snapshots import LeftGroups, Snapshot, Subgroup
 from ddp_notebook.records.transfers import Holdings, Manifest
 from ddp_notebook.records.usage import MemoryUse
@@ -222,6 +229,26 @@ def abandon_step(models: Collection[str]) -> bool:
 @request("main")
 def summarize(also: Collection[str] = ()) -> StateSummary:
     """The training objects, with checksums for DDP models, what serves them, and these keys."""
+
+
+@request("main")
+def number_history() -> WholeNumbers:
+    """The untracked whole numbers in and under the variables, now and earlier in the last cell."""
+
+
+@request("main")
+def read_numbers(paths: Collection[str]) -> Numbers:
+    """The whole numbers under the variables that these paths begin with."""
+
+
+@request("main")
+def write_numbers(numbers: Numbers) -> None:
+    """Set these numbers inside dicts, lists and objects."""
+
+
+@request("main")
+def watch_numbers(sources: Mapping[str, int]) -> None:
+    """Warn if a cell trains while these still differ. Each path has the rank to sync it from."""
 
 
 @request("main")

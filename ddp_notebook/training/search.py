@@ -45,12 +45,12 @@ def walk(
     """
     level = [(name, name, value) for name, value in variables.items()]
     seen, counts = set(map(id, variables.values())), Counter[str]()
-    members = _tensor_holders if for_tensors else _members
+    members_of = _tensor_holders if for_tensors else members
     yield from variables.items()
     for _ in range(_DEPTH):
         inner = []
         for name, path, holder in level:
-            for suffix, value in members(holder) if counts[name] < _OBJECTS else ():
+            for suffix, value in members_of(holder) if counts[name] < _OBJECTS else ():
                 if type(value) in _SKIPPED:
                     continue
                 if inside is not None:
@@ -72,7 +72,7 @@ def holders(variables: Mapping[str, Any]) -> Iterator[tuple[str, bool, Any]]:
         unspoken += [f"{path}.", f"{path}["] * hidden
         frozen = getattr(getattr(type(holder), "__dataclass_params__", None), "frozen", False)
         fixed = frozen or issubclass(type(holder), tuple | types.MethodType | functools.partial)
-        for suffix, value in _members(holder):
+        for suffix, value in members(holder):
             whole = path + suffix
             spoken = bool(_PATH.fullmatch(whole)) and not whole.startswith(tuple(unspoken))
             yield whole, spoken and not fixed, value
@@ -88,8 +88,8 @@ def items(value: Any) -> dict[Any, Any]:
 
 def tensors_held(value: Any) -> list[torch.Tensor]:
     """The value if it is a tensor, or else the tensors that are its own members."""
-    members = items(value).values() or [member for _, member in _tensor_holders(value)]
-    return [each for each in (value, *members) if issubclass(type(each), torch.Tensor)]
+    held = items(value).values() or [member for _, member in _tensor_holders(value)]
+    return [each for each in (value, *held) if issubclass(type(each), torch.Tensor)]
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -117,10 +117,11 @@ def _tensor_holders(value: Any) -> list[tuple[str, Any]]:
         own = attributes(value).items()
         return [(f".{name}", each) for name, each in own if name not in ("state", "param_groups")]
     defaults = [(".__defaults__", value.__defaults__)] if kind is types.FunctionType else []
-    return [*_members(value, _PER_PARAMETER), *defaults]
+    return [*members(value, _PER_PARAMETER), *defaults]
 
 
-def _members(value: Any, most: int = _MEMBERS) -> list[tuple[str, Any]]:
+def members(value: Any, most: int = _MEMBERS) -> list[tuple[str, Any]]:
+    """What an object holds directly, each with what it adds to the object's path."""
     kind = type(value)
     # IPython's shell holds the variables themselves.
     if issubclass(kind, _NOT_ENTERED) or "InteractiveShell" in (k.__name__ for k in kind.__mro__):

@@ -6,7 +6,7 @@ from typing import Any
 from ddp_notebook.cluster.execution.job import Job
 from ddp_notebook.cluster.rpc.client import RanksGone, RpcClient
 from ddp_notebook.cluster.rpc.waiting import GaveUp
-from ddp_notebook.diagnosis import hints, repair_plan
+from ddp_notebook.diagnosis import counters, hints, repair_plan
 from ddp_notebook.diagnosis.divergence import RepairPlan, divergence, plan_repair, untrained
 from ddp_notebook.diagnosis.matching import Counterparts, differing, match
 from ddp_notebook.diagnosis.repair_plan import Ranks
@@ -19,6 +19,7 @@ from ddp_notebook.views.words import listed, ranks_text
 # Sends from one rank to others, and returns the report if that fails.
 Send = Callable[[int, Mapping[int, Delivery]], str | None]
 Groups = list[Counterparts]
+Trained = tuple[Counterparts, dict[int, Replica]]
 Copies = dict[int, dict[int, dict[str, Copy]]]  # by source, then target, then the source's key
 
 
@@ -40,6 +41,7 @@ class Repairer:
         named = map(hints.awaited_parameters, evidence.failures.values())
         self._awaited = self._unreduced + [name for names in named for name in names]
         self.regrouped = False
+        self.ran_ahead: set[int] = set()  # the ranks that have counted steps which were undone
 
     def run(self, send: Send, replaced: Ranks) -> list[str]:
         """Repair replicas that differ because of a fault. Returns notes, on other drift too."""
@@ -84,12 +86,11 @@ class Repairer:
             elif source is not None:
                 others = _unclaimed(others, belonging, model)
                 notes += self._plan_copies(model, belonging, source, plan, copies)
-                integers = {rank: summary.integers for rank, summary in summaries.items()}
-                late = {*plan.targets, *(self._early & own.keys())}
-                notes += filter(None, [repair_plan.uneven_counters(integers, source, late)])
             elif len({each.steps for each in own.values()}) > 1:
                 steps = {rank: each.steps for rank, each in own.items()}
                 notes += filter(None, [repair_plan.uneven_steps(belonging, steps)])
+        histories = self._rpc.call_main(outcomes if faulted else (), requests.number_history())
+        parted = counters.parted(histories.results()) if faulted else []
         copied = []
         for source, by_target in copies.items():
             copied += self._copy(send, source, by_target, groups)
@@ -97,7 +98,32 @@ class Repairer:
         if faulted:
             notes += filter(None, map(repair_plan.uneven_shards, groups))
             notes += filter(None, [repair_plan.uneven_orphans(groups)])
+            notes += self._name_numbers(parted, outcomes, pairs)
         return list(dict.fromkeys(notes))
+
+    def _name_numbers(
+        self, paths: list[str], ranks: Ranks, models: list[tuple[Trained, RepairPlan]]
+    ) -> list[str]:
+        """The note on the user's counts that still differ. The ranks are told to watch those."""
+        if not paths:
+            return []
+        values = counters.unequal(
+            self._rpc.call_main(ranks, requests.read_numbers(paths)).results(), paths
+        )
+        lagging = {rank for _, plan in models for rank in plan.targets}
+
+        def fitness(rank: int) -> tuple[object, ...]:
+            """Its counts are those of the weights, and it has come furthest after their step."""
+            forwards = sum(own[rank].forwards for (_, own), _ in models if rank in own)
+            whole = all(rank in each for each in values.values())
+            ahead, early = rank in self.ran_ahead, rank in self._early
+            return whole, not ahead, rank not in lagging, not early, forwards
+
+        source = max(sorted(ranks), key=fitness)
+        watch = requests.watch_numbers(dict.fromkeys(values, source))
+        self._rpc.call_main(self._rpc.ranks, watch).results()
+        exact = source not in self.ran_ahead | lagging
+        return [counters.left_unequal(values, source, exact=exact)] if values else []
 
     def _summarize(self, outcomes: Ranks) -> dict[int, StateSummary]:
         summaries = self._rpc.call_main(self._rpc.ranks, requests.summarize()).results()

@@ -7,13 +7,13 @@ from ddp_notebook.cluster.execution.runner import Runner
 from ddp_notebook.cluster.recovery.repair import still_differs, unequal_copies
 from ddp_notebook.cluster.recovery.replacements import Replacements
 from ddp_notebook.cluster.rpc.client import RpcClient
-from ddp_notebook.diagnosis import repair_plan, sync_plan
+from ddp_notebook.diagnosis import counters, repair_plan, sync_plan
 from ddp_notebook.diagnosis.matching import Counterparts, match
 from ddp_notebook.diagnosis.repair_plan import Ranks
 from ddp_notebook.diagnosis.sync_plan import Holdings, Planner, training_parts
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import ArgumentError
-from ddp_notebook.records.replicas import Copy, Delivery, NotSent
+from ddp_notebook.records.replicas import Copy, Delivery, NotSent, Numbers
 from ddp_notebook.views.words import listed, ranks_text, spans
 
 _MOST_NAMES = 40
@@ -25,15 +25,57 @@ def sync(rpc: RpcClient, runner: Runner, names: Sequence[str], source: int) -> l
     inventories = rpc.call_main(rpc.ranks, requests.inventory()).results()
     summaries = rpc.call_main(rpc.ranks, requests.summarize()).results()
     holdings = {rank: Holdings(inventories[rank], summaries[rank]) for rank in rpc.ranks}
-    offered, fresh = holdings[source], runner.replacements.incomplete - {source}
-    # The command line drops the quotes of a path that is typed as `runs['a']`.
-    spellings = {path.replace("'", ""): path for path in offered.paths}
+    offered = holdings[source]
+    spellings = {_unquoted(path): path for path in offered.paths}
     names = [name if name in offered.paths else spellings.get(name, name) for name in names]
+    others = [name for name in names if name not in offered.variables and name not in offered.paths]
+    numbers = _numbers(rpc, others, source)
+    names = [name for name in names if _unquoted(name) not in map(_unquoted, numbers)]
     sync_plan.refuse_unfit(names, source, offered)
     sync_plan.refuse_per_rank(names, holdings)
+    notes = _copy(rpc, runner, names, source, holdings) if names or not numbers else []
+    if numbers:
+        rpc.call_main(rpc.ranks, requests.write_numbers(numbers)).results()
+        notes.insert(0, f"Synced {listed(numbers, _MOST_NAMES)} from rank {source}.")
+    return notes if names or numbers else notes + _unequal_numbers(rpc)
+
+
+def _unquoted(path: str) -> str:
+    """The command line drops the quotes of a path that is typed as `runs['a']`."""
+    return path.replace("'", "")
+
+
+def _numbers(rpc: RpcClient, paths: Sequence[str], source: int) -> Numbers:
+    """The source's whole numbers that these paths lead to, inside dicts, lists and objects."""
+    if not paths:
+        return {}
+    held = rpc.call_main(rpc.ranks, requests.read_numbers(paths)).results()
+    found = {p: n for p, n in held[source].items() if _unquoted(p) in map(_unquoted, paths)}
+    for path in found:
+        if lacking := [rank for rank in rpc.ranks if path not in held[rank]]:
+            raise ArgumentError(
+                f"{path} is no whole number on {ranks_text(lacking)}. Sync the variable that "
+                "holds it instead."
+            )
+    return found
+
+
+def _unequal_numbers(rpc: RpcClient) -> list[str]:
+    """A note on the numbers that a fault's report has named, and that still differ."""
+    histories = rpc.call_main(rpc.ranks, requests.number_history()).results()
+    named = sorted({path for each in histories.values() for path in each.named})
+    values = counters.unequal({rank: each.now for rank, each in histories.items()}, named)
+    return [f"Not synced, and unequal: {listed(values)}. Name them to sync them."] * bool(values)
+
+
+def _copy(
+    rpc: RpcClient, runner: Runner, names: Sequence[str], source: int, holdings: dict[int, Holdings]
+) -> list[str]:
+    """Copy these variables and training objects, or else all training state."""
+    offered, fresh = holdings[source], runner.replacements.incomplete - {source}
     if not (names or fresh or training_parts(offered)):
         raise ArgumentError(f"Rank {source} has no DDP model. Name the variables to sync.")
-    groups = match({rank: summary.parts for rank, summary in summaries.items()})
+    groups = match({rank: each.summary.parts for rank, each in holdings.items()})
     planners = {r: Planner(source, r, holdings, groups) for r in rpc.ranks if r != source}
     plans = {
         rank: planner.named(names) if names else planner.everything(fresh=rank in fresh)

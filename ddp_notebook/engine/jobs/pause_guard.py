@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 import torch
 
-from ddp_notebook._compat import torch_ddp
+from ddp_notebook._compat import torch_ddp, torch_nn
 from ddp_notebook._compat.patching import attributes_kept
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.logs import observing
 from ddp_notebook.training import generators, model_records, search
 from ddp_notebook.training.data import epochs
-from ddp_notebook.training.state.modules import live_models
+from ddp_notebook.training.state import forward_buffers
+from ddp_notebook.training.state.modules import ModuleHandler, is_torchs, live_models
 from ddp_notebook.training.state.tracking import handler_by_type
 
 
@@ -24,8 +25,13 @@ def preserved(variables: Variables, device: torch.device) -> Iterator[None]:
         with observing("the paused cell's objects"):
             models, seen = live_models(), set[int]()
             # Outer modules come first.
-            for value in (*models.values(), *(each for _, each in search.walk(variables.own()))):
+            values = [*models.values(), *(each for _, each in search.walk(variables.own()))]
+            for value in values:
                 stack.enter_context(handler_by_type(value).kept(seen))
+            modules = torch_nn.submodules(filter(ModuleHandler.accepts, values))
+            own = [m for m in modules if not is_torchs(m) and list(m.buffers(recurse=False))]
+            if own:
+                stack.enter_context(forward_buffers.undone(set(map(id, own))))
             for record in models:
                 stack.enter_context(_wrapper_kept(record))
             for counter in list(epochs.counters):

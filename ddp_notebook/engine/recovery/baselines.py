@@ -21,7 +21,6 @@ from ddp_notebook.training.state.containers import HookHandler
 from ddp_notebook.training.state.handler import StateHandler
 from ddp_notebook.training.state.modules import ModuleHandler
 from ddp_notebook.training.state.optimizers import OptimizerHandler
-from ddp_notebook.training.state.relations import CounterHandler
 
 _FOLLOWED_COPIES = 4  # of one model's weights. Further ones are named, and never repaired.
 _SAMPLE_ELEMENTS = 32
@@ -47,7 +46,6 @@ class Baselines:
 
     def __init__(self) -> None:
         self._by_object: Any = WeakIdKeyDictionary()
-        self._by_key: dict[str, dict[Any, Checksum]] = {}
         self._histories: weakref.WeakKeyDictionary[DDPRecord, _History] = (
             weakref.WeakKeyDictionary()
         )
@@ -63,12 +61,10 @@ class Baselines:
         modules = (each for each in guessed.values() if isinstance(each, ModuleHandler))
         whole = (each for each in modules if each.kind != "sharded")
         copies = [each for each in whole if each.record not in trained][-_FOLLOWED_COPIES:]
-        for key, handler in guessed.items():
+        for handler in guessed.values():
             with observing(handler.name):
                 wanted = handler.optimizer is not None or handler in copies
-                if isinstance(handler, CounterHandler):
-                    self._by_key.setdefault(key, _checksums(handler))
-                elif wanted and handler.value not in self._by_object:
+                if wanted and handler.value not in self._by_object:
                     self._by_object[handler.value] = _checksums(handler)
         history = self._histories[record] = _History()
         last_trained = [p.shape for p in record.parameters if p.requires_grad][-1:]
@@ -85,10 +81,10 @@ class Baselines:
             copies = [_sample(parameter()) for parameter in history.sampled]
             history.samples.append(_Sample(number, hook.read() if hook else {}, copies))
 
-    def before(self, key: str, handler: StateHandler) -> dict[Any, Checksum]:
+    def before(self, handler: StateHandler) -> dict[Any, Checksum]:
         """An object's checksums by field, if they were taken."""
-        if isinstance(handler, CounterHandler) or not type(handler.value).__weakrefoffset__:
-            return self._by_key.get(key, {})
+        if not type(handler.value).__weakrefoffset__:
+            return {}
         return dict(self._by_object.get(handler.value, {}))
 
     def samples(

@@ -65,9 +65,7 @@ class Summarizer:
                 serving = [h.value for h in readable if key in relations.trained_by(h.optimizer)]
                 with observing(part.name):
                     replicas[key] = self._replica(record, part.name, serving, part.sums)
-        own, dependent = self._variables.public(), self._variables.dependence.names
-        integers = {n: v for n, v in own.items() if type(v) is int and n not in dependent}
-        return StateSummary(replicas, parts, {n: v for n, v in integers.items() if "rank" not in n})
+        return StateSummary(replicas, parts)
 
     def _replica(
         self,
@@ -115,7 +113,7 @@ class Summarizer:
         is_model = isinstance(handler, ModuleHandler) and handler.is_ddp
         compared = (asked or is_model or serves or handler.tracked) and not handler.per_rank
         state = handler.read(shared_only=True) if compared else {}
-        before, steps, orphaned = _numbers(tracker.baselines.before(key, handler)), 0, False
+        before, steps, orphaned = _numbers(tracker.baselines.before(handler)), 0, False
         if isinstance(handler, OptimizerHandler):
             steps = tracker.clock.steps(value)
             orphaned = kind != "sharded" and not serves and value in tracker.history.of_ddp

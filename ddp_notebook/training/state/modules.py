@@ -94,7 +94,7 @@ class ModuleHandler(NamedTensorsHandler):
         writes = list(map(torch_nn.write_count, parameters))
         local = [torch_nn.local_part(p.grad) for p in parameters if p.grad is not None]
         zeroed = [grad for grad in local if not grad.is_sparse and not grad.any()]
-        buffers = (b for m in modules if _is_torchs(m) for b in m.buffers(recurse=False))
+        buffers = (b for m in modules if is_torchs(m) for b in m.buffers(recurse=False))
         statistics = [(b, b.clone()) for b in buffers if not torch.nn.parameter.is_lazy(b)]
         try:
             yield
@@ -212,6 +212,6 @@ def not_private() -> Callable[[torch.Tensor], bool]:
     return lambda t: type(t) in (torch.Tensor, torch.nn.Parameter) and id(t) not in private
 
 
-def _is_torchs(module: torch.nn.Module) -> bool:
-    """Whether it is a layer of torch's. A user's own buffer may be set on purpose, as a rate is."""
+def is_torchs(module: torch.nn.Module) -> bool:
+    """Whether it is a layer of torch's, whose buffers nothing but its forward updates."""
     return isinstance(module, torch_nn.NORM_LAYERS) or type(module).__module__.startswith("torch.")

@@ -65,7 +65,8 @@ class TrainingObjects:
             with observing(path):
                 handler = (handler_for if declarations.of(value) else handler_by_type)(value, path)
                 if handler.kind == "value" and not handler.tracked:
-                    objects |= {place + end: each for end, each in relations.guesses(value, path)}
+                    if (weights := relations.WeightsHandler(value, path)).tensors():
+                        objects[place] = weights
                 elif handler.kind != "model":
                     objects[self.registry.key(value) or place] = handler
         return objects

@@ -1,12 +1,11 @@
 """Finds the DDP models that each training object belongs to.
 
-Every guess about the user's state is here: a copy of the weights by its shapes, and a counter by
-the optimizer beside it. `track` replaces both.
+The one guess about the user's state is here: a copy of the weights, by its shapes. `track` replaces
+it.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from types import ModuleType
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,9 +14,8 @@ from torch.optim import Optimizer
 from ddp_notebook._compat.torch_nn import parameters_in
 from ddp_notebook.training import search
 from ddp_notebook.training.model_records import optimized
-from ddp_notebook.training.state import nested
 from ddp_notebook.training.state.containers import HookHandler
-from ddp_notebook.training.state.handler import State, StateHandler
+from ddp_notebook.training.state.handler import StateHandler
 from ddp_notebook.training.state.modules import ModuleHandler, NamedTensorsHandler
 from ddp_notebook.training.state.stateful import ScalerHandler
 
@@ -33,42 +31,6 @@ class WeightsHandler(NamedTensorsHandler):
     def _named(self, shared_only: bool) -> Mapping[Any, torch.Tensor]:
         items = search.items(self.value)
         return items if all(type(item) is torch.Tensor for item in items.values()) else {}
-
-
-class CounterHandler(StateHandler):
-    """A whole number that is kept beside an optimizer, as a hand-written schedule's step is.
-
-    `value` is the object that has it as `attribute`.
-    """
-
-    kind = "counter"
-
-    def __init__(self, value: Any, name: str, attribute: str, optimizer: Optimizer) -> None:
-        super().__init__(value, name)
-        self.attribute, self._optimizer = attribute, optimizer
-
-    @property
-    def optimizer(self) -> Any:
-        return self._optimizer
-
-    def read(self, *, shared_only: bool) -> State:
-        return {"count": getattr(self.value, self.attribute)}
-
-    def write(self, state: State) -> None:
-        if state["count"] is not nested.LEFT:
-            setattr(self.value, self.attribute, state["count"])
-
-
-def guesses(value: Any, path: str) -> Iterator[tuple[str, StateHandler]]:
-    """The state that an untracked value may hold, each with what it adds to the path."""
-    if (weights := WeightsHandler(value, path)).tensors():
-        yield "", weights
-        return
-    fields = {} if issubclass(type(value), type | ModuleType) else search.attributes(value)
-    if optimizers := [each for each in fields.values() if issubclass(type(each), Optimizer)]:
-        for name, number in fields.items():
-            if type(number) is int and "rank" not in name:
-                yield f".{name}", CounterHandler(value, f"{path}.{name}", name, optimizers[0])
 
 
 class Relations:
@@ -103,7 +65,7 @@ class Relations:
 
     def outline(self, handler: StateHandler) -> list[list[tuple[object, ...]]]:
         """The parameters of an optimizer or its scheduler: their shapes, and places in a model."""
-        if not isinstance(handler.optimizer, Optimizer) or isinstance(handler, CounterHandler):
+        if not isinstance(handler.optimizer, Optimizer):
             return []
         places = {id(p): i for own in self._parameters.values() for i, p in enumerate(own)}
         groups = handler.optimizer.param_groups

@@ -22,7 +22,6 @@ from ddp_notebook.training.state import declarations, nested
 from ddp_notebook.training.state.handler import StateHandler, restore
 from ddp_notebook.training.state.modules import ModuleHandler, live_models
 from ddp_notebook.training.state.objects import TrainingObjects
-from ddp_notebook.training.state.relations import CounterHandler
 from ddp_notebook.training.state.tracking import kind_of
 from ddp_notebook.training.wrapping import unwrap
 
@@ -45,10 +44,7 @@ class StateSync:
 
     def inventory(self) -> dict[str, Variable]:
         own, everything = self._variables.own(), self._objects.everything()
-        keys: dict[int, dict[str, str]] = {}  # by an object's id, and what each adds to its path
-        for key, handler in everything.items():
-            end = f".{handler.attribute}" if isinstance(handler, CounterHandler) else ""
-            keys.setdefault(id(handler.value), {})[end] = key
+        keys = {id(handler.value): key for key, handler in everything.items()}
         kinds = {name: kind_of(value) for name, value in own.items()}
         owners = {
             id(parameter): name
@@ -62,7 +58,7 @@ class StateSync:
         def describe(name: str, value: Any) -> Variable:
             kind, needs = kinds[name], None
             held = ((p, id(torch_nn.uncompiled(v))) for p, v in search.walk({name: value}))
-            parts = {path + end: key for path, n in held for end, key in keys.get(n, {}).items()}
+            parts = {path: keys[identity] for path, identity in held if identity in keys}
             if kind == "optimizer":
                 needs = next((owners[id(p)] for p in optimized(value) if id(p) in owners), None)
             elif kind == "scheduler":

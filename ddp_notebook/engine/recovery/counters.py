@@ -1,0 +1,115 @@
+"""Follows the user's own counts, so that those which a fault has left unequal can be named."""
+
+import pickle
+import re
+import sys
+import types
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ddp_notebook.diagnosis import counters
+from ddp_notebook.engine.ipython.variables import Variables
+from ddp_notebook.logs import observing
+from ddp_notebook.records.replicas import Numbers, WholeNumbers
+from ddp_notebook.training.model_records import Model
+from ddp_notebook.training.state import whole_numbers
+from ddp_notebook.training.steps.listener import StepListener
+
+_NAME = re.compile(r"\w+")
+
+
+class Counters(StepListener):
+    """A listener that records this rank's whole numbers as a cell begins, and as it first trains.
+
+    It also keeps the paths that a fault's report has named. When a cell that uses one begins to
+    train, the ranks compare it through the store, and the last to arrive says if it still differs.
+    """
+
+    def __init__(self, variables: Variables) -> None:
+        self._variables = variables
+        self._job, self._trains = -1, True
+        self._used: set[str] = set()
+        self._earlier: dict[str, Numbers] = {}
+        self._named: dict[str, int] = {}  # by path, the rank whose value the report has advised
+        self._compared: Collection[str] = ()
+
+    def begin_cell(self, job: int, code: str) -> None:
+        """Record what the cell names. Searching every variable would slow each cell."""
+        self._job, self._trains, self._compared = job, False, ()
+        with observing("the cell's counters"):
+            self._used = _used_names(code, self._variables.namespace)
+            self._earlier = {"start": self._under(self._used)}
+
+    def on_forward(self, model: Model) -> None:
+        if self._trains or not torch.is_grad_enabled():
+            return
+        self._trains = True
+        with observing("the cell's counters"):
+            now = self._earlier["training"] = whole_numbers.find(self._variables.public())
+            self._compared = [path for path in self._named if _root(path) in self._used]
+            if self._compared and dist.is_initialized():
+                self._compare({path: now[path] for path in self._compared if path in now})
+
+    def on_step_end(self) -> None:
+        for path in self._compared:
+            self._named.pop(path, None)
+        self._compared = ()
+
+    def history(self) -> WholeNumbers:
+        """The numbers now and earlier in the last cell, without those that go by the rank."""
+        now = whole_numbers.find(self._variables.public())
+        dependent = self._variables.dependence.names
+        own = {p: n for p, n in now.items() if p not in dependent and "rank" not in p}
+        return WholeNumbers(own, self._earlier, frozenset(self._named))
+
+    def read(self, paths: Collection[str]) -> Numbers:
+        """The numbers under the variables that these paths begin with."""
+        return self._under(set(map(_root, paths)))
+
+    def write(self, numbers: Numbers) -> None:
+        roots = set(map(_root, numbers))
+        public = self._variables.public().items()
+        whole_numbers.assign({name: value for name, value in public if name in roots}, numbers)
+
+    def watch(self, sources: Mapping[str, int]) -> None:
+        self._named = dict(sources)
+
+    def _under(self, names: Collection[str]) -> Numbers:
+        namespace = self._variables.namespace
+        return whole_numbers.find({n: namespace[n] for n in sorted(names) if n in namespace})
+
+    def _compare(self, own: Numbers) -> None:
+        world: Any = dist.group.WORLD
+        store, prefix = world.get_group_store(), f"ddp_notebook/counters/{self._job}"
+        store.set(f"{prefix}/{dist.get_rank()}", pickle.dumps(own))
+        if store.add(prefix, 1) == (size := dist.get_world_size()):
+            numbers = {rank: pickle.loads(store.get(f"{prefix}/{rank}")) for rank in range(size)}
+            if unequal := counters.unequal(numbers, own):
+                source = self._named[next(iter(unequal))]
+                print(counters.still_unequal(unequal, source), file=sys.stderr)
+
+
+def _root(path: str) -> str:
+    return re.split(r"[.\[]", path, maxsplit=1)[0]
+
+
+def _used_names(code: str, namespace: Mapping[str, Any]) -> set[str]:
+    """The words of a cell, and the names in the user's functions and classes that it leads to."""
+    names = set(_NAME.findall(code))
+    pending: list[Any] = [namespace[name] for name in names if name in namespace]
+    seen = set[int]()
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if (kind := type(value)) is types.CodeType:
+            names.update(value.co_names)
+            pending += [*value.co_consts, *map(namespace.get, value.co_names)]
+        elif kind is types.FunctionType:
+            pending += [value.__code__] * (value.__globals__ is namespace)
+        elif (own := value if issubclass(kind, type) else kind).__module__ == "__main__":
+            pending += [*vars(own).values(), *own.__bases__]
+    return names
