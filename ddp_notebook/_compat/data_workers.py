@@ -25,6 +25,15 @@ def is_hub_stream(dataset: Any) -> bool:
     return isinstance(kind, type) and isinstance(dataset, kind)
 
 
+def hub_tables(dataset: Any) -> tuple[Any, Any] | None:
+    """The Arrow tables of a Hugging Face `Dataset`: its rows, and the indices that it picks."""
+    kind = getattr(sys.modules.get("datasets"), "Dataset", None)
+    if not (isinstance(kind, type) and isinstance(dataset, kind)):
+        return None
+    hub: Any = dataset
+    return hub.data.table, None if hub._indices is None else hub._indices.table
+
+
 def is_split_by_node(stream: Any) -> bool:
     return stream._distributed is not None
 

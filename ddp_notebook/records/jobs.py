@@ -42,6 +42,7 @@ class Epoch:
 
     explicit: bool  # set by the user, and not used yet
     number: int
+    after_peek: bool = False  # a script, in which no cell ends, would stay in the peek's epoch
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class CatchUp:
     autoreload: Autoreload | None = None  # None leaves the modules unchecked
     next_steps: NextSteps = field(default_factory=dict)
     after_fault: bool = False  # some rank has stopped early since
+    job: str = ""  # a name that is the same on all ranks, and that no earlier job had
 
 
 @dataclass(frozen=True)

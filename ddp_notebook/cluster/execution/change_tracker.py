@@ -1,5 +1,6 @@
 """Keeps the ranks up to date with the notebook between cells, and with each other's loaders."""
 
+import secrets
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ class ChangeTracker:
         self.environment, self._files = EnvironmentChanges(settings), ProjectFiles()
         self._sent: dict[int, tuple[str | None, tuple[str, ...]]] = {}
         self._epochs: dict[int, dict[str, Epoch]] = {}
+        self._job = ""
         self._unaware: set[int] = set()  # the ranks that have not heard of the last fault
         self._autoreload, self._times = Autoreload(), dict[str, float]()
         self.moved: dict[str, tuple[int | None, int | None]] = {}  # see `reconcile`
@@ -47,6 +49,7 @@ class ChangeTracker:
 
     def look(self, code: str = "") -> list[str]:
         """Look at the notebook before the user's code runs on the ranks. Returns notes."""
+        self._job = secrets.token_hex(6)
         self._autoreload = ipython.autoreload_of(any_shell(), self._times, self._autoreload)
         if self._remote:
             self._files.scan(code)
@@ -70,13 +73,14 @@ class ChangeTracker:
             autoreload=self._autoreload if reload else None,
             next_steps=self._next_steps(),
             after_fault=after_fault,
+            job=self._job,
         )
 
     def reconcile(self, reported: Mapping[int, Mapping[str, Epoch]]) -> None:
         """Agree on each loader's next epoch: one that was set explicitly, else the furthest.
 
         `moved` gets the loaders that the job has used, each with its next epoch before and after.
-        That is None before it existed, and after if the ranks disagreed.
+        That is None before it existed, and after if the ranks disagreed or it ended in a peek.
         """
         fresh = [
             (key, epoch)
@@ -89,10 +93,13 @@ class ChangeTracker:
         before = {key: e.number for epochs in self._epochs.values() for key, e in epochs.items()}
         for key in {key for key, _ in everything}:
             numbers = {epoch.number for other, epoch in everything if other == key}
-            if numbers != {before.get(key)}:
+            if any(epoch.after_peek for other, epoch in everything if other == key):
+                self.moved[key] = before.get(key), None
+            elif numbers != {before.get(key)}:
                 self.moved[key] = before.get(key), numbers.pop() if len(numbers) == 1 else None
         # Later entries win: an epoch set in this job beats one that was set before it.
         agreed = dict(sorted(everything, key=_precedence) + sorted(fresh, key=_precedence))
+        agreed = {key: Epoch(epoch.explicit, epoch.number) for key, epoch in agreed.items()}
         self._epochs = {rank: {key: agreed[key] for key in epochs} for rank, epochs in held.items()}
 
 

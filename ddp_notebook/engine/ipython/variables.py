@@ -102,13 +102,13 @@ class Variables:
         return split_records.record(watched, name or self.name_of(watched), outside, line)
 
     def epochs(self) -> dict[str, Epoch]:
-        return {key: counter.next_epoch for key, counter in _epoch_counters(self).items()}
+        return {key: counter.between_cells() for key, counter in _epoch_counters(self).items()}
 
-    def set_epochs(self, agreed: Mapping[str, Epoch]) -> None:
+    def set_epochs(self, agreed: Mapping[str, Epoch], job: str) -> None:
         """Take the epochs that the ranks have agreed on."""
-        epochs.forget_loops()
+        epochs.begin_cell(job)
         for key, counter in _epoch_counters(self).items() if agreed else ():
-            counter.next_epoch = agreed.get(key, counter.next_epoch)
+            counter.take(agreed.get(key, counter.next_epoch))
 
 
 def _epoch_counters(variables: Variables) -> dict[str, epochs.EpochCounter]:

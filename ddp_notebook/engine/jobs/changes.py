@@ -33,7 +33,7 @@ class ChangeApplier:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        self._variables.set_epochs(changes.epochs)
+        self._variables.set_epochs(changes.epochs, changes.job)
         if changes.after_fault:
             self._sharded.reshard()
         notes: list[str] = []

@@ -5,37 +5,29 @@ import contextlib
 import functools
 import linecache
 import operator
-import os
-import sys
-import time
 import weakref
-import zlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp_notebook.records.jobs import Epoch
-
-_RANK_0_SECONDS = 5.0  # that the others wait for its seed
-_POLL_SECONDS = 0.002
+from ddp_notebook.training.data import agreement, user_epochs
+from ddp_notebook.training.data.passes import Pass
 
 counters: "weakref.WeakSet[EpochCounter]" = weakref.WeakSet()
 
-# A rank forgets these two before each cell. The first is by the line that called `loader`, with
-# the line or the loop of the cell or the script that led there. So a cell's end changes nothing.
+# By the line that called `loader`, with the line or the loop of the cell or the script that led
+# there. So a cell's end changes nothing, although a rank forgets it before each cell.
 _next_epochs: dict[object, int] = {}
-_made: Counter[str] = Counter()  # how many loaders each call stack has made
-_told: Any = WeakIdKeyDictionary()  # the epoch that we last gave a user's sampler or stream
+names = agreement.CallNames()  # of loaders
 
 
-def forget_loops() -> None:
+def begin_cell(name: str) -> None:
+    """Forget the last cell's loops. The `name` is the same on all ranks, and new."""
+    agreement.cell = name
     _next_epochs.clear()
-    _made.clear()
     _outer_loop.cache_clear()
 
 
@@ -45,21 +37,29 @@ class EpochCounter:
     With no `seed` and no `generator`, a loader that a loop makes anew counts on from the last one.
     """
 
-    seed, shared_name = 0, ""  # loaders in format 0 have neither
+    # For loaders that an earlier release has pickled.
+    seed, shared_name, shard, _peeks = 0, "", True, 0
+    _last: Pass | None = None
+    _pass_names: agreement.CallNames | None = None
+    sources: Sequence[Any] = ()  # the user's samplers or stream, if they have a `set_epoch`
 
     def __init__(
-        self, *, shuffle: bool, origin: str, seed: int | None, generator: torch.Generator | None
+        self,
+        *,
+        shuffle: bool,
+        origin: str,
+        name: str,
+        shard: bool,
+        seed: int | None,
+        generator: torch.Generator | None,
     ) -> None:
-        stack = _call_stack(sys._getframe(1))
-        # Without the folders, which may differ between hosts.
-        lines = repr([(os.path.basename(file), line) for file, line in stack])
-        _made[lines] += 1
-        self.shared_name = f"ddp_notebook/loader/{zlib.crc32(lines.encode())}/{_made[lines]}"
+        self.shared_name, self.shard = name, shard
         if seed is None and generator is not None and shuffle:
-            drawn = torch.randint(2**31, (), generator=generator, device=generator.device)
-            seed = self._agreed(int(drawn))
+            seed = int(torch.randint(2**31, (), generator=generator, device=generator.device))
+            if shard:  # ranks often seed a generator differently
+                seed = agreement.from_rank_0(f"{name}/seed", seed)
         self._shuffle = shuffle
-        self._site = (_outer_loop(*stack[-1]), origin) if seed is None else None
+        self._site = (_outer_loop(*agreement.call_stack()[-1]), origin) if seed is None else None
         self.seed, self.epoch = seed or 0, _next_epochs.get(self._site, 0)
         self.next_epoch = Epoch(explicit=False, number=self.epoch)
         taken = {counter.origin for counter in counters}
@@ -77,9 +77,30 @@ class EpochCounter:
         """Whether the order may depend on the epoch."""
         return self._shuffle
 
+    @property
+    def place(self) -> tuple[int, int]:
+        """This rank's number among those that share the data, and how many those are."""
+        return (dist.get_rank(), dist.get_world_size()) if self.shard else (0, 1)
+
     def set_epoch(self, epoch: int) -> None:
         self.epoch = operator.index(epoch)
-        self.next_epoch = Epoch(explicit=True, number=self.epoch)
+        self.take(Epoch(explicit=True, number=self.epoch))
+
+    def take(self, epoch: Epoch) -> None:
+        """Begin the next pass at the start of this epoch, whatever peeks there were."""
+        self.next_epoch, self._last = Epoch(epoch.explicit, epoch.number), None
+
+    def between_cells(self) -> Epoch:
+        """The next epoch if the cell ends here. A peek then counts as a pass."""
+        peeked = self._last is not None and self._last.is_peek
+        return Epoch(self.next_epoch.explicit, self.next_epoch.number, after_peek=peeked)
+
+    def watch(self, sources: Sequence[Any]) -> None:
+        """Take the epochs that the user gives to these objects."""
+        self.sources = [each for each in sources if hasattr(each, "set_epoch")]
+        for each in self.sources:
+            if (chosen := user_epochs.watch(each)) is not None and not self.next_epoch.explicit:
+                self.set_epoch(chosen)
 
     @contextlib.contextmanager
     def position_kept(self) -> Iterator[None]:
@@ -88,57 +109,44 @@ class EpochCounter:
         try:
             yield
         finally:
-            chosen = {"next_epoch": self.next_epoch} if self.next_epoch.explicit else {}
-            vars(self).update(before | chosen)
+            chosen = self.next_epoch
+            vars(self).update({"_last": None, "_peeks": 0} | before)
+            if chosen.explicit:
+                self.take(chosen)
             _next_epochs.update(loops)
 
-    def advance(self, sources: Sequence[Any] = ()) -> None:
-        """Move to the next epoch, as a pass begins.
+    def begin(self, record: Pass, *, batch_size: int = 0, length: int = 0) -> None:
+        """Give a pass its epoch: the next one, or that of a peek just before it.
 
-        It is given to the `sources`, the user's objects that have a `set_epoch`. If the user has
-        called that, theirs wins.
+        No rank can know whether the others have peeked too, so a peek must leave its share as it
+        is. Given the share's `length`, the pass starts after the peeked batches, which come last.
+        Otherwise it has that batch again, and so further peeks in a row count as passes.
         """
-        for each in sources:
-            theirs = getattr(each, "epoch", None)
-            if type(theirs) is int and theirs != _told.get(each, 0):
-                self.set_epoch(theirs)
-        self.epoch = self.next_epoch.number
+        last, keeps_epoch = self._last, False
+        if self._shuffle and last and last.is_peek and not last.skipped_draws:
+            self._peeks += last.batches
+            offset = last.offset + last.batches * batch_size
+            keeps_epoch = offset < length or self._peeks == 1 or not last.batches
+            record.offset = offset if offset < length else 0
+        else:
+            self._peeks = 0
+        self.epoch = self.epoch if keeps_epoch else self.next_epoch.number
         self.next_epoch = Epoch(explicit=False, number=self.epoch + 1)
         if self._shuffle and self._site:
             _next_epochs[self._site] = self.epoch + 1
-        for each in sources:
-            each.set_epoch(self.epoch)
-            _told[each] = getattr(each, "epoch", None)
-
-    def _agreed(self, seed: int) -> int:
-        """Rank 0's seed, since ranks often seed a generator differently. If it is late, another's.
-
-        This is no collective, so one rank alone may make a loader.
-        """
-        give_up = time.monotonic() + (_RANK_0_SECONDS if dist.get_rank() else 0)
-        while time.monotonic() < give_up and not _store().check([self.shared_name]):
-            time.sleep(_POLL_SECONDS)
-        return first_offer(self.shared_name, seed)
+        self._pass_names = self._pass_names or agreement.CallNames()
+        record.name = f"{self.shared_name}/{self._pass_names.next()}"
+        record.epoch, record.seed, self._last = self.epoch, self.seed, record
+        user_epochs.tell(self.sources, self.epoch)
 
 
-def first_offer(name: str, number: int) -> int:
-    """The first number that any rank has offered under this name. It waits for no rank."""
-    return int(_store().compare_set(name, "", str(number)))
+def _take_users_epoch(source: Any, epoch: int) -> None:
+    for counter in list(counters):
+        if any(each is source for each in counter.sources):
+            counter.set_epoch(epoch)
 
 
-def _store() -> Any:
-    world: Any = dist.group.WORLD
-    return world.get_group_store()
-
-
-def _call_stack(frame: FrameType | None) -> list[tuple[str, int]]:
-    """The files and lines that led here from a cell or a script, innermost first."""
-    lines = []
-    while frame:
-        lines.append((frame.f_code.co_filename, frame.f_lineno))
-        at_top = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__")
-        frame = None if at_top == "__main__" else frame.f_back
-    return lines
+user_epochs.on_chosen.append(_take_users_epoch)
 
 
 @functools.lru_cache(256)

@@ -18,30 +18,37 @@ class _BadResults(Exception):
     """The error when one rank's results are not what `gather` takes."""
 
 
-def gather(results: Any, record: Pass | None, batch_size: int | None) -> Any:
+def gather(results: Any, record: Pass | None, batch_size: int | None, *, shard: bool) -> Any:
     """See `ShardedLoader.gather`. One rank's mistake is raised on all, so that none is left."""
+    drawn = record.order if record and shard and record.batches else None
     try:
         batches = _keys_by_batch(results, record, batch_size)
         on_device = any(torch.is_tensor(t) and not t.is_cpu for t in torch_nn.tree_leaves(results))
         parts = [_checked(results[n], keys, n) for n, keys in enumerate(batches)]
-        own: Any = [[sortable(k) for k in _listed(b)] for b in batches], _joined(parts), on_device
+        listed = [[sortable(k) for k in _listed(b)] for b in batches]
+        own: Any = listed, _joined(parts), on_device, drawn
     except _BadResults as error:
         own = f"gather: on rank {dist.get_rank()}, {error}"
     theirs: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(theirs, own)
     if problem := next((each for each in theirs if isinstance(each, str)), None):
         raise ValueError(problem)
+    if len({each[3] for each in theirs} - {None}) > 1:
+        raise ValueError(
+            "gather: the ranks' last passes were of different orders, so samples are repeated and "
+            "missing. Call the loader's set_epoch(0) on every rank before the pass."
+        )
     places = [
-        (key, number, offset, rank)
-        for rank, (keys_by_batch, _, _) in enumerate(theirs)
+        (0 if shard else rank, key, number, offset, rank)
+        for rank, (keys_by_batch, *_) in enumerate(theirs)
         for number, keys in enumerate(keys_by_batch)
         for offset, key in enumerate(keys)
     ]
-    real = (row for row, place in enumerate(places) if place[0] is not None)
+    real = (row for row, place in enumerate(places) if place[1] is not None)
     order = sorted(real, key=places.__getitem__)
     device = process.local_device() if any(each[2] for each in theirs) else torch.device("cpu")
     try:
-        whole = _joined([part for keys, part, _ in theirs if keys])
+        whole = _joined([part for keys, part, *_ in theirs if keys])
     except _BadResults as error:
         raise ValueError(f"gather: between the ranks, {error}") from None
     return _map(lambda rows: _taken(rows, order, device), [whole])

@@ -8,46 +8,16 @@ from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
-import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset, Sampler, default_collate, default_convert
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
+from ddp_notebook._compat import data_workers
 from ddp_notebook._compat.patching import attributes_kept
 from ddp_notebook.training import process
-from ddp_notebook.training.data import gathering, partition, resuming, streams
+from ddp_notebook.training.data import comparing, epochs, gathering, resuming, streams
 from ddp_notebook.training.data.epochs import EpochCounter
 from ddp_notebook.training.data.passes import Pass, PassIterator
-from ddp_notebook.training.data.samplers import SamplerShare
-
-
-class ShardSampler(EpochCounter, Sampler[int]):
-    """A sampler of this rank's indices, as DistributedSampler gives them, with padding optional.
-
-    It looks its rank up when used, so a copy sent to another rank takes that rank's share.
-    """
-
-    record: Pass | None = None  # for the next iteration to fill
-
-    def __init__(self, dataset: Sized, *, pad: bool, **counting: Any) -> None:
-        super().__init__(**counting)
-        self._dataset, self._pad = dataset, pad
-
-    def begin(self) -> Pass:
-        """Move to the next epoch, and return the record that its iteration will fill."""
-        self.advance()
-        self.record = Pass()
-        return self.record
-
-    def __iter__(self) -> Iterator[int]:
-        record, self.record = self.record or Pass(), None
-        seed = self.seed + self.epoch if self._shuffle else None
-        rank, world_size, n = dist.get_rank(), dist.get_world_size(), len(self._dataset)
-        positions = range(rank, len(self) * world_size, world_size)[record.skipped_draws :]
-        record.redraw = functools.partial(partition.indices, n, seed, positions, mark_padding=True)
-        yield from partition.indices(n, seed, positions)
-
-    def __len__(self) -> int:
-        n = len(self._dataset)
-        return partition.share_length(n, dist.get_rank(), dist.get_world_size(), pad=self._pad)
+from ddp_notebook.training.data.samplers import SamplerShare, ShardSampler, Share
 
 
 class ShardedLoader(DataLoader[Any]):
@@ -55,6 +25,11 @@ class ShardedLoader(DataLoader[Any]):
 
     _last_pass: Pass | None = None
     _loaded: resuming.Position | None = None  # from a checkpoint, for the next pass
+
+    @property
+    def shard(self) -> bool:
+        """Whether the ranks share one dataset."""
+        return getattr(counter_of(self), "shard", True)
 
     def set_epoch(self, epoch: int) -> None:
         """Use this `epoch`'s order for the next pass, and count on from it: `set_epoch(3)`."""
@@ -79,22 +54,67 @@ class ShardedLoader(DataLoader[Any]):
         by_stream = isinstance(self, StreamLoader)
         if self.num_workers > 1 and not self.in_order and not by_stream:
             raise ValueError("gather must know the batches' order. Leave out in_order=False.")
-        return gathering.gather(results, self._last_pass, None if by_stream else self.batch_size)
+        size = None if by_stream else self.batch_size
+        return gathering.gather(results, self._last_pass, size, shard=self.shard)
 
     def __iter__(self) -> Any:
         sampler = counter_of(self)
         # Frameworks rebuild a loader's class round a sampler of their own.
-        if not isinstance(sampler, ShardSampler | SamplerShare):
+        if not isinstance(sampler, Share):
             return super().__iter__()
-        record = sampler.begin()
-        return PassIterator(self._begin(record, sampler.epoch)(), record)
+        start = self._begin(record := sampler.start(self.batch_size or 1))
+        draws = sampler.draws(record)
+        if sampler.shard and sampler.varies:
+            comparing.require_same_order(record)
+        elif sampler.is_padded_to_others:
+            comparing.require_same_length(record, len(self))
 
-    def _begin(self, record: Pass, epoch: int) -> Callable[[], Iterator[Any]]:
+        def reopen(n: int) -> Iterator[Any]:
+            if sampler.is_sized and record.skipped_batches + n > len(self):
+                raise ValueError(f"its pass has only {len(self) - record.skipped_batches} batches")
+            if self.num_workers > 1 and not self.in_order:
+                raise ValueError("with in_order=False, its batches come in no fixed order")
+            rest = sampler.draws(record, n * (self.batch_size or 1))
+            return _Batches(sampler, rest, functools.partial(start.again, n))
+
+        return PassIterator(_Batches(sampler, draws, start), record, reopen)
+
+    def _begin(self, record: Pass) -> resuming.PassStarter:
         """Make this the last pass. Returns the function that starts DataLoader's iterator."""
-        start = resuming.PassStarter(self, record, epoch, self._loaded, self._last_pass)
+        last, loaded = self._last_pass, self._loaded
+        if last and last.is_peek and last.loaded:  # the checkpoint's place holds for its epoch
+            loaded = last.loaded if last.epoch == record.epoch else loaded
+        start = resuming.PassStarter(self, record, loaded, last)
         self._last_pass, self._loaded = record, start.for_next_pass
-        record.epoch, record.make_last = epoch, functools.partial(_make_last, weakref.ref(self))
+        record.make_last = functools.partial(_make_last, weakref.ref(self))
         return start
+
+
+class _Batches:
+    """DataLoader's iterator over some draws, which it asks for at its start or first batch."""
+
+    def __init__(
+        self, sampler: Share, draws: Iterator[Any], start: Callable[[], Iterator[Any]]
+    ) -> None:
+        self._unread: tuple[Share, Iterator[Any]] | None = sampler, draws
+        with sampler.giving(draws):
+            self._iterator = start()
+
+    def __iter__(self) -> "_Batches":
+        return self
+
+    def __next__(self) -> Any:
+        if not self._unread:
+            return next(self._iterator)
+        (sampler, draws), self._unread = self._unread, None
+        with sampler.giving(draws):
+            return next(self._iterator)
+
+    def __len__(self) -> int:
+        return len(self._iterator)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_iterator"), name)
 
 
 def _make_last(owner: Callable[[], ShardedLoader | None], record: Pass) -> None:
@@ -110,12 +130,23 @@ class StreamLoader(ShardedLoader):
     pad: bool
 
     def __iter__(self) -> Any:
-        self.counter.advance(self.dataset.with_epochs)
-        self.dataset.begin(self.counter.epoch, persistent_workers=self.persistent_workers)
-        begin = self._begin(record := Pass(bounded=True), self.counter.epoch)
-        together = self.pad and dist.get_world_size() > 1
-        batches = streams.in_step(begin, shortest=self.drop_last) if together else begin()
-        return streams.recorded(resuming.read_past(batches, record.skipped_batches), record)
+        counter, stream = self.counter, self.dataset
+        counter.watch(stream.with_epochs)
+        counter.begin(record := Pass(bounded=True))
+        start = self._begin(record)
+
+        def begin(again: bool) -> Iterator[streams.Batch]:
+            stream.begin(record.seed, record.epoch or 0, persistent_workers=self.persistent_workers)
+            return start.again(0) if again else start()
+
+        return streams.StreamIterator(
+            begin,
+            record,
+            pad=self.pad,
+            shortest=self.drop_last,
+            shard=counter.shard,
+            dealt=stream.is_dealt,
+        )
 
 
 def last_pass_kept(batches: ShardedLoader) -> AbstractContextManager[None]:
@@ -147,7 +178,12 @@ def counter_of(batches: ShardedLoader) -> EpochCounter | None:
 
 
 def loader(
-    dataset: Any, *, pad: bool = True, seed: int | None = None, **dataloader_kwargs: Any
+    dataset: Any,
+    *,
+    pad: bool = True,
+    seed: int | None = None,
+    shard: bool = True,
+    **dataloader_kwargs: Any,
 ) -> ShardedLoader:
     """Make a DataLoader over this rank's share of a dataset. Its `gather` joins the results.
 
@@ -155,12 +191,14 @@ def loader(
         dataset: A dataset with `__len__` and `__getitem__`, or an `IterableDataset`.
         pad: Repeat a few samples, so that all ranks run as many batches.
         seed: With it, the order depends only on this number and on the passes over this loader.
+        shard: With False, the data is already this rank's own, and the rank reads all of it.
         dataloader_kwargs: DataLoader's keywords. `batch_size` is for each rank. With
             `shuffle=True` each pass has a new order, the same on all ranks. Give `sampler` or
             `batch_sampler` as for one process: the ranks share its draws.
 
     Raises:
         TypeError: It is no dataset, the keywords do not go together, or the sampler is sharded.
+        ValueError: The ranks' datasets have different lengths, or are different splits.
 
     Example:
         >>> batches = loader(train_set, batch_size=64, shuffle=True, seed=0)
@@ -172,20 +210,29 @@ def loader(
     process.ensure_group()
     caller = sys._getframe(1)
     length = len(dataset) if isinstance(dataset, Sized) and not is_stream else ""
+    name = "ddp_notebook/loader/" + epochs.names.next(str(length) if shard else "own")
+    if shard and not is_stream:
+        comparing.check_dataset(dataset, name)
+    generator = keywords.get("generator")
+    runs_users_code = given or (is_stream and not data_workers.is_hub_stream(dataset))
+    if not shard and runs_users_code and generator is None:
+        generator = torch.default_generator  # as in a DataLoader, each rank draws its own numbers
     counting: dict[str, Any] = {
         "origin": f"{caller.f_code.co_filename}:{caller.f_lineno}:{length}",
+        "name": name,
+        "shard": bool(shard),
         "seed": None if seed is None else operator.index(seed) % 2**63,
-        "generator": keywords.get("generator"),
+        "generator": generator,
     }
     if is_stream:
         return _stream_loader(
             dataset, EpochCounter(shuffle=True, **counting), shuffle, pad, keywords
         )
+    sharing = counting | {"pad": pad, "shortest": bool(keywords.get("drop_last"))}
     samplers: dict[str, Any] = {
-        k: SamplerShare(v, batches=k == "batch_sampler", pad=pad, **counting)
-        for k, v in given.items()
+        k: SamplerShare(v, batches=k == "batch_sampler", **sharing) for k, v in given.items()
     }
-    samplers = samplers or {"sampler": ShardSampler(dataset, shuffle=shuffle, pad=pad, **counting)}
+    samplers = samplers or {"sampler": ShardSampler(dataset, shuffle=shuffle, **sharing)}
     return ShardedLoader(cast(Any, dataset), **samplers, **keywords)
 
 
@@ -215,6 +262,8 @@ def _stream_loader(
         shared_name=counter.shared_name,
         shuffle=shuffle,
         pad=pad,
+        shard=counter.shard,
+        in_order=keywords.get("in_order", True),
         batch_size=batch_size or 1,
         worker_init_fn=keywords.pop("worker_init_fn", None),
     )
@@ -223,4 +272,5 @@ def _stream_loader(
     keywords |= {"collate_fn": streams.KeepingKeys(collate, batched)}
     made = StreamLoader(share, worker_init_fn=share.start_worker, **keywords)
     made.counter, made.pad = counter, pad
+    counter.watch(share.with_epochs)
     return made

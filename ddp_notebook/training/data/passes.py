@@ -1,4 +1,4 @@
-"""Records which samples a pass over a loader has given this rank, for `gather`."""
+"""A pass over a loader: the record of the samples that it has given this rank, and its iterator."""
 
 import itertools
 import operator
@@ -6,6 +6,8 @@ import pickle
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+from ddp_notebook.training import generators
 
 MOST_SAMPLES = 1 << 22  # that are recorded of a pass with no known end
 _PACKED_TOGETHER = 4096  # samples
@@ -36,6 +38,11 @@ class Pass:
         self.batches = 0
         self.finished = False
         self.epoch: int | None = None  # until its loader has begun it
+        self.seed = 0
+        self.name = ""  # the same as that of the other ranks' pass
+        self.order = ""  # equal on ranks whose shares are of one order
+        self.offset = 0  # the draws at the start of the share that come last, since peeks had them
+        self.loaded: Any = None  # the checkpoint's position that it began with
         self.undone = False  # steps of this pass were undone, perhaps after the loop had left it
         self.make_last: Callable[[Pass], None] = lambda _: None  # of its loader
         self.iterator: Callable[[], object] = lambda: None  # while the caller still holds it
@@ -64,6 +71,20 @@ class Pass:
     def may_be_trained_on(self) -> bool:
         """Whether a step has come in this pass, or none could have yet."""
         return self._stepped[0] > 0 or self.batches <= 1
+
+    @property
+    def is_peek(self) -> bool:
+        """Whether it has stopped after one batch, or was dropped before any."""
+        if self.epoch is None or self.finished:
+            return False
+        return self.batches == 1 or (self.batches == 0 and self.iterator() is None)
+
+    def note_seek(self) -> None:
+        """Its iterator has been moved, so exactly the batches before that place count as used."""
+        self._stepped, self.finished = (self.batches, dict(self.worker_states)), False
+
+    def forget_draws(self) -> None:
+        self._packed, self._latest, self._noted, self._noted_when_packed = [], [], 0, 0
 
     def note_step(self) -> Callable[[], None]:
         """Note an optimizer step. Returns the function to call if that step is undone."""
@@ -108,31 +129,96 @@ class FromWorker(NamedTuple):
 before_batch: list[Callable[[Pass], None]] = []  # called as the user asks for a pass's next batch
 
 
-def announce_batch(record: Pass) -> None:
-    for listener in before_batch:
-        listener(record)
+_iterators: "weakref.WeakSet[PassIterator]" = weakref.WeakSet()
+
+
+def live_iterators() -> list["PassIterator"]:
+    """This process's iterators over our loaders that have not ended, in the order of their keys."""
+    return sorted((each for each in _iterators if not each.finished), key=lambda each: each.key)
 
 
 class PassIterator:
-    """A DataLoader's iterator that counts its batches."""
+    """A DataLoader's iterator that counts its batches, and can be moved to another.
 
-    def __init__(self, batches: Iterator[Any], record: Pass) -> None:
-        self._batches, self._record = batches, record
+    `reopen(n)` gives the pass's batches from number `n` on, or raises ValueError.
+    """
+
+    def __init__(
+        self, batches: Iterator[Any], record: Pass, reopen: Callable[[int], Iterator[Any]]
+    ) -> None:
+        self._batches, self._record, self._reopen = batches, record, reopen
+        self._reading = False  # stays set if a read raises, which may have lost a batch
+        self._lost_place = False
         record.iterator = weakref.ref(self)
+        _iterators.add(self)
+
+    @property
+    def key(self) -> str:
+        """A name that the corresponding iterator has on every rank."""
+        return self._record.name
+
+    @property
+    def taken(self) -> int:
+        """How many batches it has handed out. A resumed pass counts from where it went on."""
+        return self._record.batches
+
+    @property
+    def finished(self) -> bool:
+        return self._record.finished
+
+    def seek(self, n: int) -> None:
+        """Have batch number `n` come next. It uses no collective, and draws no random numbers.
+
+        Raises:
+            ValueError: The pass has no such batch, or its data cannot be read again.
+        """
+        if n < 0:
+            raise ValueError(f"a pass has no batch {n}")
+        try:
+            with generators.preserved():
+                if n < self.taken or self._reading or self._lost_place:
+                    self._go_back(n)
+                while self.taken < n:
+                    self._take(seeking=True)
+        except StopIteration:
+            raise ValueError(f"its pass has only {self.taken} batches") from None
+        except ValueError:
+            raise
+        except Exception as error:
+            raise ValueError(f"reading it raised {error!r}") from error
+        self._record.note_seek()
 
     def __iter__(self) -> "PassIterator":
         return self
 
     def __next__(self) -> Any:
-        announce_batch(self._record)
+        for listener in before_batch:
+            listener(self._record)
         try:
-            batch = next(self._batches)
+            return self._take(seeking=False)
         except StopIteration:
             self._record.finished = True
             raise
+
+    def _go_back(self, n: int) -> None:
+        self._batches = self._reopen(n)
+        self._record.batches, self._reading, self._lost_place = n, False, False
+
+    def _take(self, *, seeking: bool) -> Any:
+        batch = self._read(self._batches)
         if type(batch) is FromWorker:
             batch, worker, self._record.worker_states[worker] = batch
         self._record.batches += 1
+        return batch
+
+    def _read(self, batches: Iterator[Any]) -> Any:
+        self._lost_place, self._reading = self._lost_place or self._reading, True
+        try:
+            batch = next(batches)
+        except StopIteration:
+            self._reading = False
+            raise
+        self._reading = False
         return batch
 
     def __len__(self) -> int:

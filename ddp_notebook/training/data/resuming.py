@@ -5,7 +5,6 @@ random numbers depend on all that it has read, so each batch brings its generato
 """
 
 import contextlib
-import itertools
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
@@ -37,6 +36,7 @@ class Position(TypedDict):
     next_epoch: int
     batches: int | None
     draws: int | None
+    offset: int  # see `Pass`. Earlier checkpoints have none.
     length: int | None
     shape: Shape
     generator: Any
@@ -45,7 +45,7 @@ class Position(TypedDict):
 
 
 def shape_of(loader: DataLoader[Any]) -> Shape:
-    world_size = dist.get_world_size()
+    world_size = dist.get_world_size() if getattr(loader, "shard", True) else 1
     return Shape(
         world_size=world_size, batch_size=loader.batch_size, num_workers=loader.num_workers
     )
@@ -78,6 +78,7 @@ def position(
         next_epoch=epoch + 1 if went_back else counter.next_epoch.number,
         batches=None if is_over else last.skipped_batches + used,
         draws=None if is_over else draws,
+        offset=0 if is_over else last.offset,
         length=length_of(loader),
         shape=shape_of(loader),
         generator=None if loader.generator is None else loader.generator.get_state(),
@@ -99,7 +100,10 @@ def agreed(own: Position, everyones: Sequence[Position]) -> Position:
     if any(furthest["draws"] or _has_ended(each, furthest["epoch"]) for each in between):
         next_epoch = max(each["next_epoch"] for each in everyones)
         return own | {"draws": None, "batches": None, "next_epoch": next_epoch}
-    if not furthest["draws"] and (own["draws"] is None or own["epoch"] != furthest["epoch"]):
+    is_elsewhere = own["draws"] is None or own["epoch"] != furthest["epoch"]
+    if is_elsewhere:
+        own = own | {"offset": 0}
+    if not furthest["draws"] and is_elsewhere:
         own = own | {"base_seed": None, "worker_states": {}}  # those were for an earlier pass
     return own | {
         "epoch": furthest["epoch"],
@@ -120,7 +124,6 @@ class PassStarter:
         self,
         loader: DataLoader[Any],
         record: Pass,
-        epoch: int,
         loaded: Position | None,
         last: Pass | None,
     ) -> None:
@@ -132,9 +135,11 @@ class PassStarter:
             record.base_seed, record.worker_states = last.base_seed, dict(last.worker_states)
         if loaded is None:
             return
-        draws = loaded["draws"] if loaded["epoch"] == epoch else None
+        draws = loaded["draws"] if loaded["epoch"] == record.epoch else None
         if draws is not None:
-            record.skipped_draws = draws * loaded["shape"]["world_size"] // dist.get_world_size()
+            then, now = loaded["shape"]["world_size"], shape_of(loader)["world_size"]
+            record.skipped_draws = draws * then // now
+            record.offset, record.loaded = loaded.get("offset", 0) * then // now, loaded
             record.skipped_batches = record.skipped_draws // (loader.batch_size or 1)
         self._resumed = loaded["base_seed"] is not None and (
             draws is not None or loader.persistent_workers
@@ -149,6 +154,14 @@ class PassStarter:
             self._first_worker = record.skipped_batches % loader.num_workers
         if self._first_worker and loader.persistent_workers:  # the next pass needs them in order
             self.for_next_pass = loaded | {"draws": None}
+
+    def again(self, batches: int) -> Iterator[Any]:
+        """Another iterator for this pass, whose workers go on as after so many `batches`."""
+        loader, self._resumed = self._loader, True
+        if self._indexed and loader.num_workers:
+            self._first_worker = (self._record.skipped_batches + batches) % loader.num_workers
+        with data_workers.own_workers(loader):
+            return self()
 
     def __call__(self) -> Iterator[Any]:
         loader, record = self._loader, self._record
@@ -171,14 +184,6 @@ class PassStarter:
         if record.base_seed is None:
             record.base_seed = data_workers.base_seed(iterator)
         return iterator
-
-
-def read_past(batches: Iterator[Any], count: int) -> Iterator[Any]:
-    """A stream's batches after the first `count`, which have to be read again."""
-    with generators.preserved() if count else contextlib.nullcontext():
-        for _ in itertools.islice(batches, count):
-            pass
-    yield from batches
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
-"""This rank's share of what a user's sampler or batch sampler draws."""
+"""The samplers that give a rank its share: of a dataset's indices, or of a user's sampler."""
 
+import contextlib
+import functools
 import itertools
-import sys
-import zlib
+from collections import deque
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -10,66 +11,166 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
-from ddp_notebook.training.data import partition
-from ddp_notebook.training.data.epochs import EpochCounter, first_offer
+from ddp_notebook.training.data import agreement, fingerprints, partition, user_epochs
+from ddp_notebook.training.data.epochs import EpochCounter
 from ddp_notebook.training.data.passes import Pass
 
 _CHUNK = 1024
 
 
-class SamplerShare(EpochCounter, Sampler[Any]):
+class Share(EpochCounter, Sampler[Any]):
+    """A sampler of this rank's draws, with padding optional.
+
+    It looks its rank up when used, so a copy sent to another rank takes that rank's share.
+    """
+
+    _pending: Iterator[Any] | None = None
+    _lengths: list[int] | None = None  # of the ranks' own data
+    _has_waited = False
+
+    def __init__(self, *, pad: bool, shortest: bool, **counting: Any) -> None:
+        super().__init__(**counting)
+        self._pad, self._shortest = pad, shortest
+        if self.is_padded_to_others:
+            agreement.publish(f"{self.shared_name}/length", self._count() or 0)
+
+    @property
+    def is_sized(self) -> bool:
+        return self._count() is not None
+
+    @property
+    def is_padded_to_others(self) -> bool:
+        """Whether it is this rank's own data, which takes its length from all ranks'."""
+        return self._pad and not self.shard and self.is_sized
+
+    def start(self, batch_size: int) -> Pass:
+        """Move to the next epoch, and return the record of its pass."""
+        raise NotImplementedError
+
+    def draws(self, record: Pass, skip: int = 0) -> Iterator[Any]:
+        """A pass's draws after the first `skip`. Raises ValueError if they are not as before."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def giving(self, draws: Iterator[Any]) -> Iterator[None]:
+        """An iteration that takes its first item within the block gives these draws."""
+        self._pending = draws
+        try:
+            yield
+        finally:
+            self._pending = None
+
+    def __iter__(self) -> Iterator[Any]:
+        if (draws := self._pending) is None:  # the user reads the sampler itself
+            record = Pass(bounded=True)
+            record.epoch, record.seed = self.epoch, self.seed
+            draws = self.draws(record)
+        yield from draws
+
+    def __len__(self) -> int:
+        if (count := self._count()) is None:
+            raise TypeError("This loader has no length, since its sampler has none.")
+        if not self.is_padded_to_others:
+            return partition.share_length(count, *self.place, pad=self._pad)
+        if self._lengths is None:
+            name, wait = f"{self.shared_name}/length", not self._has_waited
+            self._lengths, self._has_waited = agreement.published(name, wait=wait), True
+        if not self._lengths or count not in self._lengths:  # it is read alone, or has changed
+            return count
+        if not count and any(self._lengths) and not self._shortest:
+            raise ValueError(
+                f"loader: rank {dist.get_rank()} has no samples to repeat while the others go on. "
+                "Give every rank some data, or pass pad=False."
+            )
+        return min(self._lengths) if self._shortest else max(self._lengths)
+
+    def _count(self) -> int | None:
+        """How many draws there are to share."""
+        raise NotImplementedError
+
+
+class ShardSampler(Share):
+    """A sampler of this rank's indices, as DistributedSampler gives them."""
+
+    def __init__(self, dataset: Sized, **sharing: Any) -> None:
+        self._dataset = dataset
+        super().__init__(**sharing)
+
+    def start(self, batch_size: int) -> Pass:
+        self.begin(record := Pass(), batch_size=batch_size, length=len(self))
+        return record
+
+    def draws(self, record: Pass, skip: int = 0) -> Iterator[Any]:
+        seed = record.seed + (record.epoch or 0) if self._shuffle else None
+        (rank, world_size), n = self.place, len(self._dataset)
+        share = range(rank, len(self) * world_size, world_size)
+
+        record.order = "" if seed is None else str(seed)
+        record.redraw = functools.partial(
+            _rotated, n, seed, share, record.offset, record.skipped_draws, mark_padding=True
+        )
+        return _rotated(n, seed, share, record.offset, record.skipped_draws + skip)
+
+    def _count(self) -> int:
+        return len(self._dataset)
+
+
+def _rotated(
+    n: int, seed: int | None, share: range, offset: int, skip: int, *, mark_padding: bool = False
+) -> Iterator[Any]:
+    """The indices at a share's positions, whose first `offset` come last, after `skip` of them."""
+    first, last = share[offset:], share[:offset]
+    for positions in filter(None, (first[skip:], last[max(0, skip - len(first)) :])):
+        yield from partition.indices(n, seed, positions, mark_padding=mark_padding)
+
+
+class SamplerShare(Share):
     """A sampler of this rank's turns of `source`, which all ranks draw with one seed."""
 
     def __init__(
-        self,
-        source: Any,
-        *,
-        batches: bool,
-        pad: bool,
-        origin: str,
-        seed: int | None,
-        generator: torch.Generator | None,
+        self, source: Any, *, batches: bool, generator: torch.Generator | None, **sharing: Any
     ) -> None:
-        for each in _layers(source):
+        for each in _layers(source) if sharing["shard"] else ():
             if getattr(each, "num_replicas", 1) > 1 and hasattr(each, "rank"):
                 raise TypeError(
                     f"loader shards its sampler, and this {type(each).__name__} is already one "
-                    "rank's share. Leave it out and pass shuffle=True, or give it to DataLoader."
+                    "rank's share. Leave it out and pass shuffle=True, or pass shard=False."
                 )
+        self.source, self._batches = source, batches
         generator = next(iter(_generators(source)), generator)
-        super().__init__(shuffle=True, origin=origin, seed=seed, generator=generator)
-        self.source, self._pad, self._passes = source, pad, 0
-        self._batches, self.record = batches, Pass()
+        super().__init__(shuffle=True, generator=generator, **sharing)
+        self.watch(_layers(source))
 
-    def begin(self) -> Pass:
-        """Move to the next epoch, and return the record that its iteration will fill."""
-        self.advance([each for each in _layers(self.source) if hasattr(each, "set_epoch")])
-        self._passes += 1
-        self.record = Pass(bounded=not isinstance(self.source, Sized))
-        return self.record
+    def start(self, batch_size: int) -> Pass:
+        self.watch(_layers(self.source))
+        self.begin(record := Pass(bounded=not isinstance(self.source, Sized)))
+        return record
 
-    def __iter__(self) -> Iterator[Any]:
-        record, self.record = self.record, Pass(bounded=True)
-        seed, generators = self.seed + self.epoch, _generators(self.source)
+    def draws(self, record: Pass, skip: int = 0) -> Iterator[Any]:
+        epoch, kind = record.epoch or 0, type(self.source).__name__
+        if record.order:  # it has been drawn before
+            if any(isinstance(each, Iterator) for each in _layers(self.source)):
+                raise ValueError(f"its {kind} can be read only once")
+            user_epochs.tell(self.sources, epoch)
+        seed, generators = record.seed + epoch, _generators(self.source)
         chunks = partition.seeded(lambda: map(self._copied, self.source), seed, _CHUNK, generators)
-        self._warn_if_ranks_differ(first := next(chunks, []))
+        first = next(chunks, [])
+        order = str(fingerprints.of_draws(first))
+        if record.order not in ("", order):
+            raise ValueError(f"its {kind} draws another order when it is read again")
+        record.order = order
+        record.forget_draws()
         draws = itertools.chain(first, itertools.chain.from_iterable(chunks))
-        rank, world_size = dist.get_rank(), dist.get_world_size()
-        own = partition.share(draws, rank, world_size, pad=self._pad)
-        for position, draw in itertools.islice(own, record.skipped_draws, None):
-            padding = [None] * len(draw) if type(draw) is list else None
-            record.note(padding if position is None else draw)
-            yield draw
+        own = partition.share(draws, *self.place, pad=self._pad)
+        if self.is_padded_to_others and len(self) != self._count():
+            padding = zip(itertools.repeat(None), itertools.cycle(first))
+            own = itertools.islice(itertools.chain(own, padding), len(self))
+        noted = _noted(itertools.islice(own, record.skipped_draws, None), record)
+        deque(itertools.islice(noted, skip), maxlen=0)
+        return noted
 
-    def __len__(self) -> int:
-        if not isinstance(self.source, Sized):
-            raise TypeError(f"This loader has no length, since its {self._kind} has none.")
-        count = len(self.source)
-        return partition.share_length(count, dist.get_rank(), dist.get_world_size(), pad=self._pad)
-
-    @property
-    def _kind(self) -> str:
-        return type(self.source).__name__
+    def _count(self) -> int | None:
+        return len(self.source) if isinstance(self.source, Sized) else None
 
     def _copied(self, draw: Any) -> Any:
         """A batch as a new list, since a batch sampler may reuse its own, or give an array."""
@@ -77,16 +178,12 @@ class SamplerShare(EpochCounter, Sampler[Any]):
             return draw.tolist()
         return list(draw) if self._batches or isinstance(draw, list) else draw
 
-    def _warn_if_ranks_differ(self, draws: list[Any]) -> None:
-        flat = (key for draw in draws for key in (draw if type(draw) is list else [draw]))
-        own = zlib.crc32(repr([int(key) for key in flat if hasattr(key, "__index__")]).encode())
-        if first_offer(f"{self.shared_name}/{self.epoch}/{self._passes}", own) != own:
-            print(
-                f"loader: this {self._kind} draws another order on rank {dist.get_rank()} than on "
-                "other ranks, so their samples may overlap. Build it from the same data on all "
-                "ranks, and give its own random generator the same seed.",
-                file=sys.stderr,
-            )
+
+def _noted(own: Iterator[tuple[int | None, Any]], record: Pass) -> Iterator[Any]:
+    for position, draw in own:
+        padding = [None] * len(draw) if type(draw) is list else None
+        record.note(padding if position is None else draw)
+        yield draw
 
 
 def _layers(sampler: Any) -> list[Any]:

@@ -2,30 +2,38 @@
 
 import itertools
 import zlib
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ddp_notebook._compat import data_workers
-from ddp_notebook.training import process
-from ddp_notebook.training.data import partition
-from ddp_notebook.training.data.epochs import first_offer
-from ddp_notebook.training.data.passes import Pass, announce_batch
+from ddp_notebook.training import generators, process
+from ddp_notebook.training.data import agreement, comparing, fingerprints, partition, user_epochs
+from ddp_notebook.training.data.passes import Pass, PassIterator
 
-Batch = tuple[Any, Any]  # what the user gets, and its samples' keys
+_FIRST_SAMPLES = 32  # that all go into a stream's checksum
+
+
+class Batch(NamedTuple):
+    value: Any  # what the user gets
+    keys: Any  # of its samples
+    checksum: int  # of the stream up to the turn in which this batch began
 
 
 class StreamShare(IterableDataset[Any]):
-    """A stream of this worker's samples of `source`, each with its position, or None if padding.
+    """A stream of this worker's samples of `source`, each with its position and a checksum.
 
-    Every worker of every rank reads the whole stream with the same random numbers, and keeps its
-    own batches. A Hugging Face stream whose order does not matter is split by that library.
+    Padding has no position. Every worker of every rank reads the whole stream with the same random
+    numbers, and keeps its own batches. A Hugging Face stream whose order does not matter is split
+    by that library.
     """
+
+    _shard = _in_order = True  # for loaders that an earlier release has pickled
 
     def __init__(
         self,
@@ -35,6 +43,8 @@ class StreamShare(IterableDataset[Any]):
         shared_name: str,
         shuffle: bool,
         pad: bool,
+        shard: bool,
+        in_order: bool,
         batch_size: int,
         worker_init_fn: Callable[[int], None] | None,
     ) -> None:
@@ -49,7 +59,8 @@ class StreamShare(IterableDataset[Any]):
         self.source = source.shuffle(seed=seed) if shuffle and not cut else source
         self._seed, self._pad, self._batch_size = seed, pad, batch_size
         self._user_init, self._worker, self._reshuffles = worker_init_fn, (0, 1), shuffle and cut
-        self._already_split = hub and data_workers.is_split_by_node(source)
+        self._already_split = hub and (not shard or data_workers.is_split_by_node(source))
+        self._shard, self._in_order = shard, in_order
         self._by_library = (shuffle and not cut) or self._already_split
         # An epoch would reorder the files of a stream that was never shuffled.
         fixed = cut or (hub and not data_workers.is_shuffled(self.source))
@@ -58,7 +69,7 @@ class StreamShare(IterableDataset[Any]):
             _require_one_seed(source, shared_name)
         self.with_epochs = [source] * self._takes_epoch
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu")
-        self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
+        self._rank, self._world_size = self._place()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "source":
@@ -71,9 +82,23 @@ class StreamShare(IterableDataset[Any]):
             raise TypeError(f"This loader has no length, since its {kind} has none.")
         return partition.share_length(len(self.source), self._rank, self._world_size, pad=self._pad)
 
-    def begin(self, epoch: int, *, persistent_workers: bool) -> None:
+    @property
+    def can_take_seed(self) -> bool:
+        """Whether its seed is this rank's own, and has not gone into a library's shuffle."""
+        return not self._shard and not self._by_library
+
+    @property
+    def is_dealt(self) -> bool:
+        """Whether the ranks take turns of one stream, and so have as many batches."""
+        return self._shard and not self._by_library
+
+    def _place(self) -> tuple[int, int]:
+        return (dist.get_rank(), dist.get_world_size()) if self._shard else (0, 1)
+
+    def begin(self, seed: int, epoch: int, *, persistent_workers: bool) -> None:
         """Prepare a pass, in the rank's own process. Workers have no group to ask."""
-        self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
+        self._rank, self._world_size = self._place()
+        self._seed = seed
         (self._epoch.share_memory_() if persistent_workers else self._epoch).fill_(epoch)
 
     def start_worker(self, number: int) -> None:
@@ -86,7 +111,7 @@ class StreamShare(IterableDataset[Any]):
         if self._user_init:
             self._user_init(0 if not self._by_library else number)
 
-    def __iter__(self) -> Iterator[tuple[int | None, Any]]:
+    def __iter__(self) -> Iterator[tuple[int | None, Any, int]]:
         epoch, source, rank, world_size = (
             int(self._epoch),
             self.source,
@@ -98,22 +123,44 @@ class StreamShare(IterableDataset[Any]):
             split = import_module("datasets.distributed").split_dataset_by_node
             source = split(source, rank, world_size)
         if self._takes_epoch:
-            source.set_epoch(epoch)
-        if self._by_library:
-            return enumerate(source)
+            user_epochs.tell([source], epoch)
+        if self._by_library:  # the ranks read different samples, in an order that the epoch decides
+            order = epoch if self._takes_epoch or self._reshuffles else 0
+            return ((n, sample, order) for n, sample in enumerate(source))
         data_workers.pose_as_only_worker(source, self._seed + epoch)
         (worker, workers), size = self._worker, self._batch_size
 
-        def own() -> Iterator[tuple[int | None, Any]]:
-            dealt = enumerate(partition.share(source, rank, world_size, pad=self._pad))
-            return (sample for n, sample in dealt if n // size % workers == worker)
+        def own() -> Iterator[tuple[int | None, Any, int]]:
+            # Batches that come in any order can only be compared by what all of them know.
+            read = _Checksummed(source, size * world_size if self._in_order else None)
+            dealt = enumerate(partition.share(read, rank, world_size, pad=self._pad))
+            return ((*each, read.checksum) for n, each in dealt if n // size % workers == worker)
 
         return itertools.chain.from_iterable(partition.seeded(own, self._seed + epoch, size))
 
 
+class _Checksummed:
+    """A stream with a `checksum` of its first samples, and of later ones at growing intervals.
+
+    That changes only as a `turn` of samples begins, which is where every rank has read as far.
+    """
+
+    def __init__(self, source: Iterable[Any], turn: int | None) -> None:
+        self._source, self._turn, self.checksum = source, turn, 0
+
+    def __iter__(self) -> Iterator[Any]:
+        running, due = 0, 0
+        for position, sample in enumerate(self._source):
+            if position == due or position < _FIRST_SAMPLES:
+                running = zlib.crc32(fingerprints.of_value(sample).to_bytes(4, "big"), running)
+            if position == due:
+                self.checksum, due = running, (2 * due or self._turn) if self._turn else -1
+            yield sample
+
+
 def _require_one_seed(stream: Any, shared_name: str) -> None:
     own = zlib.crc32(data_workers.random_state(stream).encode())
-    if first_offer(f"{shared_name}/stream", own) != own:
+    if agreement.differing(f"{shared_name}/stream", str(own)):
         raise ValueError(
             f"loader: this stream is shuffled in another way on rank {dist.get_rank()} than on "
             "other ranks, so samples would be repeated and lost. Give it one seed on all ranks, "
@@ -130,51 +177,149 @@ class KeepingKeys:
 
     def __call__(self, samples: Any) -> Batch:
         if not self.batched:
-            return self.collate(samples[1]), samples[0]
-        return self.collate([sample for _, sample in samples]), [key for key, _ in samples]
+            return Batch(self.collate(samples[1]), samples[0], samples[2])
+        keys, values, checksums = map(list, zip(*samples, strict=True))
+        return Batch(self.collate(values), keys, checksums[0])
 
 
-def recorded(batches: Iterator[Batch], record: Pass) -> Iterator[Any]:
-    announce_batch(record)
-    for batch, keys in batches:
-        record.note(keys)
-        record.batches += 1
-        yield batch
-        announce_batch(record)
-    record.finished = True
+class StreamIterator(PassIterator):
+    """A pass over a stream. With `pad`, it has as many batches on each rank that reads it.
 
+    That is as many as the longest stream has, or as the `shortest`. A rank that has run out starts
+    again, and those batches count as padding. The ranks agree before each batch but the first, in
+    an all-reduce, once they have found through the store that all of them read this pass.
 
-def in_step(begin: Callable[[], Iterator[Batch]], *, shortest: bool) -> Iterator[Batch]:
-    """As many batches on each rank as the longest stream has, or as the `shortest`.
-
-    The ranks agree before each batch but the first, so one rank alone may look at that. A rank
-    that has run out starts again, and those batches count as padding.
+    `begin(again)` starts to read the stream. With `again`, it leaves a read under way as it is.
     """
-    batches, world_size = begin(), dist.get_world_size()
-    if (first := next(batches, None)) is None:
-        raise ValueError(
-            f"loader: the stream has no batch for rank {dist.get_rank()}. Give it more samples or "
-            "a smaller batch_size. If it can be read only once, make it again. If Hugging Face "
-            "splits it by file and some are empty, shuffle it yourself and leave out shuffle=True."
-        )
-    yield first
-    padding, place = _padding(begin, first), _flag_device()
-    while True:
-        batch = next(batches, None)
-        with_more = torch.tensor([int(batch is not None)], device=place)
-        dist.all_reduce(with_more)
-        if int(with_more) < (world_size if shortest else 1):
-            return
-        if batch is None:
-            batches = iter(())  # with persistent workers, the padding reuses this iterator
-        yield next(padding) if batch is None else batch
+
+    def __init__(
+        self,
+        begin: Callable[[bool], Iterator[Batch]],
+        record: Pass,
+        *,
+        pad: bool,
+        shortest: bool,
+        shard: bool,
+        dealt: bool,
+    ) -> None:
+        self._pad, self._shortest = pad and dist.get_world_size() > 1, shortest
+        self._shard, self._dealt = shard, dealt
+        self._begin, self._to_skip = begin, record.skipped_batches
+        self._held: list[Batch | None] = []  # while the ranks agree, which a fault may cut short
+        self._first_checksum: int | None = None
+        self._checksum, self._ran_out = 0, False
+        self._padding: Iterator[Batch] = iter(())
+        self._cell, self._asked, self._together = agreement.cell, 0, False
+        super().__init__(_lazily(begin), record, lambda _: begin(True))
+
+    def __len__(self) -> int:
+        raise TypeError("The iterator of a stream has no length.")
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _go_back(self, n: int) -> None:
+        first = next(batches := self._reopen(0), None)
+        if first is None or self._first_checksum not in (None, first.checksum):
+            raise ValueError("its stream gives other samples, or none, when it is read again")
+        self._batches, self._held = itertools.chain([first], batches), []
+        self._reading = self._lost_place = self._ran_out = False
+        self._first_checksum = None
+        self._record.batches, self._to_skip = 0, self._record.skipped_batches
+        self._record.forget_draws()
+
+    def _take(self, *, seeking: bool) -> Any:
+        record = self._record
+        if record.finished and not seeking:
+            raise StopIteration
+        if self._to_skip:  # a resumed pass has to read those batches again
+            with generators.preserved():
+                while self._to_skip:
+                    self._to_skip -= 1
+                    self._next_own() or self._next_padding()
+        self._held = self._held or [self._next_own()]
+        [batch] = self._held
+        if record.skipped_batches + record.batches == 0:
+            goes_on = self._has_first(batch)
+        elif seeking:
+            goes_on = batch is not None or (self._pad and not self._dealt and not self._shortest)
+        else:
+            goes_on = self._agree(batch is not None)
+        if goes_on and batch is None:
+            batch = self._next_padding()
+        if not goes_on or batch is None:
+            raise StopIteration
+        self._held = []
+        record.note(batch.keys)
+        record.batches += 1
+        return batch.value
+
+    def _next_own(self) -> Batch | None:
+        if self._ran_out:  # with persistent workers, the padding reuses the iterator
+            return None
+        try:
+            batch: Batch = self._read(self._batches)
+        except StopIteration:
+            self._ran_out = True
+            return None
+        if self._first_checksum is None:
+            self._first_checksum = batch.checksum
+            self._record.order = str(batch.checksum)
+            if self._pad and not self._dealt:
+                self._padding = _padding(self._begin, batch)
+        self._checksum = batch.checksum
+        return batch
+
+    def _next_padding(self) -> Batch | None:
+        return next(self._padding, None)
+
+    def _has_first(self, batch: Batch | None) -> bool:
+        if batch is None and self._pad:
+            raise ValueError(
+                f"loader: the stream has no batch for rank {dist.get_rank()}. Give it more samples "
+                "or a smaller batch_size. If it can be read only once, make it again. If Hugging "
+                "Face splits it by file and some are empty, shuffle it yourself and leave out "
+                "shuffle=True."
+            )
+        return batch is not None
+
+    def _agree(self, has_more: bool) -> bool:
+        """Whether the pass goes on. Raises ValueError if the ranks' streams differ."""
+        own = [int(has_more), self._checksum, self._record.epoch or 0]
+        if not self._is_read_by_all():
+            if self._shard and (self._asked.bit_count() == 1 or not has_more):
+                comparing.require_same_stream(self._record, self._checksum, has_more=has_more)
+            return has_more
+        both = torch.tensor(own + [-each for each in own], device=_flag_device())
+        dist.all_reduce(both, dist.ReduceOp.MAX)
+        any_more, checksum, epoch, *negated = both.tolist()
+        all_more, lowest_checksum, lowest_epoch = (-each for each in negated)
+        if self._shard and (checksum != lowest_checksum or (self._dealt and any_more != all_more)):
+            raise comparing.streams_differ(lowest_epoch, epoch)
+        return bool(all_more if self._shortest else any_more)
+
+    def _is_read_by_all(self) -> bool:
+        """Ask once in each cell, and again at growing intervals if a rank was only late."""
+        if self._cell != agreement.cell:
+            self._cell, self._asked, self._together = agreement.cell, 0, False
+        self._asked += 1
+        if self._pad and not self._together and self._asked.bit_count() == 1:
+            name = f"{self._record.name}/{self._cell}/readers"
+            if self._asked == 1 or agreement.all_came(f"{name}/1"):
+                self._together = agreement.all_meet(f"{name}/{self._asked}")
+        return self._together
 
 
-def _padding(begin: Callable[[], Iterator[Batch]], first: Batch) -> Iterator[Batch]:
+def _lazily(begin: Callable[[bool], Iterator[Batch]]) -> Iterator[Batch]:
+    yield from begin(False)
+
+
+def _padding(begin: Callable[[bool], Iterator[Batch]], first: Batch) -> Iterator[Batch]:
     while True:
-        again = begin()
-        for batch, keys in itertools.chain([next(again, first)], again):
-            yield batch, [None] * len(keys) if type(keys) is list else None
+        again = begin(False)
+        for batch in itertools.chain([next(again, first)], again):
+            keys = [None] * len(batch.keys) if type(batch.keys) is list else None
+            yield batch._replace(keys=keys)
 
 
 def _flag_device() -> torch.device:

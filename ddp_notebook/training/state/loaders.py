@@ -42,7 +42,8 @@ class LoaderHandler(StateHandler):
                 f"out, and call {self.name}.set_epoch({own['position']['next_epoch']}) instead."
             )
         seed = own["position"]["seed"]
-        if isinstance(self.value, loaders.StreamLoader) and self.value.counter.seed != seed:
+        is_stream = isinstance(self.value, loaders.StreamLoader)
+        if is_stream and self.value.counter.seed != seed and not self.value.dataset.can_take_seed:
             raise ValueError(f"{self.name} had another seed. Make it again with seed={seed}.")
         positions = [each["position"] for each in everyones()]
         return own | {"position": resuming.agreed(own["position"], positions)}

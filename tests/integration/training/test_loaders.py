@@ -65,13 +65,13 @@ def test_an_endless_sampler_is_not_read_to_its_end(on):
     assert together(on, "flat(itertools.islice(dl, 1))")[:4] == [0, 1, 2, 3]
 
 
-def test_a_sampler_that_differs_by_rank_is_pointed_out(on):
+def test_a_sampler_that_differs_by_rank_is_refused(on):
     code = """
 class Own(td.Sampler):
     def __init__(self, seed): self.rng = random.Random(seed)
     def __iter__(self): return iter(self.rng.sample(range(30), 30))
 _ = list(dn.loader(range(30), sampler=Own({})))"""
-    assert "samples may overlap" in on.ddp(code.format("rank")).text
+    assert "generator the same seed" in on.fail("%%ddp" + code.format("rank")).traceback
     assert on.ddp(code.format(0)).text == ""
 
 
@@ -157,14 +157,16 @@ def test_persistent_workers_get_each_epoch(on):
 @pytest.mark.parametrize(("options", "steps"), [("", "1 + 2 * last"), ("drop_last=True", "1")])
 def test_uneven_streams_end_together(on, options, steps):
     on.ddp(f"""
-dl, steps = dn.loader(Stream(world_size * (2 + 4 * rank)), batch_size=2, {options}), 0
+dl = dn.loader(Stream(2 + 4 * rank), batch_size=2, shard=False, {options})
+steps = 0
 for _ in dl:
     train(model, opt)
     steps += 1
 assert steps == {steps}""")
     on.ddp("next(iter(dl))", "--ranks 1")
-    assert "with pad=False" in on.fault("if rank == 0: list(dl)", "deadlock", on.all[1:])
-    on.ddp("if rank == 0: list(dn.loader(Stream(9), pad=False))")
+    code = "for n, _ in enumerate(dl := dn.loader(Stream(99))):\n    if rank and n == 2: break"
+    assert "with pad=False" in on.fault(code, "deadlock", on.all[1:])
+    on.ddp(code.replace("99)", "99), pad=False"))
     on.assert_trains_on()
 
 

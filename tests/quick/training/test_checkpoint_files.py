@@ -11,6 +11,7 @@ import resource
 import subprocess
 import sys
 import types
+import uuid
 from pathlib import Path
 
 import checkpointed
@@ -34,7 +35,7 @@ def _group():
 
 @pytest.fixture
 def saved(tmp_path):
-    epochs.forget_loops()  # as a new cell does
+    epochs.begin_cell(uuid.uuid4().hex)  # as a new cell does
     checkpointed.train(checkpointed.build("plain"), tmp_path / "ckpt", 7)
     return tmp_path / "ckpt"
 

@@ -5,6 +5,7 @@ import gc
 import itertools
 import pickle
 import tracemalloc
+import uuid
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch.utils import data
 
 import ddp_notebook as dn
-from ddp_notebook.training.data import epochs, loaders, passes
+from ddp_notebook.training.data import agreement, epochs, loaders, passes
 
 
 class Stream(data.IterableDataset):
@@ -47,8 +48,9 @@ def become(monkeypatch):
     def become(rank, world_size):
         monkeypatch.setattr(dist, "get_rank", lambda *_: rank)
         monkeypatch.setattr(dist, "get_world_size", lambda *_: world_size)
-        epochs.forget_loops()
+        epochs.begin_cell(uuid.uuid4().hex)
 
+    monkeypatch.setattr(agreement, "PATIENCE_SECONDS", 0)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("DDP_NOTEBOOK_DEVICE", "cpu")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -221,3 +223,81 @@ def test_a_pass_leaves_few_bytes_for_each_sample(kind):
         assert tracemalloc.get_traced_memory()[0] < most * n
     finally:
         tracemalloc.stop()
+
+
+@every_kind
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_iterator_goes_to_any_batch_of_its_pass(become, make, workers):
+    become(1, 2)
+    batches, resumed = (make(23, 2, seed=1, num_workers=workers) for _ in range(2))
+    expected, held = [each.tolist() for each in resumed], iter(batches)
+    before = torch.get_rng_state()
+    for n in (3, 0, 5, 5, 1):
+        held.seek(n)
+        assert before.equal(torch.get_rng_state())
+        assert (held.taken, loaders.position_of(batches)["batches"]) == (n, n)
+        assert next(held).tolist() == expected[n]
+    assert [each.tolist() for each in held] == expected[2:]
+    held.seek(4)
+    assert [each.tolist() for each in held] == expected[4:]
+    with pytest.raises(ValueError, match="only 6 batches"):
+        held.seek(7)
+
+
+@every_kind
+def test_gather_follows_an_iterator_that_went_back(gathered, make):
+    def work():
+        results = list(itertools.islice(held := iter(batches := make(11, 2, seed=0)), 3))
+        held.seek(1)
+        return batches, results[:1] + list(held)
+
+    assert gathered(2, work) == list(range(11))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_seek_finds_the_batch_that_an_error_lost(stream):
+    def collate(samples):
+        if failures and samples == [2, 3]:
+            raise failures.pop()
+        return samples
+
+    failures = [KeyboardInterrupt()]
+    held = iter(dn.loader(Stream(6) if stream else range(6), batch_size=2, collate_fn=collate))
+    with pytest.raises(KeyboardInterrupt):
+        list(held)
+    held.seek(held.taken)
+    assert list(held) == [[2, 3], [4, 5]]
+
+
+def test_data_that_can_be_read_only_once_goes_forwards_and_not_back():
+    class Once(data.IterableDataset):
+        numbers = itertools.count()
+
+        def __iter__(self):
+            return self.numbers
+
+    for batches in (dn.loader(Once()), dn.loader(range(9), sampler=iter(range(9)))):
+        (held := iter(batches)).seek(3)
+        assert int(next(held)) == 3
+        with pytest.raises(ValueError, match=r"read (again|only once)"):
+            held.seek(2)
+
+
+@every_kind
+def test_live_iterators_have_the_same_keys_on_all_ranks(become, make):
+    keys = []
+    for rank in range(2):
+        become(rank, 2)
+        epochs.begin_cell("one cell")
+        batches = make(12, 2, seed=0)
+        if rank == 0:
+            next(iter(batches))
+        held = [iter(batches) for _ in range(3)]
+        list(held[0])
+        live = [each for each in passes.live_iterators() if each.key.count("one cell")]
+        assert live == held[1:]
+        keys.append([each.key for each in live])
+        del held, live
+        epochs.names.__init__()
+    assert keys[0] == keys[1]
+    assert len(set(keys[0])) == 2
