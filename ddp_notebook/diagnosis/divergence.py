@@ -55,8 +55,8 @@ def plan_repair(
         )
 
     def lead(rank: int) -> tuple[object, ...]:
-        """Of two ranks that failed after the same step, one may have gone on to a forward."""
-        return progress(rank), rank not in early, replicas[rank].forwards if rank in early else 0
+        """Of two ranks that stopped after the same step, one may have gone on to a forward."""
+        return progress(rank), rank not in early, replicas[rank].forwards
 
     source = max(sound, key=lead)
 

@@ -48,7 +48,7 @@ from ddp_notebook.engine.jobs.runner import JobRunner
 from ddp_notebook.engine.jobs.snapshots import Snapshots
 from ddp_notebook.engine.jobs.state import JobStack, JobState, StepRecords
 from ddp_notebook.engine.jobs.suspension import JobSuspender
-from ddp_notebook.engine.recovery import rebinding
+from ddp_notebook.engine.recovery import iterators, rebinding
 from ddp_notebook.engine.recovery.counters import Counters
 from ddp_notebook.engine.recovery.device_state import DeviceState
 from ddp_notebook.engine.recovery.mistakes import MistakeDetector
@@ -272,6 +272,12 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.groups_shared_with.handled_by(c10d.groups_shared_with),
         r.abandon_step.handled_by(lambda models: progress().abandon_step(models)),
         r.summarize.handled_by(summarize),
+        r.held_iterators.handled_by(
+            lambda: iterators.describe(jobs.current.batches, variables.public())
+        ),
+        r.seek_iterators.handled_by(
+            lambda targets: iterators.seek(jobs.current.batches, variables.public(), targets)
+        ),
         r.number_history.handled_by(
             lambda: WholeNumbers({}, {}) if jobs.current.in_pause else counters.history()
         ),

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 Numbers = dict[str, int]  # by path, such as `state['step']`
+Marks = tuple[tuple[int, int], ...]  # a step's number, and the batches that were taken until then
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,25 @@ class WholeNumbers:
     now: Numbers
     earlier: dict[str, Numbers]  # as the last cell began, and as it began to train
     named: frozenset[str] = frozenset()  # by the report of a fault, and not trained with since
+
+
+@dataclass(frozen=True)
+class HeldIterator:
+    """One rank's iterator over a loader, after a job."""
+
+    name: str  # its path; empty if no variable leads to it
+    taken: int  # batches
+    steps: int  # that the job has made, with whichever data
+    marks: Marks  # empty unless the job has read it
+
+    @property
+    def was_read(self) -> bool:
+        return bool(self.marks)
+
+    def taken_at(self, step: int) -> int | None:
+        """How many batches it had given at one of the job's last steps, if that is known."""
+        marks = self.marks or ((0, self.taken),)
+        return next((taken for number, taken in reversed(marks) if number <= step), None)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from ddp_notebook.records.messages import Answer, WidgetMessage
 from ddp_notebook.records.profiles import RankProfile
 from ddp_notebook.records.replicas import (
     Delivery,
+    HeldIterator,
     NotSent,
     Numbers,
     StateSummary,
@@ -229,6 +230,16 @@ def abandon_step(models: Collection[str]) -> bool:
 @request("main")
 def summarize(also: Collection[str] = ()) -> StateSummary:
     """The training objects, with checksums for DDP models, what serves them, and these keys."""
+
+
+@request("main")
+def held_iterators() -> dict[str, HeldIterator]:
+    """The iterators over our loaders that the rank still holds, by key."""
+
+
+@request("main")
+def seek_iterators(targets: Mapping[str, int]) -> dict[str, str]:
+    """Move them, by key, to these counts of batches. Returns why any is not quite there."""
 
 
 @request("main")

@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ddp_notebook.cluster.execution.job import Job
+from ddp_notebook.cluster.recovery import loop_state
 from ddp_notebook.cluster.rpc.client import RanksGone, RpcClient
 from ddp_notebook.cluster.rpc.waiting import GaveUp
-from ddp_notebook.diagnosis import counters, hints, repair_plan
+from ddp_notebook.diagnosis import hints, repair_plan
 from ddp_notebook.diagnosis.divergence import RepairPlan, divergence, plan_repair, untrained
 from ddp_notebook.diagnosis.matching import Counterparts, differing, match
 from ddp_notebook.diagnosis.repair_plan import Ranks
 from ddp_notebook.records import requests
+from ddp_notebook.records.errors import Refusal
 from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.replicas import Copy, Delivery, Replica, StateSummary
 from ddp_notebook.records.verdicts import Verdict
@@ -89,8 +91,13 @@ class Repairer:
             elif len({each.steps for each in own.values()}) > 1:
                 steps = {rank: each.steps for rank, each in own.items()}
                 notes += filter(None, [repair_plan.uneven_steps(belonging, steps)])
-        histories = self._rpc.call_main(outcomes if faulted else (), requests.number_history())
-        parted = counters.parted(histories.results()) if faulted else []
+        parted = []
+        if faulted:
+            replicas = [each for _, own in models for each in own.values()]
+            by_hand = any(r.sums != r.sums_before and not (r.steps or r.mid_step) for r in replicas)
+            rewind = bool(abandoned or self.regrouped) and not by_hand
+            notes += loop_state.move_iterators(self._rpc, outcomes, rewind=rewind)
+            parted = loop_state.parted_numbers(self._rpc, outcomes)
         copied = []
         for source, by_target in copies.items():
             copied += self._copy(send, source, by_target, groups)
@@ -104,26 +111,15 @@ class Repairer:
     def _name_numbers(
         self, paths: list[str], ranks: Ranks, models: list[tuple[Trained, RepairPlan]]
     ) -> list[str]:
-        """The note on the user's counts that still differ. The ranks are told to watch those."""
-        if not paths:
-            return []
-        values = counters.unequal(
-            self._rpc.call_main(ranks, requests.read_numbers(paths)).results(), paths
-        )
-        lagging = {rank for _, plan in models for rank in plan.targets}
+        inexact = self.ran_ahead.union(*(plan.targets for _, plan in models))
 
-        def fitness(rank: int) -> tuple[object, ...]:
-            """Its counts are those of the weights, and it has come furthest after their step."""
+        def distance(rank: int) -> tuple[object, ...]:
+            """Least for the rank that has come furthest after the weights' last step."""
             forwards = sum(own[rank].forwards for (_, own), _ in models if rank in own)
-            whole = all(rank in each for each in values.values())
-            ahead, early = rank in self.ran_ahead, rank in self._early
-            return whole, not ahead, rank not in lagging, not early, forwards
+            return rank in self.ran_ahead, rank in inexact, rank in self._early, -forwards, rank
 
-        source = max(sorted(ranks), key=fitness)
-        watch = requests.watch_numbers(dict.fromkeys(values, source))
-        self._rpc.call_main(self._rpc.ranks, watch).results()
-        exact = source not in self.ran_ahead | lagging
-        return [counters.left_unequal(values, source, exact=exact)] if values else []
+        exact = {rank: rank not in inexact for rank in ranks}
+        return loop_state.name_numbers(self._rpc, paths, exact, sorted(ranks, key=distance))
 
     def _summarize(self, outcomes: Ranks) -> dict[int, StateSummary]:
         summaries = self._rpc.call_main(self._rpc.ranks, requests.summarize()).results()
@@ -181,13 +177,23 @@ class Repairer:
             rank: Delivery(tuple(each.values()), held=_training_keys(groups, source, rank))
             for rank, each in by_target.items()
         }
+        can_go_on = True
         try:
             report = send(source, deliveries)
             failed = {} if report else unequal_copies(self._rpc, source, deliveries)
-        except (GaveUp, RanksGone) as error:
-            report = str(error)
+        except Refusal as error:
+            report, can_go_on = str(error), not isinstance(error, GaveUp | RanksGone)
         if report:
-            names = listed(parts[key].name for each in by_target.values() for key in each)
+            keys = dict.fromkeys(key for each in by_target.values() for key in each)
+            if len(keys) > 1 and (own := [k for k in keys if parts[k].tracked]) and can_go_on:
+                # A tracked object's own code may be what raised, and must not hold up the rest.
+                batches = filter(None, [[k for k in keys if k not in own], *([k] for k in own)])
+                return [
+                    note
+                    for batch in batches
+                    for note in self._copy(send, source, _only(by_target, batch), groups)
+                ]
+            names = listed(parts[key].name for key in keys)
             return [
                 f"Not repaired: {names} lagged behind on {ranks_text(by_target)}, and copying "
                 f"did not finish. Try again with %ddp sync --from {source}\n{report}"
@@ -203,6 +209,13 @@ class Repairer:
             for ranks, names in copied.items()
             if ranks
         ] + [still_differs(parts[key].name, ranks, source) for key, ranks in failed.items()]
+
+
+def _only(
+    by_target: Mapping[int, Mapping[str, Copy]], keys: list[str]
+) -> dict[int, dict[str, Copy]]:
+    chosen = {rank: {k: own[k] for k in keys if k in own} for rank, own in by_target.items()}
+    return {rank: own for rank, own in chosen.items() if own}
 
 
 def unequal_copies(

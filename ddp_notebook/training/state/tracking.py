@@ -86,7 +86,12 @@ def track(obj: T, /, *, per_rank: bool = False) -> T:
     if not isinstance(per_rank, bool):
         raise TypeError(f"track was given per_rank={per_rank!r}. Give it True or False.")
     handler = handler_for(torch_nn.uncompiled(obj))
-    handler.require_trackable()
+    try:
+        handler.require_trackable()
+    except RecursionError:
+        raise TypeError(
+            f"track was given a {type(obj).__name__} that holds itself. Take that member out."
+        ) from None
     if per_rank and _has_averaged_weights(handler):
         raise ValueError(
             f"track(per_rank=True) was given a {type(obj).__name__} with weights that DDP "

@@ -192,6 +192,27 @@ while go_on():
     ranks.ddp("del net, sgd, state")
 
 
+def test_an_evaluation_leaves_the_buffers_of_the_users_own_layer(ranks):
+    code = """
+class Centre(nn.Linear):
+    def forward(self, x):
+        self.mean.lerp_(x.mean(), 0.001); return super().forward(x - self.mean)
+layer = Centre(4, 4); layer.register_buffer('mean', torch.zeros(()))
+layer.register_buffer('rate', torch.zeros(()))
+net = dn.wrap(layer, compile={'backend': 'aot_eager'}); sgd = torch.optim.SGD(net.parameters(), 0)
+def advance(): net(torch.zeros(4, 4, device=device)).sum().backward(); sgd.step()
+advance(); advance(); graphs = []; clear('stop'); print('under way')
+while go_on(): advance()
+"""
+    under_way(ranks, code)
+    look = "with torch.no_grad(): net(batch(4) + 99); layer(batch(4) + 99); layer.rate.fill_(2)"
+    ranks.ddp(f"{look}\ngraphs = compiles()", "--now")
+    finish(ranks)
+    assert ranks.assert_equal("(layer.mean.item(), layer.rate.item())") == (0, 2)
+    assert ranks.assert_equal("compiles() - graphs") == 0
+    ranks.ddp("del net, sgd, layer")
+
+
 @pytest.mark.parametrize("how", ["dn.wrap(net.module, compile=False)", "DDP(net.module)"])
 @pytest.mark.slow
 def test_wrapping_again_within_a_forward_stops_the_run_before_it_can_diverge(ranks, how):

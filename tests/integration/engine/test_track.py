@@ -106,3 +106,24 @@ dn.save('many', many=many); assert sums(dn.load('many')['many']) == sums(many)""
     expected = ranks.values("sums(many)")[1]
     ranks.run("%ddp sync many --from 1")
     assert ranks.assert_equal("sums(many)") == expected
+
+
+@pytest.mark.parametrize("broken", ["state_dict", "load_state_dict"])
+def test_an_object_that_cannot_be_copied_holds_up_nothing_else(ranks, broken):
+    method = {
+        "state_dict": "lambda: vars(average) | {'lock': threading.Lock(), 'state_dict': None}",
+        "load_state_dict": "lambda state: stat",
+    }[broken]
+    kept = "average.state_dict = lambda: {'count': average.count}; " * (broken != "state_dict")
+    ranks.ddp(f"{kept}average.{broken} = {method}")
+    text = ranks.fault("steps(1000, failing=(0, 2))", "raised", [0])
+    assert "Not repaired: average" in text
+    assert ranks.assert_equal("(digest(one, one_opt), digest(ema), counts['step'])")[2] == 3
+    ranks.ddp("del average")
+
+
+def test_a_tracked_name_stays_tracked_when_it_is_pushed(ranks):
+    ranks.run("counts = {'step': 0, 'total': 0, 'steps': []}")
+    ranks.run("%ddp push counts")
+    ranks.fault("steps(1000, failing=(0, 2))", "raised", [0])
+    assert ranks.assert_equal("counts['step']") == 3

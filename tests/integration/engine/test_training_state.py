@@ -174,7 +174,7 @@ for _ in range(3):
     if (rank, taken) == (1, 1): raise ValueError
     taken += 1"""
     text = ranks.fault(code, "raised", [1])
-    assert re.search("Left one behind on rank 1: .*taken", text)
+    assert re.search("taken is 2 on rank.*, 1 on rank 1", text)
     before = ranks.assert_equal("digest(one, one_opt)")
     ranks.follow(text, "%ddp sync")
     assert ranks.assert_equal("(taken, digest(one, one_opt))") == (2, before)
@@ -264,7 +264,7 @@ runs = [pair(), pair()]; outer, noam = Outer(runs[0][1]), Noam(runs[1][1])
 def both(failing=None): step(runs, failing); outer.step(); noam.step()
 both()""")
     text = ranks.fault("both(0)", "raised", [0])
-    assert "Not repaired: noam.count on rank 0" in text
+    assert "noam.count is 1 on rank 0, 2 on rank" in text
     assert "Not synced, and unequal: noam.count" in ranks.run("%ddp sync --from 1").text
     ranks.follow(text, "%ddp sync")
     assert ranks.values("(noam.count, noam.rank)") == [(2, rank) for rank in ranks.all]

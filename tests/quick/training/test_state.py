@@ -277,7 +277,6 @@ def test_objects_are_found_by_type_by_guess_and_by_track(rank):
     assert described == {
         "model": ("model", False, False),
         "noam.opt": ("optimizer", False, False),
-        "noam.count": ("counter", False, False),
         "shadow": ("tensors", False, False),
         "own": ("value", True, True),
         "": ("value", True, False),

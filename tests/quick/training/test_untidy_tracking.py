@@ -144,6 +144,13 @@ def test_a_module_in_a_tracked_object_is_found_unless_that_object_reads_it():
     assert names == {"state", "trainer", "state['ema']"}
 
 
+def test_a_dict_that_holds_itself_is_refused():
+    state = {}
+    state["all"] = state
+    with pytest.raises(TypeError, match="holds itself"):
+        dn.track(state)
+
+
 def test_outside_the_ranks_nothing_is_kept(monkeypatch):
     monkeypatch.setattr(declarations, "on_new", [])
     tensor = weakref.ref(dn.track({"mean": torch.ones(1)})["mean"])

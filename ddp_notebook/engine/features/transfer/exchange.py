@@ -1,5 +1,6 @@
 """A rank's end of `push` and `pull`. `records.requests` describes each step."""
 
+import contextlib
 import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,6 +18,7 @@ from ddp_notebook.serialization.packing import pack
 from ddp_notebook.serialization.pickling import SerializationError
 from ddp_notebook.serialization.scattered import ScatteredBytes
 from ddp_notebook.serialization.unpacking import Arrival
+from ddp_notebook.training.state import declarations, tracking
 from ddp_notebook.training.wrapping import unwrap
 
 _SHARDED = "holds only this rank's shard. Gather it with get_model_state_dict, and pull that"
@@ -105,6 +107,10 @@ class Exchange:
         extra = {c.__name__: c for c in arrival.classes if c.__name__ == c.__qualname__}
         extra |= {name: self._staged[name] for name in needed}
         extra = {name: v for name, v in extra.items() if name not in own and name not in asked}
+        for name, value in asked.items():
+            if declared := declarations.of(self._variables.namespace.get(name)):
+                with contextlib.suppress(TypeError, ValueError):  # it is another kind of thing now
+                    tracking.track(value, per_rank=declared.per_rank)
         self._variables.namespace.update(extra | asked)
         self._dependencies = {
             name: value for name, value in self._dependencies.items() if name not in asked

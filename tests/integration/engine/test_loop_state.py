@@ -1,0 +1,96 @@
+"""After a fault, a loop's iterators go on from the last whole step, and its counts are named."""
+
+import re
+
+import pytest
+
+SETUP = """
+import contextlib, itertools, types
+one = dn.wrap(nn.Linear(1, 1), compile=False); sgd = torch.optim.SGD(one.parameters(), 1e-6)
+data = dn.loader(torch.arange(24.0 * world_size)[:, None], batch_size=2, shuffle=True, seed=1)
+def learn(inputs):
+    sgd.zero_grad(); one(inputs.to(device)).sum().backward(); sgd.step()
+    one.module.bias.item()  # or a GPU's rank would count steps that are only queued
+def endless(batches):
+    while True: yield from batches
+"""
+
+
+@pytest.fixture(autouse=True)
+def _definitions(ranks):
+    ranks.ddp(SETUP)
+
+
+@pytest.mark.parametrize("made", ["iter(data)", "endless(data)", "zip(data, itertools.count())"])
+@pytest.mark.parametrize("before_step", [True, False])
+def test_a_held_iterator_gives_each_sample_once_across_a_fault(ranks, made, before_step):
+    loop = f"""
+for item in itertools.islice(batches, 12 - len(seen)):
+    inputs = item[0] if type(item) is tuple else item
+    if typo and rank == 0 and len(seen) == 5 and {before_step}: print(lss)
+    learn(inputs); seen.append(inputs.flatten().tolist())
+    if typo and rank == 0 and len(seen) == 5 and not {before_step}: print(lss)"""
+    ranks.ddp(f"batches, seen, typo = {made}, [], True")
+    text = ranks.fault(loop, "raised", [0])
+    assert ("batches goes on after batch 5," in text) == (made == "iter(data)")
+    assert ranks.ddp("typo = False" + loop).lines == []
+    samples = sorted(n for own in ranks.values("seen") for batch in own for n in batch)
+    assert samples == list(range(24 * ranks.n))
+    ranks.ddp("del batches")
+
+
+def test_an_iterator_that_one_rank_reads_alone_stays(ranks):
+    code = """
+mine = iter(data)
+for n in range(5):
+    if rank == 1: next(mine)
+    if (rank, n) == (0, 3): raise ValueError
+    learn(torch.ones(1))"""
+    assert "mine" not in ranks.fault(code, "raised", [0]).partition("formed again")[2]
+    assert ranks.values("len(list(mine))") == [8 if rank == 1 else 12 for rank in ranks.all]
+
+
+def test_counts_are_named_wherever_they_are_and_a_later_cell_is_told(ranks):
+    ranks.ddp("""
+micro, state, run, bad = 0, {'tokens': 0, 'two words': 7}, types.SimpleNamespace(seen=0), True
+offset, run.pid, own = 10 * rank, os.getpid(), dn.track({'n': 0}, per_rank=True)
+def fit():
+    global micro
+    for _ in range(8):
+        if bad and (rank, micro) == (1, 5): raise ValueError
+        micro += 1; state['tokens'] += 4; run.seen += 2; own['n'] += 1
+        with contextlib.nullcontext() if bad and micro % 4 == 0 else one.no_sync():
+            one(torch.ones(1, device=device)).sum().backward()
+        if bad and micro % 4 == 0: sgd.step(); sgd.zero_grad(); one.module.bias.item()
+def later():
+    learn(torch.ones(1)); return micro""")
+    text = ranks.fault("fit()", "raised", [1])
+    line = re.search(r"%ddp sync (.*) --from 0", text)[1]
+    assert sorted(line.split()) == ["\"state['tokens']\"", "micro", "run.seen"]
+    assert "track(" in text
+    assert ranks.ddp("learn(torch.ones(1))").lines == []  # which uses none of them
+    told = ranks.ddp("later()").text
+    assert told.count("micro is 8 on rank") == 1
+    assert "run.seen" not in told
+    assert "differed" not in ranks.ddp("later()").text
+    assert "Synced" in ranks.follow(text, "%ddp sync")
+    assert ranks.assert_equal("(micro, state['tokens'], run.seen)") == (8, 32, 16)
+    assert len(set(ranks.values("run.pid"))) == ranks.n
+    assert ranks.ddp("learn(torch.ones(1)); n = run.seen").lines == []
+
+
+def test_an_interrupt_that_leaves_a_count_behind_names_the_rank_that_is_right(ranks):
+    ranks.ddp("step, counts = 0, dn.track({'step': 0})")
+    text = ranks.interrupted("""
+while True:
+    if step == 4:
+        loss = one(torch.ones(1, device=device)).sum()
+        open(f'waiting {rank}', 'w').close(); loss.backward(); one.module.bias.item()
+    learn(torch.ones(1))
+    if rank == 0 and step == 3:
+        for other in range(1, world_size): hold(f'waiting {other}')
+        print('ready'); hold('never')
+    step += 1; counts['step'] += 1""")
+    assert "step is 3 on rank 0, 4 on rank" in text
+    ranks.follow(text, "%ddp sync")
+    assert ranks.assert_equal("(step, counts['step'])") == (4, 4)
