@@ -30,9 +30,7 @@ def plan(held: Held, *, rewind: bool) -> tuple[dict[str, int], list[str]]:
 
 
 def moved(name: str, taken: int) -> str:
-    return (
-        f"On every rank, {name} goes on after batch {taken:,}, with none missed or repeated."
-    )
+    return f"On every rank, {name} goes on after batch {taken:,}, with none missed or repeated."
 
 
 def not_moved(name: str, why: str) -> str:

@@ -49,8 +49,10 @@ train(model, opt)"""
     assert ranks.assert_equal("(sched.optimizer is opt, sched.last_epoch)") == (True, 2)
     ranks.assert_trains_on()
     assert ranks.value("len(_dn.current().splits('model').to_dict()['graphs'])") == 1
+    ranks.ddp("torch.set_default_dtype(torch.float64)", f"--ranks {survivor}")
     ranks.follow(text, "%ddp sync")
-    assert ranks.values("mine")[victim] == survivor
+    assert ranks.values("(mine, torch.ones(1).element_size())")[victim] == (survivor, 8)
+    ranks.ddp("torch.set_default_dtype(torch.float32)")
 
 
 def test_death_between_cells(ranks):

@@ -9,7 +9,7 @@ import torch
 
 from ddp_notebook._compat import torch_ddp, torch_nn
 from ddp_notebook.engine.distributed.group import Group
-from ddp_notebook.engine.features.transfer import payloads
+from ddp_notebook.engine.features.transfer import payloads, torch_settings
 from ddp_notebook.engine.features.transfer.payloads import Context, Reference
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.records.errors import ArgumentError
@@ -125,7 +125,7 @@ class StateSync:
 
         arrival = payloads.unpack(payload, self._variables.namespace, self._group.device, resolve)
         whole = arrival.values
-        in_place, from_rank = whole.pop(_STATE)
+        in_place, from_rank, settings = whole.pop(_STATE)
         in_place = [(everything[key], *rest) for key, *rest in in_place if key in everything]
         restore((handler, state) for handler, state, _ in in_place)
         for ddp, record in arrival.wrappers:
@@ -138,6 +138,7 @@ class StateSync:
             if key:
                 registry.take_key(value, key)
         self._variables.namespace.update(whole)
+        torch_settings.write(settings)
         self._variables.dependence.names.update(from_rank)
 
     def _pack(
@@ -167,7 +168,8 @@ class StateSync:
 
         def pack_all() -> payloads.Payload:
             from_rank = self._variables.dependence.names & whole.keys()
-            return pack({**whole, _STATE: (in_place, from_rank)}, in_place)
+            settings = torch_settings.read() if delivery.optional else {}  # to a new rank
+            return pack({**whole, _STATE: (in_place, from_rank, settings)}, in_place)
 
         with contextlib.suppress(Exception):
             return pack_all()
