@@ -1,6 +1,6 @@
 """Names the user's whole numbers that a fault has left unequal, such as counts of steps."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ddp_notebook.diagnosis.repair_plan import sync_command
 from ddp_notebook.records.replicas import Numbers, WholeNumbers
@@ -39,14 +39,39 @@ def parted(histories: Mapping[int, WholeNumbers]) -> list[str]:
     return [path for path in paths if was_equal(path) or any(path in own.named for own in each)]
 
 
-def left_unequal(values: Unequal, source: int, *, exact: bool) -> str:
-    """The note in a fault's report. `exact` says that the source is at the weights' step."""
-    check = "" if exact else "\nNo rank has counted just the steps that were kept, so check them."
+def source_of(
+    values: Unequal,
+    histories: Mapping[int, WholeNumbers],
+    order: Sequence[int],
+    lagged: Collection[int],
+) -> tuple[int, Numbers]:
+    """The rank to copy from, and the values that go with the weights where its own do not.
+
+    That is the first in `order` that has neither missed a step nor counted one that was undone.
+    """
+
+    def ahead(rank: int) -> Numbers:
+        then = histories[rank].at_rollback
+        return {
+            p: then[p] for p, each in values.items() if then.get(p) not in (None, each.get(rank))
+        }
+
+    def unfitness(rank: int) -> tuple[object, ...]:
+        return sum(rank not in each for each in values.values()), bool(ahead(rank)), rank in lagged
+
+    source, best = min(order, key=unfitness), min(order, key=lambda rank: rank in lagged)
+    wrong = {path: n for path, n in ahead(best).items() if values[path].get(source) != n}
+    return source, wrong
+
+
+def left_unequal(values: Unequal, source: int, corrections: Numbers) -> str:
+    """The note in a fault's report."""
+    lines = "".join(f"\n    {path} = {number}" for path, number in corrections.items())
+    check = lines and f"\nNo rank has counted just the steps that were kept. So then set:{lines}"
     return (
         f"These numbers were equal, and now differ:\n{_table(values)}\n"
-        f"Leave out what differs on purpose, and run:\n    {sync_command(values, source)}\n"
-        f"A count in a tracked dict is repaired with the model: "
-        f"ddp_notebook.track({{'step': 0}}){check}"
+        f"Leave out what differs on purpose, and run:\n    {sync_command(values, source)}{check}\n"
+        "A count in a tracked dict is repaired with the model: ddp_notebook.track({'step': 0})"
     )
 
 

@@ -1,5 +1,6 @@
 """Assembles one rank: its components, and the handler of each request."""
 
+import contextlib
 import functools
 import inspect
 import threading
@@ -107,7 +108,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         interrupts.after_release = rollback.restore
     threads, main_thread_calls = TrainingThreads(), MainThreadCalls(interrupts)
     sharded, history, load = ShardedModels(threads), OptimizerHistory(), DeviceLoad(device)
-    locator, counters = Locator(variables, device), Counters(variables)
+    locator, counters = Locator(variables, device), Counters(variables, queued=on_device)
     guard = FiniteGuard(registry, locator, lambda: jobs.current.steps.clock.iterations)
 
     def new_records(clock: StepClock) -> StepRecords:
@@ -210,9 +211,9 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         return await runner.run(job, changes, call, keep_last_error=work.where == "utility")
 
     async def run_cell(cell: Cell) -> None:
-        if not jobs.current.in_pause:
-            counters.begin_cell(jobs.current.number, cell.code)
-        with guard.during(cell.finite):
+        job = jobs.current
+        counting = counters.during(job.number, cell.code, job.steps.clock)
+        with guard.during(cell.finite), contextlib.nullcontext() if job.in_pause else counting:
             await shell.run_user_cell(cell)
 
     profilers: dict[str, Profiler] = {}  # by the label of a cell that has ended

@@ -114,6 +114,7 @@ class WholeNumbers:
     now: Numbers
     earlier: dict[str, Numbers]  # as the last cell began, and as it began to train
     named: frozenset[str] = frozenset()  # by the report of a fault, and not trained with since
+    at_rollback: Numbers = field(default_factory=dict)  # as the first step that was undone began
 
 
 @dataclass(frozen=True)

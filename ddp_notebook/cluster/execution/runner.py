@@ -344,8 +344,6 @@ class Runner:
             self._replaced |= regrouping.deaths
             job.evidence.deaths = regrouping.deaths | job.evidence.deaths
         self._regrouping = None
-        if self._repairer:
-            self._repairer.ran_ahead.update(regrouping.ran_ahead)
         return regrouping.notes(self.replacements.incomplete)
 
     def _copy(self, source: int, deliveries: Mapping[int, Delivery]) -> str | None:

@@ -6,6 +6,7 @@ from ddp_notebook.cluster.rpc.client import RpcClient
 from ddp_notebook.diagnosis import counters, iterators
 from ddp_notebook.diagnosis.repair_plan import Ranks
 from ddp_notebook.records import requests
+from ddp_notebook.records.replicas import WholeNumbers
 
 
 def move_iterators(rpc: RpcClient, ranks: Ranks, *, rewind: bool) -> list[str]:
@@ -23,22 +24,16 @@ def move_iterators(rpc: RpcClient, ranks: Ranks, *, rewind: bool) -> list[str]:
     return notes
 
 
-def parted_numbers(rpc: RpcClient, ranks: Ranks) -> list[str]:
-    """The paths of the whole numbers that the last cell has left unequal."""
-    return counters.parted(rpc.call_main(ranks, requests.number_history()).results())
-
-
 def name_numbers(
-    rpc: RpcClient, paths: Sequence[str], exact: Mapping[int, bool], order: Sequence[int]
+    rpc: RpcClient, histories: Mapping[int, WholeNumbers], order: Sequence[int], lagged: Ranks
 ) -> list[str]:
-    """The note on those that still differ, which the ranks are told to watch.
+    """The note on the whole numbers that the last cell has left unequal, and that still are.
 
-    The source is the first rank in `order` that has them all. `exact` says of each rank whether it
-    has counted just the steps that the weights have had.
+    `order` has the ranks that came furthest first. The ranks are told to watch those numbers.
     """
-    if not paths:
+    if not (paths := counters.parted(histories)):
         return []
     values = counters.unequal(rpc.call_main(order, requests.read_numbers(paths)).results(), paths)
-    source = max(order, key=lambda rank: sum(rank in each for each in values.values()))
+    source, corrections = counters.source_of(values, histories, order, lagged)
     rpc.call_main(rpc.ranks, requests.watch_numbers(dict.fromkeys(values, source))).results()
-    return [counters.left_unequal(values, source, exact=exact[source])] if values else []
+    return [counters.left_unequal(values, source, corrections)] if values else []

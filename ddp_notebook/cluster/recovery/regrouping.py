@@ -56,11 +56,6 @@ class Regrouping:
                 if not isinstance(error, RanksGone) or not attempts_left:
                     raise
 
-    @property
-    def ran_ahead(self) -> list[int]:
-        """The living ranks that had queued optimizer steps, which were then undone."""
-        return [rank for rank, left in self._left() if left.undid_steps and rank not in self.deaths]
-
     def notes(self, incomplete: Collection[int]) -> list[str]:
         """What to tell the user, once `run` has returned. `incomplete` ranks lack variables."""
         notes = []
@@ -74,7 +69,7 @@ class Regrouping:
             names = ", ".join(sorted(self._stale))
             notes.append(f"These still hold an old group, so make them again: {names}.")
         left = [(rank, each) for rank, each in self._left() if rank not in self.deaths]
-        if undid := self.ran_ahead:
+        if undid := [rank for rank, each in left if each.undid_steps]:
             notes.append(
                 f"On {ranks_text(undid)}, optimizer steps were queued behind the aborted "
                 "collective, and have been undone.\nYour own counters may be ahead, and other "

@@ -14,7 +14,7 @@ from ddp_notebook.diagnosis.repair_plan import Ranks
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import Refusal
 from ddp_notebook.records.jobs import Outcome
-from ddp_notebook.records.replicas import Copy, Delivery, Replica, StateSummary
+from ddp_notebook.records.replicas import Copy, Delivery, Replica, StateSummary, WholeNumbers
 from ddp_notebook.records.verdicts import Verdict
 from ddp_notebook.views.words import listed, ranks_text
 
@@ -43,7 +43,6 @@ class Repairer:
         named = map(hints.awaited_parameters, evidence.failures.values())
         self._awaited = self._unreduced + [name for names in named for name in names]
         self.regrouped = False
-        self.ran_ahead: set[int] = set()  # the ranks that have counted steps which were undone
 
     def run(self, send: Send, replaced: Ranks) -> list[str]:
         """Repair replicas that differ because of a fault. Returns notes, on other drift too."""
@@ -91,13 +90,13 @@ class Repairer:
             elif len({each.steps for each in own.values()}) > 1:
                 steps = {rank: each.steps for rank, each in own.items()}
                 notes += filter(None, [repair_plan.uneven_steps(belonging, steps)])
-        parted = []
+        histories = {}
         if faulted:
             replicas = [each for _, own in models for each in own.values()]
             by_hand = any(r.sums != r.sums_before and not (r.steps or r.mid_step) for r in replicas)
             rewind = bool(abandoned or self.regrouped) and not by_hand
             notes += loop_state.move_iterators(self._rpc, outcomes, rewind=rewind)
-            parted = loop_state.parted_numbers(self._rpc, outcomes)
+            histories = self._rpc.call_main(outcomes, requests.number_history()).results()
         copied = []
         for source, by_target in copies.items():
             copied += self._copy(send, source, by_target, groups)
@@ -105,21 +104,19 @@ class Repairer:
         if faulted:
             notes += filter(None, map(repair_plan.uneven_shards, groups))
             notes += filter(None, [repair_plan.uneven_orphans(groups)])
-            notes += self._name_numbers(parted, outcomes, pairs)
+            notes += self._name_numbers(histories, pairs)
         return list(dict.fromkeys(notes))
 
     def _name_numbers(
-        self, paths: list[str], ranks: Ranks, models: list[tuple[Trained, RepairPlan]]
+        self, histories: Mapping[int, WholeNumbers], models: list[tuple[Trained, RepairPlan]]
     ) -> list[str]:
-        inexact = self.ran_ahead.union(*(plan.targets for _, plan in models))
-
         def distance(rank: int) -> tuple[object, ...]:
-            """Least for the rank that has come furthest after the weights' last step."""
             forwards = sum(own[rank].forwards for (_, own), _ in models if rank in own)
-            return rank in self.ran_ahead, rank in inexact, rank in self._early, -forwards, rank
+            return rank in self._early, -forwards, rank
 
-        exact = {rank: rank not in inexact for rank in ranks}
-        return loop_state.name_numbers(self._rpc, paths, exact, sorted(ranks, key=distance))
+        lagged = {rank for _, plan in models for rank in plan.targets}
+        order = sorted(histories, key=distance)
+        return loop_state.name_numbers(self._rpc, histories, order, lagged)
 
     def _summarize(self, outcomes: Ranks) -> dict[int, StateSummary]:
         summaries = self._rpc.call_main(self._rpc.ranks, requests.summarize()).results()

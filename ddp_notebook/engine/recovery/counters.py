@@ -1,14 +1,18 @@
 """Follows the user's own counts, so that those which a fault has left unequal can be named."""
 
+import contextlib
+import itertools
 import pickle
 import re
 import sys
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim import Optimizer
 
 from ddp_notebook.diagnosis import counters
 from ddp_notebook.engine.ipython.variables import Variables
@@ -16,8 +20,10 @@ from ddp_notebook.logs import observing
 from ddp_notebook.records.replicas import Numbers, WholeNumbers
 from ddp_notebook.training.model_records import Model
 from ddp_notebook.training.state import whole_numbers
+from ddp_notebook.training.steps.clock import StepClock
 from ddp_notebook.training.steps.listener import StepListener
 
+_MOST_FOLLOWED = 100  # numbers that are read at each step
 _NAME = re.compile(r"\w+")
 
 
@@ -26,29 +32,55 @@ class Counters(StepListener):
 
     It also keeps the paths that a fault's report has named. When a cell that uses one begins to
     train, the ranks compare it through the store, and the last to arrive says if it still differs.
+
+    Where steps are `queued` on a device, it notes at each what the cell's numbers were. A rollback
+    then tells which values go with the weights. The numbers themselves are never changed.
     """
 
-    def __init__(self, variables: Variables) -> None:
-        self._variables = variables
+    def __init__(self, variables: Variables, *, queued: bool) -> None:
+        self._variables, self._queued, self._clock = variables, queued, StepClock()
+        self._readers: dict[str, Callable[[], Any]] = {}
+        self._at_rollback: Numbers = {}
         self._job, self._trains = -1, True
         self._used: set[str] = set()
         self._earlier: dict[str, Numbers] = {}
         self._named: dict[str, int] = {}  # by path, the rank whose value the report has advised
         self._compared: Collection[str] = ()
 
-    def begin_cell(self, job: int, code: str) -> None:
-        """Record what the cell names. Searching every variable would slow each cell."""
+    @contextlib.contextmanager
+    def during(self, job: int, code: str, clock: StepClock) -> Iterator[None]:
+        """Follow a cell. At first only what it names is searched, which is quick."""
         self._job, self._trains, self._compared = job, False, ()
+        self._clock, self._at_rollback = clock, {}
         with observing("the cell's counters"):
             self._used = _used_names(code, self._variables.namespace)
             self._earlier = {"start": self._under(self._used)}
+        try:
+            yield
+        finally:
+            self._readers = {}  # which hold the user's objects
 
     def on_forward(self, model: Model) -> None:
-        if self._trains or not torch.is_grad_enabled():
-            return
+        if not self._trains and torch.is_grad_enabled():
+            self._begin_training()
+
+    def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if self._readers:
+            with contextlib.suppress(AttributeError, LookupError, ValueError):  # one was deleted
+                values = {path: read() for path, read in self._readers.items()}
+                whole = {path: value for path, value in values.items() if type(value) is int}
+                self._clock.if_undone(lambda: setattr(self, "_at_rollback", whole))
+
+    def _begin_training(self) -> None:
         self._trains = True
         with observing("the cell's counters"):
             now = self._earlier["training"] = whole_numbers.find(self._variables.public())
+            if self._queued:
+                namespace = self._variables.namespace
+                used = {name: namespace[name] for name in sorted(self._used) if name in namespace}
+                plain = {n: partial(namespace.get, n) for n in used if type(used[n]) is int}
+                readers = plain | whole_numbers.readers(used)
+                self._readers = dict(itertools.islice(readers.items(), _MOST_FOLLOWED))
             self._compared = [path for path in self._named if _root(path) in self._used]
             if self._compared and dist.is_initialized():
                 self._compare({path: now[path] for path in self._compared if path in now})
@@ -63,7 +95,7 @@ class Counters(StepListener):
         now = whole_numbers.find(self._variables.public())
         dependent = self._variables.dependence.names
         own = {p: n for p, n in now.items() if p not in dependent and "rank" not in p}
-        return WholeNumbers(own, self._earlier, frozenset(self._named))
+        return WholeNumbers(own, self._earlier, frozenset(self._named), self._at_rollback)
 
     def read(self, paths: Collection[str]) -> Numbers:
         """The numbers under the variables that these paths begin with."""

@@ -1,8 +1,10 @@
 """Finds the untracked whole numbers in and under the user's variables, such as counts of steps."""
 
 import ast
+import operator
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
@@ -22,18 +24,32 @@ def find(variables: Mapping[str, Any]) -> dict[str, int]:
     return {name: value for name, value in variables.items() if type(value) is int} | inner
 
 
+def readers(variables: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:
+    """For each number in a dict, a list or an object, a function that reads what is there then."""
+    places = (
+        (path + suffix, _place(holder, suffix)) for path, holder, suffix, _ in _members(variables)
+    )
+    return {path: read for path, (read, _) in places}
+
+
 def assign(variables: Mapping[str, Any], numbers: Mapping[str, int]) -> None:
     """Set the numbers that dicts, lists and objects hold, by the paths that `find` gives."""
     for path, holder, suffix, _ in list(_members(variables)):
-        if (number := numbers.get(path + suffix)) is None:
-            continue
-        if suffix.startswith("["):
-            holder[ast.literal_eval(suffix[1:-1])] = number
-        elif type(holder) is types.FunctionType:
-            position = holder.__code__.co_freevars.index(suffix[1:])
-            (holder.__closure__ or ())[position].cell_contents = number
-        else:
-            object.__setattr__(holder, suffix[1:], number)
+        if path + suffix in numbers:
+            _place(holder, suffix)[1](numbers[path + suffix])
+
+
+def _place(holder: Any, suffix: str) -> tuple[Callable[[], Any], Callable[[int], None]]:
+    """The functions that read and set one member."""
+    if suffix.startswith("["):
+        key = ast.literal_eval(suffix[1:-1])
+        read = dict.get if issubclass(type(holder), dict) else list.__getitem__
+        return partial(read, holder, key), partial(operator.setitem, holder, key)
+    name = suffix[1:]
+    if type(holder) is types.FunctionType:
+        cell = (holder.__closure__ or ())[holder.__code__.co_freevars.index(name)]
+        holder, name = cell, "cell_contents"
+    return partial(object.__getattribute__, holder, name), partial(object.__setattr__, holder, name)
 
 
 def _members(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any, str, int]]:

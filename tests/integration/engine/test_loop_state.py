@@ -94,3 +94,23 @@ while True:
     assert "step is 3 on rank 0, 4 on rank" in text
     ranks.follow(text, "%ddp sync")
     assert ranks.assert_equal("(step, counts['step'])") == (4, 4)
+
+
+def test_the_advice_gives_the_count_of_the_steps_that_were_kept(ranks):
+    ranks.ddp(
+        "for _ in range(12): learn(torch.ones(1))\nstep, inputs = 0, torch.ones(1).to(device)"
+    )
+    text = ranks.fault(
+        """
+while step < 50:
+    sgd.zero_grad(); one(inputs).sum().backward()
+    if (rank, step) == (0, 2): raise ValueError
+    sgd.step(); step += 1""",
+        "raised",
+        [0],
+    )
+    ranks.follow(text, "%ddp sync")
+    assert ("So then set:\n    step = 3" in text) == (ranks.backend == "nccl")
+    if ranks.backend == "nccl":
+        ranks.ddp(re.search("step = .*", text.partition("So then set:")[2])[0])
+    assert ranks.assert_equal("step") == 3

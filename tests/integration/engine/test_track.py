@@ -110,12 +110,12 @@ dn.save('many', many=many); assert sums(dn.load('many')['many']) == sums(many)""
 
 @pytest.mark.parametrize("broken", ["state_dict", "load_state_dict"])
 def test_an_object_that_cannot_be_copied_holds_up_nothing_else(ranks, broken):
-    method = {
-        "state_dict": "lambda: vars(average) | {'lock': threading.Lock(), 'state_dict': None}",
-        "load_state_dict": "lambda state: stat",
-    }[broken]
-    kept = "average.state_dict = lambda: {'count': average.count}; " * (broken != "state_dict")
-    ranks.ddp(f"{kept}average.{broken} = {method}")
+    ranks.ddp(
+        {
+            "state_dict": "average.lock = threading.Lock()",
+            "load_state_dict": "if rank == 0: Average.load_state_dict = lambda self, state: stat",
+        }[broken]
+    )
     text = ranks.fault("steps(1000, failing=(0, 2))", "raised", [0])
     assert "Not repaired: average" in text
     assert ranks.assert_equal("(digest(one, one_opt), digest(ema), counts['step'])")[2] == 3
