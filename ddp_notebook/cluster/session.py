@@ -202,7 +202,7 @@ class Session:
             if runner is self.runner:
                 self.follower.moved = step.epochs
             else:
-                step = Step("", command=steering)
+                step = Step("", command=steering, paused_for=step)
             step.label, journal.running = f"In[{prompt_number()}]", step
             # A cell in the background says how it ended once it has.
             self.recorded_step, before = step, self.cells.last

@@ -1,41 +1,22 @@
 """Writes what stands for a push in a script: a literal, or the cells that made the value."""
 
-from collections import Counter, defaultdict
+import ast
+import inspect
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
-from ddp_notebook.export import local_cells, python
-from ddp_notebook.export.local_cells import AnalysedCell, History
+from ddp_notebook.export import python, runtime
+from ddp_notebook.export.history import History, Push
+from ddp_notebook.export.local_cells import Part
 from ddp_notebook.records.journal import Step
 
-HELPER_NAME = "as_in_the_notebook"
-HELPER = f'''class {HELPER_NAME}:
-    """A block with the same random numbers on all ranks. It leaves theirs, and these variables."""
-
-    generators = None
-
-    def __init__(self, *names):
-        self.kept = {{name: globals()[name] for name in names if name in globals()}}
-
-    def __enter__(self):
-        import random
-
-        import numpy
-
-        python, arrays, tensors = type(self).generators or (
-            random.Random(0).getstate(),
-            numpy.random.RandomState(0).get_state(),
-            torch.Generator().manual_seed(0).get_state(),
-        )
-        type(self).generators = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-        random.setstate(python)
-        numpy.random.set_state(arrays)
-        torch.set_rng_state(tensors)
-
-    def __exit__(self, *error):
-        self.__enter__()  # it swaps the generators back
-        globals().update(self.kept)'''
+_HEADING = """\
+# These make the values that the notebook pushed.
+import contextlib
+import copy
+import typing
+"""
 
 
 @dataclass
@@ -43,112 +24,161 @@ class PushCode:
     """The script's code for one step's pushes, with its warnings for the reader."""
 
     cells: str = ""  # for every rank to run
-    assignments: list[str] = field(default_factory=list)
+    assignments: list[str] = field(default_factory=list)  # for the step's ranks
     futures: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
 
 
-@dataclass
-class _Recipe:
-    """The cells and assignments that make one step's pushed values."""
+class _Process:
+    """One notebook process, whose cells the script runs once each, in the order that they ran."""
 
-    names: list[str] = field(default_factory=list)  # those that the cells make
-    cells: list[AnalysedCell] = field(default_factory=list)
-    assignments: list[str] = field(default_factory=list)
-    flags: list[str] = field(default_factory=list)
-
-    @property
-    def key(self) -> object:
-        return tuple(self.names), tuple(self.cells)
-
-    @classmethod
-    def of(cls, step: Step, history: History) -> Self:
-        recipe, cells = cls(), dict[int, AnalysedCell]()
-        for name, literal in step.pushed.items():
-            if literal:
-                recipe.assignments.append(f"{name} = {literal}")
-                advice = "It has the value that it had then."
-            else:
-                try:
-                    own = history.making(name, step.history_length)
-                    cells = own | cells | {n: cell for n, cell in own.items() if cell.is_whole}
-                    recipe.names.append(name)
-                    labels = ", ".join(dict.fromkeys(cell.label for cell in own.values()))
-                    advice = f"Here every rank makes it, with {labels or 'its --local cell'}."
-                except local_cells.UnknownOrigin as why:
-                    recipe.assignments.append(f"# {name} = ...")
-                    advice = f"Define it here, since {why}."
-            recipe.flags.append(f"{name} was pushed from the notebook. {advice}")
-        recipe.cells = [cells[n] for n in sorted(cells)]
-        return recipe
+    def __init__(self, name: str, steps: Sequence[Step]) -> None:
+        self.name = name  # of the script's `NotebookProcess`
+        self.history = History(steps[0].history, steps)
+        self.steps = deque(sorted(steps, key=lambda step: step.place))  # that it has yet to reach
+        self.position = 0  # of the next part
 
 
 class PushWriter:
     """The writer of a script's code for pushes. It knows which cells the script has already run."""
 
     def __init__(self, given: set[str], steps: Sequence[Step]) -> None:
-        """`steps` are all those that `of` will be asked about."""
-        self._ranks_own, self._pushed = set(given), set[str]()
-        self._valid: set[AnalysedCell] = set()
-        self._setting = defaultdict[str, set[AnalysedCell]](set)  # by each name that they change
-        self._recipes = dict(_recipes(steps))
-        self._repeats = Counter(self._recipes[id(step)].key for step in steps)
-        self._copies: dict[object, str] = {}  # the variable that keeps each repeated push's values
+        """`steps` are all those that `of` will be asked about, and may repeat."""
+        self._ranks_own = set(given)
+        self._steps = {id(step): step for step in steps if None in step.pushed.values()}
+        self._numbers = {key: number for number, key in enumerate(self._steps, 1)}
+        self._uses_left = defaultdict[int, int](int)
+        sharing = defaultdict[int, list[Step]](list)
+        for step in steps:
+            self._uses_left[id(step)] += 1
+        for step in self._steps.values():
+            sharing[id(step.history)].append(step)
+        self._processes = {
+            key: _Process(f"the_notebook_{n}".removesuffix("_1"), own)
+            for n, (key, own) in enumerate(sharing.items(), 1)
+        }
+        self._used: dict[str, _Process] = {}
+        # The globals that pushed functions took from the notebook, with each pushed name's check.
+        self._captured = defaultdict[str, dict[str, str]](dict)
+        self._captures: dict[str, list[str]] = {}
 
-    def ranks_bind(self, names: set[str]) -> None:
-        """Note that the script has come past code of the ranks' that binds these names."""
+    def helpers(self) -> str:
+        """The definitions that the code so far needs."""
+        if not self._used:
+            return ""
+        sources = (
+            inspect.getsource(runtime.sampled_checksum),
+            inspect.getsource(runtime.NotebookProcess),
+        )
+        made = []
+        for name, process in self._used.items():
+            seeds = ", ".join(f"{k}={seed}" for k, seed in process.history.seeds.items())
+            made.append(f"{name} = NotebookProcess({seeds})")
+        return "\n\n" + "\n\n".join([_HEADING, *sources, "\n".join(made)])
+
+    def ranks_bind(self, names: set[str], step: Step) -> str:
+        """Note that a step's own code binds these names. Returns the checks to put after it."""
         self._ranks_own |= names
-        self._forget(names)
+        self._release(names - step.pushed.keys())
+        return "\n".join(self._checks(names))
 
     def of(self, step: Step) -> PushCode:
-        recipe, names = self._recipes[id(step)], set(step.pushed)
-        pushed = PushCode(assignments=recipe.assignments, flags=list(recipe.flags))
-        made = ", ".join(recipe.names)
-        # The ranks may have changed what they were pushed before, and a push replaces that.
-        if kept := self._copies.get(recipe.key):
-            pushed.cells = f"{made} = deepcopy({kept})"
-        else:
-            self._forget(names & self._pushed)
-            self._bring(recipe.cells, names, pushed)
-            if made and self._repeats[recipe.key] > 1:
-                kept = self._copies[recipe.key] = f"pushed_{len(self._copies) + 1}"
-                copying = f"{kept} = deepcopy(({made}))  # since it is pushed again below"
-                pushed.cells = f"{pushed.cells}\nfrom copy import deepcopy\n{copying}".lstrip()
-        self._ranks_own |= names
-        self._pushed |= names
-        return pushed
+        code, touched = PushCode(), set[str]()
+        self._release(set(step.pushed))
+        for name, literal in step.pushed.items():
+            if literal:
+                code.assignments.append(f"{name} = {literal}")
+                code.flags.append(f"{name} was pushed from the notebook, with this value.")
+        if id(step) in self._steps:
+            process = self._processes[id(step.history)]
+            touched = self._advance(process, step, code)
+            self._receive(process, step, code)
+            touched |= self._capture(process, step)
+        self._ranks_own |= step.pushed.keys()
+        code.assignments += self._checks(touched | step.pushed.keys())
+        return code
 
-    def _bring(self, cells: list[AnalysedCell], names: set[str], pushed: PushCode) -> None:
-        parts, kept = [], set[str]()
-        for cell in cells:
-            if cell not in self._valid:
-                self._forget(set(cell.binds - cell.imports))
-                self._valid.add(cell)
-                for name in (cell.binds | cell.changes) - cell.imports:
-                    self._setting[name].add(cell)
-                kept |= (cell.binds - cell.imports - names) & self._ranks_own
-                parts.append(f"# From {cell.label}, which ran in the notebook.\n{cell.code}")
-                pushed.futures += cell.futures
-                pushed.flags += [f"in {cell.label}, {flag}" for flag in cell.flags]
-        self._forget(kept)
-        for name in sorted(kept - {"device"}):
-            if any(name in cell.needs_later for cell in cells):
-                pushed.flags.append(f"functions from the notebook see the ranks' {name} here.")
-        pushed.cells = "\n".join(parts)
-        if kept or not python.only_defines(pushed.cells):
-            arguments = ", ".join(map(repr, sorted(kept)))
-            pushed.cells = f"with {HELPER_NAME}({arguments}):\n{python.indent(pushed.cells)}"
+    def _advance(self, process: _Process, step: Step, code: PushCode) -> set[str]:
+        """Write the notebook's cells up to this step's push. Returns the names that they use."""
+        history, lines, binds, reads = process.history, list[str](), set[str](), set[str]()
+        while process.steps and process.steps[0].place <= step.place:
+            reached = process.steps.popleft()
+            push = history.pushes[id(reached)]
+            for n in range(process.position, push.position):
+                part = history.parts[n]
+                if n in history.omitted:
+                    code.flags.append(
+                        f"{part.label} may have changed a pushed value. What a script cannot run "
+                        "of it is left out."
+                    )
+                whole = n in history.taken
+                if text := self._code(part) if whole else "\n".join(history.imports.get(n, ())):
+                    lines.append(f"# From {part.label}, which ran in the notebook.\n{text}")
+                    binds |= part.binds if whole else python.names(text)[0]
+                    reads |= part.reads if whole else set()
+                    code.futures += part.futures
+                    code.flags += [f"in {part.label}, {flag}" for flag in part.flags if whole]
+            process.position = push.position
+            lines += self._send(process, reached, push)
+        if lines:
+            self._used[process.name] = process
+            shared = ", ".join(map(repr, sorted(binds & self._ranks_own)))
+            code.cells = f"with {process.name}.cells({shared}):\n" + python.indent("\n".join(lines))
+        return binds | reads
 
-    def _forget(self, names: set[str]) -> None:
+    def _code(self, part: Part) -> str:
+        """A part's code. A class that the ranks have from the same cell is not defined twice."""
+        classes = (node for node in ast.parse(part.code).body if isinstance(node, ast.ClassDef))
+        own = [(node, "") for node in classes if part.on_ranks and node.name in self._ranks_own]
+        return python.with_replacements(part.code, own).strip("\n")
+
+    def _send(self, process: _Process, step: Step, push: Push) -> Iterator[str]:
+        for name in (name for name in push.names if name in step.checksums):
+            yield f"{process.name}.check({name!r}, {step.checksums[name]})"
+        if push.names:
+            values = ", ".join(push.names)
+            values = f"copy.deepcopy(({values}))" if push.shared else values
+            yield f"{process.name}.pushed[{self._numbers[id(step)]}] = {values}"
+
+    def _receive(self, process: _Process, step: Step, code: PushCode) -> None:
+        push, number = process.history.pushes[id(step)], self._numbers[id(step)]
+        self._uses_left[id(step)] -= 1
+        if push.names:
+            values = f"{process.name}.pushed.pop({number})"
+            if self._uses_left[id(step)]:
+                values = f"copy.deepcopy({process.name}.pushed[{number}])"
+            code.assignments.append(f"{', '.join(push.names)} = {values}")
+        for name in push.names:
+            how = "and checks it" if name in step.checksums else "and cannot check it"
+            code.flags.append(
+                f"{name} was pushed from the notebook. Here every rank makes it with the "
+                f"notebook's cells, {how}."
+            )
+        for name, why in push.unknown.items():
+            advice = f"{name} was pushed from the notebook. Define it here, since {why}"
+            code.flags.append(f"{advice}. Until then the script stops here.")
+            code.assignments.append(python.stop(advice))
+
+    def _capture(self, process: _Process, step: Step) -> set[str]:
+        """Note the globals of which pushed functions had copies. A script has only one of each."""
+        found = set[str]()
+        for name in process.history.pushes[id(step)].names:
+            for each in step.definitions.get(name, ()):
+                theirs = each.name in self._ranks_own and each.name not in step.pushed
+                if theirs or each.state & (self._ranks_own | step.pushed.keys()):
+                    continue
+                for read, checksum in each.reads.items():
+                    check = f"{process.name}.check({read!r}, {checksum}, read_by={each.name!r})"
+                    self._captured[read][name] = check
+                    self._captures.setdefault(name, []).append(read)
+                    found.add(read)
+        return found
+
+    def _release(self, names: set[str]) -> None:
         for name in names:
-            self._valid.difference_update(self._setting.pop(name, ()))
+            for read in self._captures.pop(name, ()):
+                self._captured[read].pop(name, None)
 
-
-def _recipes(steps: Sequence[Step]) -> Iterator[tuple[int, _Recipe]]:
-    """Each step's id, with how its values are made. Steps that share a history analyse it once."""
-    sharing = defaultdict[int, list[Step]](list)
-    for step in steps:
-        sharing[id(step.history)].append(step)
-    for own in sharing.values():
-        history = History(own[0].history, {step.history_length for step in own})
-        yield from ((id(step), _Recipe.of(step, history)) for step in own)
+    def _checks(self, names: set[str]) -> list[str]:
+        captured = sorted(names & self._captured.keys())
+        return list(dict.fromkeys(c for name in captured for c in self._captured[name].values()))

@@ -5,7 +5,7 @@ import io
 import symtable
 import textwrap
 import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ddp_notebook import global_names
@@ -71,6 +71,27 @@ def comment(text: str) -> str:
     return "\n# ".join(textwrap.wrap(f"{FLAG} {text}", 98, break_on_hyphens=False))
 
 
+def stop(why: str) -> str:
+    """A statement that ends the script, and says why."""
+    return f"raise SystemExit({f'{why}, and delete this raise from the script.'!r})"
+
+
+def differ(code: str, other: str) -> bool:
+    """Whether two texts differ in more than comments and docstrings."""
+
+    def program(text: str) -> str:
+        tree = ast.parse(text)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value.value = ""
+        return ast.dump(tree)
+
+    try:
+        return code != other and program(code) != program(other)
+    except SyntaxError:
+        return True
+
+
 def names(code: str) -> tuple[set[str], set[str]]:
     """The globals that code binds, and the others that it reads."""
     bound, read = set[str](), set[str]()
@@ -82,6 +103,35 @@ def names(code: str) -> tuple[set[str], set[str]]:
                 writes = symbol.is_assigned() or symbol.is_imported()
                 (bound if writes else read).add(symbol.get_name())
     return bound, {name for name in read - bound if not name.startswith(("__", "."))}
+
+
+def surely_bound(body: Sequence[ast.stmt]) -> set[str]:
+    """The names that these statements assign on every path through them."""
+    found: set[str] = set()
+    for node in body:
+        match node:
+            case ast.If():
+                found |= surely_bound(node.body) & surely_bound(node.orelse)
+            case ast.With():
+                found |= surely_bound(node.body)
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                found.add(node.name)
+            case ast.Assign() | ast.AnnAssign(value=ast.expr()) | ast.Import() | ast.ImportFrom():
+                found |= names(ast.unparse(node))[0]
+    return found
+
+
+def assigned_into(code: str) -> set[str]:
+    """The names to whose attributes or items code assigns."""
+    found = set()
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            root = node.value
+            while isinstance(root, ast.Attribute | ast.Subscript):
+                root = root.value
+            if isinstance(root, ast.Name):
+                found.add(root.id)
+    return found
 
 
 def needs(code: str) -> set[str]:

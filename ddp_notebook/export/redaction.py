@@ -1,7 +1,9 @@
 """Keeps likely secrets out of a script. The script reads them from the environment instead."""
 
 import ast
+import io
 import re
+import tokenize
 from collections.abc import Iterator, Mapping
 
 from ddp_notebook.export import python
@@ -12,6 +14,7 @@ from ddp_notebook.export.secret_values import (
     is_distinctive,
     is_secret,
     is_secret_name,
+    looks_secret,
     without_assigned,
 )
 
@@ -20,7 +23,7 @@ class Redactor:
     """The remover of secrets from one script. `environ` has the notebook's variables."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
-        secret = {n: v for n, v in environ.items() if len(v) >= SHORTEST and is_secret(n, v)}
+        secret = {n: v for n, v in environ.items() if len(v) >= SHORTEST and looks_secret(n, v)}
         self._variables = {value: name for name, value in secret.items()}
 
     def code(self, code: str) -> tuple[str, list[str]]:
@@ -37,16 +40,39 @@ class Redactor:
         )
         return python.with_replacements(code, readers), list(dict.fromkeys(names))
 
+    def doubts(self, code: str) -> list[str]:
+        """The names in code whose strings only look like secrets."""
+        try:
+            strings = _strings(ast.parse(code), "")
+        except SyntaxError:
+            return []
+        return list(dict.fromkeys(n for node, n in strings if looks_secret(n, _as_text(node))))
+
+    def rest(self, code: str) -> str:
+        """Code without the secrets that no expression can replace, as in comments and f-strings."""
+        lines = io.StringIO(code).readlines()
+        for token in tokenize.generate_tokens(io.StringIO(code).readline):
+            if token.type == tokenize.COMMENT:
+                (row, start), (_, end) = token.start, token.end
+                line = lines[row - 1]
+                lines[row - 1] = line[:start] + self.text(token.string) + line[end:]
+        return without_assigned(self._without_known("".join(lines)), is_secret)
+
     def text(self, text: str) -> str:
-        """The text without the secrets that are left in it, as in comments and f-strings."""
+        """Text that never runs, without all that looks like a secret."""
+        return without_assigned(self._without_known(text))
+
+    def _without_known(self, text: str) -> str:
         for value in sorted(self._variables, key=len, reverse=True):
             text = text.replace(value, REMOVED) if is_distinctive(value) else text
-        return without_assigned(FORMATS.sub(REMOVED, text))
+        return FORMATS.sub(REMOVED, text)
 
     def _holds_one(self, node: ast.Constant, name: str) -> bool:
         value = _as_text(node)
-        return is_secret(name, value) or any(
-            known in value for known in self._variables if is_distinctive(known)
+        return (
+            is_secret(name, value)
+            or without_assigned(value, is_secret) != value  # as JSON may
+            or any(known in value for known in self._variables if is_distinctive(known))
         )
 
     def _variable_for(self, node: ast.Constant, name: str) -> str:

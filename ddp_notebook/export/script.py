@@ -2,20 +2,28 @@
 
 import ast
 import builtins
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from ddp_notebook.export import python
-from ddp_notebook.export.pushes import HELPER, HELPER_NAME, PushWriter
+from ddp_notebook.export.pushes import PushWriter
 from ddp_notebook.export.redaction import Redactor
 from ddp_notebook.export.secret_values import REMOVED
 from ddp_notebook.records.journal import Entry, Step
 from ddp_notebook.records.launch import DEVICE_VARIABLE, Placement, Settings
 
 _RANK = "torch.distributed.get_rank()"  # cells may have other uses for `rank` and `dist`
-_GIVEN = ("rank", "local_rank", "world_size", "device", "torch", "dist", "os")
+_GIVEN = ("rank", "local_rank", "world_size", "device", "torch", "dist", "os", "sys")
 _BARRIER = "torch.distributed.barrier()"
+_HASH_SEED = """\
+# The notebook's ranks had this hash seed, which orders sets. Python reads it only as it starts.
+is_script = __name__ == "__main__" and "IPython" not in sys.modules
+if is_script and os.environ.get("PYTHONHASHSEED") != "{0}":
+    os.environ["PYTHONHASHSEED"] = "{0}"
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+"""
 _IN_ORDER = """\
 # As on the notebook's ranks, torch.compile(DDP(...)) runs its splits in the program's order.
 torch.fx.passes.split_module.split_module = functools.partial(
@@ -58,6 +66,7 @@ def write(
     placement: Placement,
     variables: Sequence[str] = (),
     environ: Mapping[str, str] = MappingProxyType({}),
+    hash_seed: str = "0",
 ) -> Script:
     """The script of these cells, in this order.
 
@@ -67,25 +76,34 @@ def write(
     steps = [step for entry in entries for step in entry.steps if step.ending != "raised"]
     past, redactor = _ScriptState(PushWriter(set(_GIVEN), steps)), Redactor(environ)
     sections = [_section(entry, past) for entry in entries]
+    stops = list(_stops_for_pauses(entries, sections))
     for section in sections:
         section.code, secrets = redactor.code(section.code)
         section.flags += [
             f"a likely secret is left out. Set {n} to it for the script." for n in secrets
         ]
+        section.flags += [
+            f"{name} is written as it is. If it is a secret, remove it before you share this."
+            for name in redactor.doubts(section.code)
+        ]
     for section in sections:
-        if (code := redactor.text(section.code)) != section.code:
+        if (code := redactor.rest(section.code)) != section.code:
             section.flags.append(f"{REMOVED} stands for a likely secret.")
+        if python.differ(code, section.code):
+            advice = f"Put an expression that reads the secret in place of {REMOVED}"
+            code = f"{python.stop(f'{section.label} has a secret in a string. {advice}')}\n{code}"
         section.code, section.flags = code, list(map(redactor.text, section.flags))
     for section in sections[:-1]:
         if not python.only_defines(section.code):
             section.code += f"\n{_BARRIER}  # the next cell waited for every rank"
-    opening = _opening(settings, placement, sections)
+    opening = _opening(settings, placement, sections, hash_seed) + past.pushes.helpers()
     _flag_missing_names(sections, python.names(opening)[0])
     also = f" The ranks also had {', '.join(variables)} set." if variables else ""
     heading = "\n    ".join([f"Exported from a notebook.{also} Run it with:\n", *commands])
     parts = [
         "\n".join(f"# {line}".rstrip() for line in heading.splitlines()),
         "\n".join(dict.fromkeys(line for section in sections for line in section.futures)),
+        *stops,
         opening,
         *(
             "\n".join([f"# ---- {s.label} ----", *map(python.comment, s.flags), s.code]).rstrip()
@@ -133,7 +151,7 @@ def _code(step: Step, section: _Section, past: _ScriptState) -> str:
     section.flags += cell.flags
     binds = _binds(cell.code) | {name for name, literal in step.pushed.items() if literal}
     before = [pushed.cells, *_epochs(step, binds, past)]
-    past.pushes.ranks_bind(binds | set(step.wrapped))
+    after = past.pushes.ranks_bind(binds | set(step.wrapped), step)
     past.bound |= binds | step.pushed.keys()
     if not step.rank0_first:
         own = [_on(step.ranks, "\n".join([*lines, cell.code]).strip("\n"))]
@@ -141,7 +159,33 @@ def _code(step: Step, section: _Section, past: _ScriptState) -> str:
         wait = f"if {_RANK} != 0:\n    {_BARRIER}  # until rank 0 has run this part"
         turns = [wait, _on(step.ranks, cell.code), f"if {_RANK} == 0:\n    {_BARRIER}"]
         own = [_on(step.ranks, "\n".join(lines)), *turns]
-    return "\n".join(filter(None, [*before, *own]))
+    return "\n".join(filter(None, [*before, *own, _on(step.ranks, after)]))
+
+
+def _stops_for_pauses(entries: Sequence[Entry], sections: Sequence[_Section]) -> Iterator[str]:
+    """A statement that ends the script, for each use of --now that assigned the program's input."""
+    inputs = set[str]()
+    for entry, section in zip(entries, sections, strict=True):
+        for step in entry.steps:
+            if step.paused_for and step.ending != "raised":
+                if changed := ", ".join(sorted(_assigned(step.paused_for) & inputs)):
+                    why = (
+                        f"{section.label} changed {changed} with --now, at a step that a script "
+                        "cannot know. Make that change in the training loop"
+                    )
+                    section.flags.append(f"it changed {changed}, so the script stops at its start.")
+                    yield python.stop(why)
+        inputs |= section.reads
+
+
+def _assigned(step: Step) -> set[str]:
+    names = set(step.pushed)
+    with contextlib.suppress(SyntaxError):
+        body = ast.parse(python.translate(step.code).code).body
+        own = [node for node in body if not isinstance(node, ast.Import | ast.ImportFrom)]
+        code = "\n".join(map(ast.unparse, own))
+        names |= python.names(code)[0] | python.assigned_into(code)
+    return names
 
 
 def _binds(code: str) -> set[str]:
@@ -183,7 +227,9 @@ def _flag_missing_names(sections: Sequence[_Section], given: set[str]) -> None:
             known.update(missing)
 
 
-def _opening(settings: Settings, placement: Placement, sections: Sequence[_Section]) -> str:
+def _opening(
+    settings: Settings, placement: Placement, sections: Sequence[_Section], hash_seed: str
+) -> str:
     """The script's first lines, which define what every rank of the notebook starts with."""
     reads = set().union(*(section.reads for section in sections))
     imports = ["import torch", "import torch.distributed as dist"]
@@ -209,16 +255,15 @@ def _opening(settings: Settings, placement: Placement, sections: Sequence[_Secti
         f'{n} = int(os.environ["{n.upper()}"])' for n in ("rank", "local_rank", "world_size")
     )
     forming = f"dist.init_process_group({backend})"
-    helper = [f"\n\n{HELPER}\n"] * (HELPER_NAME in reads)
     return "\n".join(
         [
-            "import functools\nimport os\n",
+            "import functools\nimport os\nimport sys\n",
+            _HASH_SEED.format(hash_seed),
             *imports,
             "",
             _IN_ORDER,
             *numbers,
             device,
             forming,
-            *helper,
         ]
     )

@@ -1,6 +1,7 @@
-"""Tells whether a string is likely to be a secret, by its form or by its name."""
+"""Tells whether a string is a secret by rule, or only looks like one."""
 
 import re
+from collections.abc import Callable
 
 FORMATS = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{16,}|sk-[\w-]*[A-Za-z0-9]{16}[\w-]*|gh[pousr]_\w{16,}|github_pat_\w{16,}|glpat-[\w-]{16,}"
@@ -10,6 +11,14 @@ FORMATS = re.compile(
     r"|(?<=://)[^\s/:@{}]*:[^\s/@{}]+(?=@)"  # a user and a password in a URL
     r"|(?<=\bBearer )[\w.~+/=-]{12,}|(?<=[?&]sig=)[\w%+/=-]{16,}|(?<=Signature=)[\w%+/=-]{16,}"
 )
+# A string under one of these names is a secret, with or without words before it, as in db_password.
+SECRET_NAMES = (
+    *("password", "passwd", "pgpassword", "passphrase", "secret", "apikey", "api_key"),
+    *("access_key", "private_key", "secret_key", "access_token", "api_token", "auth_token"),
+    *("github_token", "hf_token", "hub_token", "refresh_token"),
+)
+# So is one under exactly one of these, if it has a key's form: 16 letters and digits in a row.
+KEY_NAMES = ("token", "key", "login", "secrets", "api_keys", "db_pass")
 _NAMES = re.compile(
     r"((^|_)(secret|pass|pwd|passphrase|credential|auth|authorization|apikey"
     r"|(api|access|secret|private|account|kaggle|wandb)_key"
@@ -24,8 +33,16 @@ REMOVED = "<removed>"
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether a string is likely to be one: by its form, or by the name that it is given."""
-    if FORMATS.search(value):
+    """Whether a string has a secret's format, or is given a name in one of the lists."""
+    if _plain(name) in KEY_NAMES and _KEY_LIKE.fullmatch(value):
+        return True
+    named = f"_{_plain(name)}".endswith(tuple(f"_{each}" for each in SECRET_NAMES))
+    return bool(FORMATS.search(value) or (named and value.strip() and not _PATH.fullmatch(value)))
+
+
+def looks_secret(name: str, value: str) -> bool:
+    """A guess from its name and its shape. It may mark code, or edit a comment."""
+    if is_secret(name, value):
         return True
     if not value.strip() or name in ("PWD", "OLDPWD") or _PATH.fullmatch(value):
         return False
@@ -36,11 +53,13 @@ def is_secret(name: str, value: str) -> bool:
     return last in form and bool(form[last].fullmatch(value))
 
 
-def without_assigned(text: str) -> str:
+def without_assigned(text: str, judge: Callable[[str, str], bool] = looks_secret) -> str:
     """Text without the quoted secrets that it gives a name, as code in a comment does."""
 
     def replacement(match: re.Match[str]) -> str:
-        return match[1] + match[2] + (REMOVED if is_secret(match[1], match[4]) else match[4])
+        is_field = match[4].startswith(("{", "%", "$"))  # of a template
+        secret = judge(match[1], match[4]) and not is_field
+        return match[1] + match[2] + (REMOVED if secret else match[4])
 
     return _ASSIGNED.sub(replacement, text)
 
@@ -50,9 +69,9 @@ def without_arguments(command: str) -> str:
     words = re.sub(r"\s*=\s*", "=", command).split() if "env " in command else command.split()
     for n, word in enumerate(words):
         name, equals, value = word.partition("=")
-        if equals and is_secret(name, value):
+        if equals and looks_secret(name, value):
             words[n] = f"{name}={REMOVED}"
-        elif n and any(is_secret(each, word) for each in (words[n - 1], *{"login"} & {*words})):
+        elif n and any(looks_secret(each, word) for each in (words[n - 1], *{"login"} & {*words})):
             words[n] = REMOVED
     return " ".join(words)
 

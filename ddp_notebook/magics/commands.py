@@ -10,11 +10,12 @@ from ddp_notebook.cluster import magic_api
 from ddp_notebook.cluster.config import settings as config
 from ddp_notebook.cluster.config.settings import chosen_ranks, without_own_names
 from ddp_notebook.cluster.rpc.keyboard import raised_interrupts
+from ddp_notebook.export.recording import with_push
 from ddp_notebook.magics import flags
 from ddp_notebook.magics.auto import AutoMode
 from ddp_notebook.magics.flags import Flag, command
 from ddp_notebook.records.errors import NOT_RUNNING, ArgumentError
-from ddp_notebook.records.journal import Journal, Step, literals
+from ddp_notebook.records.journal import Journal, Step
 from ddp_notebook.views.frontend import prompt_number, show
 from ddp_notebook.views.words import ranks_text, unknown_name
 
@@ -105,8 +106,8 @@ class Commands:
     def push(self, names: list[str], now: bool) -> None:
         """Copy the notebook's variables to the ranks: all of them, or on an error none."""
         values, cluster = self._values(names), magic_api.started()
-        pushed = literals(without_own_names(values, cluster.world_size))
-        with self._keeper.recording(Step("", pushed=pushed), "%ddp push --now" * now):
+        step = with_push(Step(""), without_own_names(values, cluster.world_size))
+        with self._keeper.recording(step, "%ddp push --now" * now):
             magic_api.push_and_say(values, now=now)
 
     @command(
@@ -248,9 +249,9 @@ class Commands:
                 f"--wrap needs every rank, and --ranks has only {ranks_text(chosen)}. "
                 "Wrap in a cell of its own."
             )
-        pushed = literals(without_own_names(values, cluster.world_size))
+        pushed = without_own_names(values, cluster.world_size)
         some = None if ranks is None else tuple(chosen)
-        step = Step("", code, some, rank0_first, pushed, tuple(wrap))
+        step = with_push(Step("", code, some, rank0_first, wrapped=tuple(wrap)), pushed)
         first_line = 1 if code == self._auto.taken else 2
         how: dict[str, Any] = {"rank0_first": rank0_first, "profile": profile, "timeout": timeout}
         how |= {"finite": finite, "background": background, "first_line": first_line}

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from ddp_notebook.cluster.config.environment import HASH_SEED
 from ddp_notebook.cluster.config.placement import CPU_RANKS, VISIBILITY
 from ddp_notebook.cluster.config.settings import checked
 from ddp_notebook.cluster.transfer.environment_changes import is_followed
@@ -65,7 +66,17 @@ def export(
     typed = _SETS_VARIABLE.findall("\n".join(cell.source for cell in journal.history))
     inherited = [n for n in map("".join, typed) if n in os.environ and not settings.launcher]
     variables = list(dict.fromkeys([*settings.env, *variables, *filter(is_followed, inherited)]))
-    made = script.write(chosen.entries, commands, settings, placement, variables, os.environ)
+    variables = [name for name in variables if name not in HASH_SEED]  # the script sets it
+    seed = (plan.nodes[0].env if plan else settings.env).get("PYTHONHASHSEED", "")
+    made = script.write(
+        chosen.entries,
+        commands,
+        settings,
+        placement,
+        variables,
+        os.environ,
+        hash_seed=seed if seed.isdecimal() else HASH_SEED["PYTHONHASHSEED"],
+    )
     _write(path, made.text, force=force)
     lines = f" {commands[0]}" if len(commands) == 1 else "\n  ".join(["", *commands])
     print(f"Wrote {count(len(chosen.entries), 'cell')} to {file}. Run it with:{lines}")

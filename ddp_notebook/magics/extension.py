@@ -1,6 +1,7 @@
 """Registers ``%ddp``, ``%%ddp`` and ``%%local`` with IPython, and dispatches them to `Commands`."""
 
 import contextlib
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from ddp_notebook import logs
 from ddp_notebook._compat import ipython
 from ddp_notebook.cluster.rpc.keyboard import interruption, interrupts_after_imports
+from ddp_notebook.export.recording import CellObserver, earlier_cells
 from ddp_notebook.magics import auto, completion, flags
 from ddp_notebook.magics.commands import Commands
 from ddp_notebook.records.errors import ArgumentError
@@ -18,6 +20,7 @@ from ddp_notebook.records.journal import Journal, LocalCell
 from ddp_notebook.views.frontend import prompt_number
 
 _HELP = {"-h", "--help"}
+_ON_RANKS_ALONE = re.compile(r"\s*%%ddp\b(?!.*--(local|pull))")
 
 
 def load(shell: InteractiveShell) -> None:
@@ -39,8 +42,9 @@ class DDPMagics(Magics):
         own["run"].__doc__, own["stay"].__doc__ = helps.pop("%%ddp"), helps.pop("%%local")
         own["manage"].__doc__ = "\n".join([flags.overview(), "", *helps.values()])
         self._commands = Commands(shell, self._auto, self._journal)
-        earlier = enumerate(shell.history_manager.input_hist_raw if shell.history_manager else ())
-        self._journal.history += [LocalCell(f"In[{n}]", source) for n, source in earlier]
+        self._observed: list[tuple[Any, int, CellObserver]] = []  # a cell may run another
+        if shell.history_manager:
+            self._journal.history += earlier_cells(shell.history_manager.input_hist_raw)
         shell.events.register("pre_run_cell", self._begin_cell)
         shell.events.register("post_run_cell", self._end_cell)
         shell.input_transformers_cleanup.append(auto.without_local_line)
@@ -93,8 +97,14 @@ class DDPMagics(Magics):
             if self._auto.taken is None:
                 number = (prompt_number() or 0) + 1  # IPython has yet to store this cell
                 self._journal.history.append(LocalCell(f"In[{number}]", info.raw_cell))
+                if not _ON_RANKS_ALONE.match(info.raw_cell):
+                    observer = CellObserver(self._shell.user_ns, self._shell.user_ns_hidden)
+                    self._observed.append((info, len(self._journal.history) - 1, observer))
 
     def _end_cell(self, result: Any) -> None:
-        history = self._journal.history
-        if result and not result.success and history and history[-1].source == result.info.raw_cell:
-            history[-1] = replace(history[-1], failed=True)
+        if result and self._observed and self._observed[-1][0] is result.info:
+            _, position, observer = self._observed.pop()
+            cell = self._journal.history[position]
+            line = None if result.success else observer.failed_line(result.error_in_exec)
+            effects = observer.effects(cell.source)
+            self._journal.history[position] = replace(cell, failed_line=line, effects=effects)

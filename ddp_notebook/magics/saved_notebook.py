@@ -60,8 +60,8 @@ class SavedNotebook:
         if not (self._auto and is_plain(source)):
             self._history.append(LocalCell(label, source))
         cell = self._read(label, cell_id, source)
-        for step in (step for step in cell.steps if step.pushed):
-            step.history, step.history_length = self._history, len(self._history)
+        for number, step in enumerate(step for step in cell.steps if step.pushed):
+            step.history, step.place = self._history, (len(self._history), number)
         return cell
 
     def _read(self, label: str, cell_id: str | None, source: str) -> SavedCell:
@@ -73,7 +73,9 @@ class SavedNotebook:
         steps, restarts = [], False
         for name, given in _line_magics(source):
             if name == "push" and given["now"]:
-                steps.append(Step(label, command="%ddp push --now", ending="finished"))
+                steps.append(
+                    _in_a_pause("%ddp push", Step(label, pushed=self._pushed(given["names"])))
+                )
             elif name == "push":
                 steps.append(Step(label, pushed=self._pushed(given["names"]), ending="finished"))
             elif name == "auto":
@@ -91,13 +93,16 @@ class SavedNotebook:
             ranks = None if given["ranks"] is None else numbers(given["ranks"], "--ranks")
         except (UsageError, ArgumentError):
             return Step(label)  # it would raise
-        if given["now"]:
-            return Step(label, command="%%ddp --now", ending="finished")
         pushed, wrapped = self._pushed(given["push"]), tuple(given["wrap"])
-        return Step(label, code, ranks, given["rank0_first"], pushed, wrapped, ending="finished")
+        step = Step(label, code, ranks, given["rank0_first"], pushed, wrapped, ending="finished")
+        return _in_a_pause("%%ddp", step) if given["now"] else step
 
     def _pushed(self, names: list[str]) -> dict[str, str | None]:
         return {name: self._literals.get(name) for name in names}
+
+
+def _in_a_pause(magic: str, step: Step) -> Step:
+    return Step(step.label, command=f"{magic} --now", paused_for=step, ending="finished")
 
 
 def _line_magics(source: str) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -5,8 +5,30 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+# The global generators, and the settings: the folder, sys.path, the environment and torch's modes.
+PROCESS_STATES = frozenset(["random", "numpy", "torch", "settings"])
+Checksum = tuple[int, float, float]
 _LITERAL_CHARS = 2000
 _SCALARS = (type(None), bool, int, str, bytes)
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What a cell was seen to do to the notebook's process."""
+
+    rebound: frozenset[str]  # the names that have another object after it
+    constants: frozenset[str]  # of the names in it: those whose values cannot change in place
+    moved: frozenset[str]  # of `PROCESS_STATES`
+    seeds: tuple[tuple[str, int], ...]  # of the global generators, as far as they tell
+
+
+@dataclass(frozen=True)
+class PushedDefinition:
+    """A function or a class in a pushed value, with the notebook's globals that it reads."""
+
+    name: str
+    reads: dict[str, Checksum]
+    state: frozenset[str]  # of `reads`: if the ranks have one of these, it uses their globals
 
 
 @dataclass(frozen=True)
@@ -15,7 +37,9 @@ class LocalCell:
 
     label: str
     source: str
-    failed: bool = False
+    failed_line: int | None = None
+    effects: Effects | None = None  # None if its run was not observed
+    may_move: frozenset[str] = PROCESS_STATES  # if it was not
 
 
 @dataclass
@@ -29,10 +53,15 @@ class Step:
     pushed: dict[str, str | None] = field(default_factory=dict)  # each with its literal, if any
     wrapped: tuple[str, ...] = ()
     command: str = ""  # a %ddp line that a script has no equal of
+    paused_for: "Step | None" = None  # what a command with --now ran or pushed
     ending: str = "raised"  # or "interrupted" or "finished"
-    # For a push: the notebook's own cells, a list that steps share, and how many of them had run.
+    # For a push: the notebook's own cells, a list that steps share. Its place among them is how
+    # many had begun, and how many pushes the last had made before this one.
     history: Sequence[LocalCell] = field(default=(), repr=False)
-    history_length: int = field(default=0, repr=False)
+    place: tuple[int, int] = field(default=(0, 0), repr=False)
+    # Of each pushed value that has no literal.
+    checksums: dict[str, Checksum] = field(default_factory=dict, repr=False)
+    definitions: dict[str, tuple[PushedDefinition, ...]] = field(default_factory=dict, repr=False)
     # The loaders that it used, each with its next epoch before and after, where those are known.
     epochs: dict[str, tuple[int | None, int | None]] = field(default_factory=dict, repr=False)
 
@@ -82,6 +111,7 @@ class Journal:
         self._cell_id: str | None = None
         self._source = ""
         self._earlier: Entry | None = None
+        self._pushes = 0  # of the running cell
         self.running: Step | None = None  # of the running cell, until it is recorded
         self.pushed: dict[str, str | None] = {}  # the latest literal of each pushed name
         self.history: list[LocalCell] = []  # of the notebook's process, so a restart keeps it
@@ -92,7 +122,7 @@ class Journal:
         """Forget a cell that is about to run, until it records a step again."""
         for each in self._entries.keys() & deleted:
             self._entries[each].deleted = time.time()
-        self._cell_id, self._source = cell_id, source
+        self._cell_id, self._source, self._pushes = cell_id, source, 0
         self._earlier = self._entries.pop(cell_id, None) if cell_id else None
 
     def keep_cell(self) -> None:
@@ -105,7 +135,7 @@ class Journal:
         if earlier.running:
             earlier.record(earlier.running)
         self._entries, self._earlier, self._clock = earlier._entries, None, earlier._clock  # noqa: SLF001
-        self.pushed, self.history = earlier.pushed, earlier.history + self.history
+        self.pushed = earlier.pushed  # its steps keep the history of their own process
 
     def clear(self) -> None:
         self._entries, self._earlier, self.pushed = {}, None, {}
@@ -121,7 +151,8 @@ class Journal:
         now, key, self.running = self._clock, self._cell_id or step.text, None
         self.pushed |= step.pushed
         if None in step.pushed.values():
-            step.history, step.history_length = self.history, len(self.history)
+            step.history, step.place = self.history, (len(self.history), self._pushes)
+        self._pushes += bool(step.pushed)
         replaced_only = bool(step.ranks) and all(rank in replaced for rank in step.ranks or ())
         earlier = self._earlier or self._entries.get(key)
         if self._cell_id and key in self._entries:  # one cell with several magics

@@ -12,6 +12,8 @@ from ddp_notebook.records.launch import Placement, Settings
 
 _RECORDER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 READ_AT_EXEC = ("LD_", "DYLD_", "PYTHON", "MALLOC_", "GLIBC_")
+# The default, so that a set of strings has one order on every host, and in an exported script.
+HASH_SEED = {"PYTHONHASHSEED": "0"}
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import TYPE_CHECKING, Any
 
-from ddp_notebook.cluster.config.environment import read_at_exec
+from ddp_notebook.cluster.config.environment import HASH_SEED, read_at_exec
 from ddp_notebook.records.errors import ArgumentError, ClusterError
 from ddp_notebook.records.launch import BOOT_VARIABLE, Settings
 from ddp_notebook.views.words import ending
@@ -134,7 +134,7 @@ class SlurmJob(Launch):
 
 
 def here(boot: Mapping[str, Any], settings: Settings, log: Path) -> Launch:
-    env = {**os.environ, **({} if settings.launcher else settings.env)}
+    env = {**HASH_SEED, **os.environ, **({} if settings.launcher else settings.env)}
     return Command(_program(sys.executable), env, _json_line(boot), log)
 
 
@@ -251,8 +251,8 @@ def _program(python: str) -> list[str]:
 def _remote_program(settings: Settings, python: str | None = None) -> list[str]:
     """The agent's command. It probes the hardware, so it too needs a library path from `--env`."""
     program = _program(python if python is not None else settings.python or sys.executable)
-    assignments = [f"{name}={value}" for name, value in read_at_exec(settings.env).items()]
-    return ["env", *assignments, *program] if assignments else program
+    env = HASH_SEED | read_at_exec(settings.env)
+    return ["env", *(f"{name}={value}" for name, value in env.items()), *program]
 
 
 def _outside_any_job(env: Mapping[str, str]) -> dict[str, str]:

@@ -80,7 +80,7 @@ def test_a_value_may_be_made_by_a_long_chain_of_cells():
     journal, length = Journal(), sys.getrecursionlimit() // 2
     journal.history += [LocalCell("In[0]", "d = 0")] + [LocalCell("In[1]", "d = d + 1")] * length
     journal.record(Step("In[2]", pushed={"d": None}, ending="finished"))
-    assert "Here every rank makes it, with In[0], In[1]." in written(journal.entries()).flags[0]
+    assert written(journal.entries()).text.count("d = d + 1") == length
 
 
 def test_pushes_share_one_history():

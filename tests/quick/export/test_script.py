@@ -103,6 +103,23 @@ def test_cells_with_effects_end_together():
     ]
 
 
+@pytest.mark.parametrize(
+    ("paused_for", "changed"),
+    [
+        (Step("", "opt.param_groups[0]['lr'] /= 10"), "opt"),
+        (Step("", "enough = True"), "enough"),
+        (Step("", pushed={"enough": "True"}), "enough"),
+        (Step("", "import os\nfor x in val: print(opt, enough, x)"), None),
+    ],
+)
+def test_a_script_stops_at_once_if_a_pause_changed_the_program(paused_for, changed):
+    loop = "while not enough:\n    for x in train: opt.step(x, os)"
+    made = exported(("loop", loop), ("now", {"command": "%%ddp --now", "paused_for": paused_for}))
+    first = ast.parse(made.text).body[0]
+    assert isinstance(first, ast.Raise) == bool(changed)
+    assert not changed or f"now changed {changed} with --now" in ast.unparse(first)
+
+
 def test_only_plain_values_are_written_out():
     values = {"a": {"lr": 0.1}, "b": float("nan"), "c": [object()], "d": 10**5000, "e": "'\n"}
     assert literals(values) == {"a": "{'lr': 0.1}", "b": None, "c": None, "d": None, "e": '"\'\\n"'}

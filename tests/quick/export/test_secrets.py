@@ -55,7 +55,8 @@ def test_a_pushed_secret_is_read_from_the_environment(pushed, line):
         f"%timeit wandb.login(key='{OPAQUE}')",
         f"%env WANDB_API_KEY = {OPAQUE}",
         f"os.environ['WANDB_API_KEY'] = '{OPAQUE}'",
-        f"os.environ.setdefault('MY_TOKEN', '{OPAQUE}')",
+        f"os.environ.setdefault('HF_TOKEN', '{OPAQUE}')",
+        f"""settings = '{{"password": "{OPAQUE}"}}'""",
         f"def f(a, secret='{OPAQUE}'): pass",
         f"h = f'{{rank}} {HUB}'",
         f"%env MY_TOKEN={OPAQUE}",
@@ -67,6 +68,26 @@ def test_nor_is_one_in_a_cell_written(code):
     text = exported(code)
     assert HUB not in text
     assert OPAQUE not in text
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("eos_token", "end_of_sentence"), ("token", "end_of_sentence"), ("cache_key", OPAQUE)],
+)
+def test_a_string_that_only_looks_like_a_secret_is_kept_and_marked(name, value):
+    text = exported(code := f"special = dict({name}={value!r})")
+    assert f"\n{code}\n" in text
+    assert f"{name} is written as it is" in text
+
+
+def test_a_template_is_kept():
+    code = """query = f"password='{word}'"; other = "password='%s'" """
+    assert code.strip() in exported(code)
+
+
+def test_the_script_stops_where_a_secret_is_removed_from_a_string():
+    assert "raise SystemExit('cell has a secret in a string" in exported(f"h = f'{{rank}} {HUB}'")
+    assert "SystemExit" not in exported(f"def f():\n    '{HUB}'  # {HUB}")
 
 
 def test_the_notebooks_own_variable_is_named():

@@ -1,0 +1,164 @@
+"""The code that a script needs to make pushed values again. Its source is copied into the script.
+
+So it imports the rest inside its functions, and uses nothing of ddp_notebook. The notebook takes
+checksums with the same function.
+"""
+
+import contextlib
+import sys
+import typing
+
+
+def sampled_checksum(
+    value: object, definitions: list[object] | None = None
+) -> tuple[int, float, float]:
+    """A hash of a sample of a value's exact parts, and a weighted sum and the norm of its floats.
+
+    The classes and functions from cells that it meets are added to `definitions`.
+    """
+    import itertools
+    import zlib
+
+    import numpy
+
+    torch: typing.Any = sys.modules.get("torch")
+    pandas: typing.Any = sys.modules.get("pandas")
+    arrays: typing.Any = (numpy.ndarray, *([torch.Tensor] if torch else []))
+    queue, exact, scalars, floats = [value], list[object](), list[typing.Any](), list[typing.Any]()
+
+    def positions(size: int) -> typing.Any:
+        most = 1024 if len(queue) < 16 else 64
+        return numpy.arange(size) if size <= most else numpy.arange(-1, most) * 2654435761 % size
+
+    def parts(item: typing.Any) -> typing.Any:
+        kind = type(item)
+        if isinstance(item, float | numpy.floating):
+            scalars.append(item)
+        elif isinstance(item, int | numpy.integer | numpy.bool_):
+            exact.append(int(item) % 2**64)
+        elif isinstance(item, str | bytes):
+            exact.append((len(item), item[:200], item[-200:]))
+        elif isinstance(item, list | tuple | range | dict | set | frozenset):
+            exact.append(len(item))
+            step = len(item) // (256 if len(queue) < 16 else 16) + 1
+            if isinstance(item, dict):
+                return itertools.chain(*itertools.islice(item.items(), 0, None, step))
+            if not isinstance(item, set | frozenset):
+                return [*item[::step], *item[-1:]]
+            if len(item) <= 10_000:  # their order is not a part of the value
+                return [sorted(each for each in item if type(each) is t) for t in (str, int)]
+        elif isinstance(item, numpy.ndarray):
+            exact.append((item.shape, item.dtype.str))
+            sample = numpy.asarray(item).flat[positions(item.size)]
+            if item.dtype.kind == "f":
+                floats.append(sample)
+            elif item.dtype.kind in "biuMm":
+                exact.append(zlib.crc32(sample.tobytes()))
+            else:
+                return [[sample.real, sample.imag] if item.dtype.kind == "c" else sample.tolist()]
+        elif isinstance(item, arrays):
+            exact.append((tuple(item.shape), str(item.dtype)))
+            if kind in (torch.Tensor, torch.nn.Parameter):
+                index = torch.from_numpy(positions(item.numel())).to(item.device)
+                sample = item.detach().take(index).cpu()
+                return parts((sample.double() if sample.is_floating_point() else sample).numpy())
+        elif pandas and isinstance(item, pandas.DataFrame | pandas.Series):
+            exact.append(item.shape)
+            rows = pandas.DataFrame(item.iloc[positions(len(item))])
+            columns = [rows.iloc[:, n].to_numpy() for n in positions(rows.shape[1])[:64]]
+            return [rows.index.to_numpy(), rows.columns.to_numpy(), *columns]
+        elif isinstance(item, type) or kind is type(parts):
+            if item.__module__ == "__main__" and definitions is not None:
+                definitions.append(item)
+        elif torch and isinstance(item, torch.nn.Module):
+            return [*map(type, item.modules()), *item.parameters(), *item.buffers()]
+        else:
+            # A library's other attributes may be times, paths or caches.
+            is_dataset = torch and isinstance(item, torch.utils.data.Dataset)
+            whole = is_dataset or kind.__module__ in ("__main__", "types", "argparse")
+            exact.append(kind.__name__)
+            public = (v for name, v in vars(item).items() if not name.startswith("_"))
+            return [kind, *(v for v in public if whole or isinstance(v, arrays))]
+        return ()
+
+    for item in itertools.islice(queue, 1000):  # it grows
+        with contextlib.suppress(Exception):  # what cannot be read is not compared
+            queue += parts(item)
+    with numpy.errstate(all="ignore"):
+        numbers = numpy.concatenate([scalars, *floats]).astype(float)
+        finite = numpy.isfinite(numbers)
+        exact.append(numpy.flatnonzero(~finite).tolist())
+        numbers = numpy.arcsinh(numbers[finite])  # so that a large one does not hide the others
+        total = (numbers * numpy.sin(numpy.arange(1.0, len(numbers) + 1) ** 2)).sum()
+    norm = numpy.square(numbers).sum() ** 0.5
+    return zlib.crc32(ascii(exact).encode()), float(f"{total:.9g}"), float(f"{norm:.3g}")
+
+
+class NotebookProcess:
+    """What the notebook's own process had: its variables, random generators and torch's modes."""
+
+    def __init__(self, *, torch_seed: int = 0, numpy_seed: int = 0) -> None:
+        import random
+
+        import numpy
+
+        self.torch = sys.modules["torch"]
+        self.variables, self.pushed = dict[str, object](), dict[int, object]()
+        self.modes: typing.Any = (
+            random.Random(0).getstate(),
+            numpy.random.RandomState(numpy.random.MT19937(numpy_seed)).get_state(),
+            self.torch.Generator().manual_seed(torch_seed).get_state(),
+            self.torch.float32,
+            True,
+        )
+
+    @contextlib.contextmanager
+    def cells(self, *names: str) -> typing.Iterator[None]:
+        """A block that runs as in the notebook. It binds these names, which the rank has too."""
+        import os
+
+        torch, scope, absent = self.torch, globals(), object()
+        os.environ.setdefault("MPLBACKEND", "agg")  # or a plot would wait for its window to close
+        hidden = [n for n, own in self.variables.items() if scope.get(n, absent) is not own]
+        kept = {name: scope[name] for name in (*names, *hidden) if name in scope}
+        scope.update(self.variables)
+        before = dict(scope)
+        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        with torch.random.fork_rng(gpus):  # a seed would reach the rank's GPU
+            self.swap_modes()
+            yield
+            self.swap_modes()
+        changed = {name for name, own in scope.items() if before.get(name, absent) is not own}
+        self.variables = {n: scope[n] for n in {*self.variables, *changed, *names} if n in scope}
+        scope.update(kept)
+
+    def swap_modes(self) -> None:
+        import random
+
+        import numpy
+
+        torch = self.torch
+        accessors: list[typing.Any] = [
+            (random.getstate, random.setstate),
+            (numpy.random.get_state, numpy.random.set_state),
+            (torch.get_rng_state, torch.set_rng_state),
+            (torch.get_default_dtype, torch.set_default_dtype),
+            (torch.is_grad_enabled, torch.set_grad_enabled),
+        ]
+        theirs, self.modes = self.modes, [read() for read, _ in accessors]
+        for (_, write), mode in zip(accessors, theirs, strict=True):
+            write(mode)
+
+    def check(self, name: str, checksum: tuple[int, float, float], read_by: str = "") -> None:
+        """Stop unless a variable is what it was in the notebook, apart from rounding."""
+        exact, total, _ = sampled_checksum(globals().get(name))
+        if exact == checksum[0] and abs(total - checksum[1]) <= 1e-4 * checksum[2]:
+            return
+        shared = f"{read_by} reads the notebook's {name}: if the ranks have one too, rename it. "
+        raise SystemExit(
+            f"Rank {self.torch.distributed.get_rank()}: {name} is not what it was in the notebook. "
+            f"{shared if read_by else ''}Its cells may draw without a seed, take the order of a "
+            "set, read a file that has changed, or need a cell that is marked as left out. Mend "
+            "that in the notebook, run it and export again. To go on with this value, delete "
+            f"the line with .check({name!r}, ...) from the script."
+        )
