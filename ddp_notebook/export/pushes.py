@@ -101,6 +101,7 @@ class PushWriter:
     def _advance(self, process: _Process, step: Step, code: PushCode) -> set[str]:
         """Write the notebook's cells up to this step's push. Returns the names that they use."""
         history, lines, binds, reads = process.history, list[str](), set[str](), set[str]()
+        labels: dict[str, None] = {}
         while process.steps and process.steps[0].place <= step.place:
             reached = process.steps.popleft()
             push = history.pushes[id(reached)]
@@ -115,11 +116,15 @@ class PushWriter:
                 if text := self._code(part) if whole else "\n".join(history.imports.get(n, ())):
                     lines.append(f"# From {part.label}, which ran in the notebook.\n{text}")
                     binds |= part.binds if whole else python.names(text)[0]
-                    reads |= part.reads if whole else set()
                     code.futures += part.futures
-                    code.flags += [f"in {part.label}, {flag}" for flag in part.flags if whole]
+                if whole:
+                    reads |= part.reads
+                    labels[part.label] = None
+                    code.flags += [f"in {part.label}, {flag}" for flag in part.flags]
             process.position = push.position
             lines += self._send(process, reached, push)
+        if labels:
+            code.flags.append(f"every rank runs the notebook's {', '.join(labels)} here.")
         if lines:
             self._used[process.name] = process
             shared = ", ".join(map(repr, sorted(binds & self._ranks_own)))

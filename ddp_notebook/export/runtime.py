@@ -40,11 +40,12 @@ def sampled_checksum(
             exact.append((len(item), item[:200], item[-200:]))
         elif isinstance(item, list | tuple | range | dict | set | frozenset):
             exact.append(len(item))
-            step = len(item) // (256 if len(queue) < 16 else 16) + 1
+            most = 128 if len(queue) < 16 else 8
             if isinstance(item, dict):
-                return itertools.chain(*itertools.islice(item.items(), 0, None, step))
+                ends = zip(item.items(), reversed(item.items()), range(most), strict=False)
+                return [each for first, last, _ in ends for each in (*first, *last)]
             if not isinstance(item, set | frozenset):
-                return [*item[::step], *item[-1:]]
+                return [*item[:: len(item) // (2 * most) + 1], *item[-1:]]
             if len(item) <= 10_000:  # their order is not a part of the value
                 return [sorted(each for each in item if type(each) is t) for t in (str, int)]
         elif isinstance(item, numpy.ndarray):

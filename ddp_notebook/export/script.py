@@ -167,14 +167,13 @@ def _stops_for_pauses(entries: Sequence[Entry], sections: Sequence[_Section]) ->
     inputs = set[str]()
     for entry, section in zip(entries, sections, strict=True):
         for step in entry.steps:
-            if step.paused_for and step.ending != "raised":
-                if changed := ", ".join(sorted(_assigned(step.paused_for) & inputs)):
-                    why = (
-                        f"{section.label} changed {changed} with --now, at a step that a script "
-                        "cannot know. Make that change in the training loop"
-                    )
-                    section.flags.append(f"it changed {changed}, so the script stops at its start.")
-                    yield python.stop(why)
+            ran = step.paused_for if step.ending != "raised" else None
+            if ran and (changed := ", ".join(sorted(_assigned(ran) & inputs))):
+                section.flags.append(f"it changed {changed}, so the script stops at its start.")
+                yield python.stop(
+                    f"{section.label} changed {changed} with --now, at a step that a script "
+                    "cannot know. Make that change in the training loop"
+                )
         inputs |= section.reads
 
 

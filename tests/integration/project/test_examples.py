@@ -12,7 +12,8 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 SAVE = """%%ddp --ranks 0
 import os
 where = "script" if "TORCHELASTIC_USE_AGENT_STORE" in os.environ else "notebook"
-torch.save([p.detach().flatten()[:4096].cpu().clone() for p in model.parameters()], f"{where}.pt")"""
+weights = [p.detach().flatten()[:4096].cpu().clone() for p in model.parameters()]
+torch.save(weights, f"{where}.pt")"""
 
 
 def run(name, folder):
