@@ -17,6 +17,7 @@ from ddp_notebook.records.launch import DEVICE_VARIABLE, Placement, Settings
 _RANK = "torch.distributed.get_rank()"  # cells may have other uses for `rank` and `dist`
 _GIVEN = ("rank", "local_rank", "world_size", "device", "torch", "dist", "os", "sys")
 _BARRIER = "torch.distributed.barrier()"
+_ON_CPU = 'os.environ.setdefault("ACCELERATE_USE_CPU", "true")  # or its ranks train alone'
 _HASH_SEED = """\
 # The notebook's ranks had this hash seed, which orders sets. Python reads it only as it starts.
 is_script = __name__ == "__main__" and "IPython" not in sys.modules
@@ -238,14 +239,14 @@ def _opening(
     kind = placement.devices[0].partition(":")[0]
     if settings.device == "cpu":
         device = f'device = torch.device("cpu")\nos.environ["{DEVICE_VARIABLE}"] = "cpu"'
-        device += "  # for wrap"
+        device += f"  # for wrap\n{_ON_CPU}"
     else:
         kind = "cuda" if kind == "cpu" else kind
         device = (
             f"if torch.{kind}.is_available():\n"
             f'    device = torch.device("{kind}", local_rank % torch.{kind}.device_count())\n'
             f"    torch.{kind}.set_device(device)\n"
-            'else:\n    device = torch.device("cpu")'
+            f'else:\n    device = torch.device("cpu")\n    {_ON_CPU}'
         )
     shared = placement.devices[0] != "cpu" and len(set(placement.devices)) < len(placement.devices)
     chosen = settings.backend or shared

@@ -1,8 +1,10 @@
 """From the journal to a script."""
 
 import ast
+from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -118,6 +120,15 @@ def test_a_script_stops_at_once_if_a_pause_changed_the_program(paused_for, chang
     first = ast.parse(made.text).body[0]
     assert isinstance(first, ast.Raise) == bool(changed)
     assert not changed or f"now changed {changed} with --now" in ast.unparse(first)
+
+
+def test_accelerate_joins_a_scripts_cpu_ranks(monkeypatch):
+    environ = {}
+    text = exported(("cell", "pass")).text
+    opening = text[text.index("if torch.cuda") : text.index("dist.init_process_group")]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    exec(opening, {"torch": torch, "os": SimpleNamespace(environ=environ)})
+    assert environ == {"ACCELERATE_USE_CPU": "true"}
 
 
 def test_only_plain_values_are_written_out():
