@@ -21,7 +21,7 @@ class _Value:
     """What a name was bound to, from one cell until the next that bound it."""
 
     part: int  # the position of the one that bound it
-    statement: str = ""  # the import that binds it without the rest of that part
+    imports: tuple[str, ...] = ()  # the statements that bind it without the rest of that part
     mutable: bool = False
     is_state: bool = False  # it is one of the process's, such as a generator
     unknown: str = ""  # why no script can make it
@@ -47,7 +47,7 @@ class History:
         self.parts: list[Part] = []
         self.pushes: dict[int, Push] = {}  # by the id of the step
         self.taken: dict[int, Push] = {}  # each part's position, with the last push that needs it
-        self.imports: dict[int, dict[str, None]] = {}  # of the parts that are not taken whole
+        self.imports: dict[int, dict[str, None]] = {}  # what is needed of each part's imports
         self.omitted: set[int] = set()  # the parts that may have changed a value, and cannot run
         self.seeds: dict[str, int] = {}  # that the global generators began with
         self._current: dict[str, _Value] = {}
@@ -109,34 +109,30 @@ class History:
         for value in self._read(part.omitted_reads | (set() if runs else part.reads | states)):
             value.omitted.append(n)
         later = frozenset(part.later.get("", ())).union(*(value.later for value in read))
-        bound = dict[str, _Value]()
-        for name in part.binds:
-            earlier = self._current.get(name)
-            bound[name] = _Value(
-                part=n,
-                statement=part.imports.get(name, ""),
-                mutable=name not in part.constants and name != "*",
-                unknown=why or (earlier.unknown if earlier and name in unsure else ""),
-                later=later,
-            )
-            if name in part.imports:
-                bound[name].unknown, bound[name].later = "", frozenset()
-            elif name in part.later:
-                bound[name].later = frozenset(part.later[name])
+        bound = {name: self._bound(name, n, why, later) for name in part.binds}
         if runs:
             bound |= {name: _Value(n, is_state=True) for name in states}
-            for name in part.assigns_into - part.binds:  # such as a class or a module
-                if (earlier := self._current.get(name)) and not (
-                    earlier.mutable or earlier.unknown
-                ):
+            for name in part.assigns_into - part.binds:
+                earlier = self._current.get(name)
+                if earlier and not (earlier.mutable or earlier.unknown):  # a class or a module
                     bound[name] = _Value(n, later=later)
         self._uses.append([*read, *(value for value in bound.values() if value.mutable)])
-        for name in part.unknown:
-            reason = (
-                f"{name} came from the ranks, a magic or a statement that raised in {part.label}"
-            )
-            bound[name] = _Value(n, unknown=reason)
+        origin = f"the ranks, a magic or a statement that raised in {part.label}"
+        bound |= {name: _Value(n, unknown=f"{name} came from {origin}") for name in part.unknown}
         self._current |= bound
+
+    def _bound(self, name: str, n: int, unknown: str, later: frozenset[str]) -> _Value:
+        """The value that the part at `n` gives a name."""
+        part, earlier = self.parts[n], self._current.get(name, _Value(n))
+        mutable = name not in part.constants and name != "*"
+        if name in part.imports:
+            # After `import a.b`, an `import a.c` leaves a.b in place.
+            kept = [line for line in earlier.imports if f" {name}." in line]
+            lines = tuple(dict.fromkeys([*kept, *part.imports[name]]))
+            return _Value(n, imports=lines, mutable=mutable)
+        unknown = unknown or ("" if name in part.sure else earlier.unknown)
+        later = frozenset(part.later.get(name, later))
+        return _Value(n, mutable=mutable, unknown=unknown, later=later)
 
     def _take(self, push: Push, values: list[_Value]) -> None:
         for value in values:  # it grows
@@ -145,8 +141,8 @@ class History:
                 continue
             self._reached[value] = push
             wanted = [n for n in value.readers if n < push.position] if value.mutable else []
-            if value.statement:
-                self.imports.setdefault(value.part, {})[value.statement] = None
+            if value.imports:
+                self.imports.setdefault(value.part, {}).update(dict.fromkeys(value.imports))
             else:
                 wanted.append(value.part)
             if value.mutable or value.is_state:

@@ -10,7 +10,8 @@ from ddp_notebook._compat import ipython
 from ddp_notebook.export import python
 from ddp_notebook.records.journal import PROCESS_STATES, Effects, LocalCell
 
-_PULLED = re.compile(r"^\s*%(?:ddp +pull|%ddp\b.*?--pull)[ =]([^#\n]*)", re.MULTILINE)
+_PULL_LINE = re.compile(r"^\s*%ddp +pull ([^#\n]*)", re.MULTILINE)
+_PULL_FLAG = re.compile(r"^\s*%%ddp\b.*?--pull[ =]([^#\n-]*)", re.MULTILINE)
 _PUSH = re.compile(r"^%ddp +push\b.*", re.MULTILINE)
 _OF_THE_NOTEBOOK = re.compile(
     r"^([ \t]*)%(ddp|(re)?load_ext|autoreload|aimport|matplotlib|config|pip|uv)\b.*", re.MULTILINE
@@ -35,7 +36,7 @@ class Part:
     sure: set[str] = field(default_factory=set)  # of `binds`: the earlier value is gone
     constants: set[str] = field(default_factory=set)  # of `binds`: nothing changes them in place
     assigns_into: set[str] = field(default_factory=set)  # as `name.a = 1` and `name[0] = 1` do
-    imports: Mapping[str, str] = field(default_factory=dict)  # each name's statement
+    imports: Mapping[str, list[str]] = field(default_factory=dict)  # each name's statements
     # The globals that each of its definitions reads when it is called. "" has those of all.
     later: Mapping[str, set[str]] = field(default_factory=dict)
     moved: frozenset[str] = frozenset()  # of `PROCESS_STATES`
@@ -47,7 +48,6 @@ class Part:
 def parts(cell: LocalCell) -> list[Part]:
     """A cell's code before its first push, and after each push."""
     source, failed = _until_error(cell)
-    pulled = {n for line in _PULLED.findall(source) for n in re.findall(r"(?<![-\w])\w+", line)}
     head, _, rest = source.lstrip().partition("\n")
     if on_ranks := head.startswith("%%ddp"):
         sources = ["", rest if "--local" in head.split() else ""]
@@ -55,12 +55,10 @@ def parts(cell: LocalCell) -> list[Part]:
         sources = _PUSH.split(re.sub(r"\A\s*%%local\b.*", "", source))
     found, unknown = list[Part](), set[str]()
     for text in sources:
-        if not on_ranks:
-            unknown = unknown | {name for name in pulled if _pulls(text, name)}
-        found.append(_part(cell.label, text, unknown, on_ranks))
+        found.append(_part(cell.label, text, unknown | _names(_PULL_LINE, text), on_ranks))
         unknown = set(found[-1].unknown)
     last = found[-1]
-    last.unknown |= pulled
+    last.unknown |= _names(_PULL_FLAG, source)
     failed_binds, failed_reads = python.names(failed)
     last.omitted_reads |= failed_reads | python.needs(failed)
     if cell.failed_line and last.code:
@@ -76,8 +74,8 @@ def parts(cell: LocalCell) -> list[Part]:
     return found
 
 
-def _pulls(source: str, name: str) -> bool:
-    return any(name in re.findall(r"\w+", line) for line in _PULLED.findall(source))
+def _names(magic: re.Pattern[str], source: str) -> set[str]:
+    return set(re.findall(r"(?<![-\w])\w+", " ".join(magic.findall(source))))
 
 
 def _observe(found: list[Part], effects: Effects, failed_binds: set[str] | None) -> None:
@@ -91,6 +89,7 @@ def _observe(found: list[Part], effects: Effects, failed_binds: set[str] | None)
             part.binds |= unwritten
     for part in running:
         part.moved = effects.moved
+        part.binds -= {"*"}
         if len(running) == 1:
             part.sure |= part.binds & effects.rebound
             part.constants = part.binds & effects.constants
@@ -146,16 +145,16 @@ def _part(label: str, source: str, unknown: set[str], on_ranks: bool) -> Part:
     )
 
 
-def _imports(body: list[ast.stmt]) -> dict[str, str]:
+def _imports(body: list[ast.stmt]) -> dict[str, list[str]]:
     """The names that only top-level imports bind, each with those statements."""
-    found, others = dict[str, str](), set[str]()
+    found, others = dict[str, list[str]](), set[str]()
     for node in body:
         names = python.names(text := ast.unparse(node))[0]
         if isinstance(node, ast.Import | ast.ImportFrom):
-            found |= {name: f"{found.get(name, '')}\n{text}".lstrip() for name in names}
+            found |= {name: [*found.get(name, ()), text] for name in names}
         else:
             others |= names
-    return {name: text for name, text in found.items() if name not in others}
+    return {name: lines for name, lines in found.items() if name not in others}
 
 
 def _without_ranks(code: str, part: Part) -> str:

@@ -113,7 +113,9 @@ class PushWriter:
                         "of it is left out."
                     )
                 whole = n in history.taken
-                if text := self._code(part) if whole else "\n".join(history.imports.get(n, ())):
+                own = self._code(part) if whole else ""
+                imports = (line for line in history.imports.get(n, ()) if line not in own)
+                if text := "\n".join([*imports, own]).strip("\n"):
                     lines.append(f"# From {part.label}, which ran in the notebook.\n{text}")
                     binds |= part.binds if whole else python.names(text)[0]
                     code.futures += part.futures

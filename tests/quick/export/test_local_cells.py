@@ -117,6 +117,7 @@ UNTIDY = [
     ["data = [1]", "\n\ndata = [2]\ndata.apend(3)\ndata = [4]"],
     ["from math import *", "%%local\ndata = [floor(2.5)]"],
     ["tmp = 1\ndata = [2]", "data.append(1); del tmp"],
+    ["data = [1]", "%%ddp --pull w --push data\nw = 1"],
     ["%ddp pull w", "data = [1]", "print(data, w)"],
     ["%%ddp --local\ndata = [1]", ("", "data.append('on the ranks')")],
     [RNG, "train = rng.normal(size=9)", "data = rng.normal(size=9).tolist()"],
@@ -161,6 +162,11 @@ def test_cells_that_only_share_constants_and_modules_are_not_brought(nb):
     nb.run("import os\nn = 2\ndef twice(x): return [x, x]", "print('precious', os.sep, twice(n))")
     nb.run("data = twice(os.sep * n)", ("data", "pass"), "print('precious', data)")
     assert "precious" not in nb.export().text
+
+
+def test_a_packages_earlier_imports_are_brought(nb):
+    nb.run("import xml.dom", "import xml.sax", "data = [xml.dom.XML_NAMESPACE]", ("data", "pass"))
+    assert "import xml.dom\n" in nb.export().text
 
 
 def test_a_function_gets_the_globals_that_it_had_at_the_push(nb):

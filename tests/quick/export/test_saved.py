@@ -151,6 +151,16 @@ def test_a_file_that_is_no_notebook(nb, text):
     assert "from the latest runs" in nb.export()[1]
 
 
+def test_cells_that_have_never_run_make_a_pushed_value(nb):
+    nb.journal.clear()
+    cells = {"seed": "import random\nrng = random.Random(0)", "train": "train = rng.random()"}
+    cells |= {"val": "val = rng.random()", "push": "%ddp push val", "late": "late = rng.random()"}
+    nb.save(**{name: f"# local\n{code}" for name, code in cells.items()})
+    statements, said = nb.export("n.ipynb")
+    drawn = [line.split()[0] for line in statements if "rng.random()" in line]
+    assert (drawn, "cannot check it" in said) == (["train", "val"], True)
+
+
 def test_a_notebook_that_has_never_run(nb):
     nb.journal.clear()
     nb.save(
