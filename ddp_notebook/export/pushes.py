@@ -14,7 +14,6 @@ from ddp_notebook.records.journal import Step
 _HEADING = """\
 # These make the values that the notebook pushed.
 import contextlib
-import copy
 import typing
 """
 
@@ -144,7 +143,7 @@ class PushWriter:
             yield f"{process.name}.check({name!r}, {step.checksums[name]})"
         if push.names:
             values = ", ".join(push.names)
-            values = f"copy.deepcopy(({values}))" if push.shared else values
+            values = f"{process.name}.copy(({values}))" if push.shared else values
             yield f"{process.name}.pushed[{self._numbers[id(step)]}] = {values}"
 
     def _receive(self, process: _Process, step: Step, code: PushCode) -> None:
@@ -153,7 +152,7 @@ class PushWriter:
         if push.names:
             values = f"{process.name}.pushed.pop({number})"
             if self._uses_left[id(step)]:
-                values = f"copy.deepcopy({process.name}.pushed[{number}])"
+                values = f"{process.name}.copy({process.name}.pushed[{number}])"
             code.assignments.append(f"{', '.join(push.names)} = {values}")
         for name in push.names:
             how = "and checks it" if name in step.checksums else "and cannot check it"

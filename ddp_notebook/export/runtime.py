@@ -96,34 +96,43 @@ def sampled_checksum(
 
 
 class NotebookProcess:
-    """What the notebook's own process had: its variables, random generators and torch's modes."""
+    """What the notebook's own process had: its variables, random generators and torch's modes.
+
+    Cells may rebind any global, even `zip`, so the methods use only what is taken at the start.
+    """
 
     def __init__(self, *, torch_seed: int = 0, numpy_seed: int = 0) -> None:
+        import copy
         import random
+        import types
 
         import numpy
 
-        self.torch = sys.modules["torch"]
+        torch = self.torch = sys.modules["torch"]
+        self.scope, self.copy = globals(), copy.deepcopy
+        self.checksum = types.FunctionType(sampled_checksum.__code__, {**globals()})
         self.variables, self.pushed = dict[str, object](), dict[int, object]()
-        self.modes: typing.Any = (
-            random.Random(0).getstate(),
-            numpy.random.RandomState(numpy.random.MT19937(numpy_seed)).get_state(),
-            self.torch.Generator().manual_seed(torch_seed).get_state(),
-            self.torch.float32,
-            True,
-        )
+        arrays = numpy.random.RandomState(numpy.random.MT19937(numpy_seed))
+        tensors = torch.Generator().manual_seed(torch_seed)
+        self.modes: list[typing.Any] = [
+            (random.getstate, random.setstate, random.Random(0).getstate()),
+            (numpy.random.get_state, numpy.random.set_state, arrays.get_state()),
+            (torch.get_rng_state, torch.set_rng_state, tensors.get_state()),
+            (torch.get_default_dtype, torch.set_default_dtype, torch.float32),
+            (torch.is_grad_enabled, torch.set_grad_enabled, True),
+        ]
 
     @contextlib.contextmanager
     def cells(self, *names: str) -> typing.Iterator[None]:
         """A block that runs as in the notebook. It binds these names, which the rank has too."""
         import os
 
-        torch, scope, absent = self.torch, globals(), object()
+        torch, scope, absent = self.torch, self.scope, self.modes  # which no variable is
         os.environ.setdefault("MPLBACKEND", "agg")  # or a plot would wait for its window to close
         hidden = [n for n, own in self.variables.items() if scope.get(n, absent) is not own]
         kept = {name: scope[name] for name in (*names, *hidden) if name in scope}
         scope.update(self.variables)
-        before = dict(scope)
+        before = {**scope}
         gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         with torch.random.fork_rng(gpus):  # a seed would reach the rank's GPU
             self.swap_modes()
@@ -134,26 +143,14 @@ class NotebookProcess:
         scope.update(kept)
 
     def swap_modes(self) -> None:
-        import random
-
-        import numpy
-
-        torch = self.torch
-        accessors: list[typing.Any] = [
-            (random.getstate, random.setstate),
-            (numpy.random.get_state, numpy.random.set_state),
-            (torch.get_rng_state, torch.set_rng_state),
-            (torch.get_default_dtype, torch.set_default_dtype),
-            (torch.is_grad_enabled, torch.set_grad_enabled),
-        ]
-        theirs, self.modes = self.modes, [read() for read, _ in accessors]
-        for (_, write), mode in zip(accessors, theirs, strict=True):
+        wanted, self.modes = self.modes, [(read, write, read()) for read, write, _ in self.modes]
+        for _, write, mode in wanted:
             write(mode)
 
     def check(self, name: str, checksum: tuple[int, float, float], read_by: str = "") -> None:
         """Stop unless a variable is what it was in the notebook, apart from rounding."""
-        exact, total, _ = sampled_checksum(globals().get(name))
-        if exact == checksum[0] and abs(total - checksum[1]) <= 1e-4 * checksum[2]:
+        exact, total, _ = self.checksum(self.scope.get(name), None)
+        if exact == checksum[0] and (total - checksum[1]) ** 2 <= (1e-4 * checksum[2]) ** 2:
             return
         shared = f"{read_by} reads the notebook's {name}: if the ranks have one too, rename it. "
         raise SystemExit(

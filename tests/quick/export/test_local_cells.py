@@ -169,6 +169,11 @@ def test_a_packages_earlier_imports_are_brought(nb):
     assert "import xml.dom\n" in nb.export().text
 
 
+def test_cells_may_rebind_any_name(nb):
+    nb.run("data = [0.5]\ncopy = sys = zip = dict = len = abs = typing = data", ("data", "pass"))
+    assert nb.run("zip.append(1)", ("data", "result = data")).result() == [0.5, 1]
+
+
 def test_a_function_gets_the_globals_that_it_had_at_the_push(nb):
     nb.run("k = 1\ndef f(): return k * m + own", "k = 2", "m = 10")
     assert nb.run(("", "own = 1"), ("f", "result = f()")).result() == 21
