@@ -86,6 +86,7 @@ def test_ranks_and_addresses_come_out_right(four, network):
 
 @pytest.mark.slow
 def test_an_exports_launch_lines_work(four, network):
+    assert len(set(four.values("hash('a set has one order on all hosts')"))) == 1
     code = "%%ddp\nt = torch.tensor(rank); dist.all_reduce(t); print(f'rank {rank} has {t}')"
     saved, script = network.folder / "sum.ipynb", network.folder / "sum.py"
     nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)]), saved)
