@@ -1,8 +1,10 @@
 """From the journal to a script."""
 
 import ast
+from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -101,6 +103,32 @@ def test_cells_with_effects_end_together():
         "torch.distributed.barrier()",
         "dir()",
     ]
+
+
+@pytest.mark.parametrize(
+    ("paused_for", "changed"),
+    [
+        (Step("", "opt.param_groups[0]['lr'] /= 10"), "opt"),
+        (Step("", "enough = True"), "enough"),
+        (Step("", pushed={"enough": "True"}), "enough"),
+        (Step("", "import os\nfor x in val: print(opt, enough, x)"), None),
+    ],
+)
+def test_a_script_stops_at_once_if_a_pause_changed_the_program(paused_for, changed):
+    loop = "while not enough:\n    for x in train: opt.step(x, os)"
+    made = exported(("loop", loop), ("now", {"command": "%%ddp --now", "paused_for": paused_for}))
+    first = ast.parse(made.text).body[0]
+    assert isinstance(first, ast.Raise) == bool(changed)
+    assert not changed or f"now changed {changed} with --now" in ast.unparse(first)
+
+
+def test_accelerate_joins_a_scripts_cpu_ranks(monkeypatch):
+    environ = {}
+    text = exported(("cell", "pass")).text
+    opening = text[text.index("if torch.cuda") : text.index("dist.init_process_group")]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    exec(opening, {"torch": torch, "os": SimpleNamespace(environ=environ)})
+    assert environ == {"ACCELERATE_USE_CPU": "true"}
 
 
 def test_only_plain_values_are_written_out():
