@@ -45,6 +45,15 @@ def test_a_hub_stream_tells_how_it_was_made():
     assert first == same != other
 
 
+def test_a_hub_dataset_has_its_rows_and_its_indices_in_tables():
+    whole = pytest.importorskip("datasets").Dataset.from_dict({"i": [5, 6, 7]})
+    rows, indices = data_workers.hub_tables(whole.select([2, 0]))
+    assert rows.to_pydict() == {"i": [5, 6, 7]}
+    assert indices.column(0).to_pylist() == [2, 0]
+    assert data_workers.hub_tables(whole)[1] is None
+    assert data_workers.hub_tables([5]) is None
+
+
 def test_a_pass_with_its_own_workers_leaves_that_of_persistent_ones_whole():
     loader = DataLoader(
         range(4), num_workers=1, persistent_workers=True, multiprocessing_context="fork"

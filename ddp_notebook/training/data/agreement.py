@@ -5,21 +5,26 @@ So one rank alone may make or read a loader. What waits for other ranks gives up
 
 import os
 import sys
+import threading
 import time
 import zlib
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from ddp_notebook._compat import c10d
+
 PATIENCE_SECONDS = 5.0
 _POLL_SECONDS = 0.002
 _KEPT_OFFERS = 1024  # a rank that is further behind than this many is not compared
 
 cell = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")  # the store outlives cells and restarts
-_offers: deque[str] = deque()
+_collectives_before_cell = 0
+_calls = Counter[int]()  # in this cell, by their lines
+_offers: dict[str, int] = {}  # how many this rank has made under each of its latest names
 
 
 class Offer(NamedTuple):
@@ -27,28 +32,45 @@ class Offer(NamedTuple):
     value: str
 
 
-class CallNames:
-    """Gives a call the name that the same call has on the other ranks, and that no other has.
+def begin_cell(name: str) -> None:
+    global cell, _collectives_before_cell
+    cell, _collectives_before_cell = name, c10d.sequence_number(dist.group.WORLD)
+    _calls.clear()
 
-    That is its cell, the user's lines that led to it, and how often they have done so.
+
+def name_of_call(kind: str) -> str:
+    """A name for this call, of its cell, the user's lines that led to it, and their count so far.
+
+    Other ranks that run those lines give it the same name.
     """
+    # Folders may differ between hosts, and one rank may go through a library's progress bar.
+    lines = [(os.path.basename(file), n) for file, n in call_stack() if "-packages" not in file]
+    site = zlib.crc32(repr((kind, lines)).encode())
+    _calls[site] += 1
+    return f"{cell}/{site}/{_calls[site]}"
+
+
+class FirstCollective:
+    """Finds the first collective in a loop. Ranks whose loops have the same one run together."""
 
     def __init__(self) -> None:
-        self._cell, self._counts = cell, Counter[int]()
+        self._cell: str | None = None
+        self._before: int | None = None
 
-    def __reduce__(self) -> Any:
-        return CallNames, ()
-
-    def next(self, kind: str = "") -> str:
-        if self._cell != cell:
-            self._cell, self._counts = cell, Counter()
-        # Folders may differ between hosts, and one rank may go through a library's progress bar.
-        lines = [
-            (os.path.basename(file), line) for file, line in call_stack() if "-packages" not in file
-        ]
-        site = zlib.crc32(repr((kind, lines)).encode())
-        self._counts[site] += 1
-        return f"{cell}/{site}/{self._counts[site]}"
+    def name(self) -> str | None:
+        """Call this before each batch. It returns a name once in a cell, after that collective."""
+        is_new = self._cell != cell
+        if self._before is None and not is_new:
+            return None
+        if threading.current_thread() is not threading.main_thread():
+            return None  # it reads ahead of the loop, by more on some ranks
+        count = c10d.sequence_number(dist.group.WORLD) - _collectives_before_cell
+        if is_new:
+            self._cell, self._before = cell, count
+        if count == self._before:
+            return None
+        before, self._before = self._before, None
+        return f"ddp_notebook/loop/{cell}/{before}-{count}"
 
 
 def call_stack() -> list[tuple[str, int]]:
@@ -63,15 +85,25 @@ def call_stack() -> list[tuple[str, int]]:
 
 
 def differing(name: str, value: str) -> Offer | None:
-    """The first rank's offer under this name, if it is not this value. It waits for no rank."""
+    """The first rank's offer, if it is not this value. It waits for no rank.
+
+    A rank's second offer under a name is compared with the others' second.
+    """
     if dist.get_world_size() == 1:
         return None
-    rank, first = _first_offer(name, f"{dist.get_rank()} {value}").split(" ", 1)
-    if int(rank) == dist.get_rank():
-        _offers.append(name)
-        if len(_offers) > _KEPT_OFFERS:
-            _store().delete_key(_offers.popleft())
+    key = numbered(name)
+    rank, first = _first_offer(key, f"{dist.get_rank()} {value}").split(" ", 1)
     return None if first == value else Offer(int(rank), first)
+
+
+def numbered(name: str) -> str:
+    """A key for one more use of this name. The keys of names that are long unused are deleted."""
+    _offers[name] = _offers.pop(name, 0) + 1
+    if len(_offers) > _KEPT_OFFERS:
+        oldest = next(iter(_offers))
+        for number in range(_offers.pop(oldest)):
+            _store().delete_key(f"{oldest}/{number + 1}")
+    return f"{name}/{_offers[name]}"
 
 
 def from_rank_0(name: str, number: int) -> int:
@@ -93,17 +125,26 @@ def published(name: str, *, wait: bool) -> list[int] | None:
     return list(map(int, _store().multi_get(keys))) if _store().check(keys) else None
 
 
-def all_meet(name: str) -> bool:
-    """Whether all ranks make this call in time. Those that make it get the same answer."""
-    verdict, is_last = f"{name}/met", _store().add(name, 1) == dist.get_world_size()
-    if not is_last:
-        _wait_until(lambda: _store().check([verdict]))
-    return _first_offer(verdict, str(is_last)) == "True"
+class Meeting:
+    """A place at which the ranks find out whether all of them have come."""
 
+    def __init__(self, name: str) -> None:
+        self._name, self._tries = name, 0
 
-def all_came(name: str) -> bool:
-    """Whether all ranks have called `all_meet` by now, however late."""
-    return bool(_store().add(name, 0) == dist.get_world_size())
+    def attend(self) -> bool:
+        """Whether all ranks make this call in time. Those that make it get the same answer.
+
+        A later call waits again only if the missing ranks have made their first by now.
+        """
+        self._tries += 1
+        store, everyone = _store(), dist.get_world_size()
+        if self._tries > 1 and store.add(f"{self._name}/came/1", 0) < everyone:
+            return False
+        is_last = store.add(f"{self._name}/came/{self._tries}", 1) == everyone
+        verdict = f"{self._name}/met/{self._tries}"
+        if not is_last:
+            _wait_until(lambda: store.check([verdict]))
+        return _first_offer(verdict, str(is_last)) == "True"
 
 
 def _wait_until(condition: Callable[[], bool]) -> None:

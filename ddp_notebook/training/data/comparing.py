@@ -19,7 +19,7 @@ _ONE_SPLIT = (
     "random_split(..., generator=torch.Generator().manual_seed(0))."
 )
 
-_names = agreement.CallNames()
+_said: set[str] = set()  # the calls that have had their line, which a loop gets once
 
 
 def check_dataset(dataset: Any, name: str) -> None:
@@ -31,7 +31,7 @@ def check_dataset(dataset: Any, name: str) -> None:
         return
     rank, kind = dist.get_rank(), type(dataset).__name__
     if isinstance(dataset, Sized):
-        site = _names.next()
+        site = agreement.name_of_call("length")
         if other := agreement.differing(f"ddp_notebook/length/{site}", str(len(dataset))):
             text = (
                 f"loader: this {kind} has {len(dataset):,} samples on rank {rank} and "
@@ -50,7 +50,8 @@ def check_dataset(dataset: Any, name: str) -> None:
             f"loader: this {kind} picks other rows {where}, so one rank's validation rows may be "
             f"another's training rows. {_ONE_SPLIT} {_OWN_DATA}"
         )
-    if name.endswith("/1"):  # once for a loop
+    if (call := name.rpartition("/")[0]) not in _said:
+        _said.add(call)
         print(
             f"loader: this {kind} holds other data {where}, and each rank takes only its share. "
             f"If it comes from a random split, give that one seed on all ranks. {_OWN_DATA}",
@@ -58,20 +59,16 @@ def check_dataset(dataset: Any, name: str) -> None:
         )
 
 
-def require_same_order(record: Pass) -> None:
-    """Raise ValueError unless another rank's share of this pass is of the same order."""
-    own = f"{record.order}+{record.skipped_draws} {record.epoch} {record.seed}"
-    if not (other := agreement.differing(f"{record.name}/order", own)):
+def require_same_order(record: Pass, loader: str, loop: str) -> None:
+    """Raise ValueError unless the other ranks in this `loop` have shares of the same order."""
+    order = f"{record.order}+{record.skipped_draws}"
+    other = agreement.differing(f"{loop}/{loader}", f"{order} {record.epoch} {record.seed}")
+    if not other or other.value.startswith(f"{order} "):
         return
-    order, epoch, seed = other.value.split()
-    if order == own.split()[0]:
-        return
-    rank = dist.get_rank()
-    if int(epoch) != record.epoch or order.startswith(f"{record.order}+"):
+    (_, epoch, seed), rank = other.value.split(), dist.get_rank()
+    if int(epoch) != record.epoch:
         raise _epochs_differ(
-            f"rank {rank} begins epoch {record.epoch} and rank {other.rank} epoch {epoch}"
-            if int(epoch) != record.epoch
-            else f"rank {rank} and rank {other.rank} go on from different places of epoch {epoch}"
+            f"rank {rank} is in epoch {record.epoch} and rank {other.rank} in epoch {epoch}"
         )
     if int(seed) != record.seed:
         raise ValueError(
@@ -79,15 +76,26 @@ def require_same_order(record: Pass) -> None:
             "samples would be repeated and lost. Give one seed on all ranks, such as seed=0."
         )
     raise ValueError(
-        f"loader: the sampler draws another order on rank {rank} than on rank {other.rank}, so "
-        "samples would be repeated and lost. Build it from the same data on all ranks, and give "
-        "its own random generator the same seed. If it draws one rank's share, pass shard=False."
+        f"loader: epoch {epoch} has another order on rank {rank} than on rank {other.rank}, so "
+        "samples would be repeated and lost. If the sampler or the stream has a random generator "
+        f"of its own, seed that from the epoch in its __iter__, alike on all ranks. {_OWN_DATA}"
     )
 
 
-def require_same_length(record: Pass, length: int) -> None:
-    """Raise ValueError if ranks with their own data have not padded it to one length."""
-    if other := agreement.differing(f"{record.name}/length", str(length)):
+def require_same_draws(record: Pass, loader: str) -> None:
+    """Raise ValueError if another rank's sampler drew another order for this epoch."""
+    if other := agreement.differing(f"{_name_of_epoch(record, loader)}/draws", record.order):
+        raise ValueError(
+            f"loader: the sampler draws another order on rank {dist.get_rank()} than on rank "
+            f"{other.rank}, so samples would be repeated and lost. Build it from the same data on "
+            "all ranks, and give its own random generator the same seed. If it draws one rank's "
+            "share, pass shard=False."
+        )
+
+
+def require_same_length(length: int, loader: str, loop: str) -> None:
+    """Raise ValueError if the ranks in this `loop` have not padded their own data alike."""
+    if other := agreement.differing(f"{loop}/{loader}", str(length)):
         raise ValueError(
             f"loader: this pass has {length:,} batches on rank {dist.get_rank()} and "
             f"{int(other.value):,} on rank {other.rank}, so they would not end together. Give all "
@@ -96,13 +104,15 @@ def require_same_length(record: Pass, length: int) -> None:
         )
 
 
-def require_same_stream(record: Pass, checksum: int, *, has_more: bool) -> None:
+def require_same_stream(record: Pass, loader: str, checksum: int) -> None:
     """Raise ValueError if another rank's stream had another checksum at this batch."""
-    # At its end a stream has the checksum of its last batch.
-    name = f"{record.name}/stream/{record.skipped_batches + record.batches}/{has_more}"
-    other = agreement.differing(name, f"{checksum} {record.epoch}")
-    if other and not other.value.startswith(f"{checksum} "):
-        raise streams_differ(*sorted([int(other.value.split()[1]), record.epoch or 0]))
+    name = f"{_name_of_epoch(record, loader)}/stream/{record.skipped_batches + record.batches}"
+    if agreement.differing(name, str(checksum)):
+        raise streams_differ(0, 0)
+
+
+def _name_of_epoch(record: Pass, loader: str) -> str:
+    return f"{loader}/{agreement.cell}/{record.seed}/{record.epoch}"
 
 
 def streams_differ(lowest_epoch: int, highest_epoch: int) -> ValueError:

@@ -21,12 +21,11 @@ counters: "weakref.WeakSet[EpochCounter]" = weakref.WeakSet()
 # By the line that called `loader`, with the line or the loop of the cell or the script that led
 # there. So a cell's end changes nothing, although a rank forgets it before each cell.
 _next_epochs: dict[object, int] = {}
-names = agreement.CallNames()  # of loaders
 
 
 def begin_cell(name: str) -> None:
     """Forget the last cell's loops. The `name` is the same on all ranks, and new."""
-    agreement.cell = name
+    agreement.begin_cell(name)
     _next_epochs.clear()
     _outer_loop.cache_clear()
 
@@ -40,7 +39,6 @@ class EpochCounter:
     # For loaders that an earlier release has pickled.
     seed, shared_name, shard, _peeks = 0, "", True, 0
     _last: Pass | None = None
-    _pass_names: agreement.CallNames | None = None
     sources: Sequence[Any] = ()  # the user's samplers or stream, if they have a `set_epoch`
 
     def __init__(
@@ -92,8 +90,11 @@ class EpochCounter:
 
     def between_cells(self) -> Epoch:
         """The next epoch if the cell ends here. A peek then counts as a pass."""
-        peeked = self._last is not None and self._last.is_peek
-        return Epoch(self.next_epoch.explicit, self.next_epoch.number, after_peek=peeked)
+        if not (self._last and self._last.is_peek):
+            return self.next_epoch
+        # The rest of a resumed pass is still to come.
+        resumed = self._last.skipped_draws and not self._last.has_stepped
+        return Epoch(False, self.epoch if resumed else self.next_epoch.number, after_peek=True)
 
     def watch(self, sources: Sequence[Any]) -> None:
         """Take the epochs that the user gives to these objects."""
@@ -122,8 +123,13 @@ class EpochCounter:
         is. Given the share's `length`, the pass starts after the peeked batches, which come last.
         Otherwise it has that batch again, and so further peeks in a row count as passes.
         """
+        record.name = f"{self.shared_name}/{agreement.name_of_call(self.shared_name)}"
         last, keeps_epoch = self._last, False
-        if self._shuffle and last and last.is_peek and not last.skipped_draws:
+        if last and last.is_peek and last.skipped_draws:
+            # A resumed loop that had one batch left comes back to its own line for the next epoch.
+            same_line = last.name.split("/")[-2] == record.name.split("/")[-2]
+            keeps_epoch = not (same_line or last.has_stepped)
+        elif last and last.is_peek:
             self._peeks += last.batches
             offset = last.offset + last.batches * batch_size
             keeps_epoch = offset < length or self._peeks == 1 or not last.batches
@@ -134,8 +140,6 @@ class EpochCounter:
         self.next_epoch = Epoch(explicit=False, number=self.epoch + 1)
         if self._shuffle and self._site:
             _next_epochs[self._site] = self.epoch + 1
-        self._pass_names = self._pass_names or agreement.CallNames()
-        record.name = f"{self.shared_name}/{self._pass_names.next()}"
         record.epoch, record.seed, self._last = self.epoch, self.seed, record
         user_epochs.tell(self.sources, self.epoch)
 

@@ -98,10 +98,10 @@ def _members(value: Any) -> Iterator[Any]:
         chosen = value.flat[_places(value.size, _ELEMENTS)].tolist()
         yield from chosen if value.dtype.hasobject else [str(chosen)]
     elif isinstance(value, list | tuple | range):
-        plain = list if isinstance(value, list) else tuple if isinstance(value, tuple) else range
-        length = plain.__len__(value)  # type: ignore[arg-type]
-        yield length
-        yield from (plain.__getitem__(value, n) for n in _places(length, _ITEMS))  # type: ignore[call-overload,arg-type]
+        # A subclass's own methods might read samples.
+        plain: Any = next(kind for kind in (list, tuple, range) if isinstance(value, kind))
+        yield (length := plain.__len__(value))
+        yield from (plain.__getitem__(value, n) for n in _places(length, _ITEMS))
     elif isinstance(value, Mapping):
         # The order of the keys may come from a set, and so differ between processes.
         items = getattr(value, "data", value)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, defau
 from ddp_notebook._compat import data_workers
 from ddp_notebook._compat.patching import attributes_kept
 from ddp_notebook.training import process
-from ddp_notebook.training.data import comparing, epochs, gathering, resuming, streams
+from ddp_notebook.training.data import agreement, comparing, gathering, resuming, streams
 from ddp_notebook.training.data.epochs import EpochCounter
 from ddp_notebook.training.data.passes import Pass, PassIterator
 from ddp_notebook.training.data.samplers import SamplerShare, ShardSampler, Share
@@ -64,10 +64,12 @@ class ShardedLoader(DataLoader[Any]):
             return super().__iter__()
         start = self._begin(record := sampler.start(self.batch_size or 1))
         draws = sampler.draws(record)
-        if sampler.shard and sampler.varies:
-            comparing.require_same_order(record)
-        elif sampler.is_padded_to_others:
-            comparing.require_same_length(record, len(self))
+
+        def compare(loop: str) -> None:
+            if sampler.is_padded_to_others:
+                comparing.require_same_length(len(self), sampler.shared_name, loop)
+            elif sampler.shard and sampler.varies:
+                comparing.require_same_order(record, sampler.shared_name, loop)
 
         def reopen(n: int) -> Iterator[Any]:
             if sampler.is_sized and record.skipped_batches + n > len(self):
@@ -77,7 +79,7 @@ class ShardedLoader(DataLoader[Any]):
             rest = sampler.draws(record, n * (self.batch_size or 1))
             return _Batches(sampler, rest, functools.partial(start.again, n))
 
-        return PassIterator(_Batches(sampler, draws, start), record, reopen)
+        return PassIterator(_Batches(sampler, draws, start), record, reopen=reopen, compare=compare)
 
     def _begin(self, record: Pass) -> resuming.PassStarter:
         """Make this the last pass. Returns the function that starts DataLoader's iterator."""
@@ -142,6 +144,7 @@ class StreamLoader(ShardedLoader):
         return streams.StreamIterator(
             begin,
             record,
+            loader=counter.shared_name,
             pad=self.pad,
             shortest=self.drop_last,
             shard=counter.shard,
@@ -210,7 +213,7 @@ def loader(
     process.ensure_group()
     caller = sys._getframe(1)
     length = len(dataset) if isinstance(dataset, Sized) and not is_stream else ""
-    name = "ddp_notebook/loader/" + epochs.names.next(str(length) if shard else "own")
+    name = "ddp_notebook/loader/" + agreement.name_of_call(str(length) if shard else "own")
     if shard and not is_stream:
         comparing.check_dataset(dataset, name)
     generator = keywords.get("generator")
@@ -228,7 +231,7 @@ def loader(
         return _stream_loader(
             dataset, EpochCounter(shuffle=True, **counting), shuffle, pad, keywords
         )
-    sharing = counting | {"pad": pad, "shortest": bool(keywords.get("drop_last"))}
+    sharing: dict[str, Any] = counting | {"pad": pad, "shortest": bool(keywords.get("drop_last"))}
     samplers: dict[str, Any] = {
         k: SamplerShare(v, batches=k == "batch_sampler", **sharing) for k, v in given.items()
     }

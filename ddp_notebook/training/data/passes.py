@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ddp_notebook.training import generators
+from ddp_notebook.training.data import agreement
 
 MOST_SAMPLES = 1 << 22  # that are recorded of a pass with no known end
 _PACKED_TOGETHER = 4096  # samples
@@ -68,9 +69,14 @@ class Pass:
         return self._stepped if cut_short else (self.batches, self.worker_states)
 
     @property
+    def has_stepped(self) -> bool:
+        """Whether an optimizer's step is known to have come in it. A script never knows."""
+        return self._stepped[0] > 0
+
+    @property
     def may_be_trained_on(self) -> bool:
         """Whether a step has come in this pass, or none could have yet."""
-        return self._stepped[0] > 0 or self.batches <= 1
+        return self.has_stepped or self.batches <= 1
 
     @property
     def is_peek(self) -> bool:
@@ -140,13 +146,20 @@ def live_iterators() -> list["PassIterator"]:
 class PassIterator:
     """A DataLoader's iterator that counts its batches, and can be moved to another.
 
-    `reopen(n)` gives the pass's batches from number `n` on, or raises ValueError.
+    `reopen(n)` gives the pass's batches from number `n` on, or raises ValueError. `compare(name)`
+    is called once the loop has had a collective, with a name that the ranks in that loop share.
     """
 
     def __init__(
-        self, batches: Iterator[Any], record: Pass, reopen: Callable[[int], Iterator[Any]]
+        self,
+        batches: Iterator[Any],
+        record: Pass,
+        *,
+        reopen: Callable[[int], Iterator[Any]],
+        compare: Callable[[str], None],
     ) -> None:
         self._batches, self._record, self._reopen = batches, record, reopen
+        self._compare, self._first_collective = compare, agreement.FirstCollective()
         self._reading = False  # stays set if a read raises, which may have lost a batch
         self._lost_place = False
         record.iterator = weakref.ref(self)
@@ -194,6 +207,8 @@ class PassIterator:
     def __next__(self) -> Any:
         for listener in before_batch:
             listener(self._record)
+        if name := self._first_collective.name():
+            self._compare(name)
         try:
             return self._take(seeking=False)
         except StopIteration:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
-from ddp_notebook.training.data import agreement, fingerprints, partition, user_epochs
+from ddp_notebook.training.data import agreement, comparing, fingerprints, partition, user_epochs
 from ddp_notebook.training.data.epochs import EpochCounter
 from ddp_notebook.training.data.passes import Pass
 
@@ -97,7 +97,8 @@ class ShardSampler(Share):
         super().__init__(**sharing)
 
     def start(self, batch_size: int) -> Pass:
-        self.begin(record := Pass(), batch_size=batch_size, length=len(self))
+        length = len(self) if self._shuffle else 0  # a fixed order stays as it is
+        self.begin(record := Pass(), batch_size=batch_size, length=length)
         return record
 
     def draws(self, record: Pass, skip: int = 0) -> Iterator[Any]:
@@ -158,7 +159,9 @@ class SamplerShare(Share):
         order = str(fingerprints.of_draws(first))
         if record.order not in ("", order):
             raise ValueError(f"its {kind} draws another order when it is read again")
-        record.order = order
+        is_new, record.order = not record.order, order
+        if is_new and record.name and self.shard:
+            comparing.require_same_draws(record, self.shared_name)
         record.forget_draws()
         draws = itertools.chain(first, itertools.chain.from_iterable(chunks))
         own = partition.share(draws, *self.place, pad=self._pad)

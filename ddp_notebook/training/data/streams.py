@@ -197,20 +197,26 @@ class StreamIterator(PassIterator):
         begin: Callable[[bool], Iterator[Batch]],
         record: Pass,
         *,
+        loader: str,
         pad: bool,
         shortest: bool,
         shard: bool,
         dealt: bool,
     ) -> None:
         self._pad, self._shortest = pad and dist.get_world_size() > 1, shortest
-        self._shard, self._dealt = shard, dealt
+        self._loader, self._shard, self._dealt = loader, shard, dealt
         self._begin, self._to_skip = begin, record.skipped_batches
         self._held: list[Batch | None] = []  # while the ranks agree, which a fault may cut short
         self._first_checksum: int | None = None
         self._checksum, self._ran_out = 0, False
         self._padding: Iterator[Batch] = iter(())
-        self._cell, self._asked, self._together = agreement.cell, 0, False
-        super().__init__(_lazily(begin), record, lambda _: begin(True))
+        self._cell: str | None = None
+        self._meetings: list[agreement.Meeting] = []
+        self._loops: list[str] = []  # the loop's name, when it has just had its first collective
+        self._asked, self._together = 0, False
+        super().__init__(
+            _lazily(begin), record, reopen=lambda _: begin(True), compare=self._loops.append
+        )
 
     def __len__(self) -> int:
         raise TypeError("The iterator of a stream has no length.")
@@ -236,7 +242,8 @@ class StreamIterator(PassIterator):
             with generators.preserved():
                 while self._to_skip:
                     self._to_skip -= 1
-                    self._next_own() or self._next_padding()
+                    if self._next_own() is None:
+                        next(self._padding, None)
         self._held = self._held or [self._next_own()]
         [batch] = self._held
         if record.skipped_batches + record.batches == 0:
@@ -246,7 +253,7 @@ class StreamIterator(PassIterator):
         else:
             goes_on = self._agree(batch is not None)
         if goes_on and batch is None:
-            batch = self._next_padding()
+            batch = next(self._padding, None)
         if not goes_on or batch is None:
             raise StopIteration
         self._held = []
@@ -270,9 +277,6 @@ class StreamIterator(PassIterator):
         self._checksum = batch.checksum
         return batch
 
-    def _next_padding(self) -> Batch | None:
-        return next(self._padding, None)
-
     def _has_first(self, batch: Batch | None) -> bool:
         if batch is None and self._pad:
             raise ValueError(
@@ -281,14 +285,19 @@ class StreamIterator(PassIterator):
                 "Face splits it by file and some are empty, shuffle it yourself and leave out "
                 "shuffle=True."
             )
+        if batch is not None and self._shard and not self._pad:  # no all-reduce will compare it
+            comparing.require_same_stream(self._record, self._loader, self._checksum)
         return batch is not None
 
     def _agree(self, has_more: bool) -> bool:
         """Whether the pass goes on. Raises ValueError if the ranks' streams differ."""
         own = [int(has_more), self._checksum, self._record.epoch or 0]
-        if not self._is_read_by_all():
-            if self._shard and (self._asked.bit_count() == 1 or not has_more):
-                comparing.require_same_stream(self._record, self._checksum, has_more=has_more)
+        loop = self._loops.pop() if self._loops else None
+        if not self._is_read_by_all(loop):
+            if self._shard and self._asked.bit_count() == 1 and has_more:
+                comparing.require_same_stream(self._record, self._loader, self._checksum)
+            if self._shard and loop:
+                comparing.require_same_order(self._record, self._loader, loop)
             return has_more
         both = torch.tensor(own + [-each for each in own], device=_flag_device())
         dist.all_reduce(both, dist.ReduceOp.MAX)
@@ -298,15 +307,20 @@ class StreamIterator(PassIterator):
             raise comparing.streams_differ(lowest_epoch, epoch)
         return bool(all_more if self._shortest else any_more)
 
-    def _is_read_by_all(self) -> bool:
-        """Ask once in each cell, and again at growing intervals if a rank was only late."""
+    def _is_read_by_all(self, loop: str | None) -> bool:
+        """The ranks meet at the pass's line, or else at the first collective of its `loop`.
+
+        They do so once in each cell, and again at growing intervals if one was only late.
+        """
         if self._cell != agreement.cell:
             self._cell, self._asked, self._together = agreement.cell, 0, False
+            self._meetings = [agreement.Meeting(f"{self._record.name}/{self._cell}")]
+        if loop and self._pad and not self._together:
+            self._meetings.append(agreement.Meeting(agreement.numbered(loop)))
+            self._asked = 0
         self._asked += 1
         if self._pad and not self._together and self._asked.bit_count() == 1:
-            name = f"{self._record.name}/{self._cell}/readers"
-            if self._asked == 1 or agreement.all_came(f"{name}/1"):
-                self._together = agreement.all_meet(f"{name}/{self._asked}")
+            self._together = any(each.attend() for each in self._meetings)
         return self._together
 
 

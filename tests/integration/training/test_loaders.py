@@ -291,6 +291,8 @@ kept = dn.loader(numbers, shuffle=True)""", "--push numbers,token")  # fmt: skip
     run("peek", "next(iter(kept))", "--ranks 0")
     assert run("train", "d = order(kept); 1 / 0").error
     run("train", "d = order(kept)")
+    run("look", "next(iter(kept))")
+    run("more", "if rank == 0: next(iter(kept))\nd += order(kept)")
     run("save", "open(f'orders{rank}', 'w').write(repr([a, b, c, *loop, d, token]))")
     files = [kernel.cwd / f"orders{rank}" for rank in range(2)]
     in_notebook = [file.read_text() for file in files]

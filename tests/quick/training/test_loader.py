@@ -1,12 +1,14 @@
 """The loader, with one process acting as each rank in turn."""
 
 import contextlib
+import copy
 import gc
 import itertools
 import pickle
 import tracemalloc
 import uuid
 
+import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
@@ -298,6 +300,205 @@ def test_live_iterators_have_the_same_keys_on_all_ranks(become, make):
         assert live == held[1:]
         keys.append([each.key for each in live])
         del held, live
-        epochs.names.__init__()
     assert keys[0] == keys[1]
     assert len(set(keys[0])) == 2
+
+
+@pytest.mark.parametrize("peeks", [1, 2, 4])
+def test_peeks_keep_the_share_and_their_batches_come_last(become, gathered, peeks):
+    def work():
+        plain, batches = (KINDS["shuffled"](19, 2, seed=0) for _ in range(2))
+        share, seen = flat(plain), flat(next(iter(batches)) for _ in range(peeks))
+        results = list(batches)
+        assert flat(results) == share[2 * peeks :] + seen
+        return batches, results
+
+    assert gathered(2, work) == list(range(19))
+
+
+@every_kind
+def test_a_peek_changes_no_later_epoch(make):
+    plain, batches = (make(12, 2, seed=0) for _ in range(2))
+    for epoch in range(3):
+        iter(batches)
+        next(held := iter(batches))
+        first, second = flat(plain), flat(batches)
+        assert second == (first[2:] + first[:2] if make is KINDS["shuffled"] else first)
+        assert loaders.counter_of(batches).epoch == epoch
+        del held
+
+
+def test_a_loop_of_peeks_goes_through_the_epochs():
+    plain, batches = (KINDS["shuffled"](6, 2, seed=0) for _ in range(2))
+    assert flat(next(iter(batches)) for _ in range(6)) == flat(plain) + flat(plain)
+    sampled = KINDS["sampler"](1000, 2, seed=0)
+    assert len({tuple(next(iter(sampled)).tolist()) for _ in range(6)}) == 5
+
+
+def test_two_iterators_at_once_have_their_own_epochs():
+    plain, batches = (KINDS["shuffled"](12, 2, seed=0) for _ in range(2))
+    first, second = zip(*zip(batches, batches, strict=True), strict=True)
+    assert [flat(first), flat(second)] == [flat(plain), flat(plain)]
+
+
+@every_kind
+def test_a_peek_before_a_save_or_after_a_load_loses_no_batch(make):
+    first, second = (make(14, 2, seed=0) for _ in range(2))
+    next(iter(first))
+    held = iter(first)
+    assert len(list(itertools.islice(held, 3))) == 3
+    loaders.resume_at(second, loaders.position_of(first))
+    next(iter(second))
+    assert flat(second) == flat(held)
+    assert flat(second) == flat(first)
+
+
+@every_kind
+def test_a_resumed_loop_with_one_batch_left_goes_on_to_the_next_epoch(make):
+    first, second = (make(14, 2, seed=0) for _ in range(2))
+    assert len(list(itertools.islice(held := iter(first), 3))) == 3
+    loaders.resume_at(second, loaders.position_of(first))
+    resumed = [flat(itertools.islice(second, left)) for left in (1, 4)]
+    assert resumed == [next(held).tolist(), flat(itertools.islice(first, 4))]
+
+
+class Private(data.IterableDataset):
+    """A sampler, or a stream, that keeps its epoch under a name of its own."""
+
+    def set_epoch(self, epoch):
+        self._turn = epoch
+
+    def __iter__(self):
+        return iter([self._turn])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_set_epoch_on_the_users_object_always_wins(stream):
+    own = Private()
+    batches, seen = dn.loader(own) if stream else dn.loader(range(9), sampler=own), []
+    for epoch in (3, 3, 3, None, 0, 0, None):
+        if epoch is not None:
+            own.set_epoch(epoch=epoch)
+        seen += flat(batches)
+    assert seen == [3, 3, 3, 4, 0, 0, 1]
+    own.set_epoch(5)
+    batches.set_epoch(7)
+    copy.copy(own).set_epoch(8)
+    assert flat(batches) == [7]
+
+
+def test_a_watched_class_is_pickled_with_its_own_method():
+    class Local(Private):
+        def set_epoch(self, epoch):
+            self._turn = epoch
+
+    dn.loader(Local())
+    assert b"ddp_notebook" not in cloudpickle.dumps(Local)
+
+
+@pytest.fixture
+def as_two_ranks(become):
+    """A function that gives the results of `work(rank)`, run as each rank in one cell."""
+
+    def as_two_ranks(work):
+        results, cell = [], uuid.uuid4().hex
+        for rank in range(2):
+            become(rank, 2)
+            epochs.begin_cell(cell)
+            agreement._offers.clear()
+            results.append(work(rank))
+        return results
+
+    return as_two_ranks
+
+
+class Holder(data.Dataset):
+    def __init__(self, rows, rank):
+        self.rows, self.rank, self.folder = rows, rank, f"/scratch/{rank}"
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        raise AssertionError("a sample was read")
+
+
+def drawn(seed):
+    return torch.randperm(1000, generator=torch.Generator().manual_seed(seed))[:100]
+
+
+def hub(rows):
+    return pytest.importorskip("datasets").Dataset.from_dict({"i": list(rows)})
+
+
+HOLDERS = {
+    "tensor": lambda rows: rows,
+    "tensors": lambda rows: data.TensorDataset(torch.zeros(100, 64), rows.bfloat16()),
+    "array": lambda rows: rows.numpy(),
+    "texts": lambda rows: [{"text": f"row {row}"} for row in rows],
+    "own class": lambda rows: Holder(rows.numpy(), dist.get_rank()),
+    "joined": lambda rows: data.ConcatDataset([Holder(rows.tolist(), 0)] * 2),
+    "hub": lambda rows: hub(rows.tolist()),
+}
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_other_contents_get_one_line(as_two_ranks, capsys, hold):
+    as_two_ranks(lambda _: dn.loader(hold(drawn(0))))
+    as_two_ranks(lambda rank: dn.loader(hold(drawn(rank)), shard=False))
+    assert capsys.readouterr().err == ""
+    as_two_ranks(lambda rank: [dn.loader(hold(drawn(rank))) for _ in range(3)])
+    assert capsys.readouterr().err.count("other data on rank 1 than on rank 0") == 1
+
+
+@pytest.mark.parametrize(
+    ("split", "said"),
+    [
+        (lambda seed: Holder(range(9 + seed), 0), "10 samples on rank 1 and 9 on rank 0"),
+        (lambda seed: data.Subset(Holder(range(1000), 0), drawn(seed)), "picks other rows"),
+        (lambda seed: hub(range(99)).train_test_split(0.1, seed=seed)["test"], "picks other rows"),
+    ],
+)
+def test_another_split_is_refused(as_two_ranks, split, said):
+    with pytest.raises(ValueError, match=said):
+        as_two_ranks(lambda rank: dn.loader(split(rank)))
+    as_two_ranks(lambda _: dn.loader(split(0)))
+    as_two_ranks(lambda rank: dn.loader(split(rank), shard=False))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_that_differs_is_refused_without_a_collective(as_two_ranks, workers):
+    class Late(data.IterableDataset):
+        def __init__(self, start):
+            self.start = start
+
+        def __iter__(self):
+            return ({"x": torch.tensor(n + self.start * (n > 40))} for n in range(99))
+
+    def read(start):
+        return len(list(dn.loader(Late(start), batch_size=2, pad=False, num_workers=workers)))
+
+    assert as_two_ranks(lambda _: read(0)) == [25, 25]
+    with pytest.raises(ValueError, match="pass shard=False"):
+        as_two_ranks(read)
+
+
+@pytest.mark.parametrize("kind", ["in order", "shuffled", "sampler", "batch sampler"])
+@pytest.mark.parametrize(("keywords", "counts"), [({}, [5, 5]), ({"pad": False}, [3, 5])])
+def test_a_ranks_own_data_is_read_whole(become, as_two_ranks, kind, keywords, counts):
+    made = as_two_ranks(lambda rank: KINDS[kind](6 + 4 * rank, 2, shard=False, **keywords))
+    for rank, batches in enumerate(made):
+        become(rank, 2)
+        assert len(batches) == len(seen := list(batches)) == counts[rank]
+        assert set(flat(seen)) == set(range(6 + 4 * rank))
+
+
+def test_the_store_keeps_only_the_latest_comparisons(become, monkeypatch):
+    monkeypatch.setattr(agreement, "_KEPT_OFFERS", 8)
+    monkeypatch.setattr(agreement, "_offers", {})
+    become(0, 2)
+    store, batches = dist.group.WORLD.get_group_store(), KINDS["sampler"](4, 2)
+    before = store.num_keys()
+    for _ in range(50):
+        list(batches)
+    assert store.num_keys() <= before + 8
