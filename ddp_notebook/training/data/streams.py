@@ -134,7 +134,11 @@ class StreamShare(IterableDataset[Any]):
             # Batches that come in any order can only be compared by what all of them know.
             read = _Checksummed(source, size * world_size if self._in_order else None)
             dealt = enumerate(partition.share(read, rank, world_size, pad=self._pad))
-            return ((*each, read.checksum) for n, each in dealt if n // size % workers == worker)
+            return (
+                (position, sample, read.checksum)
+                for n, (position, sample) in dealt
+                if n // size % workers == worker
+            )
 
         return itertools.chain.from_iterable(partition.seeded(own, self._seed + epoch, size))
 
@@ -149,13 +153,20 @@ class _Checksummed:
         self._source, self._turn, self.checksum = source, turn, 0
 
     def __iter__(self) -> Iterator[Any]:
-        running, due = 0, 0
-        for position, sample in enumerate(self._source):
-            if position == due or position < _FIRST_SAMPLES:
-                running = zlib.crc32(fingerprints.of_value(sample).to_bytes(4, "big"), running)
+        samples = itertools.chain(self._source)  # which stays at its end
+        running = position = 0
+        due: int | None = 0
+        for sample in samples:
+            running = zlib.crc32(fingerprints.of_value(sample).to_bytes(4, "big"), running)
             if position == due:
-                self.checksum, due = running, (2 * due or self._turn) if self._turn else -1
+                self.checksum, due = running, self._turn and (2 * position or self._turn)
             yield sample
+            position += 1
+            if due is None:
+                yield from samples
+            elif position >= _FIRST_SAMPLES:
+                yield from itertools.islice(samples, due - position)
+                position = due
 
 
 def _require_one_seed(stream: Any, shared_name: str) -> None:
