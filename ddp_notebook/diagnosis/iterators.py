@@ -10,8 +10,8 @@ Held = Mapping[int, Mapping[str, HeldIterator]]  # by rank, then by key
 def plan(held: Held, *, rewind: bool) -> tuple[dict[str, int], list[str]]:
     """By key, how many batches each iterator is to have given, and notes on those that cannot.
 
-    With `rewind` that is the count at the last whole step, and otherwise the furthest. An iterator
-    that already differed at the last step that all ranks made is each rank's own, and stays.
+    With `rewind`, one that was trained on goes back to the last whole step. Any other goes to the
+    furthest. One that already differed at the last common step is each rank's own, and stays.
     """
     targets, notes = {}, []
     for key in dict.fromkeys(key for own in held.values() for key in own):
@@ -22,15 +22,21 @@ def plan(held: Held, *, rewind: bool) -> tuple[dict[str, int], list[str]]:
                 notes.append(not_moved(each[0].name, "the ranks are in different passes"))
             continue
         common, first = min(own.steps for own in each), max(each, key=lambda own: own.steps)
-        target = first.taken_at(first.steps) if rewind else max(own.taken for own in each)
-        shared = len({own.taken_at(common) for own in each}) == 1
-        if shared and target is not None and any(own.taken != target for own in each):
+        if len({own.taken_at(common) for own in each}) > 1:
+            continue
+        taken = {own.taken for own in each}
+        trained = rewind and any(own.fed for own in each)
+        target = first.taken_at(first.steps) if trained else max(taken)
+        if wrapper := max(own.wrapper for own in each):
+            why = f"{wrapper} keeps a place of its own"
+            notes += [not_moved(each[0].name, why)] * (len(taken) > 1)
+        elif target is not None and taken != {target}:
             targets[key] = target
     return targets, notes
 
 
 def moved(name: str, taken: int) -> str:
-    return f"On every rank, {name} goes on after batch {taken:,}, with none missed or repeated."
+    return f"On every rank, {name} goes on after batch {taken:,}."
 
 
 def not_moved(name: str, why: str) -> str:

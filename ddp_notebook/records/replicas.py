@@ -125,6 +125,8 @@ class HeldIterator:
     taken: int  # batches
     steps: int  # that the job has made, with whichever data
     marks: Marks  # empty unless the job has read it
+    fed: bool = False  # its batches were the last to be trained on
+    wrapper: str = ""  # what holds it and keeps a place of its own, such as `enumerate`
 
     @property
     def was_read(self) -> bool:

@@ -24,6 +24,7 @@ from ddp_notebook.training.steps.clock import StepClock
 from ddp_notebook.training.steps.listener import StepListener
 
 _MOST_FOLLOWED = 100  # numbers that are read at each step
+_RANK = re.compile(r"(?<![a-z])rank(?![a-z])")
 _NAME = re.compile(r"\w+")
 
 
@@ -94,7 +95,7 @@ class Counters(StepListener):
         """The numbers now and earlier in the last cell, without those that go by the rank."""
         now = whole_numbers.find(self._variables.public())
         dependent = self._variables.dependence.names
-        own = {p: n for p, n in now.items() if p not in dependent and "rank" not in p}
+        own = {p: n for p, n in now.items() if p not in dependent and not _RANK.search(p)}
         return WholeNumbers(own, self._earlier, frozenset(self._named), self._at_rollback)
 
     def read(self, paths: Collection[str]) -> Numbers:
@@ -142,6 +143,7 @@ def _used_names(code: str, namespace: Mapping[str, Any]) -> set[str]:
             pending += [*value.co_consts, *map(namespace.get, value.co_names)]
         elif kind is types.FunctionType:
             pending += [value.__code__] * (value.__globals__ is namespace)
+            pending.append(vars(value).get("__wrapped__"))
         elif (own := value if issubclass(kind, type) else kind).__module__ == "__main__":
             pending += [*vars(own).values(), *own.__bases__]
     return names

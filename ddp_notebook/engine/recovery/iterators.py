@@ -1,6 +1,8 @@
 """Describes and moves the iterators over our loaders that this rank still holds after a fault."""
 
-from collections.abc import Mapping
+import gc
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ddp_notebook.records.replicas import HeldIterator
@@ -9,30 +11,37 @@ from ddp_notebook.training.data import passes
 from ddp_notebook.training.data.passes import PassIterator
 from ddp_notebook.training.steps.batches import BatchTracker
 
+_COUNTING = (enumerate, itertools.cycle, itertools.islice)
+
 
 def describe(batches: BatchTracker, variables: Mapping[str, Any]) -> dict[str, HeldIterator]:
     """Each one by its key, with what the last job did to it."""
     if not (held := _held(batches)):
         return {}
-    paths = {id(_inner(value)): path for path, value in reversed(list(search.walk(variables)))}
+    paths, wrappers = dict[int, str](), dict[int, str]()
+    for path, value in search.walk(variables):
+        for each, wrapper in _inside(value):
+            paths.setdefault(id(each), path)
+            wrappers[id(each)] = wrappers.get(id(each)) or wrapper
     marks = {id(record.iterator()): each for record, each in batches.marks.items()}
+    fed = {id(record.iterator()) for record in batches.fed}
     return {
         key: HeldIterator(
-            paths.get(id(each), ""), each.taken, batches.steps, marks.get(id(each), ())
+            name=paths.get(id(each), ""),
+            taken=each.taken,
+            steps=batches.steps,
+            marks=marks.get(id(each), ()),
+            fed=id(each) in fed,
+            wrapper=wrappers.get(id(each), ""),
         )
         for key, each in held.items()
     }
 
 
-def seek(
-    batches: BatchTracker, variables: Mapping[str, Any], targets: Mapping[str, int]
-) -> dict[str, str]:
-    """Move iterators to these counts of batches. Returns by key why any is not quite there."""
+def seek(batches: BatchTracker, targets: Mapping[str, int]) -> dict[str, str]:
+    """Move iterators to these counts of batches. Returns by key why any could not be."""
     held, problems = _held(batches), {}
-    counted = {id(_inner(v)) for _, v in search.walk(variables) if type(v) is enumerate}
     for key in targets.keys() & held.keys():
-        if held[key].taken != targets[key] and id(held[key]) in counted:
-            problems[key] = "enumerate cannot count backwards"
         try:
             held[key].seek(targets[key])
         except ValueError as error:
@@ -47,5 +56,10 @@ def _held(batches: BatchTracker) -> dict[str, PassIterator]:
     return {each.key: each for each in every if isinstance(each, PassIterator)}
 
 
-def _inner(value: Any) -> Any:
-    return value.__reduce__()[1][0] if type(value) is enumerate else value
+def _inside(value: Any, wrapper: str = "") -> Iterator[tuple[PassIterator, str]]:
+    """The iterators that a value is or wraps, each with the wrapper that counts its batches."""
+    if (kind := type(value)) is PassIterator:
+        yield value, wrapper
+    elif kind in _COUNTING:
+        for each in gc.get_referents(value):
+            yield from _inside(each, kind.__name__)

@@ -1,6 +1,8 @@
 """Tells a loader's pass which of its batches were trained on, so that resuming skips none."""
 
 import threading
+from collections.abc import Callable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -25,6 +27,7 @@ class BatchTracker(StepListener):
         self.training: Pass | None = None
         self.steps, self.marks = 0, WeakKeyDictionary[Pass, Marks]()
         self._read: dict[Pass, Marks] = {}  # since the last step, with the marks until then
+        self.fed: tuple[Pass, ...] = ()  # those that the last backward came after
 
     def on_batch(self, record: Pass) -> None:
         if threading.get_ident() == self._main:
@@ -37,6 +40,10 @@ class BatchTracker(StepListener):
     def on_forward(self, model: Model) -> None:
         if threading.get_ident() == self._main and torch.is_grad_enabled():
             self.training = self._last
+
+    def around_backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.fed = tuple(self._read) or self.fed
+        return backward(*args, **kwargs)
 
     def on_step_end(self) -> None:
         if self.training:

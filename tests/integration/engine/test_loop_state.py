@@ -32,7 +32,7 @@ for item in itertools.islice(batches, 12 - len(seen)):
     if typo and rank == 0 and len(seen) == 5 and not {before_step}: print(lss)"""
     ranks.ddp(f"batches, seen, typo = {made}, [], True")
     text = ranks.fault(loop, "raised", [0])
-    assert ("batches goes on after batch 5," in text) == (made == "iter(data)")
+    assert ("batches goes on after batch 5." in text) == (made == "iter(data)")
     assert ranks.ddp("typo = False" + loop).lines == []
     samples = sorted(n for own in ranks.values("seen") for batch in own for n in batch)
     assert samples == list(range(24 * ranks.n))
@@ -48,6 +48,28 @@ for n in range(5):
     learn(torch.ones(1))"""
     assert "mine" not in ranks.fault(code, "raised", [0]).partition("formed again")[2]
     assert ranks.values("len(list(mine))") == [8 if rank == 1 else 12 for rank in ranks.all]
+
+
+def test_an_iterator_that_is_only_evaluated_on_does_not_go_back(ranks):
+    code = """
+learn(torch.ones(1)); val = iter(data)
+for n, inputs in enumerate(val):
+    dist.all_reduce(total := one.module(inputs.to(device)).sum().detach()); total.item()
+    if (rank, n) == (0, 4): raise ValueError"""
+    assert "val goes on after batch 6." in ranks.fault(code, "raised", [0])
+    assert ranks.assert_equal("len(list(val))") == 6
+
+
+@pytest.mark.parametrize("wrapper", ["enumerate", "itertools.cycle"])
+def test_a_wrapper_with_a_place_of_its_own_is_named(ranks, wrapper):
+    code = f"""
+batches = {wrapper}(data)
+for n in range(12):
+    next(batches); learn(torch.ones(1))
+    if typo and (rank, n) == (0, 2): raise ValueError"""
+    text = ranks.fault(f"typo = True{code}", "raised", [0])
+    assert re.search("Not repaired: batches .* Make it again on every rank", text)
+    assert ranks.ddp(f"typo = False{code}\ndel batches").lines == []
 
 
 def test_counts_are_named_wherever_they_are_and_a_later_cell_is_told(ranks):

@@ -18,11 +18,13 @@ class Norm(nn.Module):
         for name in ("mean", "rebound", "rate"):
             self.register_buffer(name, torch.zeros(()))
         self.register_buffer("queue", torch.zeros(0))
+        self.length = 0
 
     def forward(self, x):
         self.mean.data.add_(1)
         self.rebound = self.rebound + 1
         self.queue = torch.cat([self.queue, x.detach()])
+        self.length += len(x)
         return x * self.weight + self.mean
 
 
@@ -38,7 +40,7 @@ def test_forwards_are_undone_and_see_each_other(mode, compiled):
     net = torch.compile(net, backend="eager") if compiled else net
     with forward_buffers.undone({id(layer)}), mode():
         assert [net(X).tolist(), layer(X).tolist()] == [[2, 2], [3, 3]]
-    assert values(layer) == before
+    assert (values(layer), layer.length) == (before, 0)
     assert list(map(id, layer.buffers())) == list(map(id, tensors))
     assert nn.Module.__call__ is call
 
