@@ -30,7 +30,7 @@ def plan(held: Held, *, rewind: bool) -> tuple[dict[str, int], list[str]]:
         if wrapper := max(own.wrapper for own in each):
             why = f"{wrapper} keeps a place of its own"
             notes += [not_moved(each[0].name, why)] * (len(taken) > 1)
-        elif target is not None and taken != {target}:
+        elif target is not None and (taken != {target} or any(own.was_read for own in each)):
             targets[key] = target
     return targets, notes
 

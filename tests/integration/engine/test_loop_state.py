@@ -45,14 +45,14 @@ mine = iter(data)
 for n in range(5):
     if rank == 1: next(mine)
     if (rank, n) == (0, 3): raise ValueError
-    learn(torch.ones(1))"""
+    learn(torch.ones(1) + rank)"""
     assert "mine" not in ranks.fault(code, "raised", [0]).partition("formed again")[2]
     assert ranks.values("len(list(mine))") == [8 if rank == 1 else 12 for rank in ranks.all]
 
 
 def test_an_iterator_that_is_only_evaluated_on_does_not_go_back(ranks):
     code = """
-learn(torch.ones(1)); val = iter(data)
+learn(torch.ones(1) + rank); val = iter(data)
 for n, inputs in enumerate(val):
     dist.all_reduce(total := one.module(inputs.to(device)).sum().detach()); total.item()
     if (rank, n) == (0, 4): raise ValueError"""
@@ -65,7 +65,7 @@ def test_a_wrapper_with_a_place_of_its_own_is_named(ranks, wrapper):
     code = f"""
 batches = {wrapper}(data)
 for n in range(12):
-    next(batches); learn(torch.ones(1))
+    next(batches); learn(torch.ones(1) + rank)
     if typo and (rank, n) == (0, 2): raise ValueError"""
     text = ranks.fault(f"typo = True{code}", "raised", [0])
     assert re.search("Not repaired: batches .* Make it again on every rank", text)
@@ -85,12 +85,12 @@ def fit():
             one(torch.ones(1, device=device)).sum().backward()
         if bad and micro % 4 == 0: sgd.step(); sgd.zero_grad(); one.module.bias.item()
 def later():
-    learn(torch.ones(1)); return micro""")
+    learn(torch.ones(1) + rank); return micro""")
     text = ranks.fault("fit()", "raised", [1])
     line = re.search(r"%ddp sync (.*) --from 0", text)[1]
     assert sorted(line.split()) == ["\"state['tokens']\"", "micro", "run.seen"]
     assert "track(" in text
-    assert ranks.ddp("learn(torch.ones(1))").lines == []  # which uses none of them
+    assert ranks.ddp("learn(torch.ones(1) + rank)").lines == []  # which uses none of them
     told = ranks.ddp("later()").text
     assert told.count("micro is 8 on rank") == 1
     assert "run.seen" not in told
@@ -98,7 +98,7 @@ def later():
     assert "Synced" in ranks.follow(text, "%ddp sync")
     assert ranks.assert_equal("(micro, state['tokens'], run.seen)") == (8, 32, 16)
     assert len(set(ranks.values("run.pid"))) == ranks.n
-    assert ranks.ddp("learn(torch.ones(1)); n = run.seen").lines == []
+    assert ranks.ddp("learn(torch.ones(1) + rank); n = run.seen").lines == []
 
 
 def test_an_interrupt_that_leaves_a_count_behind_names_the_rank_that_is_right(ranks):
@@ -108,7 +108,7 @@ while True:
     if step == 4:
         loss = one(torch.ones(1, device=device)).sum()
         open(f'waiting {rank}', 'w').close(); loss.backward(); one.module.bias.item()
-    learn(torch.ones(1))
+    learn(torch.ones(1) + rank)
     if rank == 0 and step == 3:
         for other in range(1, world_size): hold(f'waiting {other}')
         print('ready'); hold('never')
@@ -120,7 +120,7 @@ while True:
 
 def test_the_advice_gives_the_count_of_the_steps_that_were_kept(ranks):
     ranks.ddp(
-        "for _ in range(12): learn(torch.ones(1))\nstep, inputs = 0, torch.ones(1).to(device)"
+        "for _ in range(12): learn(torch.ones(1) + rank)\nstep, inputs = 0, torch.ones(1).to(device)"
     )
     text = ranks.fault(
         """
