@@ -18,6 +18,9 @@ from ddp_notebook._compat import patches
 module: Any = distributed_c10d
 native: Any = torch._C._distributed_c10d
 _ERRORS = {"TIMEOUT": "a timeout", "COMM_ERROR": "an error", "REMOTE_ERROR": "a peer's error"}
+# For each kind of collective, the position of the argument that is this rank's own part.
+_OWN_PART = {"all_gather": 1, "gather": 1, "scatter": 0, "reduce_scatter": 0}
+_OWN_PART |= {"all_reduce": 0, "reduce": 0, "broadcast": 0}
 _destroy = dist.destroy_process_group  # the one that cells see spares the default group
 
 
@@ -98,6 +101,31 @@ def new_group_arguments(
     size, own_rank, ranks, backend, store = args[:5]
     name = args[5] if len(args) > 5 else kwargs["group_name"]
     return size, own_rank, tuple(ranks), str(backend), store, name
+
+
+def collective_tensors(method: str, args: Sequence[Any], size: int) -> tuple[str, list[Any]]:
+    """The kind of a call to a group's method, and the tensors whose shapes all ranks must share.
+
+    For an all-to-all they are the output from each of the `size` ranks, and then the input to each.
+    """
+    name = method.replace("_", "")
+    if name == "alltoall":
+        return "all_to_all", [*args[0], *args[1]]
+    if name.startswith("alltoall"):
+        pieces = (
+            tensor.detach().split(list(sizes)) if sizes else tensor.detach().tensor_split(size)
+            for tensor, sizes in zip(args[:2], args[2:4], strict=True)
+        )
+        return "all_to_all", [piece for each in pieces for piece in each]
+    kind = next((each for each in _OWN_PART if name.startswith(each.replace("_", ""))), None)
+    if kind is None:
+        return name, []
+    own = args[_OWN_PART[kind]]
+    if name in ("allgather", "reducescatter"):  # on NCCL, each rank's part may have its own size
+        parts = args[1 - _OWN_PART[kind]]
+        parts = parts if isinstance(parts[0], torch.Tensor) else parts[0]
+        own = parts if len({part.shape for part in parts}) > 1 else own
+    return kind, [own] if isinstance(own, torch.Tensor) else list(own)
 
 
 def has_hooked_recorders() -> bool:

@@ -1,6 +1,7 @@
 """Recognises from a stack where in torch a thread is. Stacks are given innermost first."""
 
 import os
+import threading
 from collections.abc import Sequence
 from types import CodeType, FrameType
 
@@ -12,6 +13,12 @@ from ddp_notebook.logs import PACKAGE
 TORCH = os.path.dirname(torch.__file__) + os.sep
 _DISTRIBUTED = f"{TORCH}distributed{os.sep}"
 _C10D = f"{_DISTRIBUTED}distributed_c10d.py"
+_ON_THE_USERS_BEHALF = (
+    _C10D,
+    f"{_DISTRIBUTED}c10d_logger.py",
+    os.path.join(_DISTRIBUTED, "nn", "functional.py"),
+    os.path.join(TORCH, "autograd", "function.py"),
+)
 _DDP = os.path.join(TORCH, "nn", "parallel", "distributed.py")
 _DDP_STAGES = {"__init__": "constructor", "_sync_buffers": "buffers", "_pre_forward": "buckets"}
 _LOADER_STAGES = {
@@ -72,6 +79,26 @@ def is_c10d_call(code: CodeType) -> bool:
 def c10d_call(stack: Sequence[CodeType]) -> str:
     """The function of torch.distributed that the user called, if any."""
     return next((code.co_name for code in reversed(stack) if is_c10d_call(code)), "")
+
+
+def users_collective(frame: FrameType | None) -> str | None:
+    """As `c10d_call`, for the frame that calls a group's method, or None if it is not the user's.
+
+    That is so in torch's own code, such as FSDP, in ours, and in backward, where DDP's hooks run.
+    """
+    call = ""
+    while frame and frame.f_code.co_filename.startswith(_ON_THE_USERS_BEHALF):
+        if frame.f_code.co_filename == _C10D:
+            call = frame.f_code.co_name
+        frame = frame.f_back
+    if frame is None or frame.f_code.co_filename.startswith((TORCH, PACKAGE)):
+        return None
+    while frame.f_back:
+        frame = frame.f_back
+        if frame.f_code.co_name == "_engine_run_backward":
+            return None
+    # Autograd's and Gloo's threads run hooks too.
+    return None if isinstance(threading.current_thread(), threading._DummyThread) else call
 
 
 def ddp_stage(stack: Sequence[CodeType]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ddp_notebook.diagnosis import deadlock, hints
-from ddp_notebook.records.snapshots import Snapshot
+from ddp_notebook.records.snapshots import ShapeMismatchError, Snapshot
 from ddp_notebook.records.verdicts import Blockage, Evidence, RankVerdict, Verdict
 from ddp_notebook.views.verdict.operations import operation_text
 from ddp_notebook.views.words import alike, ending, ranks_text
@@ -17,6 +17,11 @@ def judge(evidence: Evidence, notebook_names: Collection[str] = ()) -> Verdict |
         headline = "; ".join(f"{ranks_text(r)} died: {ending(c)}" for c, r in by_code.items())
     elif evidence.failures and all(each.nonfinite for each in evidence.failures.values()):
         kind, (culprits, headline) = "nonfinite", _nonfinite(evidence)
+    elif {each.type for each in evidence.failures.values()} == {ShapeMismatchError.__name__}:
+        # Whichever rank came later has raised, and is no more at fault than those that it left.
+        left = (b.rank for b in evidence.blockages if evidence.failures.keys() & b.absent)
+        kind, culprits = "deadlock", sorted({*evidence.failures, *left})
+        headline = "the ranks gave a collective tensors that do not match"
     elif evidence.failures:
         kind, culprits = "raised", sorted(evidence.failures)
         types = dict.fromkeys(evidence.failures[rank].type for rank in culprits)

@@ -18,6 +18,7 @@ from ddp_notebook.engine.distributed import gil, scripts
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.distributed.rendezvous import Rendezvous
+from ddp_notebook.engine.distributed.shapes import ShapeCheck
 from ddp_notebook.engine.distributed.stream_hooks import StreamedCalls
 from ddp_notebook.engine.features.doctor import checks
 from ddp_notebook.engine.features.doctor.drills import Drills
@@ -91,7 +92,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     # Before the tracker, so that its record of a wait includes the wait at the rendezvous.
     rendezvous = Rendezvous(accelerator) if on_device else None
     tracker = OperationTracker(spec.rank, spec.world_size, accelerator, interrupts.guard)
-    group = Group(spec, accelerator, tracker, rendezvous)
+    shapes = ShapeCheck(spec.rank, tracker, interrupts.guard)
+    group = Group(spec, accelerator, tracker, rendezvous, shapes)
     variables, registry = Variables(shell, shell.dependence), ObjectRegistry(modules=on_device)
     registry.on_optimizer = model_records.watch_fsdp  # one is made between sharding and training
     objects = TrainingObjects(variables.own, registry)
@@ -104,6 +106,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             StreamedCalls(tracker, accelerator, interrupts.guard, rollback.note_new_objects)
         ]
         interrupts.after_release = rollback.restore
+    shapes.install()
     threads, main_thread_calls = TrainingThreads(), MainThreadCalls(interrupts)
     sharded, history, load = ShardedModels(threads), OptimizerHistory(), DeviceLoad(device)
     locator = Locator(variables, device)

@@ -6,6 +6,10 @@ from typing import NamedTuple
 from ddp_notebook.records.usage import Pace
 
 
+class ShapeMismatchError(RuntimeError):
+    """The error of a rank whose tensors for a collective do not match those of a peer."""
+
+
 class Comm(NamedTuple):
     """A communicator, on which all members must issue operations in the same order."""
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_notebook._compat import c10d, features, flight_recorder, patches
+from ddp_notebook._compat import c10d, features, flight_recorder, patches, torch_frames
 from ddp_notebook.records.snapshots import Comm
 
 
@@ -107,6 +107,44 @@ def test_the_collectives_are_found_among_a_groups_methods():
     wanted = {"allreduce", "allgather", "alltoall_base", "barrier", "broadcast", "reduce_scatter"}
     assert wanted <= set(collective_methods())
     assert not {"send", "recv", "abort"} & set(collective_methods())
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "shapes"),
+    [
+        (lambda x: dist.all_reduce(x), "all_reduce", [(2,)]),
+        (lambda x: dist.reduce(x, 0), "reduce", [(2,)]),
+        (lambda x: dist.broadcast(x, 0), "broadcast", [(2,)]),
+        (lambda x: dist.all_gather([x.clone()], x), "all_gather", [(2,)]),
+        (lambda x: dist.all_gather_into_tensor(x.clone(), x), "all_gather", [(2,)]),
+        (lambda x: dist.gather(x, [x.clone()], 0), "gather", [(2,)]),
+        (lambda x: dist.scatter(x, [x.clone()], 0), "scatter", [(2,)]),
+        (lambda x: dist.reduce_scatter(x, [x.clone()]), "reduce_scatter", [(2,)]),
+        (lambda x: dist.reduce_scatter_tensor(x, x.clone()), "reduce_scatter", [(2,)]),
+        (lambda x: dist.all_to_all_single(x.clone(), x), "all_to_all", [(2,), (2,)]),
+        (lambda x: dist.barrier(), "barrier", []),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_users_collective_shows_its_tensors(group, call, kind, shapes):
+    seen = []
+
+    def noting(original):
+        def method(group, *args, **kwargs):
+            name, tensors = c10d.collective_tensors(original.__name__, args, 1)
+            called = torch_frames.users_collective(sys._getframe(1))
+            seen.append((name, [each.shape for each in tensors], called and called[:6]))
+            return original(group, *args, **kwargs)
+
+        return method
+
+    with patches.collectives.replaced(noting):
+        call(torch.ones(2))
+        assert seen == [(kind, shapes, kind[:6])]
+        x = torch.ones(2, requires_grad=True)
+        x.register_hook(call)
+        x.sum().backward()
+    assert seen[1:] == [(kind, shapes, None)]
 
 
 def test_a_receive_can_tell_its_source():

@@ -56,6 +56,8 @@ class OperationTracker:
         self._recorder.begin()
         # How far each group's sequence number has run ahead of the recorder's numbering.
         self._lead: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        # How far transfers have moved it. None once a thread's may have raced with a collective.
+        self._moved: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
         self._transfers: weakref.WeakKeyDictionary[Any, Operation] = weakref.WeakKeyDictionary()
         self._unwaited: dict[Operation, None] = {}  # Gloo's transfers, oldest first
         self.calls = CallLog(self._accelerator)
@@ -71,6 +73,17 @@ class OperationTracker:
         for group, comm in c10d.live_groups().items():
             counts[Comm(*comm)] = c10d.sequence_number(group) - self._lead.get(group, 0)
         return counts
+
+    def next_number(self, group: Any) -> int | None:
+        """A number that a group's next collective has on every rank, if one is known."""
+        moved = self._moved.get(group, 0)
+        if moved is None or threading.get_ident() in self.batches:
+            return None
+        return c10d.sequence_number(group) - moved + 1
+
+    def times_made(self, comm: Comm) -> int:
+        """How many groups have had this name and these ranks."""
+        return self._blocking_calls[Comm(f"new_group {comm.name}", comm.members)]
 
     def operations(self, *, places: bool) -> tuple[Operation, ...]:
         """The pending operations and the latest others. This reads the recorder: use sparingly."""
@@ -249,12 +262,16 @@ class OperationTracker:
 
     @contextlib.contextmanager
     def _not_a_collective(self, group: Any, skips: int = 0) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            self._moved[group] = None
         before = c10d.sequence_number(group)
         try:
             yield
         finally:
             lead = c10d.sequence_number(group) - before - skips
             self._lead[group] = self._lead.get(group, 0) + lead
+            if (moved := self._moved.get(group, 0)) is not None:
+                self._moved[group] = moved + lead + skips
 
     def _here(self, kind: str, comm: Comm, number: int) -> Operation:
         frames = ((f.f_code.co_filename, f.f_lineno) for f in tracebacks.frames(sys._getframe()))

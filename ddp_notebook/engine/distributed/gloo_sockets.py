@@ -9,12 +9,13 @@ import os
 import socket
 import stat
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from ddp_notebook._compat import c10d, patches
 from ddp_notebook.engine.runtime.nanny_link import nanny
 
+T = TypeVar("T")
 _PR_SET_TIMERSLACK = 29
 _SLACK_NS = 100_000_000
 
@@ -85,6 +86,16 @@ class GlooSockets:
         for _, connection in _connections(chosen):
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
+
+    def new_store_client(self, connect: Callable[[], T]) -> tuple[T, list[socket.socket]]:
+        """What `connect` returns, and a copy of the connection that it has made to the store."""
+        before, client, copies = set(_open_sockets().values()), connect(), []
+        new = {fd: inode for fd, inode in _open_sockets().items() if inode not in before}
+        for _, connection in _connections(new):
+            with contextlib.suppress(OSError):
+                if connection.getpeername()[1] == self.store_port:
+                    copies.append(connection.dup())
+        return client, copies
 
     def _is_store(self, connection: socket.socket) -> bool:
         with contextlib.suppress(OSError):

@@ -1,6 +1,7 @@
 """Forms the default process group, aborts it, and forms it again."""
 
 import contextlib
+import functools
 import logging
 import os
 import socket
@@ -21,6 +22,7 @@ from ddp_notebook._compat import c10d, patches
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.gloo_sockets import GlooSockets, relaxed_timers
 from ddp_notebook.engine.distributed.rendezvous import Rendezvous
+from ddp_notebook.engine.distributed.shapes import ShapeCheck
 from ddp_notebook.engine.runtime import memory_totals
 from ddp_notebook.engine.runtime.device import Accelerator
 from ddp_notebook.records.errors import ClusterError
@@ -44,10 +46,11 @@ class Group:
         accelerator: Accelerator,
         tracker: OperationTracker,
         rendezvous: Rendezvous | None,
+        shapes: ShapeCheck,
     ) -> None:
         self._spec, self._tracker, self._rendezvous = spec, tracker, rendezvous
         self._timeout = timedelta(seconds=spec.collective_timeout)
-        self._sockets = GlooSockets()
+        self._sockets, self._shapes = GlooSockets(), shapes
         self._server: dist.TCPStore | None = None
         self._former: dict[Any, tuple[str, tuple[int, ...]]] = {}
         self._kept_alive: list[Any] = []
@@ -85,7 +88,10 @@ class Group:
         self.accelerator.use()
         if self._rendezvous:
             self._rendezvous.begin()
-        client = dist.TCPStore(spec.store_host, port, timeout=timedelta(seconds=30))
+        seconds = timedelta(seconds=30)
+        connect = functools.partial(dist.TCPStore, spec.store_host, port, timeout=seconds)
+        self._shapes.use(*self._sockets.new_store_client(connect))
+        client = connect()
         client.set_timeout(self._timeout)
         excepthook = sys.excepthook  # torch wraps it once more on each init
         with relaxed_timers() if spec.backend == "gloo" else contextlib.nullcontext():
@@ -126,7 +132,8 @@ class Group:
     def abort(self) -> None:
         """Abort every group, which unblocks whatever waits on one. Called on the side thread."""
         waits = list(self._tracker.waiting.values())
-        self._sockets.shut_down(store=any(op and op.kind == "new_group" for _, op in waits))
+        on_store = any(op and op.kind in ("new_group", "store") for _, op in waits)
+        self._sockets.shut_down(store=on_store)
         if self._rendezvous:
             self._rendezvous.cancelled = True
         self._abort_communicators()

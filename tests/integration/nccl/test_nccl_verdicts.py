@@ -197,6 +197,12 @@ if rank: dist.all_reduce(x); x.cpu()"""
         ("dist.broadcast(x, 0)", "--ranks 0", "finished broadcast of float32[3] rooted at rank 0"),
         ("dist.send(x, 1)", "--ranks 0", "finished send to rank 1 without a match"),
         ("dist.broadcast(x[: 2 if rank else 3], 0)", "", "do not match"),
+        (
+            "import torch.distributed._functional_collectives as fc\n"
+            "fc.all_reduce(x[: 2 if rank else 3], 'sum', dist.group.WORLD).sum().item()",
+            "",
+            "issued operations that do not match",
+        ),
         ("dist.all_reduce(x[: 2 if rank else 3])", "", "do not match"),
         (f"dist.all_gather_into_tensor({WHOLE}, {PART});", "", "do not match"),
         (f"dist.all_gather(list({WHOLE}.chunk(world_size)), {PART});", "", "do not match"),
