@@ -99,6 +99,9 @@ store_exists = Patch(
     "let a script use the ranks' store",
     "torch.distributed.rendezvous:_torchelastic_use_agent_store",
 )
+accelerate_state = Patch(
+    "have Accelerate train on CPU ranks together", "accelerate.state:PartialState.__init__"
+)
 module_source = Patch("notice edited modules", "importlib.machinery:SourceFileLoader.get_code")
 
 # GPUs. The first four would hold the GIL, which an abort needs, while they wait for a stream.

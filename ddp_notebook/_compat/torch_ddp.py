@@ -250,6 +250,14 @@ def hook_state(ddp: Any) -> Any:
     return hooks[0][1] if hooks else None
 
 
+def hook_module(ddp: Any) -> str | None:
+    """The name of the module of torch that has the communication hook, or "" for the user's own."""
+    if not (hooks := vars(ddp).get("_comm_hooks")):
+        return None
+    package, _, name = str(getattr(hooks[0][0], "__module__", "")).rpartition(".")
+    return name if package.startswith("torch.") else ""
+
+
 def build_reducer(ddp: Any, arguments: tuple[Any, ...]) -> None:
     """Give a wrapper a reducer as new, on its present group, with the hooks that it had.
 

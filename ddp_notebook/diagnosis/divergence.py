@@ -9,6 +9,10 @@ from ddp_notebook.records.replicas import Replica
 from ddp_notebook.views.words import ranks_text
 
 Replicas = Mapping[int, Replica]
+UNKNOWN_CAUSE = (
+    "Most likely, gradients, weights or optimizer state were changed in a way that depends on the "
+    "rank."
+)
 
 
 @dataclass(frozen=True)
@@ -99,9 +103,15 @@ def divergence(name: str, replicas: Replicas, *, unfinished: bool = False) -> st
         advice = "Then make the optimizers equal too:"
     else:
         cause = _cause(replicas)
+    start = opening(name, parameter, unequal[parameter], first)
+    return f"{start} {cause} {advice} %ddp sync --from {furthest}"
+
+
+def opening(name: str, parameter: str, ranks: Collection[int], first: int) -> str:
+    """The first sentence of a warning that replicas differ."""
     return (
-        f"The replicas of {name} have diverged: {parameter} on {ranks_text(unequal[parameter])} is "
-        f"not what it is on rank {first}. {cause} {advice} %ddp sync --from {furthest}"
+        f"The replicas of {name} have diverged: {parameter} on {ranks_text(ranks)} is not what it "
+        f"is on rank {first}."
     )
 
 
@@ -152,7 +162,4 @@ def _cause(replicas: Replicas) -> str:
         return "The cell did not call the DDP wrapper, so gradients were not averaged."
     if len({replica.lifetime_steps for replica in each}) > 1:
         return "Their optimizers were already at different steps, as they are after join()."
-    return (
-        "Most likely, gradients, weights or optimizer state were changed in a way that depends "
-        "on the rank."
-    )
+    return UNKNOWN_CAUSE

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import ddp_notebook
 from ddp_notebook import channel
 from ddp_notebook._compat import c10d, dynamo, features
-from ddp_notebook.engine.distributed import gil, scripts
+from ddp_notebook.engine.distributed import frameworks, gil, scripts
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.distributed.rendezvous import Rendezvous
@@ -53,6 +53,7 @@ from ddp_notebook.engine.recovery import rebinding
 from ddp_notebook.engine.recovery.device_state import DeviceState
 from ddp_notebook.engine.recovery.mistakes import MistakeDetector
 from ddp_notebook.engine.recovery.progress import OptimizerHistory, ProgressTracker
+from ddp_notebook.engine.recovery.replica_samples import ReplicaSampler, SampleSender
 from ddp_notebook.engine.recovery.rollback import Rollback
 from ddp_notebook.engine.recovery.sharded_models import ShardedModels
 from ddp_notebook.engine.recovery.summaries import Summarizer
@@ -83,7 +84,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     interrupts = Interrupts(RankShell.run_statement.__code__, never_in=inspect.getfile(Rollback))
     shell.before_statement = interrupts.check
     hooks = StepHooks()
-    for feature in (scripts, spawning, widgets, debugging):
+    for feature in (scripts, frameworks, spawning, widgets, debugging):
         feature.install()
     dynamo.quieten_fake_tensor_errors()
     metrics.recorder.sink = nanny.send
@@ -112,13 +113,18 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     locator = Locator(variables, device)
     guard = FiniteGuard(registry, locator, lambda: jobs.current.steps.clock.iterations)
 
+    sender = SampleSender(
+        accelerator, lambda: rollback and (rollback.announcements, tracker.errors()), nanny.send
+    )
+
     def new_records(clock: StepClock) -> StepRecords:
         return StepRecords(
             clock,
-            ProgressTracker(clock, history, objects, rollback),
+            progress := ProgressTracker(clock, history, objects, rollback),
             MistakeDetector(
                 clock, history, variables, objects, lambda: sum(tracker.issued().values())
             ),
+            ReplicaSampler(progress, variables, objects, tracker, sender),
             ThroughputMeter(clock, load),
         )
 
@@ -137,6 +143,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             *([] if job.in_pause else [job.batches]),
             job.steps.progress,
             job.steps.mistakes,
+            job.steps.replicas,
             job.steps.throughput,
         ]
 

@@ -1,5 +1,6 @@
 """The messages between the notebook, the agents, the nannies and the ranks, apart from requests."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -146,6 +147,20 @@ class Paused:
     token: int
     step: int  # counted from the job's start
     snapshot: Snapshot
+
+
+@dataclass(frozen=True)
+class ReplicaSample:
+    """Checksums of a rank's copy of a DDP model, and the settings of its last optimizer step."""
+
+    key: str  # the same on all ranks
+    name: str
+    members: tuple[int, ...]
+    moment: Hashable = None  # samples of one moment must be equal on all members
+    step: int = 0  # counted from the job's start
+    sums: dict[str, int] = field(default_factory=dict)  # by parameter
+    # By a parameter of the optimizer's group, and the setting's name.
+    settings: dict[tuple[str, str], Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

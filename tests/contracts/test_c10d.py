@@ -142,7 +142,7 @@ def test_a_users_collective_shows_its_tensors(group, call, kind, shapes):
         call(torch.ones(2))
         assert seen == [(kind, shapes, kind[:6])]
         x = torch.ones(2, requires_grad=True)
-        x.register_hook(call)
+        x.register_hook(lambda _: call(torch.ones(2)))
         x.sum().backward()
     assert seen[1:] == [(kind, shapes, None)]
 

@@ -106,7 +106,9 @@ def test_a_new_reducer_keeps_the_hook_with_a_new_state(arguments, ddp):
         (future := torch.futures.Future()).set_result(bucket.buffer())
         return future
 
+    assert torch_ddp.hook_module(ddp) is None
     ddp.register_comm_hook(old := [], hook)
+    assert torch_ddp.hook_module(ddp) == ""
     assert torch_ddp.hook_state(ddp) is old
     torch_ddp.swap_hook_states(ddp, {id(old): (new := [])})
     torch_ddp.detach_reducer(ddp)

@@ -78,6 +78,9 @@ def shared_variables(
     # Figures must come back as displays, whatever window system the notebook draws with.
     if "MPLBACKEND" not in settings.env:
         env["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+    # Hugging Face's Trainer and Accelerator would otherwise train each CPU rank alone.
+    if all(device == "cpu" for device in placement.devices):
+        env.setdefault("ACCELERATE_USE_CPU", "true")
     # Verdicts come from the flight recorder. A small buffer is quicker to read after each cell.
     sizes = [name for name in _RECORDER_SIZE if name in env]
     if not sizes or env[sizes[0]] == "0":

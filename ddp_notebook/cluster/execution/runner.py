@@ -158,6 +158,7 @@ class Runner:
         self._sum_up(run, job.evidence)
 
     def _sum_up(self, run: AnyRun, evidence: Evidence) -> None:
+        run.add_divergences()
         where, verdict = run.work.where, run.verdict
         run.warnings += [note for each in run.outcomes.values() for note in each.notes]
         mistakes = silent_mistakes({rank: each.samples for rank, each in run.outcomes.items()})

@@ -1,7 +1,7 @@
 """One call of `Runner.run`, with all that it takes to go on with it, or to show it again."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
 from ddp_notebook.cluster.execution.supervisor import Supervisor
@@ -56,6 +56,13 @@ class Run(Generic[T]):
         if self.refusal:
             return ArgumentError(self.refusal)
         return error_of(self.verdict, interrupted=self.interrupted)
+
+    def add_divergences(self) -> None:
+        """Put what the samples taken during training have shown into the notes. Call it once."""
+        replicas = self.transcript.replicas
+        self.notes = replicas.with_notes(self.notes)
+        if verdict := self.verdict:
+            self.verdict = replace(verdict, repairs=tuple(replicas.with_notes(verdict.repairs)))
 
     def show_ending(self, area: OutputArea) -> None:
         """Show all that comes between the ranks' output and the error."""

@@ -161,7 +161,7 @@ class Supervisor:
         quiet = now - max(job.began, transcript.last_output) > QUIET_SECONDS
         paces = {rank: s.pace for rank, s in job.latest.items() if s.pace and rank in job.busy}
         pace = pace_text(paces) if now - job.began > QUIET_SECONDS else ""
-        news = "\n".join(filter(None, [transcript.nonfinite_note, pace]))
+        news = "\n".join(filter(None, [transcript.news, pace]))
         troubled = self._calls and (evidence.failures or evidence.deaths)
         advice = "%ddp interrupt stops the cell." if background else "Interrupt stops the cell."
         if background and self._workers.prompts:
@@ -170,7 +170,7 @@ class Supervisor:
         if not (troubled or job.silent) and (not quiet or paces.keys() == set(job.busy)) and pace:
             return f"{status_text(now - job.began, {}, {}, advice)}{news}"
         if not (quiet or troubled or (job.silent and paces)):
-            return transcript.nonfinite_note
+            return transcript.news
         where = {}
         for rank in evidence.ranks:
             snapshot = job.latest.get(rank)
@@ -192,7 +192,7 @@ class Supervisor:
             elif (host := self._rpc.workers[rank].host).out_of_reach:
                 where[rank] = f"out of reach, as all hosts are; it is kept on {host.name}"
         status = status_text(now - job.began, evidence.failures, where, advice)
-        return "\n".join(filter(None, [status, transcript.nonfinite_note]))
+        return "\n".join(filter(None, [status, transcript.news]))
 
 
 def _internal_error_outcome(error: str) -> Outcome[Any]:

@@ -34,6 +34,7 @@ from ddp_notebook.records.messages import (
     Paused,
     Prompt,
     Received,
+    ReplicaSample,
     Reply,
     StopNanny,
     WidgetMessage,
@@ -225,6 +226,8 @@ class WorkerGroup:
             self.prompts[worker.rank] = message
         elif isinstance(message, Scalars):
             rpc.transcripts.plot(worker.rank, message)
+        elif isinstance(message, ReplicaSample):
+            rpc.transcripts.compare(worker.rank, message)
         elif isinstance(message, WidgetMessage):
             self._relay.take(message, functools.partial(self._send_to_widget, worker))
         else:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from ddp_notebook.cluster.output.metric_store import MetricStore
 from ddp_notebook.cluster.output.transcript import Transcript, View, within_limit
 from ddp_notebook.logs import contained
-from ddp_notebook.records.messages import Display, Output
+from ddp_notebook.records.messages import Display, Output, ReplicaSample
 from ddp_notebook.records.series import Scalars, Series
 from ddp_notebook.views.output.areas import OutputArea
 from ddp_notebook.views.output.presenters import presenter_for
@@ -125,6 +125,12 @@ class Transcripts:
                 cell.last_output = time.monotonic()
                 for view in cell.views:
                     view.chart.stale = True
+
+    def compare(self, rank: int, sample: ReplicaSample) -> None:
+        """Take a sample of a model on the transport's thread. Between cells it is dropped."""
+        with self.lock:
+            if cell := next((each for each in reversed(self._open) if rank in each.screens), None):
+                cell.replicas.add(rank, sample)
 
     def metrics(self) -> list[Series]:
         with self.lock:

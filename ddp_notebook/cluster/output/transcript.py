@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ddp_notebook.diagnosis.comparison import ReplicaComparison
 from ddp_notebook.logs import contained
 from ddp_notebook.records.messages import Display, Output
 from ddp_notebook.records.series import Scalars, Series
@@ -28,6 +29,7 @@ class Transcript:
         self.status = ""
         self.muted = self.charted = False
         self.last_output = 0.0
+        self.replicas = ReplicaComparison()
         self._nonfinite: dict[int, tuple[int, str, float]] = {}  # each rank's first such value
 
     def __getstate__(self) -> dict[str, Any]:
@@ -50,6 +52,11 @@ class Transcript:
         step, name, value = min(self._nonfinite.values(), key=lambda each: each[0])
         ranks = (rank for rank, each in self._nonfinite.items() if each[0] == step)
         return f"The logged {name} was first {value} at step {step:,}, on {ranks_text(ranks)}."
+
+    @property
+    def news(self) -> str:
+        """The warnings to show while the cell runs."""
+        return "\n".join(filter(None, [*self.replicas.lines, self.nonfinite_note]))
 
     def note_scalars(self, rank: int, scalars: Scalars) -> None:
         self.charted = True

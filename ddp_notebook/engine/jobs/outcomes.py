@@ -63,6 +63,8 @@ class OutcomeReader:
         snapshot = self.snapshots.observer.at_rest(broken=self.snapshots.broken())
         # After an error the device may be stuck, and reading checksums would block.
         settled = not (raised or threaded)
+        if not threaded:
+            steps.replicas.finish(failed=bool(raised))
         summarizer = Summarizer(self.variables, self.objects, steps.progress)
         return Outcome(
             snapshot=replace(snapshot, thread_trains=threaded),

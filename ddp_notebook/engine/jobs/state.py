@@ -10,6 +10,7 @@ from ddp_notebook.engine.features.throughput import ThroughputMeter
 from ddp_notebook.engine.jobs import failures
 from ddp_notebook.engine.recovery.mistakes import MistakeDetector
 from ddp_notebook.engine.recovery.progress import ProgressTracker
+from ddp_notebook.engine.recovery.replica_samples import ReplicaSampler
 from ddp_notebook.engine.recovery.rollback import Rollback
 from ddp_notebook.engine.runtime.training_threads import TrainingThreads
 from ddp_notebook.training.state.registry import ObjectRegistry
@@ -26,6 +27,7 @@ class StepRecords:
     clock: StepClock
     progress: ProgressTracker
     mistakes: MistakeDetector
+    replicas: ReplicaSampler
     throughput: ThroughputMeter
 
 

@@ -56,6 +56,7 @@ class Rollback:
         self._log: deque[_Record] = deque()
         self._count = self._reached = 0
         self._in_step = False
+        self.announcements = 0  # of aborts, in any job
         self._lock = threading.Lock()
         self.reset()
 
@@ -112,6 +113,7 @@ class Rollback:
     def open(self) -> None:
         """Announce an abort. From now on `restore` waits for it."""
         self._opened = True
+        self.announcements += 1
 
     def save(self, has_pending: Callable[[], bool], patience: float) -> bool:
         """Begin to copy the state, if there is work to abort. Returns whether that is over."""

@@ -84,10 +84,15 @@ def bytes_of(storage: Any) -> torch.Tensor:
 
 def download(source: torch.Tensor, target: torch.Tensor) -> None:
     """Copy contiguous device memory as it is now, without waiting for the work queued on it."""
+    with idle_stream(source.device):
+        target.copy_(source)
+
+
+def idle_stream(device: torch.device) -> torch.Stream:
+    """A stream with no work queued on it."""
     # NCCL and users take streams from the same pool, but mostly those of normal priority.
-    streams = (torch.Stream(source.device, priority=-1) for _ in range(_POOL_STREAMS))
+    streams = (torch.Stream(device, priority=-1) for _ in range(_POOL_STREAMS))
     idle = next((stream for stream in streams if stream.query()), None)
     if idle is None:
-        raise RuntimeError(f"Every stream of {source.device} is busy.")
-    with idle:
-        target.copy_(source)
+        raise RuntimeError(f"Every stream of {device} is busy.")
+    return idle

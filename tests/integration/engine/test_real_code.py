@@ -134,9 +134,10 @@ start = line.weight.detach().clone()
 
 def test_accelerate(pair):
     cell = pair.ddp(DATA + """
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.utils import tqdm
-accelerator = Accelerator(cpu=True)
+assert PartialState().num_processes == world_size
+accelerator = Accelerator()
 model, opt, batches = accelerator.prepare(
     line, torch.optim.SGD(line.parameters(), 1e-3), torch.utils.data.DataLoader(data, batch_size=2)
 )
@@ -152,7 +153,7 @@ def test_hugging_face_trainer(pair):
         cell = pair.ddp(DATA + """
 from transformers import Trainer, TrainingArguments
 arguments = TrainingArguments(
-    'out', use_cpu=True, per_device_train_batch_size=2, num_train_epochs=1, learning_rate=0.01,
+    'out', per_device_train_batch_size=2, num_train_epochs=1, learning_rate=0.01,
     logging_steps=1, save_strategy='no', report_to=[],
 )
 trainer = Trainer(line, arguments, train_dataset=data)

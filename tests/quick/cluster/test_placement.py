@@ -111,6 +111,11 @@ def test_threads_are_divided_unless_chosen():
     assert variables({"OMP_NUM_THREADS": "5"})[0]["OMP_NUM_THREADS"] == "5"
 
 
+def test_accelerate_is_told_of_cpu_ranks_unless_the_user_has_chosen():
+    assert variables({})[0]["ACCELERATE_USE_CPU"] == "true"
+    assert variables({}, env={"ACCELERATE_USE_CPU": "false"})[0]["ACCELERATE_USE_CPU"] == "false"
+
+
 def test_an_inherited_interface_is_overridden_aloud():
     env, notes = variables({"GLOO_SOCKET_IFNAME": "eth0"})
     assert env["GLOO_SOCKET_IFNAME"].startswith("lo")
