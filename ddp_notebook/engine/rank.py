@@ -15,10 +15,11 @@ import torch.distributed as dist
 import ddp_notebook
 from ddp_notebook import channel
 from ddp_notebook._compat import c10d, dynamo, features
-from ddp_notebook.engine.distributed import gil, scripts
+from ddp_notebook.engine.distributed import frameworks, gil, scripts
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.distributed.rendezvous import Rendezvous
+from ddp_notebook.engine.distributed.shapes import ShapeCheck
 from ddp_notebook.engine.distributed.stream_hooks import StreamedCalls
 from ddp_notebook.engine.features.doctor import checks
 from ddp_notebook.engine.features.doctor.drills import Drills
@@ -54,6 +55,7 @@ from ddp_notebook.engine.recovery.counters import Counters
 from ddp_notebook.engine.recovery.device_state import DeviceState
 from ddp_notebook.engine.recovery.mistakes import MistakeDetector
 from ddp_notebook.engine.recovery.progress import OptimizerHistory, ProgressTracker
+from ddp_notebook.engine.recovery.replica_samples import ReplicaSampler, SampleSender
 from ddp_notebook.engine.recovery.rollback import Rollback
 from ddp_notebook.engine.recovery.sharded_models import ShardedModels
 from ddp_notebook.engine.recovery.summaries import Summarizer
@@ -84,7 +86,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     interrupts = Interrupts(RankShell.run_statement.__code__, never_in=inspect.getfile(Rollback))
     shell.before_statement = interrupts.check
     hooks = StepHooks()
-    for feature in (scripts, spawning, widgets, debugging):
+    for feature in (scripts, frameworks, spawning, widgets, debugging):
         feature.install()
     dynamo.quieten_fake_tensor_errors()
     metrics.recorder.sink = nanny.send
@@ -93,7 +95,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     # Before the tracker, so that its record of a wait includes the wait at the rendezvous.
     rendezvous = Rendezvous(accelerator) if on_device else None
     tracker = OperationTracker(spec.rank, spec.world_size, accelerator, interrupts.guard)
-    group = Group(spec, accelerator, tracker, rendezvous)
+    shapes = ShapeCheck(spec.rank, tracker, interrupts.guard)
+    group = Group(spec, accelerator, tracker, rendezvous, shapes)
     variables, registry = Variables(shell, shell.dependence), ObjectRegistry(modules=on_device)
     registry.on_optimizer = model_records.watch_fsdp  # one is made between sharding and training
     objects = TrainingObjects(variables.own, registry)
@@ -106,18 +109,24 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             StreamedCalls(tracker, accelerator, interrupts.guard, rollback.note_new_objects)
         ]
         interrupts.after_release = rollback.restore
+    shapes.install()
     threads, main_thread_calls = TrainingThreads(), MainThreadCalls(interrupts)
     sharded, history, load = ShardedModels(threads), OptimizerHistory(), DeviceLoad(device)
     locator, counters = Locator(variables, device), Counters(variables, queued=on_device)
     guard = FiniteGuard(registry, locator, lambda: jobs.current.steps.clock.iterations)
 
+    sender = SampleSender(
+        accelerator, lambda: rollback and (rollback.announcements, tracker.errors()), nanny.send
+    )
+
     def new_records(clock: StepClock) -> StepRecords:
         return StepRecords(
             clock,
-            ProgressTracker(clock, history, objects, rollback),
+            progress := ProgressTracker(clock, history, objects, rollback),
             MistakeDetector(
                 clock, history, variables, objects, lambda: sum(tracker.issued().values())
             ),
+            ReplicaSampler(progress, variables, objects, tracker, sender),
             ThroughputMeter(clock, load),
         )
 
@@ -136,6 +145,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             *([] if job.in_pause else [job.batches, counters]),
             job.steps.progress,
             job.steps.mistakes,
+            job.steps.replicas,
             job.steps.throughput,
         ]
 
