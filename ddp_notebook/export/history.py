@@ -100,7 +100,9 @@ class History:
     def _run(self, part: Part) -> None:
         n, states = len(self.parts), {f"<{state}>" for state in part.moved}
         self.parts.append(part)
-        why = self._why_unknown(part.needs)
+        why = self._why_unknown(
+            part.needs & self._current.keys() if "*" in part.binds else part.needs
+        )
         unsure = part.binds - part.sure
         read = self._read(part.reads | unsure | states | {_SETTINGS})
         runs = bool(part.code) and not why
@@ -114,7 +116,7 @@ class History:
             bound |= {name: _Value(n, is_state=True) for name in states}
             for name in part.assigns_into - part.binds:
                 earlier = self._current.get(name)
-                if earlier and not (earlier.mutable or earlier.unknown):  # a class or a module
+                if earlier and not (earlier.mutable or earlier.unknown):  # such as a module
                     bound[name] = _Value(n, later=later)
         self._uses.append([*read, *(value for value in bound.values() if value.mutable)])
         origin = f"the ranks, a magic or a statement that raised in {part.label}"

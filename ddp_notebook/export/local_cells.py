@@ -5,6 +5,7 @@ import builtins
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeGuard
 
 from ddp_notebook._compat import ipython
 from ddp_notebook.export import python
@@ -87,6 +88,7 @@ def _observe(found: list[Part], effects: Effects, failed_binds: set[str] | None)
     else:  # by `import *`, `exec`, or a function's `global`
         for part in running:
             part.binds |= unwritten
+            part.needs -= unwritten
     for part in running:
         part.moved = effects.moved
         part.binds -= {"*"}
@@ -119,7 +121,7 @@ def _part(label: str, source: str, unknown: set[str], on_ranks: bool) -> Part:
         return part
     try:
         whole = python.translate(_OF_THE_NOTEBOOK.sub(lambda m: m[1] and f"{m[1]}pass", source))
-        code = _without_ranks(whole.code, part)
+        code = _with_existing_folders(_without_ranks(whole.code, part))
         body, reads = ast.parse(code).body, python.needs(code)
     except SyntaxError:
         return Part(label, unknown=set(unknown))
@@ -137,12 +139,35 @@ def _part(label: str, source: str, unknown: set[str], on_ranks: bool) -> Part:
         reads=reads | deleted,
         binds=python.names(code)[0] | ({"*"} if "import *" in code else set()),
         sure=python.surely_bound(body),
-        constants={*imports, *later} - {""},
+        constants={*imports, *later} - {"", *(n.name for n in body if _holds_data(n))},
         assigns_into=python.assigned_into(code) & reads,
         imports=imports,
         later=later,
         moved=frozenset() if python.only_defines(code) else PROCESS_STATES,
     )
+
+
+def _holds_data(node: ast.stmt) -> TypeGuard[ast.ClassDef]:
+    if not isinstance(node, ast.ClassDef):
+        return False
+    assigns = any(isinstance(each, ast.Assign | ast.AnnAssign) for each in node.body)
+    return assigns or not any(isinstance(each, ast.FunctionDef) for each in node.body)
+
+
+def _with_existing_folders(code: str) -> str:
+    """The code with `exist_ok` where it makes a folder, which the notebook has already made."""
+    changes = []
+    for call in (node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call)):
+        function = ast.unparse(call.func)
+        of_os = function in ("os.mkdir", "os.makedirs", "makedirs") and len(call.args) < 3
+        of_path = function.endswith(".mkdir") and not call.args
+        if (of_os or of_path) and all(k.arg in ("mode", "parents") for k in call.keywords):
+            arguments = ", ".join(
+                [*map(ast.unparse, [*call.args, *call.keywords]), "exist_ok=True"]
+            )
+            function = "os.makedirs" if function == "os.mkdir" else function
+            changes.append((call, f"{function}({arguments})"))
+    return python.with_replacements(code, changes)
 
 
 def _imports(body: list[ast.stmt]) -> dict[str, list[str]]:

@@ -156,6 +156,8 @@ class PushWriter:
             code.assignments.append(f"{', '.join(push.names)} = {values}")
         for name in push.names:
             how = "and checks it" if name in step.checksums else "and cannot check it"
+            if unread := step.unread.get(name):
+                how = f"and cannot check what its {', '.join(sorted(unread))} holds"
             code.flags.append(
                 f"{name} was pushed from the notebook. Here every rank makes it with the "
                 f"notebook's cells, {how}."

@@ -43,7 +43,7 @@ class CellObserver:
         named = rebound | (ids.keys() & re.findall(r"\w+", source))
         return Effects(
             rebound=rebound,
-            constants=frozenset(n for n in named if _is_constant(self._variables.get(n))),
+            constants=frozenset(n for n in named if _never_changes(self._variables.get(n))),
             moved=frozenset(k for k, state in states.items() if state != self._states.get(k)),
             seeds=tuple(_seeds()),
         )
@@ -65,6 +65,19 @@ def earlier_cells(sources: Sequence[str]) -> list[LocalCell]:
         LocalCell(f"In[{n}]", source, may_move=loaded if n < len(sources) - 1 else PROCESS_STATES)
         for n, source in enumerate(sources)
     ]
+
+
+def _never_changes(value: Any) -> bool:
+    """Whether it is a constant, and not a cell's class that holds data, as a config does."""
+    if not (definitions.from_cell(value) and isinstance(value, type)):
+        return _is_constant(value)
+    are_methods = [
+        hasattr(type(member), "__get__")
+        for base in filter(definitions.from_cell, value.__mro__)
+        for name, member in vars(base).items()
+        if name == "__init__" or not (name.endswith("_") or name == "_abc_impl")
+    ]
+    return bool(are_methods) and all(are_methods)
 
 
 def _is_constant(value: Any) -> bool:
@@ -107,7 +120,8 @@ def with_push(step: Step, values: Mapping[str, Any]) -> Step:
     step.pushed = literals(values)
     for name in (name for name, literal in step.pushed.items() if literal is None):
         found: list[Any] = []
-        step.checksums[name] = sampled_checksum(values[name], found)
+        step.unread[name] = set()
+        step.checksums[name] = sampled_checksum(values[name], found, step.unread[name])
         step.definitions[name] = tuple(_definitions(found))
     return step
 

@@ -10,13 +10,17 @@ import typing
 
 
 def sampled_checksum(
-    value: object, definitions: list[object] | None = None
+    value: object, definitions: list[object] | None = None, unread: set[str] | None = None
 ) -> tuple[int, float, float]:
     """A hash of a sample of a value's exact parts, and a weighted sum and the norm of its floats.
 
-    The classes and functions from cells that it meets are added to `definitions`.
+    The classes and functions from cells that it meets are added to `definitions`, and the
+    names of the types whose contents it cannot compare to `unread`.
     """
+    import functools
     import itertools
+    import pathlib
+    import types
     import zlib
 
     import numpy
@@ -24,7 +28,10 @@ def sampled_checksum(
     torch: typing.Any = sys.modules.get("torch")
     pandas: typing.Any = sys.modules.get("pandas")
     arrays: typing.Any = (numpy.ndarray, *([torch.Tensor] if torch else []))
+    constants: typing.Any = (types.BuiltinFunctionType, types.ModuleType)
+    constants += (torch.dtype, torch.device) if torch else ()
     queue, exact, scalars, floats = [value], list[object](), list[typing.Any](), list[typing.Any]()
+    seen, unread = set[int](), set() if unread is None else unread
 
     def positions(size: int) -> typing.Any:
         most = 1024 if len(queue) < 16 else 64
@@ -68,23 +75,59 @@ def sampled_checksum(
             rows = pandas.DataFrame(item.iloc[positions(len(item))])
             columns = [rows.iloc[:, n].to_numpy() for n in positions(rows.shape[1])[:64]]
             return [rows.index.to_numpy(), rows.columns.to_numpy(), *columns]
-        elif isinstance(item, type) or kind is type(parts):
-            if item.__module__ == "__main__" and definitions is not None:
-                definitions.append(item)
-        elif torch and isinstance(item, torch.nn.Module):
-            return [*map(type, item.modules()), *item.parameters(), *item.buffers()]
-        else:
-            # A library's other attributes may be times, paths or caches.
-            is_dataset = torch and isinstance(item, torch.utils.data.Dataset)
-            whole = is_dataset or kind.__module__ in ("__main__", "types", "argparse")
+        elif item is None or isinstance(item, constants):
             exact.append(kind.__name__)
-            public = (v for name, v in vars(item).items() if not name.startswith("_"))
-            return [kind, *(v for v in public if whole or isinstance(v, arrays))]
+        elif id(item) not in seen:
+            seen.add(id(item))
+            return held(item)
         return ()
 
+    def held(item: typing.Any) -> typing.Any:
+        kind = type(item)
+        if isinstance(item, type | types.FunctionType):
+            if item.__module__ != "__main__":
+                return ()
+            if definitions is not None:
+                definitions.append(item)
+            if isinstance(item, types.FunctionType):
+                closure = (cell.cell_contents for cell in item.__closure__ or ())
+                return [item.__name__, item.__defaults__, item.__kwdefaults__, *closure]
+            own = [base for base in reversed(item.__mro__) if base.__module__ == "__main__"]
+            members = {n: v for base in own for n, v in vars(base).items() if n != "_abc_impl"}
+            names = [n for n in sorted(members) if not (n.startswith("_") and n.endswith("_"))]
+            return [members[n] for n in names if not hasattr(type(members[n]), "__get__")]
+        if isinstance(item, pathlib.PurePath):
+            return [str(item)]
+        if isinstance(item, functools.partial):
+            return [item.func, item.args, item.keywords]
+        if isinstance(item, types.MethodType):
+            return [item.__self__]
+        if torch and isinstance(item, torch.nn.Module):
+            return [*map(type, item.modules()), *item.parameters(), *item.buffers()]
+        if torch and isinstance(item, torch.utils.data.DataLoader):
+            return [item.dataset, item.sampler, item.batch_sampler, item.collate_fn]
+        if kind.__module__ == "datasets.arrow_dataset":
+            rows = item.with_format("arrow")[positions(len(item))[:64].tolist()]
+            return [len(item), *rows.to_pydict().values()]
+        exact.append(kind.__name__)
+        state = getattr(item, "__dict__", {})
+        if kind.__module__ == "__main__":
+            slots = (getattr(item, name, None) for name in getattr(kind, "__slots__", ()))
+            return [kind, *state.values(), *slots]
+        # A library's other attributes may be times, paths or caches.
+        data = (torch.utils.data.Dataset, torch.utils.data.Sampler) if torch else ()
+        whole = isinstance(item, data) or kind.__module__ in ("types", "argparse")
+        public = (v for name, v in state.items() if not name.startswith("_"))
+        found = [v for v in public if whole or isinstance(v, arrays)]
+        if not (found or whole):
+            unread.add(kind.__name__)
+        return found
+
     for item in itertools.islice(queue, 1000):  # it grows
-        with contextlib.suppress(Exception):  # what cannot be read is not compared
+        try:
             queue += parts(item)
+        except Exception:  # an object's own code may raise anything
+            unread.add(type(item).__name__)
     with numpy.errstate(all="ignore"):
         numbers = numpy.concatenate([scalars, *floats]).astype(float)
         finite = numpy.isfinite(numbers)
@@ -126,9 +169,12 @@ class NotebookProcess:
     def cells(self, *names: str) -> typing.Iterator[None]:
         """A block that runs as in the notebook. It binds these names, which the rank has too."""
         import os
+        import sys
 
         torch, scope, absent = self.torch, self.scope, self.modes  # which no variable is
-        os.environ.setdefault("MPLBACKEND", "agg")  # or a plot would wait for its window to close
+        os.environ["MPLBACKEND"] = "agg"  # or a plot would wait for its window to close
+        if "matplotlib" in sys.modules:
+            sys.modules["matplotlib"].use("agg")
         hidden = [n for n, own in self.variables.items() if scope.get(n, absent) is not own]
         kept = {name: scope[name] for name in (*names, *hidden) if name in scope}
         scope.update(self.variables)
@@ -149,7 +195,7 @@ class NotebookProcess:
 
     def check(self, name: str, checksum: tuple[int, float, float], read_by: str = "") -> None:
         """Stop unless a variable is what it was in the notebook, apart from rounding."""
-        exact, total, _ = self.checksum(self.scope.get(name), None)
+        exact, total, _ = self.checksum(self.scope.get(name), None, None)
         if exact == checksum[0] and (total - checksum[1]) ** 2 <= (1e-4 * checksum[2]) ** 2:
             return
         shared = f"{read_by} reads the notebook's {name}: if the ranks have one too, rename it. "

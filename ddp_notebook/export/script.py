@@ -2,12 +2,11 @@
 
 import ast
 import builtins
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
-from ddp_notebook.export import python
+from ddp_notebook.export import pauses, python
 from ddp_notebook.export.pushes import PushWriter
 from ddp_notebook.export.redaction import Redactor
 from ddp_notebook.export.secret_values import REMOVED
@@ -165,27 +164,17 @@ def _code(step: Step, section: _Section, past: _ScriptState) -> str:
 
 def _stops_for_pauses(entries: Sequence[Entry], sections: Sequence[_Section]) -> Iterator[str]:
     """A statement that ends the script, for each use of --now that assigned the program's input."""
-    inputs = set[str]()
-    for entry, section in zip(entries, sections, strict=True):
+    cells = [section.code for section in sections]
+    for n, (entry, section) in enumerate(zip(entries, sections, strict=True)):
         for step in entry.steps:
             ran = step.paused_for if step.ending != "raised" else None
-            if ran and (changed := ", ".join(sorted(_assigned(ran) & inputs))):
+            names = pauses.changed(ran, cells[:n], cells[n:]) if ran else ()
+            if changed := ", ".join(sorted(names)):
                 section.flags.append(f"it changed {changed}, so the script stops at its start.")
                 yield python.stop(
                     f"{section.label} changed {changed} with --now, at a step that a script "
                     "cannot know. Make that change in the training loop"
                 )
-        inputs |= section.reads
-
-
-def _assigned(step: Step) -> set[str]:
-    names = set(step.pushed)
-    with contextlib.suppress(SyntaxError):
-        body = ast.parse(python.translate(step.code).code).body
-        own = [node for node in body if not isinstance(node, ast.Import | ast.ImportFrom)]
-        code = "\n".join(map(ast.unparse, own))
-        names |= python.names(code)[0] | python.assigned_into(code)
-    return names
 
 
 def _binds(code: str) -> set[str]:
@@ -235,7 +224,9 @@ def _opening(
     imports = ["import torch", "import torch.distributed as dist"]
     imports += ["import torch.fx.passes.split_module"]
     imports += ["import ddp_notebook"] * ("ddp_notebook" in reads)
-    imports += ["from IPython.display import display"] * ("display" in reads)
+    imports += ["from IPython.display import display"] * any(
+        "display" in section.reads | section.binds for section in sections
+    )
     kind = placement.devices[0].partition(":")[0]
     if settings.device == "cpu":
         device = f'device = torch.device("cpu")\nos.environ["{DEVICE_VARIABLE}"] = "cpu"'

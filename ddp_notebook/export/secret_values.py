@@ -15,10 +15,11 @@ FORMATS = re.compile(
 SECRET_NAMES = (
     *("password", "passwd", "pgpassword", "passphrase", "secret", "apikey", "api_key"),
     *("access_key", "private_key", "secret_key", "access_token", "api_token", "auth_token"),
-    *("github_token", "hf_token", "hub_token", "refresh_token"),
+    *("github_token", "hf_token", "hub_token", "refresh_token", "session_token", "bot_token"),
+    *("pwd", "db_pass"),
 )
-# So is one under exactly one of these, if it has a key's form: 16 letters and digits in a row.
-KEY_NAMES = ("token", "key", "login", "secrets", "api_keys", "db_pass")
+# So is one under these, if it has a key's form: 16 letters and digits in a row.
+KEY_NAMES = ("token", "key", "auth", "login", "secrets", "api_keys")
 _NAMES = re.compile(
     r"((^|_)(secret|pass|pwd|passphrase|credential|auth|authorization|apikey"
     r"|(api|access|secret|private|account|kaggle|wandb)_key"
@@ -34,9 +35,10 @@ REMOVED = "<removed>"
 
 def is_secret(name: str, value: str) -> bool:
     """Whether a string has a secret's format, or is given a name in one of the lists."""
-    if _plain(name) in KEY_NAMES and _KEY_LIKE.fullmatch(value):
+    if _ends_in(name, KEY_NAMES) and _KEY_LIKE.fullmatch(value):
         return True
-    named = f"_{_plain(name)}".endswith(tuple(f"_{each}" for each in SECRET_NAMES))
+    is_folder = _plain(name) == "pwd" and re.match(r"[~.]{0,2}/|[A-Z]:\\|\.+$", value)
+    named = _ends_in(name, SECRET_NAMES) and not is_folder
     return bool(FORMATS.search(value) or (named and value.strip() and not _PATH.fullmatch(value)))
 
 
@@ -79,6 +81,10 @@ def without_arguments(command: str) -> str:
 def is_distinctive(value: str) -> bool:
     """Whether it is unlikely to occur by chance, as a word such as "password" would."""
     return len(value) >= SHORTEST and not re.fullmatch(r"[a-z_]*", value)
+
+
+def _ends_in(name: str, endings: tuple[str, ...]) -> bool:
+    return f"_{_plain(name)}".endswith(tuple(f"_{each}" for each in endings))
 
 
 def _plain(name: str) -> str:

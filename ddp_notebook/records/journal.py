@@ -61,6 +61,7 @@ class Step:
     place: tuple[int, int] = field(default=(0, 0), repr=False)
     # Of each pushed value that has no literal.
     checksums: dict[str, Checksum] = field(default_factory=dict, repr=False)
+    unread: dict[str, set[str]] = field(default_factory=dict, repr=False)  # the types they skip
     definitions: dict[str, tuple[PushedDefinition, ...]] = field(default_factory=dict, repr=False)
     # The loaders that it used, each with its next epoch before and after, where those are known.
     epochs: dict[str, tuple[int | None, int | None]] = field(default_factory=dict, repr=False)

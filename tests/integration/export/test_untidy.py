@@ -32,6 +32,7 @@ SHARED_GENERATOR = [
     "train = rng.normal(size=(64, 4))",
     "x, y = rng.normal(size=(64, 4)), rng.integers(8, size=64)",
     "import matplotlib.pyplot as plt\nplt.hist(y)\nplt.show()",
+    "import os\nos.makedirs('plots')\ndisplay(x[:2])",
     "column = x[:, 0]",
     "column *= 3",
     f"%%ddp --push x,y\n{TRAIN}",

@@ -108,6 +108,9 @@ UNTIDY = [
     ["inner = [1]", "data = [inner]", "inner.append(2)"],
     ["class T:\n    def go(self): self.x.append(2)", "data = [1]", "t = T(); t.x = data", "t.go()"],
     ["class C: n = 1", "C.n = 2", "data = [C.n]"],
+    ["from math import *\ndata = [sqrt(4)]"],
+    ["import os\ndata = [1]", "os.makedirs('a/b'); os.mkdir('c'); print(data)"],
+    ["from pathlib import Path\ndata = [1]", "(Path('a') / 'b').mkdir(parents=True); print(data)"],
     ["it = iter(range(9))", "first = next(it)", "data = [next(it)]"],
     ["%load_ext ddp_notebook\nimport math", "data = [math.floor(1.5)]"],
     ["import ddp_notebook as dn\nc = dn.current()\nprint(c)\nn = 3", "data = [n]"],
@@ -260,6 +263,66 @@ def test_it_stops_at_a_value_that_comes_out_differently_and_the_advice_works(nb,
     assert nb.result(unchecked) > 0
     nb.journal.clear()
     assert nb.run(mended, ("data", "result = len(data)")).result() == len(nb.variables["data"])
+
+
+@pytest.mark.parametrize("observed", [True, False])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["class CFG: x = [1, 2]", "CFG.x.remove(2)"],
+        ["class CFG: pass", "setattr(CFG, 'x', [1])"],
+        ["class CFG: x = 0\ndef debug(): CFG.x = [1]", "debug()"],
+        ["class Base: x = []\nclass CFG(Base): pass", "Base.x.append(1)"],
+        ["from math import *\nclass CFG: x = [sqrt(1)]"],
+    ],
+)
+def test_a_config_class_has_the_changes_that_cells_made(unloaded, cells, observed):
+    load = "%load_ext ddp_notebook"
+    unloaded.run(*([load, *cells] if observed else [*cells, load]), ("CFG", "result = CFG.x"))
+    assert unloaded.result() == [1]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "class data: x = ids",
+        "data = DataLoader(Subset(range(99), ids))",
+        "data = DataLoader(range(99), sampler=SubsetRandomSampler(ids))",
+        "import datasets\ndata = datasets.Dataset.from_dict({'a': range(99)}).select(ids)",
+        "class C:\n    def __init__(self): self._ids, self.me = ids, self\ndata = C()",
+        "data = (lambda own: lambda: own)(ids)",
+        "import functools\ndata = functools.partial(max, ids)",
+        "import pathlib\ndata = pathlib.Path(str(ids))",
+    ],
+)
+def test_the_check_follows_what_holds_the_values(nb, cell):
+    if "datasets" in cell:
+        pytest.importorskip("datasets")
+    nb.run("from torch.utils.data import DataLoader, Subset, SubsetRandomSampler\nimport random")
+    nb.run("ids = random.Random(1).sample(range(99), 9)", cell, ("data", "result = 1"))
+    made = nb.export()
+    assert made.flags[-1].endswith("and checks it.")
+    assert nb.result()
+    with pytest.raises(SystemExit, match="data is not what it was"):
+        nb.result(made.text.replace("Random(1)", "Random(2)"))
+
+
+def test_the_mark_names_what_is_not_checked(nb):
+    nb.run("import random\ndata = [random.Random()]", ("data", "pass"))
+    assert nb.export().flags[-1].endswith("and cannot check what its Random holds.")
+
+
+def test_a_cell_may_display_and_plot(nb):
+    matplotlib = pytest.importorskip("matplotlib")
+    nb.run("data = [1]", "display(data)", ("data", "from IPython.display import display"))
+    assert "from IPython.display import display" in nb.export().text.partition("# ---- ")[0]
+    nb.journal.clear()
+    nb.run(
+        "import matplotlib", "data = [matplotlib.rcParams['backend'][:0]]", ("data", "result = 1")
+    )
+    matplotlib.use("svg")
+    assert nb.result()
+    assert matplotlib.get_backend() == "agg"
 
 
 def values(seed):

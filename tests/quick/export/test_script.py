@@ -122,6 +122,31 @@ def test_a_script_stops_at_once_if_a_pause_changed_the_program(paused_for, chang
     assert not changed or f"now changed {changed} with --now" in ast.unparse(first)
 
 
+@pytest.mark.parametrize(
+    ("now", "stops"),
+    [
+        ("for x, y in val:\n    loss = model(x)", False),
+        ("total = 0\nfor x, y in val:\n    total += model(x)", False),
+        ("loss = shown = model(x)", False),
+        ("lr = 2", True),
+        ("decay = 2", True),
+        ("later = 2", True),
+        ("cfg.rate = 2", True),
+    ],
+)
+def test_only_what_the_paused_cell_and_later_ones_read_counts(now, stops):
+    made = exported(
+        ("look", "print(model(x).shape, shown)\nopt = make(cfg)\ndef rate(): return decay"),
+        (
+            "loop",
+            "lr = total = 0\nfor x, y in train:\n    loss = opt(x, lr, rate()); total += loss",
+        ),
+        ("now", {"command": "%%ddp --now", "paused_for": Step("", now)}),
+        ("end", "print(x, loss, later)"),
+    )
+    assert ("raise SystemExit" in made.text) == stops
+
+
 def test_accelerate_joins_a_scripts_cpu_ranks(monkeypatch):
     environ = {}
     text = exported(("cell", "pass")).text

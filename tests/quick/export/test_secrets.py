@@ -44,6 +44,13 @@ def test_a_pushed_secret_is_read_from_the_environment(pushed, line):
         f"login('{HUB}')  # {HUB}",
         f"wandb.login(key='{OPAQUE}')",
         f"login('{OPAQUE}')",
+        f"WANDB_KEY = '{OPAQUE}'",
+        f"OPENAI_KEY = '{OPAQUE}'",
+        f"os.environ['KAGGLE_KEY'] = '{OPAQUE}'",
+        f"HUGGINGFACE_TOKEN = '{OPAQUE}'",
+        f"AWS_SESSION_TOKEN = 'a/{OPAQUE}'",
+        f"get(url, auth=('me', '{OPAQUE}'))",
+        f"connect(pwd='&{OPAQUE}')",
         f"api_key = os.getenv('K') or '{OPAQUE}'",
         f"token = '{OPAQUE}'.strip() if rank else None",
         f"user, DB_PASS = 'me', '{OPAQUE}'",
@@ -72,7 +79,7 @@ def test_nor_is_one_in_a_cell_written(code):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("eos_token", "end_of_sentence"), ("token", "end_of_sentence"), ("cache_key", OPAQUE)],
+    [("eos_token", "end_of_sentence"), ("token", "end_of_sentence"), ("keys", OPAQUE)],
 )
 def test_a_string_that_only_looks_like_a_secret_is_kept_and_marked(name, value):
     text = exported(code := f"special = dict({name}={value!r})")
@@ -120,6 +127,7 @@ def test_the_notebooks_own_variable_is_named():
             "name": "distilbert/distilgpt2",
             "url": "https://example.org:80/a@b",
             "path": "/my/project",
+            "pwd": "/home/a_folder_with_a_long_name",
         },
     ],
 )
