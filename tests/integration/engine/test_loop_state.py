@@ -119,9 +119,7 @@ while True:
 
 
 def test_the_advice_gives_the_count_of_the_steps_that_were_kept(ranks):
-    ranks.ddp(
-        "for _ in range(12): learn(torch.ones(1) + rank)\nstep, inputs = 0, torch.ones(1).to(device)"
-    )
+    ranks.ddp("for _ in range(12): learn(torch.ones(1) + rank)\nstep, inputs = 0, x[:1] + rank")
     text = ranks.fault(
         """
 while step < 50:
