@@ -1,6 +1,7 @@
 """Translates a cell's IPython code into plain Python."""
 
 import ast
+import builtins
 import io
 import symtable
 import textwrap
@@ -122,7 +123,7 @@ def surely_bound(body: Sequence[ast.stmt]) -> set[str]:
 
 
 def assigned_into(code: str) -> set[str]:
-    """The names to whose attributes or items code assigns."""
+    """The names to whose attributes or items code assigns, and what such a name loops over."""
     found = set()
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
@@ -131,6 +132,10 @@ def assigned_into(code: str) -> set[str]:
                 root = root.value
             if isinstance(root, ast.Name):
                 found.add(root.id)
+    loops = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.For)]
+    for loop in reversed(loops):  # inner ones first
+        if found & names(f"{ast.unparse(loop.target)} = 0")[0]:
+            found |= names(ast.unparse(loop.iter))[1] - vars(builtins).keys()
     return found
 
 

@@ -12,6 +12,7 @@ from ddp_notebook.export.redaction import Redactor
 from ddp_notebook.export.secret_values import REMOVED
 from ddp_notebook.records.journal import Entry, Step
 from ddp_notebook.records.launch import DEVICE_VARIABLE, Placement, Settings
+from ddp_notebook.views.words import count
 
 _RANK = "torch.distributed.get_rank()"  # cells may have other uses for `rank` and `dist`
 _GIVEN = ("rank", "local_rank", "world_size", "device", "torch", "dist", "os", "sys")
@@ -121,6 +122,12 @@ def _section(entry: Entry, past: _ScriptState) -> _Section:
     section = _Section(entry.label, flags=list(entry.notes))
     if entry.runs > 1:
         section.flags.append(f"it ran {entry.runs} times, and here its last version runs once.")
+    if entry.lost_steps:
+        section.flags.append(
+            f"it raised after {count(entry.lost_steps, 'optimizer step')}, and was run again. The "
+            "script runs it once, so unless it starts training afresh, the weights will differ "
+            "from the notebook's. Check any set_epoch below."
+        )
     steps = [step for step in entry.steps if step.ending != "raised"]
     if len(steps) < len(entry.steps):
         section.flags.append("a part of it raised, and is left out.")

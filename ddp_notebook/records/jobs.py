@@ -119,6 +119,7 @@ class Outcome(Generic[T]):
     # The DDP models that it compiled, oldest first, each by its variable's name if it has one.
     compiled: tuple[str | None, ...] = ()
     trained: bool = False  # some DDP model ran a forward with gradients, or an optimizer stepped
+    steps: int = 0  # the most that one optimizer has made
     unreduced: tuple[str, ...] = ()  # parameters that a half-done backward is still waiting for
     samples: Samples = field(default_factory=Samples)
     notes: tuple[str, ...] = ()  # for the user, from catching up

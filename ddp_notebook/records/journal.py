@@ -65,9 +65,10 @@ class Step:
     definitions: dict[str, tuple[PushedDefinition, ...]] = field(default_factory=dict, repr=False)
     # The loaders that it used, each with its next epoch before and after, where those are known.
     epochs: dict[str, tuple[int | None, int | None]] = field(default_factory=dict, repr=False)
+    optimizer_steps: int = field(default=0, repr=False)
 
-    def end(self, ending: str) -> None:
-        self.ending = ending
+    def end(self, ending: str, optimizer_steps: int = 0) -> None:
+        self.ending, self.optimizer_steps = ending, optimizer_steps
 
     @property
     def text(self) -> str:
@@ -89,6 +90,7 @@ class Entry:
     deleted: float | None = None  # when the front end said so
     replaced_only: bool = False  # it ran on none but ranks that had replaced dead ones
     unsynced_only: bool = False  # and none of them had been synced since
+    lost_steps: int = 0  # optimizer steps of its earlier runs that raised, since one that did not
     notes: tuple[str, ...] = ()  # for the script's reader
 
     @property
@@ -167,6 +169,10 @@ class Journal:
             runs = (earlier.runs if earlier else 0) + (step.ending != "raised")
             entry = Entry([step], now, first, runs, self._cell_id, (self._source,), time.time())
             entry.replaced_only = replaced_only
+            if earlier and earlier.raised:
+                entry.lost_steps = earlier.lost_steps + sum(
+                    s.optimizer_steps for s in earlier.steps
+                )
             entry.unsynced_only = replaced_only and set(step.ranks or ()) <= set(unsynced)
             self._entries[key] = entry
 

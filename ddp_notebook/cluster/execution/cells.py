@@ -190,7 +190,7 @@ class Cells:
 
     def _close(self, run: AnyRun) -> None:
         if run.on_end:
-            run.on_end(run.ending)
+            run.on_end(run.ending, max((each.steps for each in run.outcomes.values()), default=0))
         profile = epilogue.add_reports(self._rpc, run)
         if run.work.name == "profile_cell":
             self.profile = profile

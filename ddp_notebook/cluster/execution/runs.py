@@ -36,7 +36,7 @@ class Run(Generic[T]):
     interrupted: bool = False
     ended: bool = False
     error_is_owed: bool = False  # it failed in the background, and nothing has raised that yet
-    on_end: Callable[[str], None] | None = None  # told its `ending`
+    on_end: Callable[[str, int], None] | None = None  # told its `ending`, and its optimizer steps
 
     @property
     def label(self) -> str:

@@ -35,6 +35,7 @@ _GROWTH = 4
 _LONGEST_GAP = 1024
 _WITNESS_ELEMENTS = 1 << 20
 _KEPT_MODELS = 2
+_HABIT_STEPS = 8  # weights that are assigned more often, as by clipping, get no extra samples
 _POLL_SECONDS = 0.05
 _AVERAGING_HOOKS = (None, "default_hooks", "powerSGD_hook")  # by their module in torch
 _RATE = operator.methodcaller("get", "lr")
@@ -127,6 +128,7 @@ class _Watch:
     averaged: bool  # DDP has kept the replicas equal in every step, as it does not in local SGD
     due: int = 1
     sampled: int = 0  # the step of the last sample
+    assigned: tuple[int, int] | None = None  # the step, and the writes since, as last evaluated
     optimizers: dict[tuple[str, ...], "_Stepper"] = field(default_factory=dict)  # by their groups
 
     def record(self) -> DDPRecord | None:
@@ -183,6 +185,9 @@ class ReplicaSampler(StepListener):
                 raise
 
     def on_forward(self, model: Model) -> None:
+        if self._watches and not torch.is_grad_enabled() and isinstance(model, DDPRecord):
+            with observing("a model's weights"):
+                self._sample_if_assigned(model)
         # Not straight after the step: an optimizer of shards has yet to exchange its parameters.
         if self._due and (watch := self._due.get(id(model))) and torch.is_grad_enabled():
             record, counts = watch.record(), watch.progress.counts
@@ -196,6 +201,20 @@ class ReplicaSampler(StepListener):
                     # After join(), ranks reach the same count of steps at different times.
                     number = self._tracker.next_number(record.ddp.process_group)
                     self._take(watch, (counts.steps, number), managed(record))
+
+    def _sample_if_assigned(self, record: DDPRecord) -> None:
+        """Sample weights that are evaluated after a load, as of each rank's best ones."""
+        watch = self._watches.get(self._objects.key(record))
+        if watch is None or not _is_averaged(watch) or cuda_graphs.capturing():
+            return
+        steppers = watch.optimizers.values()
+        writes = sum(torch_nn.write_count(s.witness[1]) - s.writes for s in steppers if s.witness)
+        # A rank that has not made the same writes sends no such sample, and so none is compared.
+        now, last = (watch.progress.counts.steps, writes), watch.assigned
+        if writes and now != last:
+            watch.assigned = now
+            if not (last and 0 < now[0] - last[0] < _HABIT_STEPS):
+                self._take(watch, (*now, "assigned"), managed(record))
 
     def finish(self, *, failed: bool) -> None:
         """Sample the job's last steps, and let go of the models. No stuck stream holds it up."""

@@ -12,6 +12,9 @@ def fold(steps=10, after=lambda step, own: None, make=torch.optim.SGD, **setting
     return net
 def fit_alone(net):
     train(net, torch.optim.SGD(net.parameters(), 0.1), 2, 8)
+def evaluate_own(net):
+    net.module.load_state_dict({k: t + rank for k, t in net.module.state_dict().items()})
+    with torch.no_grad(): net(batch(8))
 def halve(at):
     def after(step, own):
         if step == at and rank == 1: own.param_groups[0]['lr'] /= 2
@@ -37,6 +40,7 @@ def test_a_model_in_a_function_is_reported_while_the_cell_runs(ranks):
         ("fold(10, halve(8)); fold(); fold();", HALVED),
         ("fold(3, lr=torch.tensor(0.5 + rank));", "1.5 on rank 1"),
         ("kept = fold(10, halve(2))", HALVED),
+        ("evaluate_own(fold());", "after step 10"),
         ("net = DDP(Net(8).to(device))\nfit_alone(net.module); del net", "after step 2."),
         ("for _ in range(5): fold(2, halve(1))", "The same happened to 4 more models."),
     ],

@@ -132,6 +132,7 @@ def test_a_script_stops_at_once_if_a_pause_changed_the_program(paused_for, chang
         ("decay = 2", True),
         ("later = 2", True),
         ("cfg.rate = 2", True),
+        ("for n, group in enumerate(opt.param_groups):\n    group['lr'] /= 10", True),
     ],
 )
 def test_only_what_the_paused_cell_and_later_ones_read_counts(now, stops):
@@ -145,6 +146,16 @@ def test_only_what_the_paused_cell_and_later_ones_read_counts(now, stops):
         ("end", "print(x, loss, later)"),
     )
     assert ("raise SystemExit" in made.text) == stops
+
+
+def test_a_cell_whose_earlier_run_trained_and_raised_is_marked():
+    def flags(steps):
+        failed = {"code": "fit(1 / 0)", "ending": "raised", "optimizer_steps": steps}
+        return exported(("fit", failed), ("fit", failed), ("fit", "pass")).flags
+
+    assert flags(0) == []
+    [flag] = flags(12)
+    assert "after 24 optimizer steps" in flag
 
 
 def test_accelerate_joins_a_scripts_cpu_ranks(monkeypatch):
