@@ -25,6 +25,7 @@ cell = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")  # the store outlives ce
 _collectives_before_cell = 0
 _calls = Counter[int]()  # in this cell, by their lines
 _offers: dict[str, int] = {}  # how many this rank has made under each of its latest names
+_keys: dict[str, None] = {}  # the latest that this rank has used in comparisons and meetings
 
 
 class Offer(NamedTuple):
@@ -50,6 +51,11 @@ def name_of_call(kind: str) -> str:
     return f"{cell}/{site}/{_calls[site]}"
 
 
+def collectives() -> int:
+    """How many collectives this rank has begun with all ranks in this cell."""
+    return c10d.sequence_number(dist.group.WORLD) - _collectives_before_cell
+
+
 class FirstCollective:
     """Finds the first collective in a loop. Ranks whose loops have the same one run together."""
 
@@ -64,7 +70,7 @@ class FirstCollective:
             return None
         if threading.current_thread() is not threading.main_thread():
             return None  # it reads ahead of the loop, by more on some ranks
-        count = c10d.sequence_number(dist.group.WORLD) - _collectives_before_cell
+        count = collectives()
         if is_new:
             self._cell, self._before = cell, count
         if count == self._before:
@@ -91,19 +97,26 @@ def differing(name: str, value: str) -> Offer | None:
     """
     if dist.get_world_size() == 1:
         return None
-    key = numbered(name)
+    key = _expiring(numbered(name))
     rank, first = _first_offer(key, f"{dist.get_rank()} {value}").split(" ", 1)
     return None if first == value else Offer(int(rank), first)
 
 
 def numbered(name: str) -> str:
-    """A key for one more use of this name. The keys of names that are long unused are deleted."""
+    """A key for one more use of this name."""
     _offers[name] = _offers.pop(name, 0) + 1
     if len(_offers) > _KEPT_OFFERS:
-        oldest = next(iter(_offers))
-        for number in range(_offers.pop(oldest)):
-            _store().delete_key(f"{oldest}/{number + 1}")
+        del _offers[next(iter(_offers))]
     return f"{name}/{_offers[name]}"
+
+
+def _expiring(key: str) -> str:
+    """The same key, which is deleted from the store once this rank has used many newer ones."""
+    _keys[key] = _keys.pop(key, None)
+    if len(_keys) > _KEPT_OFFERS:
+        del _keys[oldest := next(iter(_keys))]
+        _store().delete_key(oldest)
+    return key
 
 
 def from_rank_0(name: str, number: int) -> int:
@@ -113,8 +126,9 @@ def from_rank_0(name: str, number: int) -> int:
     return int(_first_offer(name, str(number)))
 
 
-def publish(name: str, number: int) -> None:
-    _store().set(f"{name}/{dist.get_rank()}", str(number))
+def publish(name: str, number: int, *, briefly: bool = False) -> None:
+    key = f"{name}/{dist.get_rank()}"
+    _store().set(_expiring(key) if briefly else key, str(number))
 
 
 def published(name: str, *, wait: bool) -> list[int] | None:
@@ -138,10 +152,10 @@ class Meeting:
         """
         self._tries += 1
         store, everyone = _store(), dist.get_world_size()
-        if self._tries > 1 and store.add(f"{self._name}/came/1", 0) < everyone:
+        if self._tries > 1 and store.add(_expiring(f"{self._name}/came/1"), 0) < everyone:
             return False
-        is_last = store.add(f"{self._name}/came/{self._tries}", 1) == everyone
-        verdict = f"{self._name}/met/{self._tries}"
+        is_last = store.add(_expiring(f"{self._name}/came/{self._tries}"), 1) == everyone
+        verdict = _expiring(f"{self._name}/met/{self._tries}")
         if not is_last:
             _wait_until(lambda: store.check([verdict]))
         return _first_offer(verdict, str(is_last)) == "True"

@@ -59,10 +59,10 @@ def check_dataset(dataset: Any, name: str) -> None:
         )
 
 
-def require_same_order(record: Pass, loader: str, loop: str) -> None:
-    """Raise ValueError unless the other ranks in this `loop` have shares of the same order."""
-    order = f"{record.order}+{record.skipped_draws}"
-    other = agreement.differing(f"{loop}/{loader}", f"{order} {record.epoch} {record.seed}")
+def require_same_order(record: Pass, name: str, order: str) -> None:
+    """Raise ValueError unless the other ranks' passes of this `name` have the same order."""
+    order = f"{order}+{record.skipped_draws}"
+    other = agreement.differing(name, f"{order} {record.epoch} {record.seed}")
     if not other or other.value.startswith(f"{order} "):
         return
     (_, epoch, seed), rank = other.value.split(), dist.get_rank()
@@ -82,9 +82,9 @@ def require_same_order(record: Pass, loader: str, loop: str) -> None:
     )
 
 
-def require_same_draws(record: Pass, loader: str) -> None:
-    """Raise ValueError if another rank's sampler drew another order for this epoch."""
-    if other := agreement.differing(f"{_name_of_epoch(record, loader)}/draws", record.order):
+def require_same_draws(record: Pass) -> None:
+    """Raise ValueError if another rank's sampler drew another order for this pass."""
+    if other := agreement.differing(f"{_name_of_epoch(record)}/draws", record.order):
         raise ValueError(
             f"loader: the sampler draws another order on rank {dist.get_rank()} than on rank "
             f"{other.rank}, so samples would be repeated and lost. Build it from the same data on "
@@ -99,20 +99,19 @@ def require_same_length(length: int, loader: str, loop: str) -> None:
         raise ValueError(
             f"loader: this pass has {length:,} batches on rank {dist.get_rank()} and "
             f"{int(other.value):,} on rank {other.rank}, so they would not end together. Give all "
-            "ranks one batch_size, make the loader after its data has its final length, and call "
-            "dist.barrier() after that, since a rank waits only briefly for the others' lengths."
+            "ranks one batch_size, and make the loader after its data has its final length."
         )
 
 
-def require_same_stream(record: Pass, loader: str, checksum: int) -> None:
+def require_same_stream(record: Pass, checksum: int) -> None:
     """Raise ValueError if another rank's stream had another checksum at this batch."""
-    name = f"{_name_of_epoch(record, loader)}/stream/{record.skipped_batches + record.batches}"
+    name = f"{_name_of_epoch(record)}/stream/{record.skipped_batches + record.batches}"
     if agreement.differing(name, str(checksum)):
         raise streams_differ(0, 0)
 
 
-def _name_of_epoch(record: Pass, loader: str) -> str:
-    return f"{loader}/{agreement.cell}/{record.seed}/{record.epoch}"
+def _name_of_epoch(record: Pass) -> str:
+    return f"{record.occasion}/{record.seed}/{record.epoch}"
 
 
 def streams_differ(lowest_epoch: int, highest_epoch: int) -> ValueError:
@@ -125,7 +124,8 @@ def streams_differ(lowest_epoch: int, highest_epoch: int) -> ValueError:
         f"loader: this stream has other samples on rank {dist.get_rank()} than on another rank. "
         "Each rank keeps only its turn of them, so samples would be lost. If it splits itself by "
         "rank, or draws each rank's data at random, pass shard=False. If it shuffles with a "
-        "generator of its own, give that the same seed on all ranks."
+        "generator of its own, give that the same seed on all ranks. If only a field such as a "
+        "time differs, add that field in collate_fn instead, and leave out shard=False."
     )
 
 

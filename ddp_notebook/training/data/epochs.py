@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ddp_notebook.records.jobs import Epoch
 from ddp_notebook.training.data import agreement, user_epochs
-from ddp_notebook.training.data.passes import Pass
+from ddp_notebook.training.data.passes import Pass, whole_passes
 
 counters: "weakref.WeakSet[EpochCounter]" = weakref.WeakSet()
 
@@ -27,6 +27,7 @@ def begin_cell(name: str) -> None:
     """Forget the last cell's loops. The `name` is the same on all ranks, and new."""
     agreement.begin_cell(name)
     _next_epochs.clear()
+    whole_passes.clear()
     _outer_loop.cache_clear()
 
 
@@ -124,6 +125,11 @@ class EpochCounter:
         Otherwise it has that batch again, and so further peeks in a row count as passes.
         """
         record.name = f"{self.shared_name}/{agreement.name_of_call(self.shared_name)}"
+        # Ranks that take turns at a line, or other branches in a loop, differ in one of these.
+        record.outer_loop = _outer_loop(*agreement.call_stack()[-1])
+        whole = whole_passes[record.outer_loop]
+        chosen = self.next_epoch.number if self.next_epoch.explicit else ""
+        record.occasion = f"{record.name}/{agreement.collectives()}/{whole}/{chosen}"
         last, keeps_epoch = self._last, False
         if last and last.is_peek and last.skipped_draws:
             # A resumed loop that had one batch left comes back to its own line for the next epoch.

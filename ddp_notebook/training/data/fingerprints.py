@@ -63,11 +63,18 @@ def of_dataset(dataset: Any) -> DatasetPrint:
             content.append(of_value(value))
         elif depth and (value is dataset or isinstance(value, Dataset)):
             # Its single numbers and texts, such as a rank or a folder, may differ harmlessly.
-            for each in list(getattr(value, "__dict__", {}).values()):
-                visit(each, depth - 1)
+            for name, each in list(getattr(value, "__dict__", {}).items()):
+                if not _may_be_cache(name, each):
+                    visit(each, depth - 1)
 
     visit(dataset, _DEPTH)
     return DatasetPrint(_checksum(content), _checksum(indices))
+
+
+def _may_be_cache(name: str, value: Any) -> bool:
+    """Whether an attribute may fill with the samples that this rank has read."""
+    by_index = isinstance(value, dict) and not isinstance(next(iter(value), None), str)
+    return by_index or ("cache" in name.lower() and isinstance(value, dict | list))
 
 
 def _checksum(parts: list[Any]) -> int:

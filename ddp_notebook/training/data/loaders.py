@@ -16,6 +16,7 @@ from ddp_notebook._compat.patching import attributes_kept
 from ddp_notebook.training import process
 from ddp_notebook.training.data import agreement, comparing, gathering, resuming, streams
 from ddp_notebook.training.data.epochs import EpochCounter
+from ddp_notebook.training.data.late_padding import LatePadding
 from ddp_notebook.training.data.passes import Pass, PassIterator
 from ddp_notebook.training.data.samplers import SamplerShare, ShardSampler, Share
 
@@ -63,17 +64,27 @@ class ShardedLoader(DataLoader[Any]):
         if not isinstance(sampler, Share):
             return super().__iter__()
         start = self._begin(record := sampler.start(self.batch_size or 1))
+        padding = None
+        if sampler.is_padded_to_others:
+            padding = LatePadding(sampler, record, self.batch_size or 1, drop_last=self.drop_last)
         draws = sampler.draws(record)
 
-        def compare(loop: str) -> None:
-            if sampler.is_padded_to_others:
-                comparing.require_same_length(len(self), sampler.shared_name, loop)
-            elif sampler.shard and sampler.varies:
-                comparing.require_same_order(record, sampler.shared_name, loop)
+        def compare(loop: str | None) -> bool:
+            if padding:
+                changed = not record.finished and padding.update(loop)
+                if loop and sampler.knows_lengths:
+                    comparing.require_same_length(padding.batches, sampler.shared_name, loop)
+                return changed
+            if sampler.shard and sampler.varies and (loop or record.finished):
+                name = f"{loop}/{sampler.shared_name}" if loop else record.occasion
+                comparing.require_same_order(record, name, record.order)
+            return False
 
         def reopen(n: int) -> Iterator[Any]:
-            if sampler.is_sized and record.skipped_batches + n > len(self):
-                raise ValueError(f"its pass has only {len(self) - record.skipped_batches} batches")
+            if sampler.is_sized:
+                most = (padding.batches if padding else len(self)) - record.skipped_batches
+                if n > most:
+                    raise ValueError(f"its pass has only {most} batches")
             if self.num_workers > 1 and not self.in_order:
                 raise ValueError("with in_order=False, its batches come in no fixed order")
             rest = sampler.draws(record, n * (self.batch_size or 1))

@@ -4,14 +4,19 @@ import itertools
 import operator
 import pickle
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+import torch.distributed as dist
 
 from ddp_notebook.training import generators
 from ddp_notebook.training.data import agreement
 
 MOST_SAMPLES = 1 << 22  # that are recorded of a pass with no known end
 _PACKED_TOGETHER = 4096  # samples
+
+whole_passes = Counter[object]()  # that have ended in this cell, by their `outer_loop`
 
 
 def sortable(key: Any) -> int | None:
@@ -41,6 +46,9 @@ class Pass:
         self.epoch: int | None = None  # until its loader has begun it
         self.seed = 0
         self.name = ""  # the same as that of the other ranks' pass
+        self.occasion = ""  # the same on ranks that begin it at one point of the program
+        self.outer_loop: object = None  # the loop or the line of the cell or script that began it
+        self.length: int | None = None  # in draws, if a rank's own data is padded to the others'
         self.order = ""  # equal on ranks whose shares are of one order
         self.offset = 0  # the draws at the start of the share that come last, since peeks had them
         self.loaded: Any = None  # the checkpoint's position that it began with
@@ -147,7 +155,8 @@ class PassIterator:
     """A DataLoader's iterator that counts its batches, and can be moved to another.
 
     `reopen(n)` gives the pass's batches from number `n` on, or raises ValueError. `compare(name)`
-    is called once the loop has had a collective, with a name that the ranks in that loop share.
+    is called once the loop has had a collective, with a name that the ranks in that loop share,
+    and with None at growing intervals and at the end. It returns True if it has changed the length.
     """
 
     def __init__(
@@ -156,7 +165,7 @@ class PassIterator:
         record: Pass,
         *,
         reopen: Callable[[int], Iterator[Any]],
-        compare: Callable[[str], None],
+        compare: Callable[[str | None], bool | None],
     ) -> None:
         self._batches, self._record, self._reopen = batches, record, reopen
         self._compare, self._first_collective = compare, agreement.FirstCollective()
@@ -207,13 +216,27 @@ class PassIterator:
     def __next__(self) -> Any:
         for listener in before_batch:
             listener(self._record)
-        if name := self._first_collective.name():
-            self._compare(name)
+        loop = self._first_collective.name()
+        if (loop or self.taken.bit_count() == 1) and self._compare(loop):
+            self._take_new_length()
         try:
             return self._take(seeking=False)
         except StopIteration:
+            whole_passes[self._record.outer_loop] += not self._record.finished
             self._record.finished = True
-            raise
+        self._compare(None)
+        raise StopIteration
+
+    def _take_new_length(self) -> None:
+        try:
+            with generators.preserved():
+                self._go_back(self.taken)
+        except ValueError as error:
+            raise ValueError(
+                f"loader: rank {dist.get_rank()} learned the other ranks' lengths too late to end "
+                f"with them: {error}. Make the loader on the same line on all ranks, and call "
+                "dist.barrier() before that line."
+            ) from None
 
     def _go_back(self, n: int) -> None:
         self._batches = self._reopen(n)

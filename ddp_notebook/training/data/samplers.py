@@ -27,6 +27,7 @@ class Share(EpochCounter, Sampler[Any]):
     _pending: Iterator[Any] | None = None
     _lengths: list[int] | None = None  # of the ranks' own data
     _has_waited = False
+    is_alone = False  # no other rank gave its length in the last loop, so the next does not wait
 
     def __init__(self, *, pad: bool, shortest: bool, **counting: Any) -> None:
         super().__init__(**counting)
@@ -42,6 +43,10 @@ class Share(EpochCounter, Sampler[Any]):
     def is_padded_to_others(self) -> bool:
         """Whether it is this rank's own data, which takes its length from all ranks'."""
         return self._pad and not self.shard and self.is_sized
+
+    @property
+    def knows_lengths(self) -> bool:
+        return self._lengths is not None
 
     def start(self, batch_size: int) -> Pass:
         """Move to the next epoch, and return the record of its pass."""
@@ -84,6 +89,9 @@ class Share(EpochCounter, Sampler[Any]):
             )
         return min(self._lengths) if self._shortest else max(self._lengths)
 
+    def _length_in(self, record: Pass) -> int:
+        return len(self) if record.length is None else record.length
+
     def _count(self) -> int | None:
         """How many draws there are to share."""
         raise NotImplementedError
@@ -104,7 +112,7 @@ class ShardSampler(Share):
     def draws(self, record: Pass, skip: int = 0) -> Iterator[Any]:
         seed = record.seed + (record.epoch or 0) if self._shuffle else None
         (rank, world_size), n = self.place, len(self._dataset)
-        share = range(rank, len(self) * world_size, world_size)
+        share = range(rank, self._length_in(record) * world_size, world_size)
 
         record.order = "" if seed is None else str(seed)
         record.redraw = functools.partial(
@@ -155,19 +163,20 @@ class SamplerShare(Share):
             user_epochs.tell(self.sources, epoch)
         seed, generators = record.seed + epoch, _generators(self.source)
         chunks = partition.seeded(lambda: map(self._copied, self.source), seed, _CHUNK, generators)
+        chunks = user_epochs.reading(self.sources, chunks)
         first = next(chunks, [])
         order = str(fingerprints.of_draws(first))
         if record.order not in ("", order):
             raise ValueError(f"its {kind} draws another order when it is read again")
         is_new, record.order = not record.order, order
         if is_new and record.name and self.shard:
-            comparing.require_same_draws(record, self.shared_name)
+            comparing.require_same_draws(record)
         record.forget_draws()
         draws = itertools.chain(first, itertools.chain.from_iterable(chunks))
         own = partition.share(draws, *self.place, pad=self._pad)
-        if self.is_padded_to_others and len(self) != self._count():
+        if self.is_padded_to_others and (length := self._length_in(record)) != self._count():
             padding = zip(itertools.repeat(None), itertools.cycle(first))
-            own = itertools.islice(itertools.chain(own, padding), len(self))
+            own = itertools.islice(itertools.chain(own, padding), length)
         noted = _noted(itertools.islice(own, record.skipped_draws, None), record)
         deque(itertools.islice(noted, skip), maxlen=0)
         return noted

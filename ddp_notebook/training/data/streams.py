@@ -140,7 +140,10 @@ class StreamShare(IterableDataset[Any]):
                 if n // size % workers == worker
             )
 
-        return itertools.chain.from_iterable(partition.seeded(own, self._seed + epoch, size))
+        chunks = partition.seeded(own, self._seed + epoch, size)
+        return itertools.chain.from_iterable(
+            user_epochs.reading([source] * self._takes_epoch, chunks)
+        )
 
 
 class _Checksummed:
@@ -223,7 +226,9 @@ class StreamIterator(PassIterator):
         self._padding: Iterator[Batch] = iter(())
         self._cell: str | None = None
         self._meetings: list[agreement.Meeting] = []
-        self._loops: list[str] = []  # the loop's name, when it has just had its first collective
+        self._loops: list[str | None] = []  # the last is the loop's name, just after its collective
+        self._loop: str | None = None
+        self._checksums: dict[int, int] = {}  # by the batch, at growing intervals
         self._asked, self._together = 0, False
         super().__init__(
             _lazily(begin), record, reopen=lambda _: begin(True), compare=self._loops.append
@@ -234,6 +239,19 @@ class StreamIterator(PassIterator):
 
     def __bool__(self) -> bool:
         return True
+
+    def __next__(self) -> Any:
+        try:
+            return super().__next__()
+        except StopIteration:
+            latest = [] if self._together else list(self._checksums)[-2:]
+        for n in latest:  # a rank may have one batch fewer, and so lack the last
+            self._require_same_order(self._record.occasion, n, self._checksums[n])
+        raise StopIteration
+
+    def _require_same_order(self, name: str, batch: int, checksum: int) -> None:
+        if self._shard:
+            comparing.require_same_order(self._record, f"{name}/{batch}", str(checksum))
 
     def _go_back(self, n: int) -> None:
         first = next(batches := self._reopen(0), None)
@@ -297,18 +315,21 @@ class StreamIterator(PassIterator):
                 "shuffle=True."
             )
         if batch is not None and self._shard and not self._pad:  # no all-reduce will compare it
-            comparing.require_same_stream(self._record, self._loader, self._checksum)
+            comparing.require_same_stream(self._record, self._checksum)
         return batch is not None
 
     def _agree(self, has_more: bool) -> bool:
         """Whether the pass goes on. Raises ValueError if the ranks' streams differ."""
         own = [int(has_more), self._checksum, self._record.epoch or 0]
         loop = self._loops.pop() if self._loops else None
+        self._loop, n = loop or self._loop, self._record.skipped_batches + self._record.batches
         if not self._is_read_by_all(loop):
             if self._shard and self._asked.bit_count() == 1 and has_more:
-                comparing.require_same_stream(self._record, self._loader, self._checksum)
-            if self._shard and loop:
-                comparing.require_same_order(self._record, self._loader, loop)
+                comparing.require_same_stream(self._record, self._checksum)
+            if has_more and (loop or n.bit_count() == 1):
+                self._checksums[n] = self._checksum
+                if self._loop:
+                    self._require_same_order(f"{self._loop}/{self._loader}", n, self._checksum)
             return has_more
         both = torch.tensor(own + [-each for each in own], device=_flag_device())
         dist.all_reduce(both, dist.ReduceOp.MAX)

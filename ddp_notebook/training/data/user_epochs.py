@@ -3,7 +3,7 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 on_chosen: list[Callable[[Any, int], None]] = []  # called with the object and the user's epoch
 
 _chosen: Any = WeakIdKeyDictionary()  # by the user, and not yet used by a pass
-_known: Any = WeakIdKeyDictionary()  # the `epoch` attribute after the last call of `set_epoch`
+_known: Any = WeakIdKeyDictionary()  # the `epoch` attribute after the last `set_epoch` or read
 _telling: list[object] = []  # has an item while we are the caller
 
 
@@ -43,10 +43,7 @@ def watch(source: Any) -> int | None:
     """Notice calls of its `set_epoch` from now on. Returns the epoch that the user has chosen."""
     if inspect.isfunction(method := inspect.getattr_static(type(source), "set_epoch", None)):
         type(source).set_epoch = _WatchedMethod(method)
-    # An assignment, or a call from before it was watched, shows only in the attribute.
-    epoch = getattr(source, "epoch", None)
-    if type(epoch) is int and epoch != _known.get(source, 0):
-        _choose(source, epoch)
+    _notice_attribute(source)
     return _chosen.get(source)  # type: ignore[no-any-return]
 
 
@@ -61,6 +58,26 @@ def tell(sources: Sequence[Any], epoch: int) -> None:
     for each in sources:
         _known[each] = getattr(each, "epoch", None)
         _chosen.pop(each, None)
+
+
+def reading(sources: Sequence[Any], chunks: Iterator[list[Any]]) -> Iterator[list[Any]]:
+    """The same chunks. An epoch that a source gives itself as it is read is not the user's."""
+    while True:
+        for each in sources:
+            _notice_attribute(each)
+        chunk = next(chunks, None)
+        for each in sources:
+            _known[each] = getattr(each, "epoch", None)
+        if chunk is None:
+            return
+        yield chunk
+
+
+def _notice_attribute(source: Any) -> None:
+    """An assignment, or a call from before it was watched, shows only in the attribute."""
+    epoch = getattr(source, "epoch", None)
+    if type(epoch) is int and epoch != _known.get(source, 0):
+        _choose(source, epoch)
 
 
 def _choose(source: Any, epoch: int) -> None:

@@ -59,12 +59,24 @@ seen = epoch(dl)"""
     assert_each_sample_once(on, "seen")
 
 
+@pytest.mark.parametrize("look", ["itertools.islice(dl, 2)", "dl"])
+def test_a_loop_with_no_collective_stops_at_its_end_until_the_epoch_is_set(on, look):
+    code = f"""
+dl = dn.loader(range(n), shuffle=True)
+if rank == 0: list({look})
+{{}}
+seen = [int(batch) for batch in dl]"""
+    assert "set_epoch(epoch) on every rank" in on.fail("%%ddp" + code.format("")).traceback
+    on.ddp(code.format("dl.set_epoch(0)"))
+    assert_each_sample_once(on, "seen")
+
+
 def test_gather_refuses_passes_of_different_epochs(on):
     code = """
 dl = dn.loader(range(n), shuffle=True)
 if rank == 0: list(dl)
 {}
-assert dl.gather(list(dl)).tolist() == list(range(n))"""
+assert dl.gather(list(itertools.islice(dl, len(dl)))).tolist() == list(range(n))"""
     assert "set_epoch(0)" in on.fault(code.format(""), "raised", on.all)
     on.ddp(code.format("dl.set_epoch(0)"))
 
@@ -116,6 +128,23 @@ assert set(epoch(dl)) == set(own)
 whole = dl.gather(list(dl)).tolist()""")
     assert on.assert_equal("whole") == [i for own in on.values("list(own)") for i in own]
     on.assert_trains_on()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_own_data_in_loaders_from_different_lines_ends_together(on, workers):
+    on.ddp(f"""
+own, options = range(100 * rank, 100 * rank + 3 + 4 * rank), dict(num_workers={workers})
+if rank == 0:
+    dl = dn.loader(own, batch_size=2, shard=False, **options)
+else:
+    dl = dn.loader(own, batch_size=2, shard=False, **options)
+agreement.PATIENCE_SECONDS = 0  # the wait for a loader of the same line has to time out
+len(dl)
+agreement.PATIENCE_SECONDS = 60
+seen = [(train(model, opt), batch)[1] for batch in dl]
+whole = dl.gather(seen).tolist()""")
+    assert on.assert_equal("len(seen)") == 2 * on.n
+    assert on.assert_equal("whole") == [i for own in on.values("list(own)") for i in own]
 
 
 def test_one_rank_alone_makes_and_reads_any_loader(on):

@@ -493,12 +493,15 @@ def test_a_ranks_own_data_is_read_whole(become, as_two_ranks, kind, keywords, co
         assert set(flat(seen)) == set(range(6 + 4 * rank))
 
 
-def test_the_store_keeps_only_the_latest_comparisons(become, monkeypatch):
+@every_kind
+def test_the_store_keeps_only_the_latest_comparisons(become, monkeypatch, make):
+    monkeypatch.setattr(agreement, "_keys", {})
     monkeypatch.setattr(agreement, "_KEPT_OFFERS", 8)
     monkeypatch.setattr(agreement, "_offers", {})
     become(0, 2)
-    store, batches = dist.group.WORLD.get_group_store(), KINDS["sampler"](4, 2)
+    store, batches = dist.group.WORLD.get_group_store(), make(8, 2)
     before = store.num_keys()
     for _ in range(50):
+        batches.set_epoch(0)
         list(batches)
     assert store.num_keys() <= before + 8
