@@ -1,13 +1,14 @@
-"""Finds two mistakes that raise no error: equal batches on all ranks, and a model with no DDP."""
+"""Finds mistakes that raise no error: equal batches, a model with no DDP, and a share read alone."""
 
 from collections.abc import Mapping, Sequence
 
+from ddp_notebook.records.jobs import CELL_FILE
 from ddp_notebook.records.replicas import Batches, Samples, Unwrapped
 from ddp_notebook.views.words import ranks_text
 
 
-def silent_mistakes(by_rank: Mapping[int, Samples]) -> dict[str, str]:
-    """A line for each model that has one, by a key that lasts as long as the model."""
+def silent_mistakes(by_rank: Mapping[int, Samples], world_size: int) -> dict[str, str]:
+    """A line for each model or loader that has one, by a key that lasts as long as that."""
     found = {}
     for key in dict.fromkeys(key for each in by_rank.values() for key in each.batches):
         batches = {rank: each.batches[key] for rank, each in by_rank.items() if key in each.batches}
@@ -26,6 +27,15 @@ def silent_mistakes(by_rank: Mapping[int, Samples]) -> dict[str, str]:
                 f"{name or 'A model'} trained on {ranks_text(models)} without DDP, so each has "
                 f"trained its own copy. To train one together: {advice}"
             )
+    shares = {rank: each.shares for rank, each in by_rank.items() if each.shares is not None}
+    for rank, own in shares.items() if len(shares) == len(by_rank) else ():
+        for line in (line for line, ended in own.items() if ended):
+            if sum(line in other for other in shares.values()) == 1:
+                place = CELL_FILE.sub(r"cell \1", ", line ".join(line.rsplit(":", 1)))
+                found[line] = (
+                    f"Only rank {rank} read the loader from {place}, and so saw one sample in "
+                    f"{world_size}. To read all on one rank, give it shard=False and pad=False."
+                )
     return found
 
 

@@ -59,6 +59,9 @@ class Samples:
 
     batches: dict[str, Batches] = field(default_factory=dict)
     unwrapped: dict[str, Unwrapped] = field(default_factory=dict)
+    # The loaders that it has read its share of, by the line that made them: whether to the end.
+    # None if the job was cut short.
+    shares: dict[str, bool] | None = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

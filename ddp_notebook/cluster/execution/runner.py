@@ -161,7 +161,8 @@ class Runner:
         run.add_divergences()
         where, verdict = run.work.where, run.verdict
         run.warnings += [note for each in run.outcomes.values() for note in each.notes]
-        mistakes = silent_mistakes({rank: each.samples for rank, each in run.outcomes.items()})
+        samples = {rank: each.samples for rank, each in run.outcomes.items()}
+        mistakes = silent_mistakes(samples, len(self._rpc.ranks))
         run.warnings += [line for key, line in mistakes.items() if key not in self._pointed_out]
         self._pointed_out.update(mistakes)
         for rank, failure in evidence.failures.items():

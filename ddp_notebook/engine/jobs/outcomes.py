@@ -72,7 +72,7 @@ class OutcomeReader:
             stopped=isinstance(cause, _STOPS) and self.interrupts.was_stopped(job.number),
             epochs=self.variables.epochs(),
             replicas=summarizer.trained_models() if settled else {},
-            samples=steps.mistakes.take() if settled else Samples(),
+            samples=steps.mistakes.take() if settled else Samples(shares=None),
             trained=bool(steps.progress.touched() or steps.clock.stepped()),
             steps=steps.clock.most_steps,
             unreduced=tuple(unreduced_parameters()) if halfway and not raised else (),

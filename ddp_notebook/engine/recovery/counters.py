@@ -24,7 +24,6 @@ from ddp_notebook.training.steps.clock import StepClock
 from ddp_notebook.training.steps.listener import StepListener
 
 _MOST_FOLLOWED = 100  # numbers that are read at each step
-_RANK = re.compile(r"(?<![a-z])rank(?![a-z])")
 _NAME = re.compile(r"\w+")
 
 
@@ -92,11 +91,8 @@ class Counters(StepListener):
         self._compared = ()
 
     def history(self) -> WholeNumbers:
-        """The numbers now and earlier in the last cell, without those that go by the rank."""
         now = whole_numbers.find(self._variables.public())
-        dependent = self._variables.dependence.names
-        own = {p: n for p, n in now.items() if p not in dependent and not _RANK.search(p)}
-        return WholeNumbers(own, self._earlier, frozenset(self._named), self._at_rollback)
+        return WholeNumbers(now, self._earlier, frozenset(self._named), self._at_rollback)
 
     def read(self, paths: Collection[str]) -> Numbers:
         """The numbers under the variables that these paths begin with."""

@@ -19,6 +19,7 @@ from ddp_notebook.engine.recovery.progress import OptimizerHistory
 from ddp_notebook.logs import observing
 from ddp_notebook.records.replicas import Batches, Samples, Unwrapped
 from ddp_notebook.training import cuda_graphs, model_records
+from ddp_notebook.training.data import passes
 from ddp_notebook.training.model_records import DDPRecord, Model, optimized
 from ddp_notebook.training.state.checksums import Checksum
 from ddp_notebook.training.state.objects import TrainingObjects
@@ -64,6 +65,7 @@ class MistakeDetector(StepListener):
         self._clear()
 
     def _clear(self) -> None:
+        passes.shares_read.clear()
         self._batches = WeakKeyDictionary[DDPRecord, dict[int, _Sample]]()
         self._awaiting_loss: list[_Sample] = []
         self._seen = WeakSet[Optimizer]()
@@ -71,7 +73,7 @@ class MistakeDetector(StepListener):
 
     def take(self) -> Samples:
         """What the job has sampled. This waits for the device."""
-        found = Samples()
+        found = Samples(shares=dict(passes.shares_read))
         with observing("the batches"):
             for model, samples in self._batches.items():
                 steps = self._clock.of(model).steps

@@ -124,8 +124,9 @@ def streams_differ(lowest_epoch: int, highest_epoch: int) -> ValueError:
         f"loader: this stream has other samples on rank {dist.get_rank()} than on another rank. "
         "Each rank keeps only its turn of them, so samples would be lost. If it splits itself by "
         "rank, or draws each rank's data at random, pass shard=False. If it shuffles with a "
-        "generator of its own, give that the same seed on all ranks. If only a field such as a "
-        "time differs, add that field in collate_fn instead, and leave out shard=False."
+        "generator of its own, seed that anew in __iter__, alike on all ranks, since a peek on "
+        "one rank moves it. If only a field such as a time differs, add that field in collate_fn "
+        "instead, and leave out shard=False."
     )
 
 

@@ -7,6 +7,7 @@ import numbers
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import torch
@@ -88,6 +89,8 @@ def _places(length: int, most: int) -> list[int]:
 def _parts(value: Any, depth: int) -> Iterator[Any]:
     if isinstance(value, str | bytes | numbers.Number):
         yield value
+    elif isinstance(value, PurePath):
+        yield value.name  # its folder may differ between hosts
     elif depth:
         with contextlib.suppress(Exception):  # as for a sparse tensor, whose shape then has to do
             for member in _members(value):

@@ -17,7 +17,7 @@ from ddp_notebook.training import process
 from ddp_notebook.training.data import agreement, comparing, gathering, resuming, streams
 from ddp_notebook.training.data.epochs import EpochCounter
 from ddp_notebook.training.data.late_padding import LatePadding
-from ddp_notebook.training.data.passes import Pass, PassIterator
+from ddp_notebook.training.data.passes import Pass, PassIterator, shares_read
 from ddp_notebook.training.data.samplers import SamplerShare, ShardSampler, Share
 
 
@@ -99,6 +99,9 @@ class ShardedLoader(DataLoader[Any]):
             loaded = last.loaded if last.epoch == record.epoch else loaded
         start = resuming.PassStarter(self, record, loaded, last)
         self._last_pass, self._loaded = record, start.for_next_pass
+        if (counter := counter_of(self)) is not None and counter.place[1] > 1:
+            record.share_of = counter.origin.rpartition(":")[0]
+            shares_read.setdefault(record.share_of, False)
         record.make_last = functools.partial(_make_last, weakref.ref(self))
         return start
 

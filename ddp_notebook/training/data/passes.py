@@ -16,6 +16,7 @@ from ddp_notebook.training.data import agreement
 MOST_SAMPLES = 1 << 22  # that are recorded of a pass with no known end
 _PACKED_TOGETHER = 4096  # samples
 
+shares_read: dict[str, bool] = {}  # by `share_of`, whether a pass has reached its end
 whole_passes = Counter[object]()  # that have ended in this cell, by their `outer_loop`
 
 
@@ -51,6 +52,7 @@ class Pass:
         self.length: int | None = None  # in draws, if a rank's own data is padded to the others'
         self.order = ""  # equal on ranks whose shares are of one order
         self.offset = 0  # the draws at the start of the share that come last, since peeks had them
+        self.share_of = ""  # the line that made its loader, if other ranks have the other samples
         self.loaded: Any = None  # the checkpoint's position that it began with
         self.undone = False  # steps of this pass were undone, perhaps after the loop had left it
         self.make_last: Callable[[Pass], None] = lambda _: None  # of its loader
@@ -224,6 +226,8 @@ class PassIterator:
         except StopIteration:
             whole_passes[self._record.outer_loop] += not self._record.finished
             self._record.finished = True
+        if self._record.share_of:
+            shares_read[self._record.share_of] = True
         self._compare(None)
         raise StopIteration
 

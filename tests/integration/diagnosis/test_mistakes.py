@@ -68,3 +68,11 @@ def test_a_model_without_ddp_is_pointed_out_once(ranks):
 )
 def test_correct_code_gets_no_line(ranks, code, flags):
     assert ranks.ddp(f"{LOOP}\n{code}", flags).lines == []
+
+
+def test_a_share_that_one_rank_reads_alone_is_pointed_out(ranks):
+    code = "val = dn.loader(range(24), batch_size=2%s)\nif rank == 0: seen = len(list(val))"
+    [line] = ranks.ddp(code % "").lines
+    assert line.startswith("Only rank 0 read the loader from cell ")
+    assert ranks.ddp(code % ", shard=False, pad=False").lines == []
+    assert ranks.ddp("assert seen == 12", "--ranks 0").lines == []

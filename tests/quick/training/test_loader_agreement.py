@@ -4,13 +4,14 @@ import itertools
 import random
 import uuid
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 from torch.utils import data
 
 import ddp_notebook as dn
-from ddp_notebook.training.data import agreement, epochs, passes
+from ddp_notebook.training.data import agreement, epochs, fingerprints, passes
 
 
 class Ranks:
@@ -215,3 +216,10 @@ def test_a_datasets_cache_is_not_its_data(two, capsys, name, filled):
         setattr(dataset, name, filled[rank])
         dn.loader(dataset)
     assert capsys.readouterr().err == ""
+
+
+def test_paths_are_compared_by_their_names():
+    def files(folder, *names):
+        return fingerprints.of_dataset([(Path(folder, name), 0) for name in names])
+
+    assert files("/one", "a", "b") == files("/other", "a", "b") != files("/one", "b", "a")
