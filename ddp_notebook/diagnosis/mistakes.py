@@ -1,4 +1,4 @@
-"""Finds mistakes that raise no error: equal batches, a model with no DDP, and a share read alone."""
+"""Finds mistakes that raise no error: equal batches, a model with no DDP, a share read alone."""
 
 from collections.abc import Mapping, Sequence
 

@@ -161,7 +161,9 @@ for _ in range(5):
     train(model, opt)
     if rank == 0: next(held)
 del held""")
-    assert said.lines == []
+    assert {line.partition(" read the loader")[0] for line in said.lines} == {
+        f"Only rank {on.last}"
+    }
 
 
 def test_streams_that_are_read_on_different_lines_end_together(on):
