@@ -111,7 +111,8 @@ class Ranks(Kernel):
 
     def assert_trains_on(self, model="model", opt="opt"):
         before, compiles = self.assert_equal(f"digest({model}, {opt})"), self.values("compiles()")
-        assert self.ddp(f"train({model}, {opt}, 3)").lines == []
+        said = self.ddp(f"train({model}, {opt}, 3)").lines
+        assert said == [], said
         assert self.assert_equal(f"digest({model}, {opt})") != before
         assert self.values("compiles()") == compiles
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
+import operator
 import pickle
 import re
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
+from ddp_notebook import global_names
 from ddp_notebook.diagnosis import counters
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.logs import observing
@@ -24,7 +26,7 @@ from ddp_notebook.training.steps.clock import StepClock
 from ddp_notebook.training.steps.listener import StepListener
 
 _MOST_FOLLOWED = 100  # numbers that are read at each step
-_NAME = re.compile(r"\w+")
+_NAME = re.compile(r"(?<![\w.])\w+")
 
 
 class Counters(StepListener):
@@ -53,7 +55,9 @@ class Counters(StepListener):
         self._job, self._trains, self._compared = job, False, ()
         self._clock, self._at_rollback = clock, {}
         with observing("the cell's counters"):
-            self._used = _used_names(code, self._variables.namespace)
+            # Attributes' names do no harm in a search, and it is slow to leave them out.
+            read = global_names.needed if self._named else operator.attrgetter("co_names")
+            self._used = _used_names(code, self._variables.namespace, read)
             self._earlier = {"start": self._under(self._used)}
         try:
             yield
@@ -125,7 +129,9 @@ def _root(path: str) -> str:
     return re.split(r"[.\[]", path, maxsplit=1)[0]
 
 
-def _used_names(code: str, namespace: Mapping[str, Any]) -> set[str]:
+def _used_names(
+    code: str, namespace: Mapping[str, Any], read: Callable[[types.CodeType], Sequence[str]]
+) -> set[str]:
     """The words of a cell, and the names in the user's functions and classes that it leads to."""
     names = set(_NAME.findall(code))
     pending: list[Any] = [namespace[name] for name in names if name in namespace]
@@ -135,8 +141,8 @@ def _used_names(code: str, namespace: Mapping[str, Any]) -> set[str]:
             continue
         seen.add(id(value))
         if (kind := type(value)) is types.CodeType:
-            names.update(value.co_names)
-            pending += [*value.co_consts, *map(namespace.get, value.co_names)]
+            names.update(inner := read(value))
+            pending += [*value.co_consts, *map(namespace.get, inner)]
         elif kind is types.FunctionType:
             pending += [value.__code__] * (value.__globals__ is namespace)
             pending.append(vars(value).get("__wrapped__"))
