@@ -316,6 +316,7 @@ class Runner:
                 job.evidence.deaths |= self._replaced
                 if self._replaced:
                     notes.append(self.replacements.advice(self._replaced))
+                notes += repairer.last_notes
                 break
             except RanksGone:
                 if self._regrouping or not attempts_left:

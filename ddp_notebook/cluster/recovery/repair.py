@@ -43,6 +43,7 @@ class Repairer:
         named = map(hints.awaited_parameters, evidence.failures.values())
         self._awaited = self._unreduced + [name for names in named for name in names]
         self.regrouped = False
+        self.last_notes: list[str] = []  # advice that needs a dead rank's replacement to be filled
 
     def run(self, send: Send, replaced: Ranks) -> list[str]:
         """Repair replicas that differ because of a fault. Returns notes, on other drift too."""
@@ -104,7 +105,7 @@ class Repairer:
         if faulted:
             notes += filter(None, map(repair_plan.uneven_shards, groups))
             notes += filter(None, [repair_plan.uneven_orphans(groups)])
-            notes += self._name_numbers(histories, pairs)
+            self.last_notes = self._name_numbers(histories, pairs)
         return list(dict.fromkeys(notes))
 
     def _name_numbers(
