@@ -1,5 +1,6 @@
 """Follows the user's own counts, so that those which a fault has left unequal can be named."""
 
+import ast
 import contextlib
 import itertools
 import operator
@@ -7,6 +8,7 @@ import pickle
 import re
 import sys
 import types
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -43,7 +45,7 @@ class Counters(StepListener):
         self._variables, self._queued, self._clock = variables, queued, StepClock()
         self._readers: dict[str, Callable[[], Any]] = {}
         self._at_rollback: Numbers = {}
-        self._job, self._trains = -1, True
+        self._job, self._code, self._trains = -1, "", True
         self._used: set[str] = set()
         self._earlier: dict[str, Numbers] = {}
         self._named: dict[str, int] = {}  # by path, the rank whose value the report has advised
@@ -52,12 +54,11 @@ class Counters(StepListener):
     @contextlib.contextmanager
     def during(self, job: int, code: str, clock: StepClock) -> Iterator[None]:
         """Follow a cell. At first only what it names is searched, which is quick."""
-        self._job, self._trains, self._compared = job, False, ()
+        self._job, self._code, self._trains, self._compared = job, code, False, ()
         self._clock, self._at_rollback = clock, {}
         with observing("the cell's counters"):
-            # Attributes' names do no harm in a search, and it is slow to leave them out.
-            read = global_names.needed if self._named else operator.attrgetter("co_names")
-            self._used = _used_names(code, self._variables.namespace, read)
+            words = _NAME.findall(code)
+            self._used = _reached(words, self._variables.namespace, operator.attrgetter("co_names"))
             self._earlier = {"start": self._under(self._used)}
         try:
             yield
@@ -85,7 +86,8 @@ class Counters(StepListener):
                 plain = {n: partial(namespace.get, n) for n in used if type(used[n]) is int}
                 readers = plain | whole_numbers.readers(used)
                 self._readers = dict(itertools.islice(readers.items(), _MOST_FOLLOWED))
-            self._compared = [path for path in self._named if _root(path) in self._used]
+            read = _read_by(self._code, self._variables.namespace) if self._named else set()
+            self._compared = [path for path in self._named if _root(path) in read]
             if self._compared and dist.is_initialized():
                 self._compare({path: now[path] for path in self._compared if path in now})
 
@@ -129,11 +131,24 @@ def _root(path: str) -> str:
     return re.split(r"[.\[]", path, maxsplit=1)[0]
 
 
-def _used_names(
-    code: str, namespace: Mapping[str, Any], read: Callable[[types.CodeType], Sequence[str]]
+def _read_by(cell: str, namespace: Mapping[str, Any]) -> set[str]:
+    """The variables that a cell reads before it assigns them."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # the shell has shown them
+            code = compile(cell, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        names = global_names.needed(code)
+    except SyntaxError:  # it has IPython's own syntax
+        names = _NAME.findall(cell)
+    return _reached(names, namespace, global_names.needed)
+
+
+def _reached(
+    first: Sequence[str],
+    namespace: Mapping[str, Any],
+    read: Callable[[types.CodeType], Sequence[str]],
 ) -> set[str]:
-    """The words of a cell, and the names in the user's functions and classes that it leads to."""
-    names = set(_NAME.findall(code))
+    """These names, and those that `read` finds in the user's functions and classes behind them."""
+    names = set(first)
     pending: list[Any] = [namespace[name] for name in names if name in namespace]
     seen = set[int]()
     while pending:

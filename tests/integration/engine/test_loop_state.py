@@ -114,7 +114,8 @@ while True:
         print('ready'); hold('never')
     step += 1; counts['step'] += 1""")
     assert "step is 3 on rank 0, 4 on rank" in text
-    assert ranks.ddp("learn(x[:1] + rank); sgd.step").text.count("differed") == 0  # not that step
+    other = "def own():\n    for step in range(2): learn(x[:1] + rank); sgd.step\nown()"
+    assert "differed" not in ranks.ddp(other).text
     ranks.follow(text, "%ddp sync")
     assert ranks.assert_equal("(step, counts['step'])") == (4, 4)
 
