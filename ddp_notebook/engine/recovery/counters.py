@@ -59,7 +59,7 @@ class Counters(StepListener):
         with observing("the cell's counters"):
             words = _NAME.findall(code)
             self._used = _reached(words, self._variables.namespace, operator.attrgetter("co_names"))
-            self._earlier = {"start": self._under(self._used)}
+            self._earlier = {"start": whole_numbers.find(self._values(self._used))}
         try:
             yield
         finally:
@@ -81,8 +81,7 @@ class Counters(StepListener):
         with observing("the cell's counters"):
             now = self._earlier["training"] = whole_numbers.find(self._variables.public())
             if self._queued:
-                namespace = self._variables.namespace
-                used = {name: namespace[name] for name in sorted(self._used) if name in namespace}
+                namespace, used = self._variables.namespace, self._values(self._used)
                 plain = {n: partial(namespace.get, n) for n in used if type(used[n]) is int}
                 readers = plain | whole_numbers.readers(used)
                 self._readers = dict(itertools.islice(readers.items(), _MOST_FOLLOWED))
@@ -102,19 +101,17 @@ class Counters(StepListener):
 
     def read(self, paths: Collection[str]) -> Numbers:
         """The numbers under the variables that these paths begin with."""
-        return self._under(set(map(_root, paths)))
+        return whole_numbers.find(self._values(set(map(_root, paths))))
 
     def write(self, numbers: Numbers) -> None:
-        roots = set(map(_root, numbers))
-        public = self._variables.public().items()
-        whole_numbers.assign({name: value for name, value in public if name in roots}, numbers)
+        whole_numbers.assign(self._values(set(map(_root, numbers))), numbers)
 
     def watch(self, sources: Mapping[str, int]) -> None:
         self._named = dict(sources)
 
-    def _under(self, names: Collection[str]) -> Numbers:
+    def _values(self, names: Collection[str]) -> dict[str, Any]:
         namespace = self._variables.namespace
-        return whole_numbers.find({n: namespace[n] for n in sorted(names) if n in namespace})
+        return {name: namespace[name] for name in sorted(names) if name in namespace}
 
     def _compare(self, own: Numbers) -> None:
         world: Any = dist.group.WORLD

@@ -67,14 +67,16 @@ def undone(modules: Collection[int]) -> Iterator[None]:
     caller = os.getpid(), threading.get_ident()
 
     def before(root: torch.nn.Module) -> list[_Buffer]:
-        found = []
+        found, writes = [], dict[torch.Tensor, int]()
         for module in (each for each in torch_nn.submodules([root]) if id(each) in modules):
             for name, tensor in module.named_buffers(recurse=False):
                 if type(tensor) is not torch.Tensor or tensor.is_meta or tensor.is_sparse:
                     continue
                 known = buffers.get((id(module), name))
                 if known is None or not known.is_as_left():
-                    writes = {p: torch_nn.write_count(p) for p in torch_nn.parameters_in(root)}
+                    writes = writes or {
+                        p: torch_nn.write_count(p) for p in torch_nn.parameters_in(root)
+                    }
                     values = tensor.detach().to("cpu", copy=True)
                     known = _Buffer(module, name, tensor, values, writes, dict(vars(module)))
                     known.note_forward()

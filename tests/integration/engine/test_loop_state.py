@@ -101,6 +101,12 @@ def later():
     assert ranks.ddp("learn(torch.ones(1) + rank); n = run.seen").lines == []
 
 
+def test_a_number_under_a_private_variable_is_synced(ranks):
+    ranks.ddp("_state = {'step': rank}")
+    ranks.run("%ddp sync _state['step'] --from 1")
+    assert ranks.assert_equal("_state['step']") == 1
+
+
 def test_an_interrupt_that_leaves_a_count_behind_names_the_rank_that_is_right(ranks):
     ranks.ddp("step, counts = 0, dn.track({'step': 0})")
     text = ranks.interrupted("""
