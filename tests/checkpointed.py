@@ -69,6 +69,11 @@ def build(kind="ddp", seed=0, data=None, **loading):
         model = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
     else:
         model = dn.wrap(model, compile=kind == "compiled" and {"backend": "aot_eager"})
+    if kind == "powersgd":
+        from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+
+        state = power.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5)
+        model.register_comm_hook(state, power.powerSGD_hook)
     if kind == "zero":
         from torch.distributed.optim import ZeroRedundancyOptimizer
 

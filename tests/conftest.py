@@ -68,6 +68,16 @@ def _own_ipython_folder(tmp_path_factory):
     os.environ["JUPYTER_RUNTIME_DIR"] = str(tmp_path_factory.mktemp("runtime"))  # for kept ranks
 
 
+@pytest.fixture(scope="module")
+def own_group():
+    """Ends the group of one that `save`, `load` or `loader` has formed in this process."""
+    import torch.distributed as dist
+
+    yield
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 @pytest.fixture
 def kernel(tmp_path):
     """A kernel of the test's own, with no ranks yet."""

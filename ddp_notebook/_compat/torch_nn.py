@@ -109,6 +109,14 @@ def has_own_loading(module: torch.nn.Module) -> bool:
     return not all(home.startswith("torch.") for home in homes)
 
 
+def optimizer_has_own_loading(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether loading an optimizer's state runs code that is not torch's."""
+    hooks = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
+    methods = (type(optimizer).load_state_dict, type(optimizer).__setstate__)
+    torchs = all(each.__module__.startswith("torch.") for each in methods)
+    return not torchs or any(map(vars(optimizer).get, hooks))
+
+
 def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
     """A module's parameters, without its submodules'. It runs none of the module's code."""
     return [p for p in vars(module).get("_parameters", {}).values() if p is not None]

@@ -17,8 +17,8 @@ from ddp_notebook._compat import torch_ddp, torch_nn
 from ddp_notebook.logs import observing
 from ddp_notebook.training.model_records import DDPRecord
 from ddp_notebook.training.state.checksums import Checksum
-from ddp_notebook.training.state.containers import HookHandler
 from ddp_notebook.training.state.handler import StateHandler
+from ddp_notebook.training.state.hooks import HookHandler
 from ddp_notebook.training.state.modules import ModuleHandler
 from ddp_notebook.training.state.optimizers import OptimizerHandler
 

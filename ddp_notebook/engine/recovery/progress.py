@@ -16,7 +16,7 @@ from ddp_notebook.logs import observing
 from ddp_notebook.training import model_records
 from ddp_notebook.training.model_records import DDPRecord, Model, managed
 from ddp_notebook.training.state.checksums import Checksum
-from ddp_notebook.training.state.containers import HookHandler
+from ddp_notebook.training.state.hooks import HookHandler
 from ddp_notebook.training.state.objects import TrainingObjects
 from ddp_notebook.training.state.relations import Relations
 from ddp_notebook.training.state.stateful import ScalerHandler

@@ -15,8 +15,8 @@ from ddp_notebook.logs import observing
 from ddp_notebook.records.replicas import ObjectSummary, Replica, StateSummary
 from ddp_notebook.training.model_records import DDPRecord, managed, optimized
 from ddp_notebook.training.state.checksums import Checksum
-from ddp_notebook.training.state.containers import HookHandler
 from ddp_notebook.training.state.handler import StateHandler
+from ddp_notebook.training.state.hooks import HookHandler
 from ddp_notebook.training.state.modules import ModuleHandler, live_models
 from ddp_notebook.training.state.objects import TrainingObjects
 from ddp_notebook.training.state.optimizers import OptimizerHandler

@@ -13,7 +13,8 @@ _KINDS = (FileNotFoundError, FileExistsError, OSError, TypeError, ValueError, Ru
 
 def on_every_rank(verb: str, stage: Callable[[], T], sequel: str) -> list[T]:
     """Each rank's result. If any raises, all raise its error, which `sequel` ends."""
-    result = failure = cause = None
+    result = failure = None
+    cause: BaseException | None = None
     try:
         result = stage()
     except Exception as error:
@@ -24,8 +25,9 @@ def on_every_rank(verb: str, stage: Callable[[], T], sequel: str) -> list[T]:
     failures = {rank: each for rank, (_, each) in enumerate(answers) if each}
     for (kind, text), ranks in alike(failures).items():
         where = f" on {ranks_text(ranks)}" if len(ranks) < len(answers) else ""
-        ours = type(cause) in _KINDS[:-1] or cause is None
-        raise kind(f"{verb}{where}: {text} {sequel}") from (None if ours else cause)
+        if cause and type(cause) in (*_KINDS[:-1], TimeoutError):  # ours, whose text says it all
+            cause = cause.__cause__
+        raise kind(f"{verb}{where}: {text} {sequel}") from cause
     return [each for each, _ in answers]
 
 

@@ -1,6 +1,5 @@
 """The objects that one call of `save` or `load` was given."""
 
-import cmath
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,6 @@ from torch.utils.data import DataLoader
 
 from ddp_notebook._compat import torch_nn
 from ddp_notebook.training import search
-from ddp_notebook.training.state import placeholders
 from ddp_notebook.training.state.loaders import LoaderHandler
 from ddp_notebook.training.state.modules import ModuleHandler
 from ddp_notebook.training.state.tracking import handler_for
@@ -45,15 +43,3 @@ class GivenObjects:
                     f"{path} ({type(held).__name__}) would come back as a copy that is "
                     "tied to nothing. Give it a name of its own, as in save(path, opt0=opts[0])."
                 )
-
-    def require_no_nan(self) -> None:
-        """Raise ValueError if a parameter has a NaN. A sum is the quickest way to one."""
-        for model in self.models:
-            for parameter in torch_nn.parameters_in(model.value):
-                local = torch_nn.local_part(parameter.detach())
-                plain = placeholders.is_stored_apart(local) and local.itemsize > 1
-                if plain and cmath.isnan(local.sum().item()) and local.isnan().any():
-                    raise ValueError(
-                        f"{model.parameter_names()[id(parameter)]} has a NaN, so it must not "
-                        "replace the earlier checkpoint. Load that one, or save to a new path."
-                    )

@@ -1,36 +1,37 @@
-"""`load`: reads and checks a whole checkpoint, and only then assigns it."""
+"""`load`: checks a whole checkpoint, and only then assigns it."""
 
+import contextlib
 import functools
 import io
 import os
-import sys
-import warnings
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.filesystem import FileSystem
 
-from ddp_notebook._compat import torch_nn
 from ddp_notebook._compat.patching import graph_break
 from ddp_notebook.training import generators, process
-from ddp_notebook.training.checkpoints import folders, small_tensors
+from ddp_notebook.training.checkpoints import folders, notes, safe_pickle
 from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
+from ddp_notebook.training.checkpoints.assignments import prepared
+from ddp_notebook.training.checkpoints.contents import outline_key
 from ddp_notebook.training.checkpoints.objects import GivenObjects
-from ddp_notebook.training.checkpoints.saving import outline_key
-from ddp_notebook.training.state import placeholders
-from ddp_notebook.training.state.handler import Saved, StateHandler, restore
+from ddp_notebook.training.checkpoints.reader import Reader
+from ddp_notebook.training.state import declarations
+from ddp_notebook.training.state.handler import Saved, StateHandler
 from ddp_notebook.views.words import count, listed
+
+T = TypeVar("T")
 
 
 @graph_break
 def load(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
     """Fill these objects and the random generators from a checkpoint, and return its plain values.
 
-    Every rank must make the call. It unpickles, so load only what you trust.
+    Every rank must make the call. If it raises, nothing is assigned on any rank. Like `torch.load`,
+    it runs no code from the checkpoint unless `torch.serialization.add_safe_globals` allows it.
 
     Args:
         path: The folder that `save` has written.
@@ -38,113 +39,128 @@ def load(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
 
     Raises:
         FileNotFoundError: There is no checkpoint.
-        ValueError: A file is missing or cut short, or an object does not fit. Nothing is assigned.
+        ValueError: A file is missing or damaged, an object does not fit, or a value would run code.
 
     Example:
         >>> epoch = load("ckpt", model=model, opt=opt, train=train)["epoch"]
     """
+    began = time.monotonic()
     process.ensure_group()
-    reading = _Reading(Path(path).expanduser().resolve())
-    on_every_rank("load", lambda: reading.read(objects), "Nothing was loaded.")
-    return reading.assign()
+
+    def stage(work: Callable[[], T]) -> list[T]:
+        return on_every_rank("load", work, "Nothing was loaded.")
+
+    with _Loading() as loading:
+        found = stage(lambda: loading.open(path))
+        refusing = stage(lambda: loading.check(found, objects))
+        with contextlib.ExitStack() as undo:
+            if any(refusing):
+                stage(lambda: loading.assign_refusing(undo))
+            undo.pop_all()
+        try:
+            loading.assign_others()
+        except KeyboardInterrupt as interrupt:  # which must not leave a model of two halves
+            loading.assign_others()
+            interrupt.add_note("The load was finished first.")
+            raise
+    values, source = loading.values(), f"from {os.fspath(path)}"
+    notes.summary("Loaded", objects | values, source, loading.nbytes, time.monotonic() - began)
+    for note in loading.inexact():
+        notes.warn("load", note)
+    return values
 
 
-class _NotingFiles(FileSystem):
-    """The files of a checkpoint, with the name that an error in reading them leaves out."""
+class _Loading(contextlib.ExitStack):
+    """One rank's load, with a method for each stage. It keeps saves from removing what it reads."""
 
-    last_opened: object = None
+    def open(self, path: str | os.PathLike[str]) -> tuple[Path, folders.Manifest]:
+        self._folder = folders.local_path(path)
+        return self._folder, self.enter_context(folders.held_manifest(self._folder))
 
-    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Any:
-        self.last_opened = path
-        return super().create_stream(path, mode)
-
-
-class _Reader(dcp.FileSystemReader):
-    """torch's reader, which unpickles the metadata only once."""
-
-    _kept: Any = None
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        self._kept = self._kept or super().read_metadata(*args, **kwargs)
-        return self._kept
-
-
-class _Reading:
-    """One rank's load."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._states: list[tuple[StateHandler, Saved]] = []
-
-    def read(self, objects: Mapping[str, Any]) -> None:
-        manifest = folders.checked_manifest(self._folder)
-        self._data, self._ranks = self._folder / manifest["folder"], manifest["world_size"]
+    def check(self, found: list[tuple[Path, folders.Manifest]], objects: Mapping[str, Any]) -> bool:
+        """Read all that will be assigned, and return whether some object may still refuse it."""
+        # Another run may have saved while the ranks opened the folder.
+        self._manifest = manifest = next(each for at, each in found if at == self._folder)
+        self._reader = self.enter_context(Reader(self._folder, manifest))
+        self._ranks, self._outlines = manifest["world_size"], dict[str, Any]()
         self._same_ranks = self._ranks == dist.get_world_size()
-        self._reader = _Reader(self._data)
-        outline = functools.cache(self._outline)
-        own = outline(dist.get_rank() if self._same_ranks else 0)
-        self._generators, tensors = own["generators"], dict[str, torch.Tensor]()
-
-        def everyones(name: str) -> list[Saved]:
-            return [outline(rank)["objects"][name] for rank in range(self._ranks)]
-
+        rank = dist.get_rank() if self._same_ranks else 0
         plain = [name for name, kind in manifest["objects"].items() if kind == "value"]
-        given = GivenObjects(dict.fromkeys(plain) | dict(objects))
+        given, chosen = GivenObjects(dict.fromkeys(plain) | dict(objects)), []
         for each in given.handlers:
-            saved = own["objects"].get(name := each.name)
-            if name in objects:
+            if each.name in objects:
                 _require_kind(each, manifest["objects"])
-                saved = each.choose(saved, functools.partial(everyones, name), given.names)
-            allocate = functools.partial(_allocate, each, each.templates(saved), tensors)
-            self._states.append(
-                (each, saved | {"state": placeholders.mapped(saved["state"], name, allocate)})
-            )
-        self._fill(tensors)
-        self._given = set(objects)
+            saved = self._saved(rank, each.name)
+            if each.name in objects:
+                everyones = functools.partial(self._everyones, each.name)
+                saved = each.choose(saved, everyones, given.names)
+            chosen.append((each, saved))
+        self._generators = self._outline(outline_key(rank), "a saved value")["generators"]
+        self._all, self._given = prepared(chosen, self._reader), objects
+        self._assigned = [
+            part for each in self._all if each.handler.name in objects for part in each.parts()
+        ]
+        return any(each.handler.may_refuse for each in self._assigned)
 
-    def assign(self) -> dict[str, Any]:
-        given = [(each, saved) for each, saved in self._states if each.name in self._given]
-        restore(given, saved=True)
-        notes = [each.inexact(saved) for each, saved in given]
+    def assign_refusing(self, undo: contextlib.ExitStack) -> None:
+        """Assign the objects whose own code may raise. `undo` puts them back."""
+        for each in self._assigned:
+            if each.handler.may_refuse:
+                undo.callback(each.backed_up(self))
+                try:
+                    each.assign()
+                except Exception as error:
+                    raise ValueError(
+                        f"{each.handler.name} did not take its saved state ({type(error).__name__}:"
+                        f" {error}). Build it as it was when it was saved, or leave it out."
+                    ) from error
+
+    def assign_others(self) -> None:
+        """Assign the rest, which only copies what has been checked. It can be done twice."""
+        for each in self._assigned:
+            if not each.handler.may_refuse:
+                each.assign()
         if self._same_ranks:
             generators.set_states(self._generators, process.local_device())
-        else:
-            notes.insert(
-                0,
-                f"it was saved by {count(self._ranks, 'rank')}, and there are "
-                f"{dist.get_world_size()}. Weights and optimizer state are exact. The random "
-                "generators are not restored, and all ranks have rank 0's buffers and values.",
-            )
-        for note in filter(None, notes if dist.get_rank() == 0 else ()):
-            print(f"load: {note}", file=sys.stderr)
-        return {e.name: saved["state"] for e, saved in self._states if e.stored_as == "value"}
 
-    def _outline(self, rank: int) -> dict[str, Any]:
-        try:
-            stored: Any = self._reader.read_metadata().state_dict_metadata
-            data = bytearray(stored[outline_key(rank)].size[0])
-        except Exception as error:  # a damaged pickle may raise anything
-            raise ValueError(f"{self._data / '.metadata'} is damaged ({error!r}).") from None
-        self._fill({outline_key(rank): torch.frombuffer(data, dtype=torch.uint8)})
-        try:
-            return dict(torch.load(io.BytesIO(data), "cpu", weights_only=False))
-        except (AttributeError, ImportError) as error:
-            raise ValueError(
-                f"a saved value needs a class that is missing ({error}). Define or import it first."
-            ) from None
+    @property
+    def nbytes(self) -> int:
+        return self._reader.bytes_read
 
-    def _fill(self, tensors: dict[str, torch.Tensor]) -> None:
-        reader = self._reader
-        files = reader.fs = _NotingFiles()
-        filled = small_tensors.read(tensors, self._data, reader.read_metadata())
-        rest = {key: tensor for key, tensor in tensors.items() if key not in filled}
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                dcp.load(rest, storage_reader=reader, no_dist=True)
-        except dcp.CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            raise ValueError(f"{files.last_opened} is damaged ({cause!s:.200}).") from None
+    def values(self) -> dict[str, Any]:
+        """The plain values. One that was tracked when it was saved is tracked again."""
+        values = {}
+        for each in (e for e in self._all if e.handler.stored_as == "value"):
+            name = each.handler.name
+            values[name] = self._given.get(name, each.saved["state"])
+            if "per_rank" in each.saved and name not in self._given:
+                origin = f"{name} loaded from {self._manifest['folder']}"
+                declarations.declare(values[name], per_rank=each.saved["per_rank"], origin=origin)
+        return values
+
+    def inexact(self) -> list[str]:
+        found = [each.handler.inexact(each.saved) for each in self._assigned]
+        if self._same_ranks:
+            return found
+        return [
+            f"it was saved by {count(self._ranks, 'rank')}, and there are "
+            f"{dist.get_world_size()}. Weights and optimizer state are exact. The random "
+            "generators are not restored, and all ranks have rank 0's buffers and values.",
+            *found,
+        ]
+
+    def _everyones(self, name: str) -> list[Saved]:
+        return [self._saved(rank, name) for rank in range(self._ranks)]
+
+    def _saved(self, rank: int, name: str) -> Saved:
+        if self._manifest["format"] == 1:  # which has one outline for all of a rank's objects
+            return dict(self._outline(outline_key(rank), "a saved value")["objects"][name])
+        return dict(self._outline(outline_key(rank, name), name))
+
+    def _outline(self, key: str, name: str) -> Any:
+        if key not in self._outlines:
+            self._outlines[key] = safe_pickle.load(io.BytesIO(self._reader.read_bytes(key)), name)
+        return self._outlines[key]
 
 
 def _require_kind(each: StateHandler, saved: Mapping[str, str]) -> None:
@@ -160,29 +176,3 @@ def _require_kind(each: StateHandler, saved: Mapping[str, str]) -> None:
             f"{each.name} was saved as the kind {saved[each.name]!r}, and is now a "
             f"{type(each.value).__name__}. Give each object under the name that save had for it."
         )
-
-
-def _allocate(
-    owner: StateHandler,
-    templates: Mapping[str, torch.Tensor],
-    tensors: dict[str, torch.Tensor],
-    path: str,
-    leaf: Any,
-) -> Any:
-    """In a placeholder's place, the tensor to read into."""
-    if not placeholders.is_placeholder(leaf):
-        return leaf
-    like = templates.get(path)
-    if like is not None and tuple(like.shape) != leaf["shape"]:
-        raise ValueError(
-            f"{path} has the shape {list(like.shape)}, and was saved with {list(leaf['shape'])}. "
-            "Build it as it was when it was saved."
-        )
-    if like is not None and torch_nn.is_dtensor(like):
-        made = torch.empty_like(like.detach(), dtype=leaf["dtype"])
-    else:
-        # A model or an optimizer copies to its device by itself. Others may keep what they get.
-        keeps = leaf["on_device"] and owner.stored_as not in ("model", "optimizer")
-        device = process.local_device() if keeps else "cpu"
-        made = torch.empty(leaf["shape"], dtype=leaf["dtype"], device=device)
-    return tensors.setdefault(leaf[placeholders.KEY], made)

@@ -1,6 +1,7 @@
-"""The handlers of a tensor, of a dict, list or namespace, and of a communication hook's state."""
+"""The handlers of a tensor, and of a dict, list or namespace."""
 
 import argparse
+import copy
 import dataclasses
 import numbers
 import types
@@ -8,13 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from ddp_notebook._compat import torch_ddp, torch_nn
+from ddp_notebook._compat import torch_nn
 from ddp_notebook.training import search
 from ddp_notebook.training.state import declarations, nested, placeholders
 from ddp_notebook.training.state.handler import Saved, State, StateHandler
-from ddp_notebook.training.wrapper.wrapper_settings import POWER_SGD_TENSORS
 
 
 class TensorHandler(StateHandler):
@@ -105,8 +104,9 @@ class ContainerHandler(StateHandler):
     def choose(
         self, own: Saved, everyones: Callable[[], list[Saved]], names: Mapping[int, str]
     ) -> Saved:
-        if not all(map(_is_plain, torch_nn.tree_leaves(_members(self.value)))):
-            # A module in it would be replaced, and not loaded.
+        held = (each for _, each in search.walk({self.name: self.value}))
+        if any(isinstance(m, torch.nn.Module) and torch_nn.parameters_in(m) for m in held):
+            # It would be replaced, and not loaded.
             return super().choose(own, everyones, names)
         if type(own["state"]) is not type(self.value):
             raise ValueError(
@@ -118,6 +118,28 @@ class ContainerHandler(StateHandler):
     def assign(self, saved: Saved) -> None:
         members = _members(self.value)
         nested.updated(members, _members(saved["state"]), _unwritable(members))
+
+    def without(self, saved: Saved, taken: Callable[[str, Any, Any], bool]) -> Saved:
+        """The saved state, with `LEFT` for each object in it that is assigned in another way.
+
+        `taken` gets the path of each such member, the member, and a saved one of the same type.
+        """
+
+        def rest(path: str, own: Any, new: Any) -> Any:
+            if type(own) is not type(new) or own is new:
+                return new
+            if not nested.is_container(new):
+                return nested.LEFT if not _is_plain(new) and taken(path, own, new) else new
+            present, made = (
+                dict(nested.items(own)),
+                list(new) if type(new) is tuple else copy.copy(new),
+            )
+            for key, member in nested.items(new):
+                if type(member) not in nested.ATOMS and key in present:
+                    made[key] = rest(f"{path}[{key!r}]", present[key], member)
+            return tuple(made) if type(new) is tuple else made
+
+        return saved | {"state": rest(self.name, _members(self.value), _members(saved["state"]))}
 
     def _staying(self) -> Callable[[Any], bool]:
         """A test for the members that no other rank's are copied to."""
@@ -152,52 +174,3 @@ def _members(value: Any) -> Any:
 def _is_plain(value: Any) -> bool:
     plain = type(value) in nested.ATOMS or isinstance(value, torch.Tensor | numbers.Number)
     return plain or nested.is_container(value)
-
-
-class HookHandler(StateHandler):
-    """The state of a DDP model's communication hook, such as PowerSGD's count of iterations.
-
-    Its fields are its numbers and flags. They usually decide which collectives the hook issues, so
-    the ranks must agree on them. Its tensors, such as the errors that compression has left, are
-    each rank's own.
-    """
-
-    kind = "hook"
-    description = "its hook's state"
-    tracked = False  # its numbers are put back and copied by rules of their own
-
-    @classmethod
-    def of(cls, ddp: Any) -> "HookHandler | None":
-        """The handler of what was registered with a model's hook, unless that is just a group."""
-        state = torch_ddp.hook_state(ddp)
-        return None if state is None or isinstance(state, dist.ProcessGroup) else cls(state)
-
-    def read(self, *, shared_only: bool = True) -> State:
-        return {key: each for key, each in self._fields() if type(each) in (int, float, bool)}
-
-    def write(self, state: State) -> None:
-        present = self.read()
-        for key, number in state.items():
-            if number is nested.LEFT or present.get(key) == number:
-                continue
-            if isinstance(self.value, dict | list):
-                self.value[key] = number
-            else:
-                setattr(self.value, key, number)
-
-    def has_own_tensors(self, state: State) -> bool:
-        return any(map(torch.is_tensor, torch_nn.tree_leaves(dict(self._fields()))))
-
-    def drop_compression_memory(self) -> bool:
-        """Have PowerSGD start its tensors afresh. Returns whether there were any."""
-        if not torch_nn.is_instance(self.value, "PowerSGDState"):
-            return False
-        had = self.has_own_tensors({})
-        for name in POWER_SGD_TENSORS:
-            getattr(self.value, name).clear()
-        self.value.rng.seed(self.value.iter)  # the ranks must draw the same projections
-        return had
-
-    def _fields(self) -> Iterable[tuple[Any, Any]]:
-        plain = isinstance(self.value, dict | list)
-        return nested.items(self.value if plain else search.attributes(self.value))

@@ -1,6 +1,8 @@
 """The interface that each type of training state has, and `restore`, which assigns through it."""
 
 import contextlib
+import copy
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -114,6 +116,10 @@ class StateHandler:
         """By their paths, the tensors whose shapes and sharding the loaded ones must have."""
         return {}
 
+    def places(self, saved: Saved) -> dict[str, torch.Tensor]:
+        """By their paths, its own tensors that saved ones can be read into, before `assign`."""
+        return {}
+
     def choose(
         self, own: Saved, everyones: Callable[[], list[Saved]], names: Mapping[int, str]
     ) -> Saved:
@@ -145,30 +151,48 @@ class StateHandler:
             )
 
 
-def restore(states: Iterable[tuple[StateHandler, State]], *, saved: bool = False) -> None:
+def restore(states: Iterable[tuple[StateHandler, State]]) -> None:
     """Check all the states, and then assign them. If an object raises, all are as they were.
 
-    With `saved` they come from a checkpoint, and `choose` has checked them. The objects that
-    `may_refuse` go first, each with a backup in host memory. The others only copy checked tensors
-    and have no backup, so a large model needs no third copy.
+    The objects that `may_refuse` go first, each with a backup in host memory. The others only copy
+    checked tensors and have no backup, so a large model needs no third copy.
     """
     ordered = sorted(states, key=lambda pair: not pair[0].may_refuse)
-    for handler, state in () if saved else ordered:
+    for handler, state in ordered:
         handler.check(state)
     with contextlib.ExitStack() as undo:
         for handler, state in ordered:
-            write = handler.assign if saved else handler.write
             if handler.may_refuse:
-                before = handler.saved({}) if saved else handler.read(shared_only=False)
-                undo.callback(_write_back, write, nested.rebuilt(before, nested.on_host))
+                undo.callback(backup(handler, handler.read(shared_only=False), handler.write))
             try:
-                write(state)
+                handler.write(state)
             except Exception as error:
                 error.add_note(f"Raised while assigning {handler.name or handler.description}.")
                 raise
         undo.pop_all()
 
 
-def _write_back(write: Callable[[State], None], backup: State) -> None:
-    with contextlib.suppress(Exception):  # the first error is the one to report
-        write(nested.placed(backup))
+def backup(
+    handler: StateHandler,
+    state: State,
+    write: Callable[[State], None],
+    spared: Callable[[Any], bool] = lambda _: False,
+) -> Callable[[], None]:
+    """A function that writes an object's present state back. `spared` tensors are not copied."""
+
+    def copied(member: Any) -> Any:
+        if isinstance(member, deque | set) or type(member).__name__ == "ndarray":
+            return copy.copy(member)
+        return member if spared(member) else nested.on_host(member)
+
+    before = nested.rebuilt(state, copied)
+    # A `load_state_dict` may also have set attributes that `state_dict` leaves out.
+    attributes = getattr(handler.value, "__dict__", {}) if handler.stored_as == "stateful" else {}
+    members = dict(attributes)
+
+    def put_back() -> None:
+        with contextlib.suppress(Exception):  # the first error is the one to report
+            write(nested.placed(before))
+        nested.refill(attributes, members)
+
+    return put_back

@@ -15,6 +15,7 @@ from ddp_notebook.training import model_records
 from ddp_notebook.training.model_records import DDPRecord, managed
 from ddp_notebook.training.state import declarations, nested, placeholders
 from ddp_notebook.training.state.handler import Saved, State, StateHandler
+from ddp_notebook.training.state.hooks import HookHandler
 from ddp_notebook.training.wrapped_parameters import parameters_of
 from ddp_notebook.training.wrapping import unwrap
 from ddp_notebook.views.words import listed
@@ -124,16 +125,22 @@ class ModuleHandler(NamedTensorsHandler):
 
     def settle_buckets(self) -> None:
         """Have DDP choose its final buckets now. This is a collective."""
-        if self.record and dist.get_world_size() > 2:
+        if self.record and self._buckets_matter:
             torch_ddp.rebuild_buckets(self.record.ddp)
 
     def saved(self, names: Mapping[int, str]) -> Saved:
-        # Where a gradient lies in its bucket decides the order in which three or more are summed.
-        many = self.record and dist.get_world_size() > 2
-        buckets = self.record.rebuilt_layout() if self.record and many else None
-        return {"state": self._plain_state, "buckets": buckets}
+        record = self.record if self._buckets_matter else None
+        saved = {"state": self._plain_state, "buckets": record and record.rebuilt_layout()}
+        return saved | ({"hook": self._hook.saved(names)} if self._hook else {})
+
+    def places(self, saved: Saved) -> dict[str, torch.Tensor]:
+        return {k: t for k, t in self.templates(saved).items() if placeholders.is_stored_apart(t)}
 
     def templates(self, saved: Saved) -> Mapping[str, torch.Tensor]:
+        return self._fixed_tensors
+
+    @functools.cached_property
+    def _fixed_tensors(self) -> dict[str, torch.Tensor]:
         found = placeholders.leaves(self._plain_state, self.name, torch.is_tensor)
         lazy, inner = torch.nn.parameter.is_lazy, unwrap(self.value)
         # Extra state, and the buffers of a module that loads in its own way, may change shape.
@@ -171,6 +178,30 @@ class ModuleHandler(NamedTensorsHandler):
         if record and positions == list(range(len(record.parameters))):
             record.layout = layout
             record.renew_reducer()
+        if record and self._hook and self._hook.fits(saved.get("hook")):
+            self._hook.assign(saved["hook"], record.parameters[0].device)
+
+    def inexact(self, saved: Saved) -> str:
+        if "hook" not in saved or not self.record:
+            return ""
+        if not (self._hook and self._hook.fits(saved["hook"])):
+            return (
+                f"{self.name} had a communication hook with a {saved['hook']['class']}, whose "
+                "state is not restored. To have it, register that hook and load again."
+            )
+        return self._hook.inexact(saved["hook"])
+
+    @functools.cached_property
+    def _hook(self) -> HookHandler | None:
+        return HookHandler.of(self.record.ddp) if self.record else None
+
+    @property
+    def _buckets_matter(self) -> bool:
+        """Whether results depend on where a gradient lies in its bucket.
+
+        That decides the order in which three or more are summed, and a hook may keep state for it.
+        """
+        return dist.get_world_size() > 2 or self._hook is not None
 
     @functools.cached_property
     def _state_dict(self) -> Any:

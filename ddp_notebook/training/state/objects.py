@@ -10,8 +10,8 @@ from ddp_notebook.logs import observing
 from ddp_notebook.training import search
 from ddp_notebook.training.model_records import DDPRecord
 from ddp_notebook.training.state import declarations, nested, relations
-from ddp_notebook.training.state.containers import HookHandler
 from ddp_notebook.training.state.handler import StateHandler
+from ddp_notebook.training.state.hooks import HookHandler
 from ddp_notebook.training.state.modules import ModuleHandler, live_models
 from ddp_notebook.training.state.registry import ObjectRegistry
 from ddp_notebook.training.state.tracking import handler_by_type, handler_for

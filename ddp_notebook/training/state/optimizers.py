@@ -1,5 +1,6 @@
 """The handler of optimizers."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -36,7 +37,7 @@ class OptimizerHandler(StateHandler):
 
     @property
     def may_refuse(self) -> bool:
-        return not type(self.value).load_state_dict.__module__.startswith("torch.")
+        return torch_nn.optimizer_has_own_loading(self._holder)
 
     def read(self, *, shared_only: bool) -> State:
         """`shared_only` omits what it keeps for parameters outside its DDP models."""
@@ -118,6 +119,21 @@ class OptimizerHandler(StateHandler):
             for path, leaf in held.items() if type(n) is int else ():
                 if leaf["shape"] == tuple(parameters[n].shape):
                     found[path] = parameters[n]
+        return found
+
+    def places(self, saved: Saved) -> dict[str, torch.Tensor]:
+        """The state that it has already, as when a run goes back to its last checkpoint."""
+        found, parameters = {}, optimized(self.value)
+        held = (*parameters, *nested.tensors_in(list(self._holder.state.values())))
+        users = Counter(nested.storage_of(torch_nn.local_part(each.detach())) for each in held)
+        for n, state in saved["state"].get("state", {}).items():
+            own = self._holder.state.get(parameters[n]) if type(n) is int else None
+            for key, tensor in own.items() if type(own) is dict and type(state) is dict else ():
+                leaf = state.get(key)
+                if placeholders.is_placeholder(leaf) and placeholders.is_stored_apart(tensor):
+                    alone = users[nested.storage_of(torch_nn.local_part(tensor))] == 1
+                    if alone and (tensor.shape, tensor.dtype) == (leaf["shape"], leaf["dtype"]):
+                        found[f"{self.name}.state.{n}.{key}"] = tensor
         return found
 
     def choose(

@@ -35,6 +35,14 @@ def mapped(value: Any, path: str, change: Callable[[str, Any], Any]) -> Any:
     return change(path, value)
 
 
+def mapped_saved(
+    saved: dict[str, Any], name: str, change: Callable[[str, Any], Any]
+) -> dict[str, Any]:
+    """As `mapped`, for the parts of an object's saved state whose tensors are stored apart."""
+    parts = {"state": name, "hook": f"{name}/hook"}
+    return saved | {k: mapped(saved[k], path, change) for k, path in parts.items() if k in saved}
+
+
 def leaves(value: Any, path: str, wanted: Callable[[Any], bool]) -> dict[str, Any]:
     """The wanted leaves, by their paths."""
     found: dict[str, Any] = {}

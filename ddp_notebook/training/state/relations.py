@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from ddp_notebook._compat.torch_nn import parameters_in
 from ddp_notebook.training import search
 from ddp_notebook.training.model_records import optimized
-from ddp_notebook.training.state.containers import HookHandler
 from ddp_notebook.training.state.handler import StateHandler
+from ddp_notebook.training.state.hooks import HookHandler
 from ddp_notebook.training.state.modules import ModuleHandler, NamedTensorsHandler
 from ddp_notebook.training.state.stateful import ScalerHandler
 

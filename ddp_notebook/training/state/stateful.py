@@ -165,3 +165,23 @@ class HostGeneratorHandler(StateHandler):
         else:
             stack.callback(value.set_state, value.get_state())
         return stack
+
+    def choose(
+        self, own: Saved, everyones: Callable[[], list[Saved]], names: Mapping[int, str]
+    ) -> Saved:
+        if (then := _algorithm(own["state"])) != (now := _algorithm(self.value)):
+            raise ValueError(f"{self.name} is a {now}, and was saved as a {then}. Leave it out.")
+        return own
+
+    def assign(self, saved: Saved) -> None:
+        value, source = self.value, saved["state"]
+        if isinstance(value, random.Random):
+            value.setstate(source.getstate())
+        elif hasattr(value, "bit_generator"):
+            value.bit_generator.state = source.bit_generator.state
+        else:
+            value.set_state(source.get_state(legacy=False))
+
+
+def _algorithm(generator: Any) -> str:
+    return type(getattr(generator, "bit_generator", generator)).__name__

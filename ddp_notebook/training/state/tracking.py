@@ -50,9 +50,14 @@ def handler_for(value: Any, name: str = "") -> StateHandler:
     """
     handler = handler_by_type(value, name)
     stored = handler.stored_as != "value" and getattr(handler, "has_position", True)
-    if not stored and hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        return StatefulHandler(value, name)
-    return handler
+    return handler if stored or not _has_state_dict(value) else StatefulHandler(value, name)
+
+
+def _has_state_dict(value: Any) -> bool:
+    try:
+        return callable(value.state_dict) and callable(value.load_state_dict)
+    except (AttributeError, KeyError):  # the latter from a dict whose keys are its attributes
+        return False
 
 
 def kind_of(value: Any) -> str:

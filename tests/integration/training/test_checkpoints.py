@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from harness import DEADLINE, slow_but
 
+from ddp_notebook.views.words import ranks_text
+
 TESTS = Path(__file__).parents[2]
 WORKERS = "num_workers=2, multiprocessing_context='fork'"
 RUNS = {
@@ -23,6 +25,7 @@ RUNS = {
     "stream": (f"'ddp', {{}}, c.Stream(20 * world_size), {WORKERS}", [7, "epoch 0"]),
     "zero": ("'zero', {}", [7]),
     "fsdp": ("'fsdp', {}", [7]),
+    "powersgd": ("'powersgd', {}", [1, 7]),
 }
 
 
@@ -33,7 +36,7 @@ def _module(request):
         request.getfixturevalue("ranks").ddp(code)
 
 
-@pytest.mark.parametrize("name", slow_but(RUNS, "persistent", "zero", "fsdp"))
+@pytest.mark.parametrize("name", slow_but(RUNS, "persistent", "zero", "fsdp", "powersgd"))
 def test_a_resumed_run_ends_bit_for_bit_as_an_uninterrupted_one(ranks, tmp_path, name):
     arguments, stops = RUNS[name]
 
@@ -111,6 +114,59 @@ dn.save({str(tmp_path / "own")!r}, mine=mine)
 back = dn.load({str(tmp_path / "own")!r})['mine']"""
     ranks.ddp(code)
     assert ranks.values("repr(back) == repr(mine)") == [True] * ranks.n
+
+
+def test_a_hook_that_is_missing_gets_advice_that_works(ranks, tmp_path):
+    folder = repr(str(tmp_path / "ckpt"))
+    ranks.ddp(f"c.train(c.build('powersgd'), {folder}, 4)")
+    said = ranks.ddp(f"dn.load({folder}, **c.build());").text
+    assert "PowerSGDState, whose state is not restored. To have it, register that hook" in said
+    ranks.ddp(f"run = c.build('powersgd'); dn.load({folder}, **run);")
+    assert ranks.values("run['model']._comm_hooks[0][1].iter") == [4] * ranks.n
+    ranks.ddp("del run")
+
+
+def test_each_call_says_what_it_did_and_save_names_counts_that_differ(ranks, tmp_path):
+    folder = str(tmp_path / "ckpt")
+    ranks.ddp("step, seen = 20 + (rank == last), dn.track({'n': rank}, per_rank=True)")
+    call = f"dn.save({folder!r}, model=model, step=step, seen=seen)"
+    said = ranks.ddp(f"{call}; {call}").text
+    assert len(re.findall(rf"Saved model, step, seen to {folder} \(.*iB, .* s\)\.", said)) == 2
+    assert re.findall("counts differ: (.*?)\\. Each", said) == [
+        f"step is 20 on {ranks_text(ranks.all[:-1])}, 21 on rank {ranks.last}"
+    ]
+    assert "differ" not in ranks.ddp(f"step = 20; {call}").text
+    said = ranks.ddp(f"dn.load({folder!r}, model=model);").text
+    assert re.fullmatch(rf".*Loaded model, step, seen from {folder} \(.*\)\.\s*", said)
+    ranks.ddp("del seen")
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_what_goes_wrong_on_one_rank_costs_none_its_state_or_its_checkpoint(ranks, tmp_path, kind):
+    """The tensors are read in pieces, as large ones are."""
+    folder = repr(str(tmp_path / "ckpt"))
+    ranks.ddp(f"""
+from unittest import mock
+from ddp_notebook.training.checkpoints import archives, assignments
+@mock.patch.object(assignments, 'STAGED_BYTES', 0)
+@mock.patch.object(archives, 'PIECE_BYTES', 40)
+def attempt(call):
+    try: call({folder}, **run)
+    except ValueError as error: return str(error)
+c.train(run := c.build({kind!r}), {folder}, 3)
+saved, inner = c.digest(run['model']), dn.unwrap(run['model'])
+for p in inner.parameters(): p.data.add_(1)
+if rank == last: inner[1].running_var[0] = torch.inf
+spoiled = c.digest(inner)
+def picky(*_): assert rank != last or sys.exc_info()[0]
+hook = inner.register_load_state_dict_post_hook(picky)""")
+    where = f"on rank {ranks.last}: model"
+    assert f"{where}.1.running_var has an infinity" in ranks.assert_equal("attempt(dn.save)")
+    assert f"{where} did not take its saved state" in ranks.assert_equal("attempt(dn.load)")
+    assert ranks.values("c.digest(inner) == spoiled") == [True] * ranks.n
+    ranks.ddp("hook.remove(); assert attempt(dn.load) is None")
+    assert ranks.values("c.digest(inner) == saved") == [True] * ranks.n
+    ranks.ddp("del run, inner, hook")
 
 
 def test_replicas_that_have_drifted_are_not_mixed(ranks, tmp_path):

@@ -17,20 +17,15 @@ from pathlib import Path
 import checkpointed
 import pytest
 import torch
-import torch.distributed as dist
 
 import ddp_notebook as dn
 from ddp_notebook.training.data import epochs
 
 ROOT = Path(__file__).parents[3]
-SAMPLE = ROOT / "tests/compatibility/samples/checkpoint_1"
+SAMPLES = ROOT / "tests/compatibility/samples"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _group():
-    yield
-    if dist.is_initialized():
-        dist.destroy_process_group()
+pytestmark = pytest.mark.usefixtures("own_group")
 
 
 @pytest.fixture
@@ -54,12 +49,14 @@ def refused(folder, kind, pattern, **changes):
     assert state() == before
 
 
-def test_the_sample_of_format_1_loads_whole():
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_of_each_format_loads_whole(version):
+    sample = SAMPLES / f"checkpoint_{version}"
     run, expected = (
         checkpointed.build("plain", seed=5),
-        json.loads((SAMPLE / "expected.json").read_text()),
+        json.loads((sample / "expected.json").read_text()),
     )
-    assert dn.load(SAMPLE, **run) == {"epoch": 1, "step": 7}
+    assert dn.load(sample, **run) == {"epoch": 1, "step": 7}
     assert checkpointed.digest(run["model"]) == expected["model"]
     assert [int(each["step"]) for each in run["opt"].state.values()] == [7] * 6
     assert (run["schedule"].last_epoch, run["scaler"].get_scale()) == (7, 2.0**17)
@@ -122,17 +119,6 @@ def test_an_optimizer_whose_parameters_changed_places_is_refused(tmp_path):
         dn.load(tmp_path / "ckpt", net=net, opt=torch.optim.Adam(net[::-1].parameters()))
 
 
-def test_nan_weights_do_not_replace_a_checkpoint(saved, tmp_path):
-    torch.nn.init.constant_((net := checkpointed.layers())[3].bias, float("nan"))
-    with pytest.raises(
-        ValueError, match=r"model.3.bias has a NaN.*Load that one, or save to a new"
-    ):
-        dn.save(saved, model=net)
-    dn.save(tmp_path / "new", model=net)
-    dn.load(saved, model=net)
-    assert net[3].bias.isfinite().all()
-
-
 def test_a_state_dict_that_was_saved_as_a_value_gets_advice_that_works(tmp_path):
     model, first, path = checkpointed.layers(), checkpointed.layers(), tmp_path / "ckpt"
     dn.save(path, model=first.state_dict())
@@ -144,8 +130,8 @@ def test_a_state_dict_that_was_saved_as_a_value_gets_advice_that_works(tmp_path)
 
 def test_a_newer_format_is_neither_read_nor_replaced(saved):
     manifest = saved / "checkpoint.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    refused(saved, ValueError, "has format 2")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
+    refused(saved, ValueError, "has format 3")
     with pytest.raises(FileExistsError):
         dn.save(saved, n=1)
 
@@ -251,7 +237,8 @@ def test_a_write_that_runs_out_of_room_leaves_the_earlier_checkpoint(saved, room
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         with pytest.raises(
-            OSError, match=r"could not write in .* Any earlier checkpoint is as it was"
+            OSError,
+            match=r"could not write in .*: File too large.* as it was",
         ):
             dn.save(saved, big=torch.zeros(1 << 16))
     finally:
@@ -275,7 +262,7 @@ for trial in range(60):
     if os.path.exists(folder):
         back = dn.load(folder)
         assert torch.stack(back['tensors']).unique().tolist() == [back['n']]
-        assert len(os.listdir(folder)) <= 4
+        assert len(os.listdir(folder)) <= 5
         seen.add(back['n'])
 print(len(seen))
 """

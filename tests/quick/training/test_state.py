@@ -202,7 +202,7 @@ def test_a_load_that_a_module_refuses_assigns_nothing(tmp_path):
     run = {"net": trained(2)[0], "average": Average(2), "picky": Picky(2, 2)}
     run["picky"].version = 2
     before = list(map(checksum, run.values()))
-    with pytest.raises(RuntimeError, match="another version"):
+    with pytest.raises(ValueError, match=r"picky did not take .*another version"):
         dn.load(tmp_path / "ckpt", **run)
     assert list(map(checksum, run.values())) == before
 

@@ -1,0 +1,167 @@
+"""Gets each object's saved state ready to be assigned, with little memory.
+
+A tensor that an object lacks, such as a new optimizer's state, is read at once into new memory. So
+are small ones. The large tensors of models and optimizers are only checked, and are read again,
+straight into their places, when the object is assigned.
+"""
+
+import contextlib
+import functools
+import io
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ddp_notebook._compat import torch_nn
+from ddp_notebook.training import process
+from ddp_notebook.training.checkpoints import archives
+from ddp_notebook.training.checkpoints.reader import Reader
+from ddp_notebook.training.state import nested, placeholders
+from ddp_notebook.training.state.containers import ContainerHandler
+from ddp_notebook.training.state.handler import Saved, StateHandler, backup
+from ddp_notebook.training.state.tracking import handler_for
+
+STAGED_BYTES = 24 << 20  # of second copies, in all
+
+
+@dataclass
+class Assignment:
+    """One object, and the checked state that it is to get."""
+
+    handler: StateHandler
+    saved: Saved
+    reader: Reader
+    unread: list[tuple[str, torch.Tensor]] = field(default_factory=list)  # keys, and their places
+
+    def assign(self) -> None:
+        for key, tensor in self.unread:
+            self.reader.fill(key, tensor)
+        self.handler.assign(self.saved)
+
+    def parts(self) -> Iterator["Assignment"]:
+        """Itself, after an assignment for each object inside it that is to keep its identity."""
+        if not isinstance(self.handler, ContainerHandler):
+            yield self
+            return
+        inner: list[Assignment] = []
+
+        def fill_in_place(path: str, own: Any, loaded: Any) -> bool:
+            if fills := type(handler := handler_for(own, path)) is not StateHandler:
+                inner.append(Assignment(handler, handler_for(loaded).saved({}), self.reader))
+            return fills
+
+        around = self.handler.without(self.saved, fill_in_place)
+        yield from (part for each in inner for part in each.parts())
+        yield Assignment(self.handler, around, self.reader)
+
+    def backed_up(self, files: contextlib.ExitStack) -> Callable[[], None]:
+        """A function that puts the object back. Its large tensors wait in a temporary file."""
+        places = [torch_nn.local_part(tensor.detach()) for _, tensor in self.unread]
+        spared = {_place(each) for each in places}
+        put_back = backup(
+            self.handler,
+            self.handler.saved({}),
+            self.handler.assign,
+            lambda value: placeholders.is_stored_apart(value) and _place(value) in spared,
+        )
+        if not places:
+            return put_back
+        try:
+            file = files.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+            with open(file.fileno(), "wb", closefd=False) as buffered:
+                for tensor in places:
+                    buffered.writelines(archives.value_bytes(tensor))
+        except OSError as error:
+            raise OSError(
+                f"{self.handler.name} runs code of its own to load, so a copy of it has to wait in "
+                f"{tempfile.gettempdir()}, which failed: {error.strerror}. Free some room there, "
+                "or set tempfile.tempdir to another folder."
+            ) from None
+
+        def refill() -> None:
+            with open(file.fileno(), "rb", closefd=False) as buffered:
+                buffered.seek(0)
+                for tensor in places:
+                    _read_into(tensor, buffered)
+            put_back()
+
+        return refill
+
+
+def _place(tensor: torch.Tensor) -> tuple[int, torch.Size]:
+    local = torch_nn.local_part(tensor.detach())
+    return local.data_ptr(), local.shape
+
+
+def _read_into(tensor: torch.Tensor, file: io.BufferedReader) -> None:
+    rows = archives.rows_in_a_piece(tensor.shape, tensor.dtype)
+    for part in tensor.split(rows) if tensor.ndim else (tensor,):
+        piece = torch.empty(part.shape, dtype=part.dtype, device="cpu")
+        file.readinto(archives.memory_of(piece))
+        nested.copy_into(part, piece)
+
+
+def prepared(chosen: list[tuple[StateHandler, Saved]], reader: Reader) -> list[Assignment]:
+    """Read or check every tensor of these states. Raises ValueError, and changes no object."""
+    templates = [handler.templates(saved) for handler, saved in chosen]
+    places = [handler.places(saved) for handler, saved in chosen]
+    sizes = [
+        (torch_nn.local_part(tensor).nbytes, n, path)
+        for n, own in enumerate(places)
+        for path, tensor in own.items()
+    ]
+    room = STAGED_BYTES
+    for nbytes, n, path in sorted(sizes):
+        if (room := room - nbytes) >= 0:
+            del places[n][path]
+    assignments = []
+    for (handler, saved), like, own in zip(chosen, templates, places, strict=True):
+        assignment = Assignment(handler, saved, reader)
+        tensor_for = functools.partial(_tensor_for, assignment, like, own)
+        assignment.saved = placeholders.mapped_saved(saved, handler.name, tensor_for)
+        assignments.append(assignment)
+    return assignments
+
+
+def _tensor_for(
+    assignment: Assignment,
+    templates: Mapping[str, torch.Tensor],
+    places: Mapping[str, torch.Tensor],
+    path: str,
+    leaf: Any,
+) -> Any:
+    """In a placeholder's place, the tensor that has its values or will get them."""
+    if not placeholders.is_placeholder(leaf):
+        return leaf
+    key, like, kind = leaf[placeholders.KEY], templates.get(path), assignment.handler.stored_as
+    if like is not None and tuple(like.shape) != leaf["shape"]:
+        raise ValueError(
+            f"{path} has the shape {list(like.shape)}, and was saved with {list(leaf['shape'])}. "
+            "Build it as it was when it was saved."
+        )
+    if like is not None and like.is_meta:
+        raise ValueError(
+            f"{path} is on the meta device, and can hold no values. Call to_empty(device=device) "
+            "on its model first."
+        )
+    if (place := places.get(path)) is not None:
+        assignment.reader.fill(key, place, check_only=True)
+        assignment.unread.append((key, place))
+        return place
+    if like is not None and torch_nn.is_dtensor(like):
+        made = torch.empty_like(like.detach(), dtype=leaf["dtype"])
+    elif kind == "optimizer" and like is not None and placeholders.is_stored_apart(like):
+        # It keeps this tensor, and its fused kernels need the parameter's strides.
+        made = torch.empty_like(
+            like, dtype=leaf["dtype"], device=like.device if like.ndim else "cpu"
+        )
+    else:
+        # A model or an optimizer copies to its device by itself. Others may keep what they get.
+        keeps = leaf["on_device"] and kind not in ("model", "optimizer")
+        device = process.local_device() if keeps else "cpu"
+        made = torch.empty(leaf["shape"], dtype=leaf["dtype"], device=device)
+    assignment.reader.fill(key, made)
+    return made
