@@ -130,7 +130,8 @@ class ModuleHandler(NamedTensorsHandler):
 
     def saved(self, names: Mapping[int, str]) -> Saved:
         record = self.record if self._buckets_matter else None
-        saved = {"state": self._plain_state, "buckets": record and record.rebuilt_layout()}
+        buckets = record and (record.rebuilt_layout() or record.layout)
+        saved = {"state": self._plain_state, "buckets": buckets}
         return saved | ({"hook": self._hook.saved(names)} if self._hook else {})
 
     def places(self, saved: Saved) -> dict[str, torch.Tensor]:
