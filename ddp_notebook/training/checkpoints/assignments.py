@@ -136,7 +136,8 @@ def _tensor_for(
     """In a placeholder's place, the tensor that has its values or will get them."""
     if not placeholders.is_placeholder(leaf):
         return leaf
-    key, like, kind = leaf[placeholders.KEY], templates.get(path), assignment.handler.stored_as
+    key, like = leaf[placeholders.KEY] or path, templates.get(path)
+    kind = assignment.handler.stored_as
     if like is not None and tuple(like.shape) != leaf["shape"]:
         raise ValueError(
             f"{path} has the shape {list(like.shape)}, and was saved with {list(leaf['shape'])}. "

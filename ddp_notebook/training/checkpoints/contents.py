@@ -35,7 +35,6 @@ class Entry:
 
     tensor: torch.Tensor  # perhaps a DTensor
     local: torch.Tensor  # this rank's part of it
-    placeholder: dict[str, Any]
     owner: StateHandler
 
 
@@ -47,13 +46,13 @@ class Contents:
         given.require_plain_values()
         self.kinds = {each.name: each.stored_as for each in given.handlers}
         self.entries: dict[str, Entry] = {}  # by path
-        self.outlines: dict[str, Saved] = {}
+        self._saved: dict[str, Saved] = {}
         for each in given.handlers:
             saved = each.saved(given.names)
             if each.stored_as == "value" and declarations.of(each.value):
                 saved["per_rank"] = each.per_rank
-            take = functools.partial(self._take, each)
-            self.outlines[each.name] = placeholders.mapped_saved(saved, each.name, take)
+            placeholders.mapped_saved(saved, each.name, functools.partial(self._note, each))
+            self._saved[each.name] = saved
 
     def offers(self) -> dict[str, Offer]:
         """By path, what tells this rank's tensors from each other and from other ranks'."""
@@ -76,16 +75,24 @@ class Contents:
 
     def pickled_outlines(self, keys: Mapping[str, str]) -> dict[str, torch.Tensor]:
         """The bytes of each outline by its key, given the key of each tensor's path."""
-        rank = dist.get_rank()
-        for path, entry in self.entries.items():
-            entry.placeholder[placeholders.KEY] = keys[path]
-        pickled = {outline_key(rank, n): _pickled(each, n) for n, each in self.outlines.items()}
+        rank, paths, pickled = dist.get_rank(), iter(self.entries), {}
+        shared = functools.cache(_placeholder)  # equal ones are pickled once
+
+        def outlined(path: str, leaf: Any) -> Any:
+            if not placeholders.is_stored_apart(leaf):
+                return leaf
+            key = keys[next(paths)]  # they come in the order in which they were noted
+            return shared(None if key == path else key, leaf.shape, leaf.dtype, leaf.is_cpu)
+
+        for name, saved in self._saved.items():
+            outline = placeholders.mapped_saved(saved, name, outlined)
+            pickled[outline_key(rank, name)] = _pickled(outline, name)
         states = generators.states(process.local_device())
         return pickled | {outline_key(rank): _pickled({"generators": states}, "A generator")}
 
-    def _take(self, owner: StateHandler, path: str, leaf: Any) -> Any:
+    def _note(self, owner: StateHandler, path: str, leaf: Any) -> None:
         if not placeholders.is_stored_apart(leaf):
-            return leaf
+            return
         if leaf.is_meta:
             raise TypeError(f"{path} is on the meta device, and has no values. Leave it out.")
         tensor = local = leaf.detach() if leaf.requires_grad else leaf
@@ -95,10 +102,11 @@ class Contents:
             local = torch_nn.local_part(tensor)
         while path in self.entries:  # as the keys 1 and "1" would
             path += "+"
-        placeholder = {placeholders.KEY: path, "shape": tuple(leaf.shape), "dtype": leaf.dtype}
-        placeholder["on_device"] = not leaf.is_cpu
-        self.entries[path] = Entry(tensor, local, placeholder, owner)
-        return placeholder
+        self.entries[path] = Entry(tensor, local, owner)
+
+
+def _placeholder(key: str | None, shape: torch.Size, dtype: Any, is_cpu: bool) -> dict[str, Any]:
+    return {placeholders.KEY: key, "shape": tuple(shape), "dtype": dtype, "on_device": not is_cpu}
 
 
 def _checksum(tensor: torch.Tensor, *, sampled: bool) -> int:

@@ -1,7 +1,7 @@
 """Takes the tensors out of a nested state for a checkpoint, and puts them back.
 
-What is left is the outline. Each tensor's place in it has a dict that names the tensor's key in
-torch.distributed.checkpoint's files, so that an outline needs no class of ours.
+What is left is the outline. Each tensor's place in it has a dict, so that an outline needs no class
+of ours. That names the tensor's key in the checkpoint, or has None if the key is the path.
 """
 
 from collections import OrderedDict
@@ -29,7 +29,11 @@ def mapped(value: Any, path: str, change: Callable[[str, Any], Any]) -> Any:
     """A copy of nested dicts, lists and tuples, with `change(path, leaf)` in each leaf's place."""
     kind = type(value)
     if kind in (dict, OrderedDict) and not is_placeholder(value):
-        return kind((key, mapped(each, f"{path}.{key}", change)) for key, each in value.items())
+        # The text of another kind of key may differ from one process to the next.
+        return kind(
+            (key, mapped(each, f"{path}.{key if type(key) in (str, int) else f'#{n}'}", change))
+            for n, (key, each) in enumerate(value.items())
+        )
     if kind in (list, tuple):
         return kind(mapped(each, f"{path}.{n}", change) for n, each in enumerate(value))
     return change(path, value)

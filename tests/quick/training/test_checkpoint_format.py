@@ -19,6 +19,10 @@ pytestmark = pytest.mark.usefixtures("own_group")
 SAMPLES = Path(__file__).parents[2] / "compatibility/samples"
 
 
+class Key:
+    """Its text has its address."""
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_flipped_bit_is_found_or_changes_nothing(tmp_path, version, monkeypatch):
     """Format 2 finds every one in what it reads. Format 1 has checksums only for its archives."""
@@ -51,6 +55,13 @@ def test_a_url_is_refused(url, tmp_path, monkeypatch):
     assert os.listdir() == []
     dn.save("run-12:30/ckpt", n=1)
     assert dn.load("run-12:30/ckpt") == {"n": 1}
+
+
+def test_tensors_under_any_keys_come_back(tmp_path):
+    keys = [1, "1", (1, 2), None, Key(), "#4", "a.b", 0.5]
+    values = {key: torch.full([2], n) for n, key in enumerate(keys)} | {"a": {"b": torch.ones(2)}}
+    dn.save(tmp_path, values=values)
+    assert repr([*dn.load(tmp_path)["values"].values()]) == repr([*values.values()])
 
 
 def test_a_tied_weight_is_written_once_and_views_of_it_keep_their_values(tmp_path):
