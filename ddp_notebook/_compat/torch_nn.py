@@ -100,13 +100,24 @@ def loads_as_usual(module: torch.nn.Module) -> bool:
     return type(module)._load_from_state_dict in usual
 
 
-def has_own_loading(module: torch.nn.Module) -> bool:
-    """Whether loading a module's own state runs code that is not torch's."""
-    kind, hooks = type(module), ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
-    methods = (kind.load_state_dict, kind.set_extra_state, kind._load_from_state_dict)
+def has_own_loading(module: torch.nn.Module, *, with_tensors: bool = False) -> bool:
+    """Whether loading a module's own state runs code that is not torch's.
+
+    `with_tensors` counts only code that is given the loaded tensors, and those of its submodules.
+    """
+    kind, hooks = type(module), ["_load_state_dict_pre_hooks"]
+    methods: list[Any] = [kind.load_state_dict, kind._load_from_state_dict]
+    if not with_tensors:
+        hooks.append("_load_state_dict_post_hooks")
+        methods.append(kind.set_extra_state)
     hooked = [getattr(h, "hook", h) for name in hooks for h in vars(module).get(name, {}).values()]
     homes = (getattr(each, "__module__", None) or "" for each in (*methods, *hooked))
     return not all(home.startswith("torch.") for home in homes)
+
+
+def is_state_dict(value: dict[Any, Any]) -> bool:
+    """Whether a module's `state_dict` has returned this."""
+    return "_metadata" in getattr(value, "__dict__", ())
 
 
 def optimizer_has_own_loading(optimizer: torch.optim.Optimizer) -> bool:

@@ -18,6 +18,7 @@ def test_a_hook_on_loading_is_the_users_code(when):
     assert not torch_nn.has_own_loading(layer)
     getattr(layer, f"register_load_state_dict_{when}_hook")(lambda *_: None)
     assert torch_nn.has_own_loading(layer)
+    assert torch_nn.has_own_loading(layer, with_tensors=True) == (when == "pre")
 
 
 @pytest.mark.parametrize("name", ["load_state_dict", "set_extra_state", "_load_from_state_dict"])
@@ -44,6 +45,11 @@ def test_torch_and_we_read_each_others_index(tmp_path):
     (tmp_path / ".metadata").write_bytes(dcp_files.index_bytes({"c": index["b"]}))
     dcp.load(state := {"c": torch.zeros(3)}, checkpoint_id=tmp_path, no_dist=True)
     assert state["c"].tolist() == [1, 1, 1]
+
+
+def test_a_modules_state_dict_is_told_from_other_dicts():
+    assert torch_nn.is_state_dict(state := nn.Linear(1, 1).state_dict())
+    assert not torch_nn.is_state_dict(dict(state))
 
 
 def test_a_shard_knows_where_it_begins():

@@ -5,11 +5,8 @@ are small ones. The large tensors of models and optimizers are only checked, and
 straight into their places, when the object is assigned.
 """
 
-import contextlib
 import functools
-import io
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,11 +14,10 @@ import torch
 
 from ddp_notebook._compat import torch_nn
 from ddp_notebook.training import process
-from ddp_notebook.training.checkpoints import archives
 from ddp_notebook.training.checkpoints.reader import Reader
-from ddp_notebook.training.state import nested, placeholders
+from ddp_notebook.training.state import placeholders
 from ddp_notebook.training.state.containers import ContainerHandler
-from ddp_notebook.training.state.handler import Saved, StateHandler, backup
+from ddp_notebook.training.state.handler import Saved, StateHandler
 from ddp_notebook.training.state.tracking import handler_for
 
 STAGED_BYTES = 24 << 20  # of second copies, in all
@@ -50,58 +46,13 @@ class Assignment:
 
         def fill_in_place(path: str, own: Any, loaded: Any) -> bool:
             if fills := type(handler := handler_for(own, path)) is not StateHandler:
-                inner.append(Assignment(handler, handler_for(loaded).saved({}), self.reader))
+                saved = handler.choose(handler_for(loaded).saved({}), list, {})
+                inner.append(Assignment(handler, saved, self.reader))
             return fills
 
         around = self.handler.without(self.saved, fill_in_place)
         yield from (part for each in inner for part in each.parts())
         yield Assignment(self.handler, around, self.reader)
-
-    def backed_up(self, files: contextlib.ExitStack) -> Callable[[], None]:
-        """A function that puts the object back. Its large tensors wait in a temporary file."""
-        places = [torch_nn.local_part(tensor.detach()) for _, tensor in self.unread]
-        spared = {_place(each) for each in places}
-        put_back = backup(
-            self.handler,
-            self.handler.saved({}),
-            self.handler.assign,
-            lambda value: placeholders.is_stored_apart(value) and _place(value) in spared,
-        )
-        if not places:
-            return put_back
-        try:
-            file = files.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-            with open(file.fileno(), "wb", closefd=False) as buffered:
-                for tensor in places:
-                    buffered.writelines(archives.value_bytes(tensor))
-        except OSError as error:
-            raise OSError(
-                f"{self.handler.name} runs code of its own to load, so a copy of it has to wait in "
-                f"{tempfile.gettempdir()}, which failed: {error.strerror}. Free some room there, "
-                "or set tempfile.tempdir to another folder."
-            ) from None
-
-        def refill() -> None:
-            with open(file.fileno(), "rb", closefd=False) as buffered:
-                buffered.seek(0)
-                for tensor in places:
-                    _read_into(tensor, buffered)
-            put_back()
-
-        return refill
-
-
-def _place(tensor: torch.Tensor) -> tuple[int, torch.Size]:
-    local = torch_nn.local_part(tensor.detach())
-    return local.data_ptr(), local.shape
-
-
-def _read_into(tensor: torch.Tensor, file: io.BufferedReader) -> None:
-    rows = archives.rows_in_a_piece(tensor.shape, tensor.dtype)
-    for part in tensor.split(rows) if tensor.ndim else (tensor,):
-        piece = torch.empty(part.shape, dtype=part.dtype, device="cpu")
-        file.readinto(archives.memory_of(piece))
-        nested.copy_into(part, piece)
 
 
 def prepared(chosen: list[tuple[StateHandler, Saved]], reader: Reader) -> list[Assignment]:

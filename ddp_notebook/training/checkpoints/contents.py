@@ -46,13 +46,13 @@ class Contents:
         given.require_plain_values()
         self.kinds = {each.name: each.stored_as for each in given.handlers}
         self.entries: dict[str, Entry] = {}  # by path
-        self._saved: dict[str, Saved] = {}
+        self.saved: dict[str, Saved] = {}
         for each in given.handlers:
             saved = each.saved(given.names)
             if each.stored_as == "value" and declarations.of(each.value):
                 saved["per_rank"] = each.per_rank
             placeholders.mapped_saved(saved, each.name, functools.partial(self._note, each))
-            self._saved[each.name] = saved
+            self.saved[each.name] = saved
 
     def offers(self) -> dict[str, Offer]:
         """By path, what tells this rank's tensors from each other and from other ranks'."""
@@ -84,7 +84,7 @@ class Contents:
             key = keys[next(paths)]  # they come in the order in which they were noted
             return shared(None if key == path else key, leaf.shape, leaf.dtype, leaf.is_cpu)
 
-        for name, saved in self._saved.items():
+        for name, saved in self.saved.items():
             outline = placeholders.mapped_saved(saved, name, outlined)
             pickled[outline_key(rank, name)] = _pickled(outline, name)
         states = generators.states(process.local_device())

@@ -42,7 +42,10 @@ def counts_of(handlers: Iterable[StateHandler]) -> dict[str, int]:
         value = each.value
         if isinstance(value, torch.optim.Optimizer):
             step: Any = next(iter(value.state.values()), {})
-            found[f"{each.name}'s step"] = step.get("step") if isinstance(step, dict) else None
+            step = step.get("step") if isinstance(step, dict) else None
+            found[f"{each.name}'s step"] = (
+                step.item() if torch.is_tensor(step) and not step.ndim else step
+            )
         elif each.kind == "scheduler":
             found[f"{each.name}.last_epoch"] = vars(value).get("last_epoch")
         elif isinstance(each, ContainerHandler) and not isinstance(value, list):
@@ -50,7 +53,7 @@ def counts_of(handlers: Iterable[StateHandler]) -> dict[str, int]:
             found |= {each.name + at: member for at, member in members if type(member) is int}
         elif type(value) is int:
             found[each.name] = value
-    return {path: int(n) for path, n in found.items() if type(n) in (int, float, torch.Tensor)}
+    return {path: int(n) for path, n in found.items() if type(n) in (int, float) and n % 1 == 0}
 
 
 def warn_of_unequal(counts: Sequence[Mapping[str, int]], folder: Path) -> None:

@@ -16,6 +16,7 @@ from ddp_notebook.training import generators, process
 from ddp_notebook.training.checkpoints import folders, notes, safe_pickle
 from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
 from ddp_notebook.training.checkpoints.assignments import prepared
+from ddp_notebook.training.checkpoints.backups import Backups
 from ddp_notebook.training.checkpoints.contents import outline_key
 from ddp_notebook.training.checkpoints.objects import GivenObjects
 from ddp_notebook.training.checkpoints.reader import Reader
@@ -104,9 +105,10 @@ class _Loading(contextlib.ExitStack):
 
     def assign_refusing(self, undo: contextlib.ExitStack) -> None:
         """Assign the objects whose own code may raise. `undo` puts them back."""
+        backups = self.enter_context(Backups())
         for each in self._assigned:
             if each.handler.may_refuse:
-                undo.callback(each.backed_up(self))
+                undo.callback(backups.of(each.handler, [tensor for _, tensor in each.unread]))
                 try:
                     each.assign()
                 except Exception as error:

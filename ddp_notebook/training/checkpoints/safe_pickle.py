@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import inspect
 import pickle
 import pickletools
 import sys
@@ -42,7 +43,10 @@ _PLAIN_DATA = {  # the names in each module
     "torch": "Generator",
     "torch._C": "Generator",
     "torch.torch_version": "TorchVersion",
-    "numpy": "dtype bool bool_ float16 float32 float64 int8 int16 int32 int64 uint8",
+    "numpy": "dtype record bool bool_ str_ bytes_ complex64 complex128 float16 float32 float64 "
+    "int8 int16 int32 int64 uint8 uint16 uint32 uint64",
+    "numpy.ma.core": "_mareconstruct",
+    "numpy._core._internal": "_convert_to_stringdtype_kwargs",
     "numpy.core.multiarray": _NUMPY,
     "numpy._core.multiarray": _NUMPY,
     "numpy.random._pickle": "__bit_generator_ctor __generator_ctor __randomstate_ctor",
@@ -52,9 +56,13 @@ _PLAIN_DATA = {  # the names in each module
     "numpy.random._sfc64": "SFC64",
     "numpy.random.bit_generator": "SeedSequence __pyx_unpickle_SeedSequence",
 }
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 _PLAIN_BASES = {object, dict, list, set, tuple, str, int, float, types.SimpleNamespace}
 _PLAIN_BASES |= {collections.OrderedDict}
-_HOOKS = ("__new__", "__setstate__", "__del__")  # which unpickling would run
+_HOOKS = ("__new__", "__setstate__", "__del__", "__call__")  # which a pickle could run
+# Called, these could read any bytes as pointers. NumPy's own functions make empty ones of them.
+_ARRAYS = {"numpy.ndarray", "numpy.recarray", "numpy.rec.recarray", "numpy.matrix"}
+_ARRAYS |= {"numpy.ma.MaskedArray", "numpy.ma.core.MaskedArray"}
 
 
 def load(file: IO[bytes], name: str) -> Any:
@@ -63,10 +71,11 @@ def load(file: IO[bytes], name: str) -> Any:
         return torch_pickles.unpickled(file, _Unpickler)
     except _RefusedError as error:
         refused = list(dict.fromkeys(error.args))
-    modules = sorted({module for module, _ in refused} - {"__main__"})
     names = [each if module == "__main__" else f"{module}.{each}" for module, each in refused]
-    line = f"import {', '.join(modules)}; " * bool(modules)
-    line += f"torch.serialization.add_safe_globals([{', '.join(names)}])"
+    # A package may hide its modules, as torch.optim does, and `import` then gives no way to them.
+    imports = [f"from {m} import {each.split('.')[0]}; " for m, each in refused if m != "__main__"]
+    allowed = ", ".join(each for _, each in refused)
+    line = f"{''.join(dict.fromkeys(imports))}torch.serialization.add_safe_globals([{allowed}])"
     raise ValueError(
         f"{name} needs {listed(names, 20)}, which could run code from the checkpoint. If you trust "
         f"the checkpoint, run `{line}` on every rank, and load again."
@@ -87,6 +96,10 @@ class _Uncalled:
 
 def _named(value: Any) -> tuple[str, str]:
     return value.__module__, value.__qualname__
+
+
+def _is_array_class(value: Any) -> bool:
+    return type(value) is _Uncalled and ".".join(_named(value.kind)) in _ARRAYS
 
 
 class _Unpickler(torch_pickles.Unpickler):  # type: ignore[misc]
@@ -115,7 +128,7 @@ class _Unpickler(torch_pickles.Unpickler):  # type: ignore[misc]
             return renamed
         if name in _PLAIN_DATA.get(module, "").split():
             return super().find_class(module, name)
-        if (module, name) == ("numpy", "ndarray"):  # called, it could read any bytes as pointers
+        if f"{module}.{name}" in _ARRAYS:
             return self._admitted(super().find_class(module, name), passive=True)
         if (module, name) == ("builtins", "getattr") and id(getattr) not in self._added:
             return self._member
@@ -143,9 +156,13 @@ class _Unpickler(torch_pickles.Unpickler):  # type: ignore[misc]
         kind = owner.kind if type(owner) is _Uncalled else owner
         if isinstance(kind, enum.EnumMeta) and name in kind.__members__:
             return kind.__members__[name]
-        if isinstance(kind, type) and hasattr(member := vars(kind).get(name), "__qualname__"):
-            return self._admitted(getattr(member, "__func__", member))
-        raise _RefusedError(("builtins", "getattr"))
+        if not isinstance(kind, type) or name.startswith("__"):
+            raise _RefusedError(("builtins", "getattr"))
+        if id(kind) in self._added:
+            return getattr(kind, name)
+        if isinstance(member := vars(kind).get(name), type):
+            return self._admitted(member)
+        raise _RefusedError(_named(kind))
 
     def _all_refused(self) -> list[tuple[str, str]]:
         """So that one line of advice allows all that the pickle names."""
@@ -171,9 +188,11 @@ class _Unpickler(torch_pickles.Unpickler):  # type: ignore[misc]
             own_init = isinstance(kind.__init__, types.FunctionType)
             if not _is_passive(kind) or (own_init and not issubclass(kind, enum.Enum)):
                 raise _RefusedError(_named(kind))
-        elif getattr(function, "__name__", "") == "_reconstruct":  # NumPy's, of an empty array
-            kind = arguments[0].kind if type(arguments[0]) is _Uncalled else arguments[0]
-            self.stack[-1] = (kind, *arguments[1:])
+        elif isinstance(function, _FUNCTIONS) and function.__name__ in (
+            "_reconstruct",
+            "_mareconstruct",
+        ):
+            self.stack[-1] = tuple(a.kind if _is_array_class(a) else a for a in arguments)
         elif function != self._member and (given := [a for a in arguments if type(a) is _Uncalled]):
             raise _RefusedError(*(_named(each.kind) for each in given))
         self.load_reduce()
@@ -190,7 +209,10 @@ class _Unpickler(torch_pickles.Unpickler):  # type: ignore[misc]
         if own:
             object.__getattribute__(target, "__dict__").update(own)
         for name, member in (slots or {}).items():
-            object.__setattr__(target, name, member)
+            slot = inspect.getattr_static(type(target), name)
+            if not isinstance(slot, types.MemberDescriptorType):
+                raise pickle.UnpicklingError(f"it sets {name}, which is no slot")
+            slot.__set__(target, member)
 
     dispatch[pickle.NEWOBJ[0]] = _make
     dispatch[pickle.REDUCE[0]] = _call
@@ -207,7 +229,8 @@ def _is_passive(kind: Any) -> bool:
     if not isinstance(kind, type):
         return False
     if issubclass(kind, enum.Enum):
-        return bool(kind.__members__)  # one without members makes new classes when it is called
+        # One without members makes new classes when it is called.
+        return bool(kind.__members__) and not any(map(callable, kind.__members__.values()))
     if not (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields") or _is_users(kind)):
         return False
     for base in set(kind.__mro__) - _PLAIN_BASES:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from ddp_notebook._compat import torch_nn
 from ddp_notebook._compat.dcp_files import Chunk, StoredTensor
 from ddp_notebook._compat.patching import graph_break
 from ddp_notebook.training import process
@@ -21,7 +20,6 @@ from ddp_notebook.training.checkpoints import archives, folders, notes, spoiled,
 from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
 from ddp_notebook.training.checkpoints.contents import Contents
 from ddp_notebook.training.checkpoints.plan import Offer, Plan, file_of
-from ddp_notebook.training.checkpoints.reader import Reader
 from ddp_notebook.training.state.modules import ModuleHandler
 from ddp_notebook.views.words import size
 
@@ -110,7 +108,10 @@ class _Saving(contextlib.ExitStack):
         outlines = self.contents.pickled_outlines(self._plan.keys[rank])
         _require_visible(self.folder, self._data)
         paths = self._plan.writes[rank]
-        with_nan = self._require_unspoiled(paths, reports[rank].offers)
+        offers = reports[rank].offers
+        memory = {offers[path][-1] for path in paths}  # so that a tied tensor has all of its paths
+        own = [path for path, offer in offers.items() if offer[-1] in memory]
+        with_nan = spoiled.require_none(self.contents, own, self.folder)
         with _explained(self.folder):
             tensors = [*(entries[path].local for path in paths), *outlines.values()]
             writer.write_tensors(self._data / file_of(rank), tensors)
@@ -129,53 +130,6 @@ class _Saving(contextlib.ExitStack):
         with _explained(self.folder):
             details["index_crc32"] = writer.write_index(self._data, index)
             return folders.commit(self.folder, self._data, details)
-
-    def _require_unspoiled(self, writes: list[str], offers: Mapping[str, Offer]) -> str | None:
-        """Check the models' and optimizers' tensors that this rank writes.
-
-        If there is no checkpoint to replace, return the path of one with a NaN instead of raising.
-        """
-        entries = self.contents.entries
-        memory = {offers[path][-1] for path in writes}
-        checked = {
-            path: entry.local
-            for path, entry in entries.items()
-            if entry.owner.stored_as in ("model", "optimizer") and offers[path][-1] in memory
-        }
-        if not (suspects := spoiled.not_finite(checked)):
-            return None
-        if not (self.folder / folders.MANIFEST).exists():
-            return next((p for p in suspects if spoiled.fault_of(checked[p]) == "a NaN"), None)
-        parameters = [
-            p for m in self.contents.given.models for p in torch_nn.parameters_in(m.value)
-        ]
-        learnt = {torch_nn.local_part(p.detach()).data_ptr() for p in parameters if p.requires_grad}
-        with contextlib.ExitStack() as stack:
-            reader = None
-            with contextlib.suppress(OSError, ValueError):
-                manifest = folders.checked_manifest(self.folder)
-                reader = stack.enter_context(Reader(self.folder, manifest))
-            for path in suspects:
-                entry = entries[path]
-                trained = entry.owner.stored_as == "optimizer" or entry.local.data_ptr() in learnt
-                earlier = _earlier(reader, path, entry.tensor) if reader else None
-                if spoiled.is_spoiled(path, entry.local, earlier, trained=trained):
-                    raise ValueError(
-                        f"{path} has {spoiled.fault_of(entry.local)}, so it must not replace the "
-                        "earlier checkpoint. Load that one, or save to a new path."
-                    )
-        return None
-
-
-def _earlier(reader: Reader, path: str, like: torch.Tensor) -> torch.Tensor | None:
-    """This rank's part of the tensor that the checkpoint has under a path, if it has its shape."""
-    own = f"rank{dist.get_rank()}/{path}"
-    try:
-        reader.fill(own if own in reader.index else path, made := torch.empty_like(like))
-    except ValueError:
-        return None
-    local: torch.Tensor = torch_nn.local_part(made)
-    return local
 
 
 @contextlib.contextmanager

@@ -176,14 +176,14 @@ def backup(
     handler: StateHandler,
     state: State,
     write: Callable[[State], None],
-    spared: Callable[[Any], bool] = lambda _: False,
+    keep: Callable[[Any], Any] = nested.on_host,
 ) -> Callable[[], None]:
-    """A function that writes an object's present state back. `spared` tensors are not copied."""
+    """A function that writes an object's present state back. `keep` copies its tensors."""
 
     def copied(member: Any) -> Any:
         if isinstance(member, deque | set) or type(member).__name__ == "ndarray":
             return copy.copy(member)
-        return member if spared(member) else nested.on_host(member)
+        return keep(member)
 
     before = nested.rebuilt(state, copied)
     # A `load_state_dict` may also have set attributes that `state_dict` leaves out.

@@ -76,7 +76,8 @@ class ModuleHandler(NamedTensorsHandler):
 
     @functools.cached_property
     def may_refuse(self) -> bool:
-        return any(map(torch_nn.has_own_loading, torch_nn.submodules([unwrap(self.value)])))
+        own_code = any(map(torch_nn.has_own_loading, torch_nn.submodules([unwrap(self.value)])))
+        return own_code or not all(map(_is_writable, self.tensors()))
 
     def tensors(self) -> Iterable[Any]:
         return torch_nn.tensors_of([self.value])
@@ -135,7 +136,20 @@ class ModuleHandler(NamedTensorsHandler):
         return saved | ({"hook": self._hook.saved(names)} if self._hook else {})
 
     def places(self, saved: Saved) -> dict[str, torch.Tensor]:
-        return {k: t for k, t in self.templates(saved).items() if placeholders.is_stored_apart(t)}
+        """Not those under a module whose own code gets them: it may change one before it reads."""
+        named = unwrap(self.value).named_modules(prefix=self.name, remove_duplicate=False)
+        own = tuple(
+            f"{torch_nn.plain_name(path)}."
+            for path, module in (named if self.may_refuse else ())
+            if torch_nn.has_own_loading(module, with_tensors=True)
+        )
+        return {
+            path: tensor
+            for path, tensor in self._fixed_tensors.items()
+            if placeholders.is_stored_apart(tensor)
+            and _is_writable(tensor)
+            and not path.startswith(own)
+        }
 
     def templates(self, saved: Saved) -> Mapping[str, torch.Tensor]:
         return self._fixed_tensors
@@ -228,6 +242,15 @@ class ModuleHandler(NamedTensorsHandler):
             )  # those that are not saved
         shared = not_private()
         return {torch_nn.plain_name(name): t for name, t in tensors.items() if shared(t)}
+
+
+def _is_writable(tensor: Any) -> bool:
+    """False for what `load_state_dict` cannot copy into: an inference tensor or an expanded one."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return True
+    if 0 in (strides := tensor.stride()):
+        return all(stride or n < 2 for n, stride in zip(tensor.shape, strides, strict=True))
+    return not tensor.is_inference()
 
 
 def live_models() -> dict[DDPRecord, DistributedDataParallel]:

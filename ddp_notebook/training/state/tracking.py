@@ -54,6 +54,8 @@ def handler_for(value: Any, name: str = "") -> StateHandler:
 
 
 def _has_state_dict(value: Any) -> bool:
+    if isinstance(value, type):
+        return False
     try:
         return callable(value.state_dict) and callable(value.load_state_dict)
     except (AttributeError, KeyError):  # the latter from a dict whose keys are its attributes

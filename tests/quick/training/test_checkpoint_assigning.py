@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ConstantLR, SequentialLR
 
 import ddp_notebook as dn
-from ddp_notebook.training.checkpoints import archives, assignments, reader
+from ddp_notebook.training.checkpoints import archives, assignments, backups, reader
 from ddp_notebook.training.state import declarations
 from ddp_notebook.training.state.checksums import Checksum
 
@@ -26,6 +26,7 @@ pytestmark = pytest.mark.usefixtures("own_group")
 def _either_way(request, monkeypatch):
     if request.param == "in pieces":
         monkeypatch.setattr(assignments, "STAGED_BYTES", 0)
+        monkeypatch.setattr(backups, "IN_MEMORY_BYTES", 0)
         monkeypatch.setattr(archives, "PIECE_BYTES", 20)
 
 
@@ -87,6 +88,36 @@ def test_an_object_that_raises_is_named_and_nothing_is_assigned(tmp_path, culpri
     del run[culprit]
     dn.load(tmp_path, **run)
     assert states(run) == states({name: each for name, each in build(0).items() if name in run})
+
+
+class Clearing(nn.Embedding):
+    def _load_from_state_dict(self, state, prefix, *_):
+        self.weight.data.zero_().add_(state[f"{prefix}weight"])
+
+
+@pytest.mark.usefixtures("_either_way")
+def test_a_modules_own_code_is_not_given_its_own_tensors(tmp_path):
+    saved, net = (nn.Sequential(Clearing(9, 9)) for _ in range(2))
+    dn.save(tmp_path, model=saved, window=Window(0))
+    before, (window := Window(1)).refuses = net[0].weight.clone(), True
+    with pytest.raises(ValueError, match="window did not take"):
+        dn.load(tmp_path, model=net, window=window)
+    assert net[0].weight.equal(before)
+    dn.load(tmp_path, model=net)
+    assert net[0].weight.equal(saved[0].weight)
+
+
+@pytest.mark.usefixtures("_either_way")
+@pytest.mark.parametrize("make", [torch.inference_mode()(torch.ones), torch.ones(1).expand])
+def test_a_buffer_that_cannot_be_written_leaves_the_model_as_it_was(tmp_path, make):
+    saved, net = nn.Linear(3, 3), nn.Linear(3, 3)
+    for each in (saved, net):
+        each.register_buffer("fixed", make(3))
+    dn.save(tmp_path, model=saved)
+    before = net.weight.clone()
+    with pytest.raises(ValueError, match="model did not take"):
+        dn.load(tmp_path, model=net)
+    assert net.weight.equal(before)
 
 
 @pytest.mark.usefixtures("_either_way")

@@ -104,6 +104,11 @@ class Hooked:
         os.mkdir(state)
 
 
+class Callable:
+    def __call__(self, name):
+        os.mkdir(name)
+
+
 class Calling:
     def __init__(self, *reduced):
         self.reduced = reduced
@@ -121,6 +126,7 @@ def test_plain_data_and_config_objects_come_back():
         *(decimal.Decimal(1), fractions.Fraction(1, 3), torch.__version__),
         *(numpy.eye(2), numpy.float32(1), numpy.array(["a", 1], object), numpy.dtype("i2")),
         *(numpy.zeros(1, [("a", "f4")]), numpy.datetime64("2020"), numpy.float32, numpy.bool_(1)),
+        *(numpy.ma.array([1, 2], mask=[0, 1]), numpy.zeros(1, [("a", "f4")]).view(numpy.recarray)),
         *(torch.device("cpu"), torch.bfloat16, torch.Size([1]), torch.eye(2).to_sparse_csr()),
         *(Size.SMALL, Level.LOW | Level.HIGH, Point(1), Frozen(), Config(), Loud()),
     ]
@@ -174,6 +180,9 @@ RUNNING = {
     "the user's __setstate__": Hooked(),
     "a class that is kept": [Loud, collections.defaultdict(Loud)],
     "a function in a config": Options(act=torch.nn.functional.gelu, layer=torch.nn.GELU),
+    "a hidden module's class": torch.optim.AdamW,
+    "a class's member": torch.relu,
+    "an instance that is called": Calling(Callable(), ("ran",)),
     "a class as a value": [Loud],
     "a library's class": Calling(subprocess.Popen, (["mkdir", "ran"],)),
     "through torch": Calling(
@@ -191,7 +200,7 @@ def test_code_is_refused(name):
     assert os.listdir() == ["ckpt"]
 
 
-@pytest.mark.parametrize("name", [*RUNNING][:6])
+@pytest.mark.parametrize("name", [*RUNNING][:8])
 def test_the_line_that_it_gives_allows_the_code(name):
     dn.save("ckpt", note=RUNNING[name])
     with pytest.raises(ValueError, match="add_safe_globals") as error:

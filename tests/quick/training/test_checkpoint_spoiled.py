@@ -1,5 +1,7 @@
 """A state that training has spoiled never replaces a good one. Infinities on purpose do save."""
 
+import types
+
 import pytest
 import torch
 from torch import inf, nan, nn
@@ -52,6 +54,32 @@ def test_it_does_not_replace_the_checkpoint_of_another_model_either(tmp_path, pa
     PLACES[path](net, opt).data.view(-1)[0] = inf
     with pytest.raises(ValueError, match=f"{path} has an infinity"):
         dn.save(tmp_path, model=net)
+
+
+@pytest.mark.parametrize("form", ["state dicts", "wrapper", "average"])
+def test_weights_are_checked_in_whatever_form_they_are_given(tmp_path, form):
+    net, opt = trained()
+    states = {"net": net.state_dict(), "opt": opt.state_dict(), "loss": torch.tensor(nan)}
+    state = [*map(torch.detach, net.parameters())] if form == "average" else states
+    run = types.SimpleNamespace(state_dict=lambda: state, load_state_dict=print)
+    dn.save(tmp_path, run=(run := states if form == "state dicts" else run))
+    for tensor in (net[0].weight, opt.state[net.scale]["exp_avg"])[: 2 - (form == "average")]:
+        tensor.data.fill_(nan)
+        with pytest.raises(ValueError, match=r"run\..* has a NaN"):
+            dn.save(tmp_path, run=run)
+        tensor.data.zero_()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_observer_that_was_reset_saves(tmp_path):
+    from torch.ao.quantization import MinMaxObserver
+
+    (observer := MinMaxObserver())(torch.ones(2))
+    dn.save(tmp_path, model=observer)
+    observer.reset_min_max_vals()
+    dn.save(tmp_path, model=observer)
+    dn.load(tmp_path, model=observer)
+    assert observer.min_val == inf
 
 
 def test_a_first_save_of_nans_says_so(tmp_path, capsys):
