@@ -12,6 +12,7 @@ import os
 import re
 import secrets
 import shutil
+import threading
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -188,7 +189,19 @@ def _remove_unused(root: Path, path: Path) -> None:
             if not locks.take(stack.enter_context((root / name / INDEX).open("r+b"))):
                 continue
         # A load that locks it from here on finds that the manifest has changed.
-        shutil.rmtree(root / name, ignore_errors=True)
+        _remove(root / name)
+
+
+def _remove(data: Path) -> None:
+    """Remove a folder's names now, and free its blocks in a thread, since that takes far longer."""
+    files = contextlib.ExitStack()
+    files.callback(shutil.rmtree, data, ignore_errors=True)  # NFS keeps a name for an open file
+    with contextlib.suppress(OSError):
+        for each in data.iterdir():
+            if each.stat().st_size > 1 << 20:
+                files.enter_context(each.open("rb"))
+    shutil.rmtree(data, ignore_errors=True)
+    threading.Thread(target=files.close, name="ddp_notebook-remove").start()
 
 
 def _sync(folder: Path) -> None:
