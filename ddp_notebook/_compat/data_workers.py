@@ -77,6 +77,14 @@ def forget_workers(loader: Any) -> None:
     loader._iterator = None
 
 
+def global_generators() -> list[Any]:
+    """The objects behind Python's, torch's and NumPy's global random functions."""
+    found = [random._inst, torch.default_generator]  # type: ignore[attr-defined]
+    if numpy := sys.modules.get("numpy.random"):
+        found.append(numpy.mtrand._rand)
+    return found
+
+
 def base_seed(iterator: Any) -> int:
     """The number from which the workers of a DataLoader's iterator took their seeds."""
     return int(iterator._base_seed)

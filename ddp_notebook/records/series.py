@@ -1,6 +1,21 @@
 """The values that `log` has been given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class StepNumber(NamedTuple):
+    """A step of training, as the user counts it."""
+
+    step: int
+    epoch: int | None = None
+
+    def __str__(self) -> str:
+        return f"step {self.step:,}" + ("" if self.epoch is None else f" (epoch {self.epoch})")
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.epoch or 0, self.step
 
 
 @dataclass(frozen=True)
@@ -9,6 +24,8 @@ class Scalars:
 
     series: dict[str, tuple[list[int], list[float]]]
     run: str | None = None
+    # For each name that has one, its first value that is not finite.
+    nonfinite: dict[str, tuple[StepNumber, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

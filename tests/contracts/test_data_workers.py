@@ -97,3 +97,8 @@ def test_persistent_workers_can_be_forgotten():
 def test_each_batch_comes_through_one_method(calls_through):
     calls = calls_through(patches.next_batch.wrap, _BaseDataLoaderIter, "__next__")
     assert (len(list(DataLoader(range(2)))), len(calls)) == (2, 3)
+
+
+def test_the_global_generators_are_those_behind_the_functions():
+    behind = [random.random.__self__, torch.manual_seed(0), numpy.random.get_state.__self__]
+    assert list(map(id, data_workers.global_generators())) == list(map(id, behind))

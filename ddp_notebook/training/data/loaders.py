@@ -17,6 +17,7 @@ from ddp_notebook.training import process
 from ddp_notebook.training.data import agreement, comparing, gathering, resuming, streams
 from ddp_notebook.training.data.epochs import EpochCounter
 from ddp_notebook.training.data.late_padding import LatePadding
+from ddp_notebook.training.data.own_generators import OwnGenerators
 from ddp_notebook.training.data.passes import Pass, PassIterator, shares_read
 from ddp_notebook.training.data.samplers import SamplerShare, ShardSampler, Share
 
@@ -63,7 +64,8 @@ class ShardedLoader(DataLoader[Any]):
         # Frameworks rebuild a loader's class round a sampler of their own.
         if not isinstance(sampler, Share):
             return super().__iter__()
-        start = self._begin(record := sampler.start(self.batch_size or 1))
+        own = generators_of(self)
+        start = self._begin(record := sampler.start(self.batch_size or 1), own)
         padding = None
         if sampler.is_padded_to_others:
             padding = LatePadding(sampler, record, self.batch_size or 1, drop_last=self.drop_last)
@@ -92,14 +94,23 @@ class ShardedLoader(DataLoader[Any]):
 
         return PassIterator(_Batches(sampler, draws, start), record, reopen=reopen, compare=compare)
 
-    def _begin(self, record: Pass) -> resuming.PassStarter:
-        """Make this the last pass. Returns the function that starts DataLoader's iterator."""
+    def _begin(self, record: Pass, own: OwnGenerators) -> resuming.PassStarter:
+        """Make this the last pass. Returns the function that starts DataLoader's iterator.
+
+        `own` has the generators from before the pass was given its epoch.
+        """
+        counter = counter_of(self)
+        assert counter is not None
         last, loaded = self._last_pass, self._loaded
-        if last and last.is_peek and last.loaded:  # the checkpoint's place holds for its epoch
-            loaded = last.loaded if last.epoch == record.epoch else loaded
+        # The checkpoint's place holds for its epoch.
+        if last and last.is_peek and last.loaded and last.epoch == record.epoch:
+            resuming.undo_peek(last)
+            last, loaded = None, last.loaded
+        record.generators = generators_of(self) if counter.sources else own
+        record.remade = record.generators.made_since(own)
         start = resuming.PassStarter(self, record, loaded, last)
         self._last_pass, self._loaded = record, start.for_next_pass
-        if (counter := counter_of(self)) is not None and counter.place[1] > 1:
+        if counter.place[1] > 1:
             record.share_of = counter.origin.rpartition(":")[0]
             shares_read.setdefault(record.share_of, False)
         record.make_last = functools.partial(_make_last, weakref.ref(self))
@@ -148,12 +159,14 @@ class StreamLoader(ShardedLoader):
     def __iter__(self) -> Any:
         counter, stream = self.counter, self.dataset
         counter.watch(stream.with_epochs)
+        own = generators_of(self)
         counter.begin(record := Pass(bounded=True))
-        start = self._begin(record)
+        start = self._begin(record, own)
+        stream.reads_ahead = self.persistent_workers and bool(record.generators)
 
         def begin(again: bool) -> Iterator[streams.Batch]:
             stream.begin(record.seed, record.epoch or 0, persistent_workers=self.persistent_workers)
-            return start.again(0) if again else start()
+            return map(record.unpacked, start.again(0) if again else start())
 
         return streams.StreamIterator(
             begin,
@@ -175,17 +188,29 @@ def position_of(batches: ShardedLoader) -> resuming.Position:
     """Where a loader is, for a checkpoint."""
     counter, record, loaded = counter_of(batches), batches._last_pass, batches._loaded  # noqa: SLF001
     assert counter is not None
-    return resuming.position(batches, counter, record, loaded)
+    counter.watch(counter.sources)  # the user may have assigned an epoch to one
+    return resuming.position(batches, counter, generators_of(batches), record, loaded)
+
+
+def generators_of(batches: ShardedLoader) -> OwnGenerators:
+    """The random generators in what the user has given to a loader."""
+    if isinstance(batches, StreamLoader):
+        collate = getattr(batches.collate_fn, "collate", batches.collate_fn)
+        return OwnGenerators({"stream": batches.dataset.source, "collate_fn": collate})
+    roots = {"dataset": batches.dataset, "collate_fn": batches.collate_fn}
+    return OwnGenerators(roots | {"sampler": getattr(counter_of(batches), "source", None)})
 
 
 def resume_at(batches: ShardedLoader, saved: resuming.Position) -> None:
     """Have a loader's next pass go on from a checkpoint."""
     counter = counter_of(batches)
     assert counter is not None
+    counter.watch(counter.sources)  # or an epoch that was assigned earlier would replace this one
     counter.seed = saved["seed"]
-    counter.set_epoch(saved["next_epoch"] if saved["batches"] is None else saved["epoch"])
+    counter.set_epoch(resuming.first_epoch(saved))
     if batches.generator is not None and saved["generator"] is not None:
         batches.generator.set_state(saved["generator"])
+    generators_of(batches).set_states(saved.get("own_states", {}))
     vars(batches).update(_last_pass=None, _loaded=saved)
 
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from ddp_notebook.training import generators
 from ddp_notebook.training.data import agreement
+from ddp_notebook.training.data.own_generators import OwnGenerators, States
 
 MOST_SAMPLES = 1 << 22  # that are recorded of a pass with no known end
 _PACKED_TOGETHER = 4096  # samples
@@ -61,6 +62,13 @@ class Pass:
         self.skipped_draws = self.skipped_batches = 0
         self.base_seed: int | None = None  # of its workers
         self.worker_states: dict[int, bytes] = {}  # their generators, after the batches taken
+        self.first_worker_states: dict[int, bytes] = {}  # those that the pass began with
+        self.generators = OwnGenerators({})  # of its dataset, its sampler and its `collate_fn`
+        self.first_states: States = {}  # theirs, as the pass began
+        self.remade: set[str] = set()  # those that `set_epoch` has made for it
+        self.chunks = 0  # that its sampler has been asked for
+        self.interleaved: set[str] = set()  # generators that others used between those chunks
+        self.around_peek: list[generators.States] = []  # the global ones, in a resumed pass
         self._stepped: tuple[int, dict[int, bytes]] = 0, {}
         self._cut_short_at = -1
         self._most = MOST_SAMPLES if bounded else float("inf")
@@ -75,8 +83,12 @@ class Pass:
     @property
     def used(self) -> tuple[int, dict[int, bytes]]:
         """How many batches the loop has used, and the workers' states after those."""
-        cut_short = self._cut_short_at == self.batches
-        return self._stepped if cut_short else (self.batches, self.worker_states)
+        return self._stepped if self.is_cut_short else (self.batches, self.worker_states)
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether a fault or an Interrupt has stopped its loop."""
+        return self._cut_short_at == self.batches
 
     @property
     def has_stepped(self) -> bool:
@@ -98,6 +110,12 @@ class Pass:
     def note_seek(self) -> None:
         """Its iterator has been moved, so exactly the batches before that place count as used."""
         self._stepped, self.finished = (self.batches, dict(self.worker_states)), False
+
+    def unpacked(self, batch: Any) -> Any:
+        """The batch itself. The state that a worker has sent with it is kept."""
+        if type(batch) is FromWorker:
+            batch, worker, self.worker_states[worker] = batch
+        return batch
 
     def forget_draws(self) -> None:
         self._packed, self._latest, self._noted, self._noted_when_packed = [], [], 0, 0
@@ -222,10 +240,14 @@ class PassIterator:
         if (loop or self.taken.bit_count() == 1) and self._compare(loop):
             self._take_new_length()
         try:
-            return self._take(seeking=False)
+            batch = self._take(seeking=False)
         except StopIteration:
             whole_passes[self._record.outer_loop] += not self._record.finished
             self._record.finished = True
+        else:
+            if len(self._record.around_peek) == 1:
+                self._record.around_peek.append(generators.states())
+            return batch
         if self._record.share_of:
             shares_read[self._record.share_of] = True
         self._compare(None)
@@ -247,9 +269,7 @@ class PassIterator:
         self._record.batches, self._reading, self._lost_place = n, False, False
 
     def _take(self, *, seeking: bool) -> Any:
-        batch = self._read(self._batches)
-        if type(batch) is FromWorker:
-            batch, worker, self._record.worker_states[worker] = batch
+        batch = self._record.unpacked(self._read(self._batches))
         self._record.batches += 1
         return batch
 

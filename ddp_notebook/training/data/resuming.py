@@ -2,22 +2,24 @@
 
 The sampler leaves out the indices that were used, so their samples are not read again. A worker's
 random numbers depend on all that it has read, so each batch brings its generators' state along.
+A sampler or a stream is read again from the start of its pass, with its generators as they were.
 """
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
-from typing import Any, TypedDict
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any, NotRequired, TypedDict
 
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset
 
 from ddp_notebook._compat import data_workers
 from ddp_notebook._compat.patching import attributes_kept
 from ddp_notebook.training import generators
 from ddp_notebook.training.data.epochs import EpochCounter
-from ddp_notebook.training.data.passes import FromWorker, Pass
+from ddp_notebook.training.data.own_generators import OwnGenerators, States
+from ddp_notebook.training.data.passes import Pass
+from ddp_notebook.training.data.workers import Resumption, Worker
 
 
 class Shape(TypedDict):
@@ -41,7 +43,16 @@ class Position(TypedDict):
     shape: Shape
     generator: Any
     base_seed: int | None
-    worker_states: dict[int, bytes]
+    worker_states: dict[int, bytes]  # within a stream's pass, those that it began with
+    # Format 1 has none of these.
+    ranks: NotRequired[int]
+    own_states: NotRequired[States]  # of the generators in its dataset, sampler and `collate_fn`
+    first_states: NotRequired[States]  # theirs, as the pass began
+    chunks: NotRequired[int]  # see `Pass`
+    interleaved: NotRequired[list[str]]
+    remade: NotRequired[list[str]]  # generators that a pass makes anew, and so need no state
+    is_level: NotRequired[bool]  # `own_states` are those after exactly `batches`
+    was_left: NotRequired[bool]  # the user's loop had left the pass before its end
 
 
 def shape_of(loader: DataLoader[Any]) -> Shape:
@@ -57,21 +68,36 @@ def length_of(loader: DataLoader[Any]) -> int | None:
 
 
 def position(
-    loader: DataLoader[Any], counter: EpochCounter, last: Pass | None, loaded: Position | None
+    loader: DataLoader[Any],
+    counter: EpochCounter,
+    own: OwnGenerators,
+    last: Pass | None,
+    loaded: Position | None,
 ) -> Position:
+    generator = None if loader.generator is None else loader.generator.get_state()
     if last is None and loaded:  # no pass has begun since
-        return loaded
+        now = loaded | {"generator": generator, "own_states": own.states()}
+        if (chosen := counter.next_epoch.number) == first_epoch(loaded):
+            return now
+        return now | {"epoch": chosen, "next_epoch": chosen, "batches": None, "draws": None}
     last = last or Pass()
     used, worker_states = last.used
     # An explicit epoch means that the user has left that pass for another.
     is_left = counter.next_epoch.explicit
-    is_over = (last.finished and not last.undone) or last.epoch is None or is_left
+    has_ended = (last.finished and not last.undone) or last.epoch is None
     if last.iterator() is None:  # a loop such as zip(range(n), loader) never asks past the end
         with contextlib.suppress(TypeError):
-            is_over |= last.skipped_batches + used >= len(loader)
+            has_ended |= last.skipped_batches + used >= len(loader)
+    is_over = has_ended or is_left
+    was_left = is_left or not (last.iterator() is not None or last.is_cut_short or last.undone)
+    if isinstance(loader.dataset, IterableDataset) and not is_over:
+        worker_states = last.first_worker_states
     draws = last.skipped_draws + used * (loader.batch_size or 1)
     went_back = last.undone and not is_left  # the counter may be some passes ahead
     epoch = last.epoch if last.epoch is not None and (went_back or is_over) else counter.epoch
+    remade = own.made_since(last.generators)
+    if is_over:  # a new one may be made once only. Within a pass, reading it again makes that too.
+        remade &= last.first_states.keys()
     return Position(
         seed=counter.seed,
         epoch=epoch,
@@ -81,10 +107,46 @@ def position(
         offset=0 if is_over else last.offset,
         length=length_of(loader),
         shape=shape_of(loader),
-        generator=None if loader.generator is None else loader.generator.get_state(),
+        generator=generator,
         base_seed=last.base_seed,
         worker_states=dict(worker_states),
+        ranks=dist.get_world_size(),
+        own_states=own.states(),
+        first_states={} if is_over else last.first_states,
+        chunks=0 if is_over else last.chunks,
+        interleaved=[] if is_over else sorted(last.interleaved),
+        remade=sorted(p for p in remade | last.remade if _decides_order(p)),
+        is_level=used == last.batches,
+        was_left=was_left and not has_ended,
     )
+
+
+def _decides_order(path: str) -> bool:
+    return path.startswith(("sampler", "stream"))
+
+
+def first_epoch(saved: Position) -> int:
+    """The epoch of the first pass after a load."""
+    return saved["next_epoch"] if saved["batches"] is None else saved["epoch"]
+
+
+def on_other_ranks(saved: Position, *, shard: bool) -> Position:
+    """For another number of ranks, which all get rank 0's position.
+
+    Only the generators that decide the order are alike on all ranks. The others stay as they are.
+    """
+
+    def alike(states: States) -> States:
+        return {p: s for p, s in states.items() if shard and _decides_order(p)}
+
+    own, first = alike(saved["own_states"]), alike(saved["first_states"])
+    return saved | {"own_states": own, "first_states": first, "is_level": False}
+
+
+def undo_peek(peek: Pass) -> None:
+    """Put back the global generators, unless something else has drawn from them since the peek."""
+    if peek.around_peek and pickle.dumps(peek.around_peek[-1]) == pickle.dumps(generators.states()):
+        generators.set_states(peek.around_peek[0])
 
 
 def agreed(own: Position, everyones: Sequence[Position]) -> Position:
@@ -102,7 +164,9 @@ def agreed(own: Position, everyones: Sequence[Position]) -> Position:
         return own | {"draws": None, "batches": None, "next_epoch": next_epoch}
     is_elsewhere = own["draws"] is None or own["epoch"] != furthest["epoch"]
     if is_elsewhere:
-        own = own | {"offset": 0}
+        own = own | {"offset": 0, "first_states": own.get("own_states", {}), "chunks": 0}
+    if is_elsewhere or own["draws"] != furthest["draws"]:
+        own = own | {"is_level": False}
     if not furthest["draws"] and is_elsewhere:
         own = own | {"base_seed": None, "worker_states": {}}  # those were for an earlier pass
     return own | {
@@ -133,14 +197,24 @@ class PassStarter:
         self._resumed, self._first_worker = False, 0
         if loader.persistent_workers and last:  # their generators go on from the last pass
             record.base_seed, record.worker_states = last.base_seed, dict(last.worker_states)
-        if loaded is None:
-            return
+        record.first_states = record.generators.states()
+        if loaded is not None:
+            self._resume(loaded, last)
+        record.first_worker_states = dict(record.worker_states)
+
+    def _resume(self, loaded: Position, last: Pass | None) -> None:
+        loader, record = self._loader, self._record
         draws = loaded["draws"] if loaded["epoch"] == record.epoch else None
         if draws is not None:
             then, now = loaded["shape"]["world_size"], shape_of(loader)["world_size"]
             record.skipped_draws = draws * then // now
             record.offset, record.loaded = loaded.get("offset", 0) * then // now, loaded
             record.skipped_batches = record.skipped_draws // (loader.batch_size or 1)
+            record.first_states |= loaded.get("first_states", {})
+            record.chunks = loaded.get("chunks", 0)
+            record.interleaved = set(loaded.get("interleaved", ()))
+            record.generators.set_states(loaded.get("own_states", {}))  # `set_epoch` may seed them
+            record.around_peek = [generators.states()]
         self._resumed = loaded["base_seed"] is not None and (
             draws is not None or loader.persistent_workers
         )
@@ -168,51 +242,24 @@ class PassStarter:
         resumed, self._resumed = self._resumed, False  # a stream may start again, for padding
         with contextlib.ExitStack() as stack:
             stack.enter_context(attributes_kept(loader, "collate_fn", "worker_init_fn"))
-            if loader.num_workers and self._indexed:
-                loader.collate_fn = _StateCollator(loader.collate_fn)
+            resumption = None
             if resumed and record.base_seed is not None:
                 # The first run drew this pass's seed before the checkpoint.
                 stack.enter_context(generators.preserved())
                 if loader.generator is not None:
                     stack.callback(loader.generator.set_state, loader.generator.get_state())
-                states = dict(record.worker_states)
-                loader.worker_init_fn = _WorkerRestorer(
-                    loader.worker_init_fn, record.base_seed, states, self._first_worker
+                states = dict(record.worker_states if self._indexed else record.first_worker_states)
+                resumption = Resumption(
+                    record.base_seed, self._first_worker, record.first_states, states
                 )
                 data_workers.forget_workers(loader)
+            if loader.num_workers:
+                roots = {k: v for k, v in record.generators.roots.items() if k != "sampler"}
+                worker = Worker(loader.worker_init_fn, loader.collate_fn, roots, resumption)
+                loader.worker_init_fn = worker.start
+                if self._indexed or loader.persistent_workers:  # others read the pass again
+                    loader.collate_fn = worker.collate
             iterator = DataLoader.__iter__(loader)
         if record.base_seed is None:
             record.base_seed = data_workers.base_seed(iterator)
         return iterator
-
-
-@dataclass(frozen=True)
-class _StateCollator:
-    """A `collate_fn` that sends its worker's random state along with each batch."""
-
-    collate: Callable[[Any], Any]
-
-    def __call__(self, samples: Any) -> FromWorker:
-        batch, info = self.collate(samples), get_worker_info()
-        assert info is not None
-        return FromWorker(batch, info.id, pickle.dumps(generators.states()))
-
-
-@dataclass(frozen=True)
-class _WorkerRestorer:
-    """A `worker_init_fn` that restores saved workers. Worker 0 takes the place of `first`."""
-
-    user_init: Callable[[int], None] | None
-    base_seed: int
-    states: Mapping[int, bytes]
-    first: int
-
-    def __call__(self, number: int) -> None:
-        info = get_worker_info()
-        assert info is not None
-        number = (number + self.first) % info.num_workers
-        data_workers.become_worker(number, self.base_seed)
-        if self.user_init:
-            self.user_init(number)
-        if number in self.states:
-            generators.set_states(pickle.loads(self.states[number]))

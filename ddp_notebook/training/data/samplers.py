@@ -160,10 +160,12 @@ class SamplerShare(Share):
         if record.order:  # it has been drawn before
             if any(isinstance(each, Iterator) for each in _layers(self.source)):
                 raise ValueError(f"its {kind} can be read only once")
-            user_epochs.tell(self.sources, epoch)
+            with record.generators.at({}):  # its `set_epoch` may seed them
+                user_epochs.tell(self.sources, epoch)
         seed, generators = record.seed + epoch, _generators(self.source)
         chunks = partition.seeded(lambda: map(self._copied, self.source), seed, _CHUNK, generators)
         chunks = user_epochs.reading(self.sources, chunks)
+        chunks = _repeatable(chunks, record) if record.generators else chunks
         first = next(chunks, [])
         order = str(fingerprints.of_draws(first))
         if record.order not in ("", order):
@@ -189,6 +191,22 @@ class SamplerShare(Share):
         if getattr(draw, "ndim", 0) == 1:
             return draw.tolist()
         return list(draw) if self._batches or isinstance(draw, list) else draw
+
+
+def _repeatable(chunks: Iterator[list[Any]], record: Pass) -> Iterator[list[Any]]:
+    """The same chunks. Those that the pass has had before get the same random numbers again."""
+    own, states = record.generators, record.first_states
+    for n in itertools.count():
+        with own.at(states) if n < record.chunks else contextlib.nullcontext():
+            before, chunk, after = own.states(), next(chunks, None), own.states()
+        if n == record.chunks == 0:
+            record.first_states = before
+        elif n >= record.chunks:
+            record.interleaved |= {p for p in after if after[p] != before[p] != states[p]}
+        record.chunks, states = max(record.chunks, n + 1), after
+        if chunk is None:
+            return
+        yield chunk
 
 
 def _noted(own: Iterator[tuple[int | None, Any]], record: Pass) -> Iterator[Any]:

@@ -2,7 +2,9 @@
 
 import itertools
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -34,6 +36,7 @@ class StreamShare(IterableDataset[Any]):
     """
 
     _shard = _in_order = True  # for loaders that an earlier release has pickled
+    reads_ahead = False  # by a batch, so that a worker's last one comes with its final state
 
     def __init__(
         self,
@@ -112,6 +115,10 @@ class StreamShare(IterableDataset[Any]):
             self._user_init(0 if not self._by_library else number)
 
     def __iter__(self) -> Iterator[tuple[int | None, Any, int]]:
+        samples = self._samples()
+        return _read_ahead(samples, self._batch_size) if self.reads_ahead else samples
+
+    def _samples(self) -> Iterator[tuple[int | None, Any, int]]:
         epoch, source, rank, world_size = (
             int(self._epoch),
             self.source,
@@ -144,6 +151,14 @@ class StreamShare(IterableDataset[Any]):
         return itertools.chain.from_iterable(
             user_epochs.reading([source] * self._takes_epoch, chunks)
         )
+
+
+def _read_ahead(samples: Iterator[Any], count: int) -> Iterator[Any]:
+    ahead = deque(itertools.islice(samples, count))
+    for sample in samples:
+        ahead.append(sample)
+        yield ahead.popleft()
+    yield from ahead
 
 
 class _Checksummed:
@@ -268,7 +283,7 @@ class StreamIterator(PassIterator):
         if record.finished and not seeking:
             raise StopIteration
         if self._to_skip:  # a resumed pass has to read those batches again
-            with generators.preserved():
+            with generators.preserved(), self._replaying():
                 while self._to_skip:
                     self._to_skip -= 1
                     if self._next_own() is None:
@@ -289,6 +304,14 @@ class StreamIterator(PassIterator):
         record.note(batch.keys)
         record.batches += 1
         return batch.value
+
+    def _replaying(self) -> AbstractContextManager[None]:
+        """A block in which the stream's own generators are as they were when the pass began."""
+        record = self._record
+        if record.loaded.get("is_level", True):
+            return record.generators.at(record.first_states)
+        record.generators.set_states(record.first_states)  # the saved ones are of another place
+        return nullcontext()
 
     def _next_own(self) -> Batch | None:
         if self._ran_out:  # with persistent workers, the padding reuses the iterator

@@ -3,11 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from ddp_notebook._compat import data_workers
-from ddp_notebook.training.data import loaders, resuming
+from ddp_notebook.training.data import loaders, own_generators, resuming, workers
 from ddp_notebook.training.state.handler import Saved, StateHandler
+from ddp_notebook.views.words import listed
 
 
 class LoaderHandler(StateHandler):
@@ -46,12 +48,60 @@ class LoaderHandler(StateHandler):
         if is_stream and self.value.counter.seed != seed and not self.value.dataset.can_take_seed:
             raise ValueError(f"{self.name} had another seed. Make it again with seed={seed}.")
         positions = [each["position"] for each in everyones()]
-        return own | {"position": resuming.agreed(own["position"], positions)}
+        position = resuming.agreed(own["position"], positions)
+        # These raise now, before anything is assigned, if a state is not plain data.
+        unfit = workers.unfit(position["worker_states"])
+        for key in ("own_states", "first_states"):
+            own_generators.require_plain(position.get(key, {}))  # type: ignore[arg-type]
+        if position.get("ranks", ranks := dist.get_world_size()) != ranks:
+            position = resuming.on_other_ranks(position, shard=self.value.shard)
+        return own | {"position": position, "unfit_in_workers": unfit}
 
     def assign(self, saved: Saved) -> None:
         loaders.resume_at(self.value, saved["position"])
 
     def inexact(self, saved: Saved) -> str:
+        notes = (self._left_early(saved), self._other_batches(saved), self._other_numbers(saved))
+        return " ".join(filter(None, notes))
+
+    def _left_early(self, saved: Saved) -> str:
+        position = saved["position"]
+        if not position.get("was_left"):
+            return ""
+        if position["batches"]:
+            return (
+                f"{self.name} goes on after batch {position['batches']:,} of epoch "
+                f"{position['epoch']}, in a pass that its loop had left, as with break. To start "
+                f"the next epoch instead, call {self.name}.set_epoch({position['epoch'] + 1})."
+            )
+        if position["batches"] is None and self.value.persistent_workers:
+            return (
+                f"{self.name}'s persistent workers had read ahead in a pass that was left early, "
+                "so their random numbers differ from here on."
+            )
+        return ""
+
+    def _other_numbers(self, saved: Saved) -> str:
+        position, own = saved["position"], loaders.generators_of(self.value)
+        unfit = own.unfit(position.get("own_states", {}))
+        unfit = [path for path in unfit if path not in position.get("remade", ())]
+        if position["batches"] or self.value.persistent_workers:
+            unfit += saved.get("unfit_in_workers", ())
+        notes = []
+        if unfit:
+            notes.append(
+                f"{self.name}'s random numbers may differ, since {listed(sorted(set(unfit)))} "
+                "cannot be restored. Make a generator that can be seeded, in __init__ or in "
+                "worker_init_fn."
+            )
+        if position["batches"] and (shared := position.get("interleaved")):
+            notes.append(
+                f"{self.name}'s order differs for the rest of this pass, since its sampler shares "
+                f"{listed(shared)} with other code. Give the sampler a generator of its own."
+            )
+        return " ".join(notes)
+
+    def _other_batches(self, saved: Saved) -> str:
         position = saved["position"]
         then, now = position["shape"], resuming.shape_of(self.value)
         if position["batches"] and isinstance(self.value, loaders.StreamLoader):
