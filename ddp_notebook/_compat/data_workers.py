@@ -79,7 +79,7 @@ def forget_workers(loader: Any) -> None:
 
 def global_generators() -> list[Any]:
     """The objects behind Python's, torch's and NumPy's global random functions."""
-    found = [random._inst, torch.default_generator]  # type: ignore[attr-defined]
+    found = [random._inst, torch.default_generator]
     if numpy := sys.modules.get("numpy.random"):
         found.append(numpy.mtrand._rand)
     return found

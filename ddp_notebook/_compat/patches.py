@@ -41,6 +41,7 @@ next_batch = Patch(
 )
 module_call = Patch("put back the buffers that a --now cell updates", "torch.nn:Module.__call__")
 loss_scaling = Patch("tell a scaler's overflow from a bad loss", "torch.amp:GradScaler.scale")
+scaler_step = Patch("count the steps that a scaler skips", "torch.amp:GradScaler.step")
 
 # Training objects, as they are made.
 new_reducer = Patch("keep a record of each DDP model", f"{_DDP}._ddp_init_helper")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from ddp_notebook.diagnosis import out_of_memory, precision
-from ddp_notebook.records.jobs import Failure
+from ddp_notebook.records.jobs import Failure, NonFinite
 from ddp_notebook.records.verdicts import Evidence
 from ddp_notebook.views.words import alike, listed
 
@@ -65,6 +65,10 @@ _BY_STAGE = {
     "checkpoint": "Every rank must call save and load, since each has a part. Take the call out of "
     "the if, or leave out --ranks.",
 }
+GOOD_WEIGHTS = (
+    "To get good weights back, build the model and its optimizer again, or load both from a "
+    "checkpoint with ddp_notebook.load."
+)
 _NAME_ERROR = re.compile(r"name '(\w+)' is not defined")
 
 
@@ -100,11 +104,28 @@ def of(evidence: Evidence, kind: str, notebook_names: Collection[str]) -> tuple[
             found.append("Gloo ends a rank that is sent more than it expects. Compare the shapes.")
     if kind == "nonfinite":
         found.append(
-            "No weight or optimizer state has taken that step, which is counted from 1. "
-            "%ddp debug opens on its batch."
+            _for_nonfinite([f.nonfinite for f in evidence.failures.values() if f.nonfinite])
         )
     found += out_of_memory.hints(evidence)
     return tuple(dict.fromkeys(found))
+
+
+def _for_nonfinite(found: Sequence[NonFinite]) -> str:
+    if spoiled := [each for each in found if each.spoiled]:
+        if all(each.by_an_update for each in spoiled):
+            return (
+                "Its gradients were finite, so check the learning rate, and in float16 the "
+                f"optimizer's eps. {GOOD_WEIGHTS}"
+            )
+        return (
+            f"The weights or their state were already bad, so no batch of this cell is the cause. "
+            f"{GOOD_WEIGHTS} Then run this cell with --finite again."
+        )
+    from_one = all(each.counted_by == "optimizer" for each in found)
+    counted = ", which is counted from 1" if from_one else ""
+    return (
+        f"No weight or optimizer state has taken that step{counted}. %ddp debug opens on its batch."
+    )
 
 
 def wrap_again(changes: Mapping[str, str]) -> str:

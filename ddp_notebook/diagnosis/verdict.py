@@ -6,7 +6,7 @@ from ddp_notebook.diagnosis import deadlock, hints
 from ddp_notebook.records.snapshots import ShapeMismatchError, Snapshot
 from ddp_notebook.records.verdicts import Blockage, Evidence, RankVerdict, Verdict
 from ddp_notebook.views.verdict.operations import operation_text
-from ddp_notebook.views.words import alike, ending, ranks_text
+from ddp_notebook.views.words import alike, ending, listed, ranks_text
 
 
 def judge(evidence: Evidence, notebook_names: Collection[str] = ()) -> Verdict | None:
@@ -45,7 +45,17 @@ def judge(evidence: Evidence, notebook_names: Collection[str] = ()) -> Verdict |
 
 def _nonfinite(evidence: Evidence) -> tuple[list[int], str]:
     found = {rank: f.nonfinite for rank, f in sorted(evidence.failures.items()) if f.nonfinite}
-    step = min(each.step for each in found.values())
+    # Often only rank 0 logs, and so knows the user's numbers best.
+    counts = ("log", "variable", "optimizer")
+    best = min(found.values(), key=lambda each: (counts.index(each.counted_by), each.step.order))
+    step = str(best.step)
+    if best.counted_by == "optimizer":
+        step = f"{step} of the cell" if best.step.step > 1 else "the cell's first step"
+    if spoiled := [each for each in found.values() if each.spoiled]:
+        names = listed(list(dict.fromkeys(each.spoiled for each in spoiled)))
+        if all(each.by_an_update for each in spoiled):
+            return [], f"an update before {step} left a NaN or an infinity in {names}"
+        return [], f"a NaN or an infinity was already in {names} before this cell began to train"
     own = {rank: each.where for rank, each in found.items() if each.where}
     # A rank whose gradients went bad later has only been sent another's.
     own = {r: where for r, where in own.items() if not found[r].after_backward} or own
@@ -53,7 +63,7 @@ def _nonfinite(evidence: Evidence) -> tuple[list[int], str]:
     places = (
         f"{ranks_text(r)} had a NaN or an infinity {where}" for where, r in alike(own).items()
     )
-    return sorted(own), f"in step {step:,} of the cell, {'; '.join(places)}"
+    return sorted(own), f"in {step}, {'; '.join(places)}"
 
 
 def _deadlock(blockages: list[Blockage], culprits: list[int]) -> str:
@@ -78,7 +88,8 @@ def _part_of(rank: int, evidence: Evidence, kind: str, culprits: list[int]) -> R
     if rank in evidence.deaths:
         state, summary, detail = "died", f"died: {ending(evidence.deaths[rank])}", ""
     elif kind == "nonfinite" and rank in evidence.failures.keys() - culprits:
-        state, summary = "stopped", "stopped too; its own loss and gradients were finite"
+        state = "stopped"
+        summary = "stopped too; its own loss and gradients were finite" if culprits else "stopped"
         detail = evidence.failures[rank].traceback
     elif failure := evidence.failures.get(rank):
         state, detail = "raised", failure.traceback

@@ -113,7 +113,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     threads, main_thread_calls = TrainingThreads(), MainThreadCalls(interrupts)
     sharded, history, load = ShardedModels(threads), OptimizerHistory(), DeviceLoad(device)
     locator, counters = Locator(variables, device), Counters(variables, queued=on_device)
-    guard = FiniteGuard(registry, locator, lambda: jobs.current.steps.clock.iterations)
+    guard = FiniteGuard(registry, locator, variables)
 
     sender = SampleSender(
         accelerator, lambda: rollback and (rollback.announcements, tracker.errors()), nanny.send
@@ -223,7 +223,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     async def run_cell(cell: Cell) -> None:
         job = jobs.current
         counting = counters.during(job.number, cell.code, job.steps.clock)
-        with guard.during(cell.finite), contextlib.nullcontext() if job.in_pause else counting:
+        guarding = guard.during(cell.finite, job.steps.clock)
+        with guarding, contextlib.nullcontext() if job.in_pause else counting:
             await shell.run_user_cell(cell)
 
     profilers: dict[str, Profiler] = {}  # by the label of a cell that has ended

@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from ddp_notebook.records.replicas import Replica, Samples
+from ddp_notebook.records.series import StepNumber
 from ddp_notebook.records.snapshots import Snapshot
 from ddp_notebook.records.usage import MemoryUse
 
@@ -81,9 +82,12 @@ class CatchUp:
 class NonFinite:
     """What a rank found when `--finite` stopped it."""
 
-    step: int  # of the cell, from 1
+    step: StepNumber
+    counted_by: Literal["log", "variable", "optimizer"]  # the last counts in the cell, from 1
     where: str  # "" if its own loss and gradients were finite
     after_backward: bool = False  # no rank's own were bad, and the gradients were changed later
+    spoiled: str = ""  # the weight or state that was bad before the step, which is then no cause
+    by_an_update: bool = False  # in this cell. Otherwise the cell found it so.
 
 
 @dataclass(frozen=True)

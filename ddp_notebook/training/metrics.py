@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import math
 import operator
 import os
 import sys
@@ -15,8 +16,8 @@ import torch.distributed as dist
 
 from ddp_notebook._compat import torch_nn
 from ddp_notebook._compat.patching import graph_break
-from ddp_notebook.records.series import Scalars
-from ddp_notebook.training import cuda_graphs
+from ddp_notebook.records.series import Scalars, StepNumber
+from ddp_notebook.training import cuda_graphs, user_code
 
 _GATHER_SECONDS = 0.25
 _PRINT_SECONDS = 1.0
@@ -30,6 +31,7 @@ class _Entry(NamedTuple):
     run: str | None
     name: str
     step: int
+    number: StepNumber  # the step as the user counts it, for the warning of a NaN
     value: Any  # a float, or a tensor that may not have been computed yet
     stream: Any
 
@@ -52,6 +54,7 @@ class Recorder:
         """Drop what has not been sent, and count from 0, or from these `runs`' next steps."""
         with self._adding:
             self._entries: list[_Entry] = []
+            self.latest: dict[str, StepNumber] = {}  # by name
             self._next: dict[str | None, dict[str, int]] = {
                 run: dict(steps) for run, steps in (runs or {}).items()
             }
@@ -62,6 +65,7 @@ class Recorder:
             self._entries, self._next = [], dict(self._next)
 
     def add(self, run: str | None, step: int | None, values: dict[str, tuple[Any, Any]]) -> None:
+        own = user_code.step_number(sys._getframe(2)) if self.sink and step is None else None
         with self._adding:
             if self.sink and run and run not in self._next and len(self._next) >= _RUNS:
                 raise ValueError(
@@ -77,7 +81,8 @@ class Recorder:
             for name, (value, stream) in values.items():
                 at = counts.get(name, 0) if step is None else step
                 counts[name] = at + 1
-                self._entries.append(_Entry(run, name, at, value, stream))
+                number = self.latest[name] = own or StepNumber(at)
+                self._entries.append(_Entry(run, name, at, number, value, stream))
             if not self._gathering:
                 threading.Thread(target=self._gather, name="ddp_notebook-log", daemon=True).start()
                 self._gathering = True
@@ -96,8 +101,10 @@ class Recorder:
                 return
             runs: dict[str | None, Scalars] = {}
             for entry, value in zip(entries, values, strict=True):
-                series = runs.setdefault(entry.run, Scalars({}, entry.run)).series
-                steps, numbers = series.setdefault(entry.name, ([], []))
+                scalars = runs.get(entry.run) or runs.setdefault(entry.run, Scalars({}, entry.run))
+                if not math.isfinite(value):
+                    scalars.nonfinite.setdefault(entry.name, (entry.number, value))
+                steps, numbers = scalars.series.setdefault(entry.name, ([], []))
                 steps.append(entry.step)
                 numbers.append(value)
             for scalars in runs.values():

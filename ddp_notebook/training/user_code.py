@@ -72,7 +72,7 @@ def _counts_in(code: CodeType) -> tuple[str, ...]:
     steps = list(dis.get_instructions(code))
     # A jump forward gives an empty span.
     loops = [(each.argval, each.offset) for each in steps if each.opcode in dis.hasjrel]
-    assigned = set()
+    assigned = set[str]()
     for each in steps:
         is_store = each.opname.startswith(("STORE_FAST", "STORE_NAME", "STORE_DEREF"))
         in_loop = is_store and any(start <= each.offset <= end for start, end in loops)

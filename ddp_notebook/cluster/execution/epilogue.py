@@ -4,6 +4,7 @@ import contextlib
 
 from ddp_notebook.cluster.execution.runs import AnyRun
 from ddp_notebook.cluster.rpc.client import RpcClient
+from ddp_notebook.diagnosis.hints import GOOD_WEIGHTS
 from ddp_notebook.diagnosis.overlap import overlap
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import ArgumentError, ClusterError
@@ -62,10 +63,12 @@ def _nonfinite_warning(rpc: RpcClient, run: AnyRun) -> list[str]:
     for names, ranks in alike({rank: tuple(names) for rank, names in found.items()}).items():
         if names:
             lines.append(f"On {ranks_text(ranks)}, a NaN or an infinity is now in {listed(names)}.")
+    if any(found.values()):
+        lines.append(GOOD_WEIGHTS)
     if lines and free and not run.work.args[0].finite:
         lines.append(
-            "Under %%ddp --finite a cell stops before it applies such a gradient, and says on "
-            "which rank and in which module that began."
+            "From good weights, run the cell under %%ddp --finite. It stops before it applies such "
+            "a gradient, and says on which rank and in which module that began."
         )
     return ["\n".join(lines)] * bool(lines)
 

@@ -1,6 +1,5 @@
 """One cell's output, and the views that draw it."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from ddp_notebook.diagnosis.comparison import ReplicaComparison
 from ddp_notebook.logs import contained
 from ddp_notebook.records.messages import Display, Output
-from ddp_notebook.records.series import Scalars, Series
+from ddp_notebook.records.series import Scalars, Series, StepNumber
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.views.chart.live_chart import LiveChart
 from ddp_notebook.views.output.areas import OutputArea
@@ -30,7 +29,9 @@ class Transcript:
         self.muted = self.charted = False
         self.last_output = 0.0
         self.replicas = ReplicaComparison()
-        self._nonfinite: dict[int, tuple[int, str, float]] = {}  # each rank's first such value
+        self._nonfinite: dict[
+            int, tuple[StepNumber, str, float]
+        ] = {}  # each rank's first such value
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "views": [], "last_output": 0.0}
@@ -49,9 +50,9 @@ class Transcript:
         """The line that names the first logged value that is not finite, if there is one."""
         if not self._nonfinite:
             return ""
-        step, name, value = min(self._nonfinite.values(), key=lambda each: each[0])
+        step, name, value = min(self._nonfinite.values(), key=lambda each: each[0].order)
         ranks = (rank for rank, each in self._nonfinite.items() if each[0] == step)
-        return f"The logged {name} was first {value} at step {step:,}, on {ranks_text(ranks)}."
+        return f"The logged {name} was first {value} at {step}, on {ranks_text(ranks)}."
 
     @property
     def news(self) -> str:
@@ -60,14 +61,8 @@ class Transcript:
 
     def note_scalars(self, rank: int, scalars: Scalars) -> None:
         self.charted = True
-        bad = [
-            (step, name, value)
-            for name, series in ({} if rank in self._nonfinite else scalars.series).items()
-            for step, value in zip(*series, strict=True)
-            if not math.isfinite(value)
-        ]
-        if bad:
-            self._nonfinite[rank] = min(bad, key=lambda each: each[0])
+        for name, (step, value) in scalars.nonfinite.items():  # in the order they were logged
+            self._nonfinite.setdefault(rank, (step, name, value))
 
     def note_output(self) -> None:
         for view in self.views:

@@ -105,7 +105,7 @@ class ShardedLoader(DataLoader[Any]):
         # The checkpoint's place holds for its epoch.
         if last and last.is_peek and last.loaded and last.epoch == record.epoch:
             resuming.undo_peek(last)
-            last, loaded = None, last.loaded
+            loaded, last = last.loaded, None
         record.generators = generators_of(self) if counter.sources else own
         record.remade = record.generators.made_since(own)
         start = resuming.PassStarter(self, record, loaded, last)

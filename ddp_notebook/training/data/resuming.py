@@ -76,7 +76,7 @@ def position(
 ) -> Position:
     generator = None if loader.generator is None else loader.generator.get_state()
     if last is None and loaded:  # no pass has begun since
-        now = loaded | {"generator": generator, "own_states": own.states()}
+        now: Position = loaded | {"generator": generator, "own_states": own.states()}
         if (chosen := counter.next_epoch.number) == first_epoch(loaded):
             return now
         return now | {"epoch": chosen, "next_epoch": chosen, "batches": None, "draws": None}

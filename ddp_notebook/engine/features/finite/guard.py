@@ -8,7 +8,7 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,11 +19,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ddp_notebook._compat import fsdp, patches, torch_frames, torch_nn
 from ddp_notebook._compat.patching import attributes_kept, never_compile
 from ddp_notebook.engine.features.finite.locator import Locator
+from ddp_notebook.engine.features.finite.numbering import StepNumbering
+from ddp_notebook.engine.features.finite.spoiled import SpoiledState
+from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.logs import observing
 from ddp_notebook.records.jobs import NonFinite
 from ddp_notebook.training import cuda_graphs, model_records
 from ddp_notebook.training.model_records import DDPRecord, Model, optimized
 from ddp_notebook.training.state.registry import ObjectRegistry
+from ddp_notebook.training.steps.clock import StepClock
 from ddp_notebook.training.steps.listener import StepListener
 
 
@@ -32,20 +36,17 @@ class NonFiniteGradient(FloatingPointError):
 
     def __init__(self, found: NonFinite) -> None:
         peers = "another rank's gradients are not finite"
-        super().__init__(f"a NaN or an infinity {found.where}" if found.where else peers)
+        where = f"was already in {found.spoiled}" if found.spoiled else found.where
+        super().__init__(f"a NaN or an infinity {where}" if where else peers)
         self.found = found
 
 
 class FiniteGuard(StepListener):
-    """The listener that checks gradients within `during`. `steps` gives the cell's iterations."""
+    """The listener that checks gradients within `during`."""
 
-    def __init__(
-        self,
-        registry: ObjectRegistry,
-        locator: Locator,
-        steps: Callable[[], int],
-    ) -> None:
-        self._registry, self._locator, self._steps = registry, locator, steps
+    def __init__(self, registry: ObjectRegistry, locator: Locator, variables: Variables) -> None:
+        self._registry, self._locator, self._variables = registry, locator, variables
+        self._numbering, self._spoiled = StepNumbering(StepClock()), SpoiledState(variables)
         self._hooks: contextlib.ExitStack | None = None  # while a cell is guarded
         self._hooked: Any = WeakIdKeyDictionary()
         self._own: list[tuple[str | torch.Tensor, torch.Tensor]] = []  # each gradient's sum
@@ -55,10 +56,13 @@ class FiniteGuard(StepListener):
         patches.loss_scaling.wrap(self._scale)
 
     @contextlib.contextmanager
-    def during(self, guarded: bool) -> Iterator[None]:
+    def during(self, guarded: bool, clock: StepClock) -> Iterator[None]:
         """Guard the block or do not, whatever holds for a cell that is paused beneath it."""
-        with attributes_kept(self, "_hooks", "_hooked"), contextlib.ExitStack() as hooks:
+        kept = attributes_kept(self, "_hooks", "_hooked", "_numbering", "_spoiled")
+        with kept, contextlib.ExitStack() as hooks:
             if guarded:
+                self._numbering, self._spoiled = StepNumbering(clock), SpoiledState(self._variables)
+                hooks.enter_context(patches.scaler_step.replaced(self._numbering.scaler_step))
                 hooks.callback(self._locator.clear)
             self._hooks, self._hooked = hooks if guarded else None, WeakIdKeyDictionary()
             yield
@@ -68,12 +72,16 @@ class FiniteGuard(StepListener):
         return self._hooks is not None and not cuda_graphs.capturing()
 
     def on_forward(self, model: Model) -> None:
-        if not (self._hooks is not None and self._is_on and torch.is_grad_enabled()):
+        if self._hooks is None or not self._is_on:
             return
+        root = model.ddp if isinstance(model, DDPRecord) else model.module()
+        self._require_unspoiled(self._spoiled.in_model(root), [])
+        if not torch.is_grad_enabled():
+            return
+        self._numbering.note_forward()
         if isinstance(model, DDPRecord):
             self._locator.note_forward(model.ddp, torch_frames.ddp_inputs(sys._getframe()))
             return
-        root = model.module()
         self._locator.note_forward(root, None)
         if root not in self._hooked:
             self._hooked[root] = None
@@ -123,6 +131,8 @@ class FiniteGuard(StepListener):
             # Not other models' gradients, which may be left from an earlier cell.
             hit = {id(each) for each, _ in self._own}
             reached = [p for p in parameters if id(p) in hit or _stamp(p) != before[id(p)]]
+            self._numbering.note_backward(reached, self._optimizers())
+            self._require_unspoiled(self._spoiled.in_parameters(reached), reached)
             self._check_backward(reached, scaled[1] if scaled else args[0], scaled and scaled[0])
         finally:
             self._in_backward, self._own = False, []
@@ -143,21 +153,34 @@ class FiniteGuard(StepListener):
         with observing("where a NaN began"):
             where = self._locator.where(bad, bad_loss=bad_loss) if bad else ""
             self._locator.restore_statistics()
-        self._stop(parameters, NonFinite(self._steps() + 1, where))
+        if self._numbering.is_first_step:
+            self._require_unspoiled(self._spoiled.infinite_at_first(parameters), parameters)
+        spoiled = self._spoiled.by_an_update(parameters)
+        self._stop(parameters, self._numbering.found(where, spoiled=spoiled, by_an_update=True))
+
+    def _require_unspoiled(self, spoiled: str, parameters: list[torch.Tensor]) -> None:
+        if spoiled:
+            self._locator.restore_statistics()
+            self._stop(parameters, self._numbering.found("", spoiled=spoiled))
 
     def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
         self._drop_leftovers()
-        # A scaler leaves it to a fused optimizer to skip the step.
-        if not self._is_on or has_closure or getattr(optimizer, "found_inf", None) is not None:
+        if not self._is_on:
             return
         parameters = optimized(optimizer)
+        self._require_unspoiled(self._spoiled.in_optimizer(optimizer), parameters)
+        # A scaler leaves it to a fused optimizer to skip the step.
+        if has_closure or getattr(optimizer, "found_inf", None) is not None:
+            return
         if not _all_finite(_totals(parameters), parameters):  # as clipping may have done
             where = "that came after backward, where the gradients were clipped or averaged"
-            self._stop(parameters, NonFinite(self._steps() + 1, where, after_backward=True))
+            self._stop(parameters, self._numbering.found(where, after_backward=True))
+
+    def _optimizers(self) -> list[Optimizer]:
+        return [each for each in self._registry.with_keys() if isinstance(each, Optimizer)]
 
     def _parameters(self) -> list[torch.Tensor]:
-        optimizers = (each for each in self._registry.with_keys() if isinstance(each, Optimizer))
-        found = [p for optimizer in optimizers for p in optimized(optimizer)]
+        found = [p for optimizer in self._optimizers() for p in optimized(optimizer)]
         found += [p for record in model_records.live() for p in record.parameters]
         return list({id(p): p for p in found}.values())
 

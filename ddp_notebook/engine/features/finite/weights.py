@@ -15,8 +15,11 @@ def nonfinite(progress: ProgressTracker, variables: Variables) -> list[str]:
     trained = [p for watched in progress.touched() for p in watched.parameters]
     trained += [p for optimizer in progress.clock.stepped() for p in optimized(optimizer)]
     bad = [p for p in {id(p): p for p in trained}.values() if not is_finite(p)]
-    if not bad:
-        return []
+    return named(bad, variables) if bad else []
+
+
+def named(bad: list[torch.Tensor], variables: Variables) -> list[str]:
+    """The name of the first of these parameters or buffers in each model."""
     names, by_model = parameter_names(variables), dict[str, str]()
     for parameter in bad:
         model, name = names.get(
@@ -27,23 +30,33 @@ def nonfinite(progress: ProgressTracker, variables: Variables) -> list[str]:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """This waits for the device. Unlike `isfinite`, it makes no tensor of the same size."""
+    return bool(_ends(tensor).isfinite().all())
+
+
+def has_nan(tensor: torch.Tensor) -> bool:
+    return bool(_ends(tensor).isnan().any())
+
+
+def _ends(tensor: torch.Tensor) -> torch.Tensor:
+    """Its least and greatest values. Unlike `isfinite`, this makes no tensor of the same size."""
     local = torch_nn.local_part(tensor.detach())
     local = torch.view_as_real(local.resolve_conj()) if local.is_complex() else local
-    if not (local.is_floating_point() and local.numel()) or local.is_meta:
-        return True
-    return bool(torch.stack(local.aminmax()).isfinite().all())
+    local = local.to_sparse_coo().coalesce().values() if local.layout != torch.strided else local
+    # float8 has no such kernel.
+    if not (local.is_floating_point() and local.numel() and local.itemsize > 1) or local.is_meta:
+        return torch.zeros((), device="cpu")
+    return torch.stack(local.aminmax())
 
 
 def parameter_names(variables: Variables) -> dict[int, tuple[str, str]]:
-    """By its id, each parameter's model and its name in it. A lone tensor has only a name."""
+    """By its id, each parameter's or buffer's model and name. A lone tensor has only a name."""
     models: list[tuple[str, torch.nn.Module]]
     models = [(variables.name_of(w) or "", w.ddp) for w in model_records.live()]
     models += [(p, m) for p, m in variables.trainers().items() if isinstance(m, torch.nn.Module)]
     found: dict[int, tuple[str, str]] = {}
     for path, model in models:
-        for name, parameter in unwrap(model).named_parameters():
-            found.setdefault(id(parameter), (path, torch_nn.plain_name(name)))
+        for name, tensor in (*unwrap(model).named_parameters(), *unwrap(model).named_buffers()):
+            found.setdefault(id(tensor), (path, torch_nn.plain_name(name)))
     for name, value in variables.public().items():
         if issubclass(type(value), torch.Tensor):
             found.setdefault(id(value), ("", name))
