@@ -4,6 +4,7 @@ It runs none of their code, and enters no long container of samples.
 """
 
 import contextlib
+import importlib
 import io
 import pickle
 import random
@@ -25,7 +26,10 @@ _OTHER_OBJECTS = 2000  # that are entered, besides datasets and callables
 _CALLABLES = 5000
 _LEAVES = frozenset((int, float, str, bytes, bool, type(None), torch.Tensor, property))
 _CONTAINERS = (list, tuple, dict, OrderedDict, set)
-_ARRAY_PARTS = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
+_NUMPY = (
+    "numpy",
+    *(f"numpy.{c}.{m}" for c in ("core", "_core") for m in ("multiarray", "numeric")),
+)
 
 
 class OwnGenerators:
@@ -88,8 +92,10 @@ def require_plain(states: States) -> None:
 
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] != "numpy" or name not in _ARRAY_PARTS:
+        if module not in _NUMPY or name not in ("dtype", "_frombuffer", "_reconstruct", "ndarray"):
             raise ValueError(f"a loader's random state holds {module}.{name}, and is refused.")
+        if name in ("_reconstruct", "ndarray"):  # the class itself could read any bytes as pointers
+            return lambda *_: importlib.import_module("numpy").empty(0)  # its state comes next
         return super().find_class(module, name)
 
 
