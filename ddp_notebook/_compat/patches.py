@@ -70,6 +70,9 @@ monitored_barrier = Patch("record a monitored barrier", f"{_GROUP}.monitored_bar
 batch_start = Patch("record a batch of sends and receives", f"{_GROUP}._start_coalescing")
 batch_end = Patch("record a batch of sends and receives", f"{_GROUP}._end_coalescing")
 buffer_broadcast = Patch("see DDP broadcast its buffers", "torch.distributed:_broadcast_coalesced")
+model_verification = Patch(
+    "see DDP compare the ranks' models", "torch.distributed:_verify_params_across_processes"
+)
 
 # Process groups.
 new_group = Patch("free a rank that is making a group", f"{_C10D}:_new_process_group_helper")

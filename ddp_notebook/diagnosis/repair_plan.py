@@ -70,7 +70,7 @@ def repair(
         fields = _repairable(theirs, own, unequal, lagging=rank in lagging, early=behind)
         if fields:
             done.copies[rank] = Copy(theirs.key, own.key, frozenset(fields), replicated_only=True)
-        if len(fields) < len(unequal):
+        if len(fields) < len(unequal) and not _differed_already(theirs, own):
             done.left.append(rank)
     if absent:
         done.notes.append(
@@ -202,6 +202,13 @@ def _repairable(
         return unequal if equal_before and equal_lately and _changed(theirs) else []
     equal = dict(own.sums_before.items() & theirs.sums_before.items())
     return [name for name in unequal if name in equal]
+
+
+def _differed_already(theirs: ObjectSummary, own: ObjectSummary) -> bool:
+    """Whether the ranks have taken as many steps with an object, and changed nothing else in it."""
+    return theirs.steps == own.steps and all(
+        part.sums_before and part.sums_before.items() <= part.sums.items() for part in (theirs, own)
+    )
 
 
 def _changed(part: ObjectSummary) -> bool:

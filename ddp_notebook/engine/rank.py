@@ -18,6 +18,7 @@ from ddp_notebook._compat import c10d, dynamo, features
 from ddp_notebook.engine.distributed import frameworks, gil, scripts
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.group import Group
+from ddp_notebook.engine.distributed.reductions import ReductionCheck
 from ddp_notebook.engine.distributed.rendezvous import Rendezvous
 from ddp_notebook.engine.distributed.shapes import ShapeCheck
 from ddp_notebook.engine.distributed.stream_hooks import StreamedCalls
@@ -109,7 +110,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             StreamedCalls(tracker, accelerator, interrupts.guard, rollback.note_new_objects)
         ]
         interrupts.after_release = rollback.restore
-    shapes.install()
+    shapes.install(on_gloo=not on_device)
     threads, main_thread_calls = TrainingThreads(), MainThreadCalls(interrupts)
     sharded, history, load = ShardedModels(threads), OptimizerHistory(), DeviceLoad(device)
     locator, counters = Locator(variables, device), Counters(variables, queued=on_device)
@@ -138,7 +139,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             *([] if job.in_pause else [pause]),
             threads,
             main_thread_calls,
-            *streamed,
+            *(streamed or [ReductionCheck(shapes)]),
             guard,
             job.steps.clock,
             # These read the clock, and tell it what to undo with a step.

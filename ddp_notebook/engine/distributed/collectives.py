@@ -48,6 +48,9 @@ class OperationTracker:
         self.waiting: dict[int, tuple[int, Operation | None]] = {}  # by thread
         self._from_anyone: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._recorder = flight_recorder.Recorder()
+        self._held: dict[int, Operation] = {}  # by thread
+        # Given a transfer whose peer and number are known, its group, its tensors and its call.
+        self.around_transfer: Callable[[Operation, Any, Any, Any], Any] = lambda *args: args[-1]()
         self._begin()
         self._install()
 
@@ -72,7 +75,7 @@ class OperationTracker:
         counts = dict(self._blocking_calls)
         for group, comm in c10d.live_groups().items():
             counts[Comm(*comm)] = c10d.sequence_number(group) - self._lead.get(group, 0)
-        return counts
+        return counts | {held.comm: held.number for held in list(self._held.values())}
 
     def next_number(self, group: Any) -> int | None:
         """A number that a group's next collective has on every rank, if one is known."""
@@ -102,6 +105,7 @@ class OperationTracker:
         return (
             *(on_host[i].operation(tracebacks.users_place) for i in sorted(kept)),
             *(self.calls.operations(on_device, self.errors(), _LATEST) if streamed else ()),
+            *list(self._held.values()),
             *list(self._unwaited),
         )
 
@@ -124,11 +128,25 @@ class OperationTracker:
     def waiting_for(self, operation: Operation | None) -> Iterator[None]:
         """Record that the calling thread waits for this operation, or else for any pending one."""
         thread = threading.get_ident()
-        self.waiting[thread] = next(self._serial), operation
+        outer, self.waiting[thread] = self.waiting.get(thread), (next(self._serial), operation)
         try:
             yield
         finally:
-            self.waiting.pop(thread, None)
+            if outer:
+                self.waiting[thread] = outer
+            else:
+                self.waiting.pop(thread, None)
+
+    @contextlib.contextmanager
+    def holding(self, kind: str, comm: Comm, payload: str) -> Iterator[None]:
+        """Record a collective that is held back as one that is issued, and matches no peer's."""
+        thread, held = threading.get_ident(), self._here(kind, comm, self.issued()[comm] + 1)
+        self._held[thread] = replace(held, payload=payload, elements=f"held {payload}")
+        try:
+            with self.waiting_for(None):
+                yield
+        finally:
+            del self._held[thread]
 
     def _install(self) -> None:
         patches.work_wait.wrap(self._wait)
@@ -189,6 +207,11 @@ class OperationTracker:
             counts[route] += 1
             operation = self._here("send" if kind == "send" else "recv", comm, counts[route])
             operation = replace(operation, route=route)
+            # A receive from any source may take this one's message. No error may end a batch.
+            from_anyone = kind != "send" and counts[route._replace(source=None)]
+            if not from_anyone and threading.get_ident() not in self.batches:
+                tensors = given.get("tensors")
+                send = functools.partial(self.around_transfer, operation, group, tensors, send)
             try:
                 with self._not_a_collective(group):
                     work = self._queue(operation, group, send) if queued else send()

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ import torch.distributed as dist
 import torch.distributed.nn.functional
 
 from ddp_notebook._compat import c10d, patches
+from ddp_notebook.engine.distributed.claims import FileTable, StoreTable, Table
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.gloo_sockets import GlooSockets, relaxed_timers
 from ddp_notebook.engine.distributed.rendezvous import Rendezvous
@@ -51,6 +53,7 @@ class Group:
         self._spec, self._tracker, self._rendezvous = spec, tracker, rendezvous
         self._timeout = timedelta(seconds=spec.collective_timeout)
         self._sockets, self._shapes = GlooSockets(), shapes
+        self._one_host = os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]
         self._server: dist.TCPStore | None = None
         self._former: dict[Any, tuple[str, tuple[int, ...]]] = {}
         self._kept_alive: list[Any] = []
@@ -90,7 +93,8 @@ class Group:
             self._rendezvous.begin()
         seconds = timedelta(seconds=30)
         connect = functools.partial(dist.TCPStore, spec.store_host, port, timeout=seconds)
-        self._shapes.use(*self._sockets.new_store_client(connect))
+        claims = Path(spec.folder, f"claims-{port}")
+        self._shapes.use(self._table(claims, connect))
         client = connect()
         client.set_timeout(self._timeout)
         excepthook = sys.excepthook  # torch wraps it once more on each init
@@ -122,8 +126,15 @@ class Group:
         expected = spec.world_size * (spec.world_size + 1) / 2
         if total.item() != expected:
             raise ClusterError(f"A test all-reduce gave {total.item():g}, not {expected:g}.")
+        claims.unlink(missing_ok=True)  # by now every rank has opened it
         _log.info("Joined the %s group on port %d", spec.backend, port)
         self.remember()
+
+    def _table(self, path: Path, connect: Callable[[], dist.Store]) -> Table:
+        if self._one_host:
+            with contextlib.suppress(OSError):
+                return FileTable(path)
+        return StoreTable(*self._sockets.new_store_client(connect), self._tracker)
 
     def remember(self) -> None:
         """Note the default group, so that its users can be found even if a cell destroys it."""

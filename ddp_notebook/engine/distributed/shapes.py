@@ -1,140 +1,241 @@
-"""Stops a collective whose tensors do not match a peer's, before any data is sent.
+"""Stops an operation whose tensors do not match a peer's, before any data is sent.
 
-Gloo would end the process, and NCCL would hang or give garbage. The first rank to reach a
-collective writes its shapes to the store and goes on. Each later rank reads them in the same
-request, and goes on only if its own agree. So no rank waits for another here.
+Gloo would end the process, and NCCL would hang or give garbage. The first rank to reach an
+operation claims it and goes on. Each later rank goes on only if it agrees with that claim.
+
+Where both made the same call with other shapes, the later rank raises. Where different calls have
+met on Gloo, it holds its own back. That is an ordinary deadlock, whose report shows both sides.
 """
 
-import contextlib
-import json
+import functools
 import math
 import os
-import select
-import socket
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ddp_notebook._compat import c10d, patches, torch_frames
+from ddp_notebook.engine.distributed.claims import BACKWARD, Claim, Claims, Shapes, Table
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.records.snapshots import Comm, Operation, ShapeMismatchError
 
-_SLOTS = 1024  # keys are used in turn, so a rank that is this far behind is not checked
-_UNUSED = b"[0]"  # any other value is a collective's number, a rank, and its shapes
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-Shapes = list[tuple[str, Sequence[int]]]  # each tensor's dtype and sizes
+_GLOO_RUNS_AS = {"reduce_scatter": "all_reduce", BACKWARD: "all_reduce"}
+_LONGEST_POLL_SECONDS = 0.02
 
 
 @dataclass
 class _GroupState:
     comm: Comm
     prefix: str
+    on_gloo: bool
     issued: int = 0  # the number of the last collective that was checked
-    values: dict[str, bytes] = field(default_factory=dict)  # as the store last had them
 
 
 class ShapeCheck:
-    """The wrapper of the collectives that the user's code calls.
+    """The wrapper of the user's collectives and transfers, and on Gloo of all that Python issues.
 
     `guard` raises once the job is aborted.
     """
 
     def __init__(self, rank: int, tracker: OperationTracker, guard: Callable[[], None]) -> None:
         self._rank, self._tracker, self._guard, self._pid = rank, tracker, guard, os.getpid()
-        self._store: dist.Store | None = None
-        self._connections: list[socket.socket] = []
-        self._hang_ups, self._lock = select.poll(), threading.Lock()
+        self._claims = Claims(None)
         self._groups = weakref.WeakKeyDictionary[Any, _GroupState]()
-        self._request = Operation("store", Comm("store", (rank,)), 0)  # it needs no peer
+        # By thread, each group that its backward has used. A claim there may yet be withdrawn.
+        self.backwards: dict[int, dict[Any, Claim | None]] = {}
 
-    def install(self) -> None:
+    def install(self, *, on_gloo: bool) -> None:
         """Wrap the collectives. Call it after the other wrappers, so that this one runs first."""
         patches.collectives.wrap(self._collective)
+        self._tracker.around_transfer = self._transfer
+        if on_gloo:
+            patches.buffer_broadcast.wrap(self._buffer_broadcast)
+            patches.model_verification.wrap(self._model_verification)
 
-    def use(self, store: dist.Store, connections: list[socket.socket]) -> None:
-        """Take a new default group's store, which no other code uses, and a copy of its socket."""
-        for each in self._connections:
-            each.close()
-        self._store, self._connections, self._hang_ups = store, connections, select.poll()
+    def use(self, table: Table) -> None:
+        """Take a new default group's table."""
+        self._claims.close()
+        self._claims = Claims(table)
         self._groups.clear()
-        for each in connections:
-            self._hang_ups.register(each, select.POLLIN)
+
+    def claim_backward(self, group: Any, models: Shapes, *, certain: bool = False) -> bool:
+        """Claim a Gloo group's next collective for DDP. Returns False if a peer issues another.
+
+        If it is `certain` that DDP will issue one, this is held back instead.
+        """
+        state, number = self._state_of(group), self._tracker.next_number(group)
+        if state is None or number is None or not state.on_gloo:
+            return True
+        sequence = f"{state.prefix}/{_GLOO_RUNS_AS[BACKWARD]}"
+        own = Claim(sequence, number, [self._rank], BACKWARD, models)
+        first = self._claims.make(own)
+        if first and certain:
+            self._hold(state.comm, "all_reduce", own, "")
+        if (groups := self.backwards.get(threading.get_ident())) is not None:
+            groups[group] = own
+        return first is None
+
+    def end_backward(self, groups: dict[Any, Claim | None]) -> bool:
+        """Withdraw the claims that DDP has not used. Returns whether it has used any."""
+        used = False
+        for group, claim in groups.items():
+            if claim and self._tracker.next_number(group) in (claim.number, None):
+                self._claims.withdraw(claim)
+            elif claim:
+                used = True
+        return used
 
     def _collective(self, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        issue = functools.partial(original, group, *args, **kwargs)
+        if os.getpid() != self._pid or (state := self._state_of(group)) is None:
+            return issue()
         call = torch_frames.users_collective(sys._getframe(2))
-        if call is None or os.getpid() != self._pid:
-            return original(group, *args, **kwargs)
-        state, number = self._state_of(group), self._tracker.next_number(group)
-        # The number stands still on a backend that does not count.
-        if state is None or number is None or number <= state.issued:
-            return original(group, *args, **kwargs)
+        if call is None and not (state.on_gloo and self._begins_a_series(group)):
+            return issue()
         try:
             kind, tensors = c10d.collective_tensors(original.__name__, args, group.size())
             parts = dict(_parts(kind, tensors, state.comm.members, self._rank))
         except (AttributeError, LookupError, TypeError, ValueError):  # torch is the judge of those
-            parts = {}
-        by_key = {f"{state.prefix}/{name}/{number % _SLOTS}": each for name, each in parts.items()}
+            return issue()
+        return self._checked(issue, group, kind, parts, call)
+
+    def _begins_a_series(self, group: Any) -> bool:
+        """Whether to check a collective that is not the user's. In backward, only the first is."""
+        if isinstance(threading.current_thread(), threading._DummyThread):
+            return False  # a hook's callback, which races with the backward for its number
+        if (groups := self.backwards.get(threading.get_ident())) is None:
+            return True
+        is_first = group not in groups
+        self.end_backward({group: groups.get(group)})  # this takes the number, and not DDP
+        groups[group] = None
+        return is_first
+
+    def _buffer_broadcast(
+        self, original: Any, group: Any, tensors: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        issue = functools.partial(original, group, tensors, *args, **kwargs)
+        count = sum(map(torch.Tensor.numel, tensors))
+        return self._blocking(issue, group, "broadcast", [("buffers", (count,))] if count else [])
+
+    def _model_verification(self, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        issue = functools.partial(original, group, *args, **kwargs)
+        return self._blocking(issue, group, "all_gather", [("int64", (1,))])  # of a count
+
+    def _blocking(self, issue: Any, group: Any, kind: str, shapes: Shapes) -> Any:
+        """Make one of DDP's native calls, given the first collective that it issues and awaits."""
+        state = self._state_of(group)
+        parts = {kind: shapes} if shapes and state and state.on_gloo else None
+        with self._tracker.waiting_for(None):
+            return self._checked(issue, group, kind, parts, None) if parts else issue()
+
+    def _checked(
+        self, issue: Any, group: Any, kind: str, parts: dict[str, Shapes], call: str | None
+    ) -> Any:
+        """Issue a collective, if it agrees with the peers'. Only the user's has a `call`."""
+        state, number = self._state_of(group), self._tracker.next_number(group)
+        # The number stands still on a backend that does not count.
+        if state is None or number is None or number <= state.issued:
+            return issue()
+        claims = []
         try:
-            for key, shapes in by_key.items():
-                rank, theirs = self._first(state, key, number, shapes)
-                if theirs is not shapes and not _all_agree(shapes, theirs):
+            for name, shapes in parts.items():
+                sequence = f"{state.prefix}/{_GLOO_RUNS_AS.get(name, name)}"
+                own = Claim(sequence, number, [self._rank], kind, shapes, call is not None)
+                claims.append(own)
+                first = self._claims.make(own)
+                if state.on_gloo and _is_another_call(own, first):
+                    first = self._hold(state.comm, kind, own, ", ".join(_texts(shapes)))
+                if first and first.kind == kind and not _all_agree(shapes, first.shapes):
                     self._guard()
-                    given = {self._rank: shapes, rank: theirs}
+                    given = {self._rank: shapes, first.ranks[0]: first.shapes}
                     raise ShapeMismatchError(_mismatch_text(call or kind, kind, given))
-            work = original(group, *args, **kwargs)
+            work = issue()
         except BaseException:
-            for key in by_key:  # take it back, since the next collective gets the same number
-                if json.loads(state.values.get(key, _UNUSED))[:2] == [number, self._rank]:
-                    self._swap(state, key, _UNUSED)
+            for own in claims:
+                self._claims.withdraw(own)
             raise
         state.issued = number
         return work
+
+    def _hold(self, comm: Comm, kind: str, own: Claim, payload: str) -> Claim | None:
+        """Wait for as long as a peer claims another call. Returns the claim that then stands."""
+        claims, seconds = self._claims, 0.0002
+        with self._tracker.holding(kind, comm, payload):
+            while _is_another_call(own, first := claims.make(own)):
+                time.sleep(seconds := min(1.5 * seconds, _LONGEST_POLL_SECONDS))
+                self._guard()
+        if claims is not self._claims:  # a thread that has outlived its job
+            raise RuntimeError(f"This {kind} was called on a group that has since been replaced.")
+        return first
+
+    def _transfer(self, transfer: Operation, group: Any, tensors: Any, issue: Any) -> Any:
+        """Issue a send, or a receive from a known rank, if the peer's tensor is as large."""
+        state, route = self._state_of(group), transfer.route
+        if not (state and route and _are_plain(tensors)) or os.getpid() != self._pid:
+            return issue()
+        sequence = f"{state.prefix}/{route.source} to {route.target}/{route.tag}"
+        own = Claim(sequence, transfer.number, [self._rank], transfer.kind, _shapes(tensors))
+        first = self._claims.make(own)
+        try:
+            if first and _elements(first.shapes) != _elements(own.shapes):
+                self._guard()
+                raise ShapeMismatchError(_transfer_text(own, first))
+            return issue()
+        except BaseException:
+            self._claims.withdraw(own)
+            raise
 
     def _state_of(self, group: Any) -> _GroupState | None:
         state = self._groups.get(group)
         if state is None and group.size() > 1 and (known := c10d.live_groups().get(group)):
             comm = Comm(*known)
-            prefix = f"shapes/{comm.name}/{hash(comm.members)}/{self._tracker.times_made(comm)}"
-            state = self._groups[group] = _GroupState(comm, prefix)
+            prefix = f"{comm.name}/{hash(comm.members)}/{self._tracker.times_made(comm)}"
+            state = _GroupState(comm, prefix, on_gloo=c10d.backend_of(group) == "gloo")
+            self._groups[group] = state
         return state
 
-    def _first(self, state: _GroupState, key: str, number: int, own: Shapes) -> tuple[int, Shapes]:
-        """The rank that came first to a collective, and its shapes. If unknown, this rank's."""
-        value = json.dumps([number, self._rank, own]).encode()
-        while (found := self._swap(state, key, value)) not in (None, value):
-            latest, *first = json.loads(found)
-            if latest == number:
-                return first[0], first[1]
-            if latest > number:
-                break
-        return self._rank, own
 
-    def _swap(self, state: _GroupState, key: str, value: bytes) -> Any:
-        """Write a key unless a peer has changed it. Returns its value, or None with no store."""
-        with self._lock:
-            # Once rank 0 has died, a request would print a page of C++ frames.
-            if self._store is None or self._hang_ups.poll(0):
-                return None
-            with contextlib.suppress(dist.DistError), self._tracker.waiting_for(self._request):
-                expected: Any = state.values.get(key, b"")
-                found = state.values[key] = self._store.compare_set(key, expected, value)  # type: ignore[arg-type]
-                return found
-        return None
+def _is_another_call(own: Claim, first: Claim | None) -> bool:
+    """Whether a peer's claim is for something else than the same call with other shapes."""
+    if first is None:
+        return False
+    if first.kind != own.kind or own.kind == BACKWARD:
+        return True
+    return not (own.by_user and first.by_user) and not _all_agree(own.shapes, first.shapes)
+
+
+def _are_plain(tensors: Any) -> bool:
+    if not isinstance(tensors, list | tuple) or not tensors:
+        return False
+    return all(type(each) in _PLAIN and not each.is_meta for each in tensors)
+
+
+def _shapes(tensors: Sequence[torch.Tensor]) -> Shapes:
+    return [(str(each.dtype).removeprefix("torch."), tuple(each.shape)) for each in tensors]
+
+
+def _elements(shapes: Shapes) -> list[tuple[str, int]]:
+    return [(dtype, math.prod(sizes)) for dtype, sizes in shapes]
+
+
+def _texts(shapes: Shapes) -> list[str]:
+    return [f"{dtype}{list(sizes)}" for dtype, sizes in shapes]
 
 
 def _parts(
     kind: str, tensors: Sequence[Any], members: Sequence[int], rank: int
 ) -> Iterator[tuple[str, Shapes]]:
     """What must be the same on all ranks or, for an all-to-all, on each pair. Each has a name."""
-    if not tensors or any(type(each) not in _PLAIN or each.is_meta for each in tensors):
+    if not _are_plain(tensors):
         return
-    shapes: Shapes = [(str(t.dtype).removeprefix("torch."), tuple(t.shape)) for t in tensors]
+    shapes = _shapes(tensors)
     if kind != "all_to_all":
         yield kind, shapes
         return
@@ -158,10 +259,7 @@ def _agree(ours: tuple[str, Sequence[int]], theirs: tuple[str, Sequence[int]]) -
 
 
 def _mismatch_text(call: str, kind: str, given: dict[int, Shapes]) -> str:
-    (low, first), (high, second) = (
-        (rank, [f"{dtype}{list(sizes)}" for dtype, sizes in shapes])
-        for rank, shapes in sorted(given.items())
-    )
+    (low, first), (high, second) = sorted((r, _texts(each)) for r, each in given.items())
     if kind == "all_to_all":
         return (
             f"In {call}, rank {low} sends {first[0]} to rank {high}, which expects {second[0]}, "
@@ -178,4 +276,14 @@ def _mismatch_text(call: str, kind: str, given: dict[int, Shapes]) -> str:
     return (
         f"{call} was given {', '.join(first)} on rank {low}, and {', '.join(second)} on rank "
         f"{high}. {advice}"
+    )
+
+
+def _transfer_text(*claims: Claim) -> str:
+    received, sent = sorted(claims, key=lambda claim: claim.kind == "send")
+    return (
+        f"Rank {sent.ranks[0]} sends {', '.join(_texts(sent.shapes))} to rank {received.ranks[0]}, "
+        f"which expects {', '.join(_texts(received.shapes))}. Receive into a tensor of the same "
+        "size and dtype. If only the sender knows the shape, use dist.send_object_list and "
+        "dist.recv_object_list."
     )

@@ -46,6 +46,7 @@ class Baselines:
 
     def __init__(self) -> None:
         self._by_object: Any = WeakIdKeyDictionary()
+        self._unfollowed: Any = WeakIdKeyDictionary()  # each such module's `_trace`
         self._histories: weakref.WeakKeyDictionary[DDPRecord, _History] = (
             weakref.WeakKeyDictionary()
         )
@@ -59,13 +60,15 @@ class Baselines:
         """Take the checksums of what goes with a model. A `trained` model is nobody's copy."""
         guessed = {key: each for key, each in companions.items() if not each.tracked}
         modules = (each for each in guessed.values() if isinstance(each, ModuleHandler))
-        whole = (each for each in modules if each.kind != "sharded")
+        whole = [each for each in modules if each.kind != "sharded"]
         copies = [each for each in whole if each.record not in trained][-_FOLLOWED_COPIES:]
         for handler in guessed.values():
             with observing(handler.name):
                 wanted = handler.optimizer is not None or handler in copies
                 if wanted and handler.value not in self._by_object:
                     self._by_object[handler.value] = _checksums(handler)
+                elif not wanted and handler in whole and handler.value not in self._unfollowed:
+                    self._unfollowed[handler.value] = _trace(handler.value)
         history = self._histories[record] = _History()
         last_trained = [p.shape for p in record.parameters if p.requires_grad][-1:]
         for handler in copies:
@@ -87,6 +90,13 @@ class Baselines:
             return {}
         return dict(self._by_object.get(handler.value, {}))
 
+    def is_unchanged(self, handler: StateHandler) -> bool:
+        """Whether a module with no checksums, such as an earlier model, shows no write."""
+        if not isinstance(handler, ModuleHandler) or handler.value not in self._unfollowed:
+            return False
+        (writes, sample), now = self._unfollowed[handler.value], _trace(handler.value)
+        return writes == now[0] and int(Checksum(sample)) == int(Checksum(now[1]))
+
     def samples(
         self, handler: StateHandler, forwards: dict[DDPRecord, int]
     ) -> dict[int, dict[Any, Any]]:
@@ -105,6 +115,12 @@ class Baselines:
 
 def _sample(parameter: torch.Tensor | None) -> torch.Tensor | None:
     return None if parameter is None else parameter.detach().reshape(-1)[:_SAMPLE_ELEMENTS].clone()
+
+
+def _trace(module: torch.nn.Module) -> tuple[int, torch.Tensor | None]:
+    """A count of the writes to a module's parameters, and a sample for those through `.data`."""
+    own = torch_nn.parameters_in(module)
+    return sum(map(torch_nn.write_count, own)), _sample(own[-1] if own else None)
 
 
 def _checksums(handler: StateHandler) -> dict[Any, Checksum]:

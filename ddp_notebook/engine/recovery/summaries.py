@@ -122,6 +122,9 @@ class Summarizer:
         elif isinstance(handler, HookHandler):
             [(record, _)] = map(self._objects.models().__getitem__, serves)
             before = _sums(record.first_hook_numbers)
+        sums = _sums(state)
+        if not before and tracker.baselines.is_unchanged(handler):
+            before = sums
         forwards = {model: each.counts.forwards for model, each in tracker.progress.items()}
         samples = tracker.baselines.samples(handler, forwards)
         return ObjectSummary(
@@ -132,7 +135,7 @@ class Summarizer:
             signature=type(value).__name__,
             members=c10d.members(value.process_group) if is_model else (),
             serves=serves,
-            sums=_sums(state),
+            sums=sums,
             sums_before=before,
             samples={number: _sums(sample) for number, sample in samples.items()},
             steps=steps,

@@ -125,3 +125,18 @@ def run():
 import gc
 run(); gc.collect();"""
     assert "diverged" not in ranks.ddp(code).text
+
+
+def test_a_later_fault_does_not_blame_what_had_diverged_before(ranks):
+    made = "{0} = DDP(Net(8).to(device)); {0}_opt = torch.optim.Adam({0}.parameters(), {1})"
+    ranks.ddp(made.format("fresh", 0.1))
+    first = ranks.ddp(made.format("old", "0.1 + rank") + "\ntrain(old, old_opt, 2, 8)")
+    assert "have diverged" in first.text
+    fault = "\nif rank == 1: raise ValueError"
+    for code in ("train(fresh, fresh_opt, 2, 8); x.cpu()", "old(batch(8)).cpu()"):
+        assert "a step behind" not in ranks.fault(code + fault, "raised", [1])
+    # Once a cell updates it, the fault may be the cause.
+    code = "train(fresh, fresh_opt, 1, 8); x.cpu()" + fault
+    code += "\nfor p, q in zip(old.parameters(), fresh.parameters()): p.data.lerp_(q.data, 0.5)"
+    assert "Not repaired: old on rank" in ranks.fault(code, "raised", [1])
+    ranks.ddp("del old, old_opt, fresh, fresh_opt; p = q = None")

@@ -1,4 +1,4 @@
-"""Collectives whose tensors differ between ranks, and correct code that looks like them."""
+"""Operations whose tensors or callers differ between ranks, and correct code that is like them."""
 
 import pytest
 
@@ -12,6 +12,24 @@ n = 11 if rank == 1 else 10
 p, whole = ones(n), ones(n * world_size)
 """
 SIZES = ("float32[10] on rank", "float32[11] on rank 1")
+HELPERS = """
+import itertools
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+flag = f"flag {next(globals().setdefault('tests', itertools.count()))}"
+def tell(*_): open(flag, 'w').close()
+def plain(net=None, **options):
+    net = DDP((net or Net(8)).to(device), **options)
+    train(net, torch.optim.SGD(net.parameters(), 0.1), 2, 8)
+    return net
+def backward(net, width=8, begun=lambda _: None):
+    loss = net(batch(width)).sum(); loss.register_hook(begun); loss.backward()
+"""
+on_gloo = pytest.mark.parametrize("_shared_ranks", ["gloo"], indirect=True, ids=[""])
+
+
+@pytest.fixture(autouse=True)
+def _definitions(ranks):
+    ranks.ddp(SETUP + HELPERS)
 
 
 def assert_reported(ranks, code, words, culprits=None):
@@ -89,25 +107,148 @@ for work in works: work.wait()"""
     assert ranks.ddp(SETUP + code).lines == []
 
 
-def test_the_store_does_not_grow_and_ddp_and_fsdp_do_not_use_it(ranks):
+@pytest.mark.parametrize("call", ["send", "isend"])
+def test_a_send_of_another_size(ranks, call):
+    # The receiver has the smaller tensor with send, and the larger with isend.
+    source = int(call == "send")
+    code = f"""
+if dist.get_backend() == 'gloo': p = p.cpu()
+if rank == {source}: work = dist.{call}(p, {1 - source})
+if rank == {1 - source}: dist.recv(p, {source})"""
+    sizes = f"Rank {source} sends float32[{10 + source}]", f"which expects float32[{11 - source}]"
+    assert "dist.send_object_list" in assert_reported(ranks, code, sizes, [0, 1])
     ranks.ddp("""
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-def keys():
-    dist.barrier()
-    count = dist.group.WORLD.get_group_store().num_keys()
-    dist.barrier()
-    return count
-hooked = DDP(Net(8).to(device))
-hooked.register_comm_hook(None, lambda state, bucket: allreduce_hook(state, bucket))
-sharded = fully_shard(Net(8).to(device), mesh=init_device_mesh(device.type, (world_size,)))
-counts = [keys()]
-for net in (hooked, sharded): train(net, torch.optim.SGD(net.parameters(), 0.1), 3, 8)
-counts.append(keys())
-for _ in range(2):
-    for size in range(1024): dist.broadcast(x[: 1 + size % 3], 0)
-    counts.append(keys())
-del hooked, sharded, net""")
-    before, trained, filled, later = ranks.values("counts")[0]
-    assert before == trained < filled == later
+got = [p.cpu()]
+if rank < 2: dist.send_object_list(got, 0) if rank else dist.recv_object_list(got, 1)""")
+    assert ranks.values("len(got[0])")[:2] == [11, 11]
+
+
+def test_transfers_in_any_order_are_left_alone(ranks):
+    code = """
+gloo, works = dist.get_backend() == 'gloo', []
+def part(n): return torch.ones(n, device='cpu' if gloo else device)
+if rank < 2:
+    ops = (dist.isend, part(1 + rank)), (dist.irecv, part(2 - rank))
+    for work in dist.batch_isend_irecv([dist.P2POp(*op, 1 - rank) for op in ops]): work.wait()
+if gloo and rank == 1:
+    works = [dist.isend(part(n), 0, tag=tag) for n, tag in ((2, 7), (3, 8), (4, 8), (5, 8))]
+elif gloo and rank == 0:
+    dist.recv(part(3), tag=8)
+    works = [dist.irecv(part(n), 1, tag=tag) for n, tag in ((4, 8), (2, 7), (5, 8))]
+for work in works: work.wait()"""
+    assert ranks.ddp(code).lines == []
+
+
+def assert_clashes(ranks, code):
+    text = ranks.fault(code, "deadlock", ranks.all)
+    assert "issued operations that do not match" in text
+    assert ranks.values("kept") == [f"only rank {rank} has this" for rank in ranks.all]
+    return text
+
+
+def test_a_total_after_fewer_batches(ranks):
+    loop = "train(model, opt, 2 if rank == 1 and uneven else 3); dist.all_reduce(x); x.cpu();"
+    text = assert_clashes(ranks, f"uneven = True\n{loop}")
+    assert "all_reduce of float32[3]" in text
+    assert "Give all as many batches" in text
+    assert ranks.ddp(f"uneven = False\n{loop}").lines == []
+    ranks.assert_trains_on()
+
+
+@on_gloo
+@pytest.mark.parametrize(
+    "code",
+    [
+        "if rank: backward(model, 512, tell)\nelse: hold(flag); dist.all_reduce(x)",
+        "if rank: hold(flag); train(model, opt)\nelse: dist.all_reduce(x, async_op=True); tell()",
+    ],
+)
+def test_either_may_come_first(ranks, code):
+    assert "(backward)" in assert_clashes(ranks, code)
+    ranks.assert_trains_on()
+
+
+@on_gloo
+@pytest.mark.parametrize(
+    ("made", "ours", "theirs"),
+    [
+        ("plain(nn.BatchNorm1d(8))", "dist.broadcast(x, 1)", "backward(net)"),
+        ("plain(); net.register_comm_hook(None, allreduce_hook)", "dist.all_reduce(x)", None),
+        (
+            "plain(find_unused_parameters=True)",
+            "dist.all_reduce(x, async_op=True); tell()",
+            "hold(flag); backward(net)",
+        ),
+        ("plain()", "backward(model, 512)", None),
+        ("plain()", "dist.reduce_scatter_tensor(x[:1].clone(), x)", None),
+        ("plain(process_group=(g := dist.new_group()))", "dist.all_reduce(x, group=g)", None),
+        ("None", "dist.all_gather([x.clone() for _ in range(3)], x)", "plain()"),
+        ("None", "dist.all_gather([x.clone() for _ in range(3)], x)", "dn.save('saved', x=x)"),
+    ],
+)
+def test_other_calls_that_meet(ranks, made, ours, theirs):
+    ranks.ddp(f"net = {made}")
+    assert_clashes(ranks, f"if rank: {theirs or 'backward(net)'}\nelse: {ours}")
+    ranks.ddp("del net")
+
+
+@on_gloo
+def test_an_interrupt_ends_a_call_that_is_held_back(ranks):
+    code = """
+def stall(_): tell(); time.sleep(600)
+if rank: backward(model, 512, stall)
+else: hold(flag); print('ready'); dist.all_reduce(x)"""
+    ranks.interrupted(code)
+    ranks.assert_trains_on()
+
+
+@on_gloo
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_backward_that_reduces_nothing_is_left_alone(ranks, first):
+    code = f"""
+net, local = plain(), nn.Linear(8, 1)
+net(batch(8))
+if rank == 0:
+    if {first}: hold(flag)
+    work = dist.all_reduce(x, async_op=True); tell()
+else:
+    if not {first}: hold(flag)
+    backward(local, 8, lambda _: (tell(), time.sleep(0.05))[1])
+    work = dist.all_reduce(x, async_op=True)
+work.wait(); del net"""
+    assert ranks.ddp(code).lines == []
+
+
+@on_gloo
+def test_a_gradient_that_never_comes_is_still_named(ranks):
+    code = """
+net = Net(8); net.spare = nn.Linear(1, 1); net = DDP(net)
+if rank: hold(flag)
+backward(net); work = dist.all_reduce(x, async_op=True); tell(); work.wait()
+backward(net)"""
+    assert "spare.weight" in ranks.fault(code, "raised", ranks.all)
+    ranks.ddp("del net")
+
+
+@on_gloo
+def test_join_and_collectives_within_backward_are_left_alone(ranks):
+    code = """
+def averaged(gradient):
+    dist.all_reduce(gradient := gradient.clone()); return gradient / world_size
+def own_hook(state, bucket):
+    work = dist.all_reduce(bucket.buffer().div_(world_size), async_op=True)
+    return work.get_future().then(lambda done: done.value()[0])
+nets = [plain(nn.BatchNorm1d(8)), plain(find_unused_parameters=True), plain(static_graph=True)]
+nets.append(plain())
+nets[-1].register_comm_hook(None, own_hook)
+for net in nets:
+    for _ in range(5):
+        dist.all_reduce(x.clone(), async_op=True)
+        backward(net, 8, averaged)
+        with net.no_sync(): backward(net)
+        backward(net)
+    with net.join():
+        for _ in range(1 + 2 * rank): backward(net)
+    dist.all_reduce(x.clone())
+del nets, net"""
+    assert ranks.ddp(code).lines == []

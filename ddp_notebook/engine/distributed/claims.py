@@ -1,0 +1,184 @@
+"""Where the first rank to reach an operation says what it issues, for the later ones to compare.
+
+The claims are in a file if all ranks are on one host, and otherwise in the store. A claim that is
+missing or was overwritten costs only a check, so no rank waits for another to make one.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import select
+import socket
+import threading
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch.distributed as dist
+
+from ddp_notebook.engine.distributed.collectives import OperationTracker
+from ddp_notebook.records.snapshots import Comm, Operation
+
+BACKWARD = "backward"
+_TURN = 1024  # a sequence uses its slots in turn, so a rank that is this far behind is not checked
+_SLOTS, _SLOT_BYTES = 16384, 1024
+_WITHDRAWN = b"[]"
+Shapes = Sequence[tuple[str, Sequence[int]]]  # each tensor's dtype and sizes
+Change = Callable[[bytes], bytes]
+
+
+class Claim(NamedTuple):
+    """What some ranks issue as the `number`th operation of a sequence.
+
+    One of kind `BACKWARD` is made before it is known that DDP will issue anything, and is withdrawn
+    if it has not. Its `shapes` tell apart the models that may.
+    """
+
+    sequence: str
+    number: int
+    ranks: list[int]
+    kind: str
+    shapes: Shapes
+    by_user: bool = False
+
+
+class Table(Protocol):
+    """Slots that all ranks share."""
+
+    is_local: bool
+
+    def update(self, slot: int, change: Change) -> bytes:
+        """Change a slot atomically. Returns its new value, which is empty if it cannot be read."""
+
+    def close(self) -> None: ...
+
+
+class FileTable:
+    """Slots in a file. An update takes a few microseconds."""
+
+    is_local = True
+
+    def __init__(self, path: Path) -> None:
+        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+    def update(self, slot: int, change: Change) -> bytes:
+        start = slot * _SLOT_BYTES
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_EX, 1, start)  # unlike flock, no fork inherits it
+            old = os.pread(self._file, _SLOT_BYTES, start).partition(b"\0")[0]
+            if (new := change(old)) != old and len(new) < _SLOT_BYTES:
+                os.pwrite(self._file, new + b"\0", start)
+            return new
+        except OSError:  # as on a full disk
+            return b""
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.lockf(self._file, fcntl.LOCK_UN, 1, start)
+
+    def close(self) -> None:
+        os.close(self._file)
+
+
+class StoreTable:
+    """Slots in a store, through a client that no other code uses. An update takes one request.
+
+    `connections` has a copy of the client's socket.
+    """
+
+    is_local = False
+
+    def __init__(
+        self, store: dist.Store, connections: list[socket.socket], tracker: OperationTracker
+    ) -> None:
+        self._store, self._connections, self._tracker = store, connections, tracker
+        self._values: dict[int, Any] = {}  # as the store last had them
+        self._request = Operation("store", Comm("store", ()), 0)  # it needs no peer
+        self._hang_ups = select.poll()
+        for each in connections:
+            self._hang_ups.register(each, select.POLLIN)
+
+    def update(self, slot: int, change: Change) -> bytes:
+        # Once rank 0 has died, a request would print a page of C++ frames.
+        if self._hang_ups.poll(0):
+            return b""
+        old = self._values.get(slot, b"")
+        new: Any = change(old)
+        with contextlib.suppress(dist.DistError), self._tracker.waiting_for(self._request):
+            while True:
+                old = self._values[slot] = self._store.compare_set(f"claims/{slot}", old, new)
+                if old == new or old == (new := change(old)):
+                    return old
+        return b""
+
+    def close(self) -> None:
+        for each in self._connections:
+            each.close()
+
+
+class Claims:
+    """This rank's access to the claims that were made since the default group was formed."""
+
+    def __init__(self, table: Table | None) -> None:
+        self._table, self._lock = table, threading.Lock()
+
+    def make(self, own: Claim) -> Claim | None:
+        """Make a claim, unless a peer has made one first. Returns that one.
+
+        A backward that shares a model with a peer's backward is the same claim.
+        """
+        value, first = _encoded(own), None
+
+        def change(old: bytes) -> bytes:
+            nonlocal first
+            found, first = _decoded(old), None
+            if found is None or found.sequence != own.sequence or found.number < own.number:
+                return value
+            if found.number > own.number:
+                return old
+            if found.ranks == own.ranks:
+                return value
+            if not (found.kind == own.kind == BACKWARD and _share_a_model(found, own)):
+                first = found
+            # So that it outlasts the first rank's withdrawal. That is not worth a second request.
+            elif self._table and self._table.is_local and own.ranks[0] not in found.ranks:
+                return _encoded(found._replace(ranks=found.ranks + own.ranks))
+            return old
+
+        return first if self._update(own, change) else None
+
+    def withdraw(self, own: Claim) -> None:
+        """Take back the claim of an operation that was not issued. The next one gets its number."""
+
+        def change(old: bytes) -> bytes:
+            found = _decoded(old)
+            if found is None or found[:2] != own[:2]:
+                return old
+            others = [rank for rank in found.ranks if rank not in own.ranks]
+            return _encoded(found._replace(ranks=others)) if others else _WITHDRAWN
+
+        self._update(own, change)
+
+    def close(self) -> None:
+        with self._lock:
+            table, self._table = self._table, None
+        if table:
+            table.close()
+
+    def _update(self, claim: Claim, change: Change) -> bytes:
+        slot = zlib.crc32(f"{claim.sequence}/{claim.number % _TURN}".encode()) % _SLOTS
+        with self._lock:
+            return self._table.update(slot, change) if self._table else b""
+
+
+def _encoded(claim: Claim) -> bytes:
+    return json.dumps(claim).encode()
+
+
+def _decoded(value: bytes) -> Claim | None:
+    return Claim(*json.loads(value.decode())) if value and value != _WITHDRAWN else None
+
+
+def _share_a_model(first: Claim, second: Claim) -> bool:
+    return not {name for name, _ in first.shapes}.isdisjoint(name for name, _ in second.shapes)

@@ -1,0 +1,98 @@
+"""Keeps DDP's all-reduces on Gloo from meeting another collective, which could end a process.
+
+The reducer issues them from C++, so a backward makes one claim for them all as it begins. Only if
+a peer has claimed something else are the gradients watched, to see whether DDP really issues any.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+
+from ddp_notebook._compat import torch_ddp
+from ddp_notebook.engine.distributed.claims import Shapes
+from ddp_notebook.engine.distributed.shapes import ShapeCheck
+from ddp_notebook.training.model_records import DDPRecord, Model
+from ddp_notebook.training.steps.listener import StepListener
+
+_signatures = WeakKeyDictionary[DDPRecord, str]()
+
+
+class ReductionCheck(StepListener):
+    """A listener that claims the first all-reduce of each backward, in one job."""
+
+    def __init__(self, shapes: ShapeCheck) -> None:
+        self._shapes = shapes
+        self._expected: dict[int, WeakSet[DDPRecord]] = {}  # by thread: models that will reduce
+
+    def on_forward(self, model: Model) -> None:
+        if isinstance(model, DDPRecord) and torch.is_grad_enabled():
+            ddp, thread = model.ddp, threading.get_ident()
+            if thread not in self._expected:
+                self._expected[thread] = WeakSet()
+            # A hook, or the Python reducer, calls the group's methods, where that is checked.
+            in_python = torch_ddp.hook_module(ddp) is not None or torch_ddp.uses_python_reducer(ddp)
+            if ddp.require_backward_grad_sync and not in_python:
+                self._expected[thread].add(model)
+            else:
+                self._expected[thread].discard(model)
+
+    def around_backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        shapes, thread = self._shapes, threading.get_ident()
+        if thread in shapes.backwards or not kwargs.get("accumulate_grad"):
+            return backward(*args, **kwargs)
+        expected = self._expected.get(thread, WeakSet())
+        by_group: dict[Any, list[DDPRecord]] = {}
+        for model in expected:
+            if (ddp := model.reference()) is not None and not model.replaced:
+                by_group.setdefault(ddp.process_group, []).append(model)
+        hooks, ended = [], False
+        groups = shapes.backwards[thread] = {}
+        try:
+            for group, models in by_group.items():
+                if not shapes.claim_backward(group, _signatures_of(models)):
+                    hooks += [hook for model in models for hook in self._watch(model)]
+            result, ended = backward(*args, **kwargs), True
+            return result
+        finally:
+            del shapes.backwards[thread]
+            for hook in hooks:
+                hook.remove()
+            # Which of several models has reduced is not known. To forget one costs only a check.
+            if shapes.end_backward(groups) or not ended or not all(groups.values()):
+                expected.clear()
+
+    def _watch(self, model: DDPRecord) -> list[Any]:
+        """Claim again just before the gradient after which DDP is sure to issue an all-reduce."""
+        ddp, parameters = model.ddp, model.parameters
+        if ddp.find_unused_parameters or ddp.static_graph:
+            missing = 1
+        else:
+            parameters = torch_ddp.reducer_buckets(ddp, parameters)[0]
+            missing = len(parameters)
+        arrived = set[int]()
+
+        def note(position: int, _: torch.Tensor) -> None:
+            if len(arrived) < missing:
+                arrived.add(position)
+                if len(arrived) == missing:
+                    models = _signatures_of([model])
+                    self._shapes.claim_backward(ddp.process_group, models, certain=True)
+
+        return [
+            parameter.register_hook(functools.partial(note, position))  # type: ignore[no-untyped-call]
+            for position, parameter in enumerate(parameters)
+            if parameter.requires_grad
+        ]
+
+
+def _signatures_of(models: list[DDPRecord]) -> Shapes:
+    """For each model, a text that is the same on all ranks, and differs if its buckets must."""
+    for model in models:
+        if model not in _signatures:
+            sizes = [each.numel() * each.element_size() for each in model.parameters]
+            _signatures[model] = f"{len(sizes)} {sum(sizes)} {torch_ddp.bucket_caps(model.ddp)}"
+    return [(_signatures[model], ()) for model in models]
