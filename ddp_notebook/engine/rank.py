@@ -139,7 +139,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             *([] if job.in_pause else [pause]),
             threads,
             main_thread_calls,
-            *(streamed or [ReductionCheck(shapes)]),
+            *(streamed if on_device else [ReductionCheck(shapes)]),
             guard,
             job.steps.clock,
             # These read the clock, and tell it what to undo with a step.

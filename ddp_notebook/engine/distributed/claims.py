@@ -6,10 +6,12 @@ missing or was overwritten costs only a check, so no rank waits for another to m
 
 import contextlib
 import fcntl
-import json
+import marshal
+import mmap
 import os
 import select
 import socket
+import sys
 import threading
 import zlib
 from collections.abc import Callable, Sequence
@@ -23,8 +25,8 @@ from ddp_notebook.records.snapshots import Comm, Operation
 
 BACKWARD = "backward"
 _TURN = 1024  # a sequence uses its slots in turn, so a rank that is this far behind is not checked
-_SLOTS, _SLOT_BYTES = 16384, 1024
-_WITHDRAWN = b"[]"
+_SLOTS, _SLOT_BYTES = 4096, 512
+_WITHDRAWN = b"-"
 Shapes = Sequence[tuple[str, Sequence[int]]]  # each tensor's dtype and sizes
 Change = Callable[[bytes], bytes]
 
@@ -56,29 +58,38 @@ class Table(Protocol):
 
 
 class FileTable:
-    """Slots in a file. An update takes a few microseconds."""
+    """Slots in a file that the ranks map into memory."""
 
     is_local = True
 
     def __init__(self, path: Path) -> None:
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._file, size = open(path, "a+b", buffering=0), _SLOTS * _SLOT_BYTES  # noqa: SIM115
+        try:
+            self._file.truncate(size)
+            if sys.platform == "linux":  # or a write to a full disk would end the process
+                os.posix_fallocate(self._file.fileno(), 0, size)
+            self._memory = mmap.mmap(self._file.fileno(), size)
+        except OSError:
+            self._file.close()
+            raise
 
     def update(self, slot: int, change: Change) -> bytes:
-        start = slot * _SLOT_BYTES
+        start, memory, file = slot * _SLOT_BYTES, self._memory, self._file.fileno()
         try:
-            fcntl.lockf(self._file, fcntl.LOCK_EX, 1, start)  # unlike flock, no fork inherits it
-            old = os.pread(self._file, _SLOT_BYTES, start).partition(b"\0")[0]
-            if (new := change(old)) != old and len(new) < _SLOT_BYTES:
-                os.pwrite(self._file, new + b"\0", start)
-            return new
-        except OSError:  # as on a full disk
+            fcntl.lockf(file, fcntl.LOCK_EX, 1, start)  # unlike flock, no fork inherits it
+        except OSError:  # a file system with no locks
             return b""
+        try:
+            old = memory[start + 2 : start + 2 + int.from_bytes(memory[start : start + 2])]
+            if (new := change(old)) != old and len(new) + 2 <= _SLOT_BYTES:
+                memory[start : start + 2 + len(new)] = len(new).to_bytes(2) + new
+            return new
         finally:
-            with contextlib.suppress(OSError):
-                fcntl.lockf(self._file, fcntl.LOCK_UN, 1, start)
+            fcntl.lockf(file, fcntl.LOCK_UN, 1, start)
 
     def close(self) -> None:
-        os.close(self._file)
+        self._memory.close()
+        self._file.close()
 
 
 class StoreTable:
@@ -167,17 +178,17 @@ class Claims:
             table.close()
 
     def _update(self, claim: Claim, change: Change) -> bytes:
-        slot = zlib.crc32(f"{claim.sequence}/{claim.number % _TURN}".encode()) % _SLOTS
+        slot = (zlib.crc32(claim.sequence.encode()) + claim.number % _TURN) % _SLOTS
         with self._lock:
             return self._table.update(slot, change) if self._table else b""
 
 
 def _encoded(claim: Claim) -> bytes:
-    return json.dumps(claim).encode()
+    return marshal.dumps(tuple[Any, ...](claim), 4)  # quicker than JSON
 
 
 def _decoded(value: bytes) -> Claim | None:
-    return Claim(*json.loads(value.decode())) if value and value != _WITHDRAWN else None
+    return Claim(*marshal.loads(value)) if value and value != _WITHDRAWN else None
 
 
 def _share_a_model(first: Claim, second: Claim) -> bool:

@@ -6,19 +6,19 @@ a peer has claimed something else are the gradients watched, to see whether DDP 
 
 import functools
 import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
 from ddp_notebook._compat import torch_ddp
-from ddp_notebook.engine.distributed.claims import Shapes
 from ddp_notebook.engine.distributed.shapes import ShapeCheck
 from ddp_notebook.training.model_records import DDPRecord, Model
 from ddp_notebook.training.steps.listener import StepListener
 
-_signatures = WeakKeyDictionary[DDPRecord, str]()
+_signatures = weakref.WeakKeyDictionary[DDPRecord, str]()
 
 
 class ReductionCheck(StepListener):
@@ -26,34 +26,32 @@ class ReductionCheck(StepListener):
 
     def __init__(self, shapes: ShapeCheck) -> None:
         self._shapes = shapes
-        self._expected: dict[int, WeakSet[DDPRecord]] = {}  # by thread: models that will reduce
+        # By thread, the models whose forward has made their reducers expect gradients.
+        self._expected = defaultdict[int, set[weakref.ref[DDPRecord]]](set)
 
     def on_forward(self, model: Model) -> None:
         if isinstance(model, DDPRecord) and torch.is_grad_enabled():
-            ddp, thread = model.ddp, threading.get_ident()
-            if thread not in self._expected:
-                self._expected[thread] = WeakSet()
+            ddp, expected = model.ddp, self._expected[threading.get_ident()]
             # A hook, or the Python reducer, calls the group's methods, where that is checked.
             in_python = torch_ddp.hook_module(ddp) is not None or torch_ddp.uses_python_reducer(ddp)
             if ddp.require_backward_grad_sync and not in_python:
-                self._expected[thread].add(model)
+                expected.add(weakref.ref(model))
             else:
-                self._expected[thread].discard(model)
+                expected.discard(weakref.ref(model))
 
     def around_backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         shapes, thread = self._shapes, threading.get_ident()
         if thread in shapes.backwards or not kwargs.get("accumulate_grad"):
             return backward(*args, **kwargs)
-        expected = self._expected.get(thread, WeakSet())
         by_group: dict[Any, list[DDPRecord]] = {}
-        for model in expected:
-            if (ddp := model.reference()) is not None and not model.replaced:
-                by_group.setdefault(ddp.process_group, []).append(model)
+        for reference in (expected := self._expected[thread]):
+            if (model := reference()) and not model.replaced and model.reference() is not None:
+                by_group.setdefault(model.ddp.process_group, []).append(model)
         hooks, ended = [], False
         groups = shapes.backwards[thread] = {}
         try:
             for group, models in by_group.items():
-                if not shapes.claim_backward(group, _signatures_of(models)):
+                if not shapes.claim_backward(group, [(_signature(each), ()) for each in models]):
                     hooks += [hook for model in models for hook in self._watch(model)]
             result, ended = backward(*args, **kwargs), True
             return result
@@ -79,20 +77,19 @@ class ReductionCheck(StepListener):
             if len(arrived) < missing:
                 arrived.add(position)
                 if len(arrived) == missing:
-                    models = _signatures_of([model])
+                    models = [(_signature(model), ())]
                     self._shapes.claim_backward(ddp.process_group, models, certain=True)
 
         return [
-            parameter.register_hook(functools.partial(note, position))  # type: ignore[no-untyped-call]
+            parameter.register_hook(functools.partial(note, position))
             for position, parameter in enumerate(parameters)
             if parameter.requires_grad
         ]
 
 
-def _signatures_of(models: list[DDPRecord]) -> Shapes:
-    """For each model, a text that is the same on all ranks, and differs if its buckets must."""
-    for model in models:
-        if model not in _signatures:
-            sizes = [each.numel() * each.element_size() for each in model.parameters]
-            _signatures[model] = f"{len(sizes)} {sum(sizes)} {torch_ddp.bucket_caps(model.ddp)}"
-    return [(_signatures[model], ()) for model in models]
+def _signature(model: DDPRecord) -> str:
+    """A text that is the same on all ranks, and differs between models whose buckets must."""
+    if (text := _signatures.get(model)) is None:
+        sizes = [each.numel() * each.element_size() for each in model.parameters]
+        text = _signatures[model] = f"{len(sizes)} {sum(sizes)} {torch_ddp.bucket_caps(model.ddp)}"
+    return text

@@ -128,6 +128,12 @@ def test_cells_transfers_verdicts_and_splits(four):
     follow_the_report(four, text)
 
 
+def test_a_total_after_fewer_batches_ends_no_rank(four):
+    report = four.fail("%%ddp\ntrain(model, opt, 2 if rank == 3 else 3); dist.all_reduce(x)")
+    assert "issued operations that do not match" in report.traceback
+    assert len(set(four.values("digest(model, opt)"))) == 1
+
+
 def test_what_the_notebook_listens_on_needs_a_key_that_no_command_line_has(four, network):
     import zmq.utils.monitor
 
