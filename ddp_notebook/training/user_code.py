@@ -1,8 +1,11 @@
 """Reads what the user's own code, and no library's, says: its globals, and its count of steps."""
 
+import ast
+import contextlib
 import dis
 import functools
 import inspect
+import linecache
 import sys
 import sysconfig
 from pathlib import Path
@@ -17,10 +20,11 @@ _LIBRARIES = (
     f"{Path(__file__).parents[1]}/",
     "<frozen",
 )
-_STEPS = ("global_step", "step", "iteration", "iter_num")  # the first that a frame has is taken
+_STEPS = ("global_step", "step", "iter_num")  # the first that a frame has is taken
 _EPOCH = "epoch"
 _CODES = 4096  # that are remembered
-_counts: dict[int, tuple[CodeType, tuple[str, ...]]] = {}  # by id, since a code's hash is slow
+_Counts = tuple[tuple[str, list[range]], ...]
+_counts: dict[int, tuple[CodeType, _Counts]] = {}  # by id, since a code's hash is slow
 
 
 def _is_library(file: str) -> bool:
@@ -46,7 +50,9 @@ def step_number(frame: FrameType | None) -> StepNumber | None:
             if len(_counts) >= _CODES:
                 _counts.clear()
             known = _counts[id(code)] = code, _counts_in(code)
-        for name, value in _values(frame, known[1]) if known[1] else ():
+        line = frame.f_lineno if known[1] else 0
+        current = [name for name, spans in known[1] if any(line in span for span in spans)]
+        for name, value in _values(frame, current) if current else ():
             if type(value) is int and name == _EPOCH:
                 epoch = value if epoch is None else epoch
             elif type(value) is int and step is None:
@@ -55,7 +61,7 @@ def step_number(frame: FrameType | None) -> StepNumber | None:
     return None if step is None else StepNumber(step, epoch)
 
 
-def _values(frame: FrameType, names: tuple[str, ...]) -> list[tuple[str, Any]]:
+def _values(frame: FrameType, names: list[str]) -> list[tuple[str, Any]]:
     own, code = frame.f_locals, frame.f_code
     found = [(name, own.get(name, frame.f_globals.get(name))) for name in names]
     # Before 3.13 a function's are a copy, which would keep this step's tensors alive.
@@ -65,17 +71,35 @@ def _values(frame: FrameType, names: tuple[str, ...]) -> list[tuple[str, Any]]:
     return found
 
 
-def _counts_in(code: CodeType) -> tuple[str, ...]:
-    """Those that it assigns in a loop, or as globals. One that it only reads may be stale."""
-    if _is_library(code.co_filename):
+def _counts_in(code: CodeType) -> _Counts:
+    """The counts that this code assigns, each with the lines in which its value is current.
+
+    Those are the lines of the loop that assigns it. Elsewhere it may be left from another loop.
+    """
+    names = {*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    wanted = [name for name in (*_STEPS, _EPOCH) if name in names]
+    if not wanted or _is_library(code.co_filename):
         return ()
-    steps = list(dis.get_instructions(code))
-    # A jump forward gives an empty span.
-    loops = [(each.argval, each.offset) for each in steps if each.opcode in dis.hasjrel]
-    assigned = set[str]()
-    for each in steps:
-        is_store = each.opname.startswith(("STORE_FAST", "STORE_NAME", "STORE_DEREF"))
-        in_loop = is_store and any(start <= each.offset <= end for start, end in loops)
-        if in_loop or each.opname == "STORE_GLOBAL":  # from 3.13 one may have two names
-            assigned.update(each.argval if type(each.argval) is tuple else [each.argval])
-    return tuple(name for name in (*_STEPS, _EPOCH) if name in assigned)
+    lines: dict[str, list[range]] = {name: [] for name in wanted}
+    for each in dis.get_instructions(code):
+        if each.opname == "STORE_GLOBAL" and each.argval in lines and code.co_name != "<module>":
+            lines[each.argval].append(range(sys.maxsize))
+    with contextlib.suppress(SyntaxError):
+        for loop in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
+            if isinstance(loop, ast.For | ast.While):
+                for name in lines.keys() & _assigned(loop):
+                    lines[name].append(range(loop.lineno, (loop.end_lineno or 0) + 1))
+    return tuple((name, spans) for name, spans in lines.items() if spans)
+
+
+def _assigned(loop: ast.For | ast.While) -> set[str]:
+    """Its own variables and those that its body assigns, apart from inner loops' own."""
+    found, nodes = set[str](), list(ast.iter_child_nodes(loop))
+    for node in nodes:  # it grows
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            found.add(node.id)
+        elif isinstance(node, ast.For):
+            nodes += node.body
+        elif not isinstance(node, ast.comprehension | ast.FunctionDef | ast.ClassDef):
+            nodes += ast.iter_child_nodes(node)
+    return found
