@@ -41,6 +41,7 @@ from ddp_notebook.engine.ipython.shell import RankShell
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.jobs.abort import AbortHandler
 from ddp_notebook.engine.jobs.changes import ChangeApplier
+from ddp_notebook.engine.jobs.effects import EffectRecorder
 from ddp_notebook.engine.jobs.idleness import IdleWatcher
 from ddp_notebook.engine.jobs.main_thread import MainThreadCalls
 from ddp_notebook.engine.jobs.observer import Observer
@@ -84,7 +85,6 @@ from ddp_notebook.training.steps.listener import StepListener
 def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handlers:
     """Install our hooks, give the shell its first names, and return the handlers."""
     interrupts = Interrupts(RankShell.run_statement.__code__, never_in=inspect.getfile(Rollback))
-    shell.before_statement = interrupts.check
     hooks = StepHooks()
     for feature in (scripts, frameworks, spawning, widgets, debugging):
         feature.install()
@@ -142,7 +142,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             guard,
             job.steps.clock,
             # These read the clock, and tell it what to undo with a step.
-            *([] if job.in_pause else [job.batches, counters]),
+            *([] if job.in_pause else [job.batches, counters, effects]),
             job.steps.progress,
             job.steps.mistakes,
             job.steps.replicas,
@@ -160,6 +160,13 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         registry=registry,
         rollback=rollback,
     )
+    effects = EffectRecorder(jobs, variables, device)
+
+    def before_statement() -> None:
+        effects.before_statement()
+        interrupts.check()
+
+    shell.before_statement = before_statement
     console, meter = Console(), Meter(variables, device, lambda: load.peak)
     observer = Observer(tracker, accelerator if on_device else None, interrupts.probe)
     snapshots = Snapshots(jobs=jobs, group=group, tracker=tracker, observer=observer)
@@ -218,10 +225,12 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
 
     async def run_job(job: int, changes: CatchUp, work: JobRequest[Any]) -> Outcome[Any]:
         call = functools.partial(handle, work)
-        return await runner.run(job, changes, call, keep_last_error=work.where == "utility")
+        outcome = await runner.run(job, changes, call, keep_last_error=work.where == "utility")
+        return replace(outcome, effects=effects.take(failed=bool(outcome.failure)))
 
     async def run_cell(cell: Cell) -> None:
         job = jobs.current
+        effects.begin(cell)
         counting = counters.during(job.number, cell.code, job.steps.clock)
         with guard.during(cell.finite), contextlib.nullcontext() if job.in_pause else counting:
             await shell.run_user_cell(cell)

@@ -5,44 +5,81 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from ddp_notebook.export import python
-from ddp_notebook.records.journal import Step
+from ddp_notebook.records.effects import Changes
+from ddp_notebook.records.journal import Entry, Step
 
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
-def changed(step: Step, before: Sequence[str], after: Sequence[str]) -> set[str]:
-    """What a step with --now assigned, of what the paused cell and the later cells read.
+def stops(entries: Sequence[Entry], cells: Sequence[str], runs: Sequence[Step]) -> Iterator[str]:
+    """Why the script must stop, for each use of --now. `cells` has the code of each entry."""
+    not_run = [(s, n) for n, entry in enumerate(entries) for s in entry.steps if not s.number]
+    for step, place in [*((step, None) for step in runs), *not_run]:
+        if not step.paused_for:
+            continue
+        if place is None:
+            coded = list(zip(entries, cells, strict=True))
+            paused = [code for entry, code in coded if _has(entry, step.paused)]
+            before = [code for entry, code in coded if entry.last_run < step.number]
+            after = [code for entry, code in coded if entry.last_run > step.number]
+        else:  # it has not run, so the paused cell is taken to be the last with a loop, or later
+            before, after = _valid(cells[:place]), list(cells[place:])
+            paused = before[max((n for n, code in enumerate(before) if _loops(code)), default=0) :]
+        if names := ", ".join(sorted(_changed(step, *map(_valid, (before, paused, after))))):
+            yield (
+                f"{step.label} changed {names} with --now, which a script cannot repeat. Make that "
+                "change in the training loop, run the notebook again and export again. Or accept "
+                "a run without the change"
+            )
 
-    `before` and `after` are the script's cells. The paused one is not recorded, so it is taken to
-    be the last with a loop, or one after it.
+
+def _has(entry: Entry, number: int) -> bool:
+    return entry.last_run == number or any(step.number == number for step in entry.steps)
+
+
+def _changed(step: Step, before: list[str], paused: list[str], after: list[str]) -> set[str]:
+    """What a step with --now changed, of what the paused cell and the later cells read.
+
+    `paused` is empty if the script does not have the run that was paused.
     """
+    assert step.paused_for
+    loops = [loop for code in paused for loop in _loops(code)]
+    inputs = set[str]().union(*map(python.needs, [*loops, *paused]))
+    overwritten, in_functions = _bound(loops), set[str]().union(*map(python.needs_later, before))
+    for code in after:
+        inputs |= python.needs(code) - overwritten
+        overwritten |= python.names(code)[0]
+    inputs |= in_functions if paused else in_functions - overwritten
+    changes = step.effects and step.effects.changes
+    if changes is None and step.ending == "raised":
+        return set()
+    changes = changes or _assigned(step.paused_for.code, loops, before)
+    names = ((changes.rebound | changes.in_place) - _for_targets("\n".join(loops))) & inputs
+    names |= step.paused_for.pushed.keys() & inputs
+    return {*names, *(changes.training if paused else ())}
+
+
+def _assigned(cell: str, loops: list[str], before: list[str]) -> Changes:
+    """What the text of a cell assigns, for one of which the ranks have no record."""
     try:
-        body = ast.parse(python.translate(step.code).code).body
+        body = ast.parse(python.translate(cell).code).body
     except SyntaxError:
         body = []
     own = "\n".join(ast.unparse(n) for n in body if not isinstance(n, ast.Import | ast.ImportFrom))
-    before, after = list(_valid(before)), list(_valid(after))
-    paused = max((n for n, code in enumerate(before) if _loops(code)), default=0)
-    loops = [loop for code in before[paused:] for loop in _loops(code)]
-    inputs = set[str]().union(*map(python.needs_later, before), *map(python.needs, loops))
-    overwritten = set[str]()
-    for code in [*before[paused:], *after]:
-        inputs |= python.needs(code) - overwritten
-        overwritten |= _bound(_loops(code)) if code in before else python.names(code)[0]
-    loop_variables = _for_targets(own) | _for_targets("\n".join(loops))
-    restored = _bound(loops) & _bound(_loops(own))
-    rebound = (python.names(own)[0] - restored) & inputs
+    restored = _for_targets(own) | (_bound(loops) & _bound(_loops(own)))
+    in_place = frozenset(python.assigned_into(own) - restored)
     # An earlier cell may have given the program an object that is changed in place.
-    held = inputs.union(*(python.names(code)[1] for code in before))
-    in_place = (python.assigned_into(own) - restored) & held
-    return ((rebound | in_place) - loop_variables) | (step.pushed.keys() & inputs)
+    given = in_place & set[str]().union(*(python.names(code)[1] for code in before))
+    return Changes(frozenset(python.names(own)[0] - restored), in_place, given)
 
 
-def _valid(cells: Sequence[str]) -> Iterator[str]:
+def _valid(cells: Sequence[str]) -> list[str]:
+    valid = []
     for code in cells:
         with contextlib.suppress(SyntaxError):  # it has been flagged
             python.needs(code)
-            yield code
+            valid.append(code)
+    return valid
 
 
 def _loops(code: str) -> list[str]:

@@ -38,6 +38,17 @@ def translate(cell: str) -> Translation:
     return result
 
 
+def first_statements(cell: str, number: int) -> str:
+    """The code of a cell's first statements, or nothing unless another comes after them."""
+    source = ipython.transformer().transform_cell(cell)
+    body = ast.parse(source).body
+    if number >= len(body):
+        return ""
+    last = body[number - 1]
+    *lines, end = io.StringIO(source, newline=None).readlines()[: last.end_lineno]
+    return "".join(lines) + end.encode()[: last.end_col_offset].decode()
+
+
 def with_replacements(source: str, changes: Iterable[tuple[ast.stmt | ast.expr, str]]) -> str:
     """The source with other text for these nodes. A comment may stand for a statement."""
     lines = io.StringIO(source, newline=None).readlines()
@@ -74,7 +85,11 @@ def comment(text: str) -> str:
 
 def stop(why: str) -> str:
     """A statement that ends the script, and says why."""
-    return f"raise SystemExit({f'{why}, and delete this raise from the script.'!r})"
+    return f"raise SystemExit({stop_message(why)!r})"
+
+
+def stop_message(why: str) -> str:
+    return f"{why}, and delete this raise from the script."
 
 
 def differ(code: str, other: str) -> bool:

@@ -2,7 +2,7 @@
 
 import ast
 import builtins
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
@@ -12,10 +12,10 @@ from ddp_notebook.export.redaction import Redactor
 from ddp_notebook.export.secret_values import REMOVED
 from ddp_notebook.records.journal import Entry, Step
 from ddp_notebook.records.launch import DEVICE_VARIABLE, Placement, Settings
-from ddp_notebook.views.words import count
 
 _RANK = "torch.distributed.get_rank()"  # cells may have other uses for `rank` and `dist`
 _GIVEN = ("rank", "local_rank", "world_size", "device", "torch", "dist", "os", "sys")
+_STOPS = python.comment("this script would not compute what the notebook did, so it stops here.")
 _BARRIER = "torch.distributed.barrier()"
 _ON_CPU = 'os.environ.setdefault("ACCELERATE_USE_CPU", "true")  # or its ranks train alone'
 _HASH_SEED = """\
@@ -35,10 +35,11 @@ torch.fx.passes.split_module.split_module = functools.partial(
 
 @dataclass
 class Script:
-    """An exported script's text, and the warnings that are marked in it."""
+    """An exported script's text, the warnings that are marked in it, and why it stops at once."""
 
     text: str
     flags: list[str]
+    stops: list[str]
 
 
 @dataclass(eq=False)
@@ -68,16 +69,19 @@ def write(
     variables: Sequence[str] = (),
     environ: Mapping[str, str] = MappingProxyType({}),
     hash_seed: str = "0",
+    runs: Sequence[Step] = (),
+    stops: Sequence[str] = (),
 ) -> Script:
     """The script of these cells, in this order.
 
     Its heading has the `commands` that start it, and the names of the `variables` to set. No
-    secret of the notebook's `environ` is written.
+    secret of the notebook's `environ` is written. It stops at its start for each of `stops`, and
+    for each use of --now among the journal's `runs` that changed what it computes.
     """
     steps = [step for entry in entries for step in entry.steps if step.ending != "raised"]
     past, redactor = _ScriptState(PushWriter(set(_GIVEN), steps)), Redactor(environ)
     sections = [_section(entry, past) for entry in entries]
-    stops = list(_stops_for_pauses(entries, sections))
+    stops = [*stops, *pauses.stops(entries, [section.code for section in sections], runs)]
     for section in sections:
         section.code, secrets = redactor.code(section.code)
         section.flags += [
@@ -104,7 +108,7 @@ def write(
     parts = [
         "\n".join(f"# {line}".rstrip() for line in heading.splitlines()),
         "\n".join(dict.fromkeys(line for section in sections for line in section.futures)),
-        *stops,
+        "\n".join([_STOPS, *map(python.stop, stops)]) if stops else "",
         opening,
         *(
             "\n".join([f"# ---- {s.label} ----", *map(python.comment, s.flags), s.code]).rstrip()
@@ -115,6 +119,7 @@ def write(
     return Script(
         text="\n\n".join(filter(None, parts)) + "\n",
         flags=[f"{section.label}: {flag}" for section in sections for flag in section.flags],
+        stops=[python.stop_message(why) for why in stops],
     )
 
 
@@ -122,12 +127,6 @@ def _section(entry: Entry, past: _ScriptState) -> _Section:
     section = _Section(entry.label, flags=list(entry.notes))
     if entry.runs > 1:
         section.flags.append(f"it ran {entry.runs} times, and here its last version runs once.")
-    if entry.lost_steps:
-        section.flags.append(
-            f"it raised after {count(entry.lost_steps, 'optimizer step')}, and was run again. The "
-            "script runs it once, so unless it starts training afresh, the weights will differ "
-            "from the notebook's. Check any set_epoch below."
-        )
     steps = [step for step in entry.steps if step.ending != "raised"]
     if len(steps) < len(entry.steps):
         section.flags.append("a part of it raised, and is left out.")
@@ -167,21 +166,6 @@ def _code(step: Step, section: _Section, past: _ScriptState) -> str:
         turns = [wait, _on(step.ranks, cell.code), f"if {_RANK} == 0:\n    {_BARRIER}"]
         own = [_on(step.ranks, "\n".join(lines)), *turns]
     return "\n".join(filter(None, [*before, *own, _on(step.ranks, after)]))
-
-
-def _stops_for_pauses(entries: Sequence[Entry], sections: Sequence[_Section]) -> Iterator[str]:
-    """A statement that ends the script, for each use of --now that assigned the program's input."""
-    cells = [section.code for section in sections]
-    for n, (entry, section) in enumerate(zip(entries, sections, strict=True)):
-        for step in entry.steps:
-            ran = step.paused_for if step.ending != "raised" else None
-            names = pauses.changed(ran, cells[:n], cells[n:]) if ran else ()
-            if changed := ", ".join(sorted(names)):
-                section.flags.append(f"it changed {changed}, so the script stops at its start.")
-                yield python.stop(
-                    f"{section.label} changed {changed} with --now, at a step that a script "
-                    "cannot know. Make that change in the training loop"
-                )
 
 
 def _binds(code: str) -> set[str]:

@@ -37,12 +37,14 @@ class Selection:
     recorded: Sequence[Entry]  # all that there were to choose from
     entries: list[Entry] = field(default_factory=list)
     left_out: dict[str, list[str]] = field(default_factory=dict)
+    cells: set[str] = field(default_factory=set)  # those that were taken, even if they raised
 
     def leave_out(self, entry: Entry, reason: str) -> None:
         self.left_out.setdefault(reason, []).append(entry.label)
 
     def take(self, entry: Entry) -> None:
         """Add a cell at the end, unless it raised or was only a repair."""
+        self.cells.add(entry.steps[0].cell)
         if entry.raised:
             self.leave_out(entry, "they raised")
         elif not entry.replaced_only:
@@ -58,7 +60,7 @@ class Selection:
         codes, bound, needed = self._others
         if all(step.code.strip() in codes for step in entry.steps):
             return True
-        binds, needs = _names(entry)
+        binds, needs = names(entry)
         extra = binds - bound
         return entry.unsynced_only and extra < binds and not (extra & needed or binds & needs)
 
@@ -67,7 +69,7 @@ class Selection:
         """The ordinary cells' codes, the names that they bind, and those that any cell needs."""
         codes, bound, needed = set[str](), set[str](), set[str]()
         for entry in self.recorded:
-            binds, needs = _names(entry)
+            binds, needs = names(entry)
             needed |= needs
             if not (entry.replaced_only or entry.raised):
                 codes.update(step.code.strip() for step in entry.steps)
@@ -184,7 +186,7 @@ def _merged(saved: list[Entry], unsaved: list[Entry]) -> list[Entry]:
     return [entry for _, entry in sorted(places, key=lambda each: each[0])]
 
 
-def _names(entry: Entry) -> tuple[set[str], set[str]]:
+def names(entry: Entry) -> tuple[set[str], set[str]]:
     """The globals that a cell assigns, and those that it needs before it has assigned them."""
     binds, needs = set[str](), set[str]()
     for step in entry.steps:
@@ -199,21 +201,21 @@ def _names(entry: Entry) -> tuple[set[str], set[str]]:
 
 def _in_working_order(entries: Sequence[Entry]) -> list[Entry]:
     """The entries, with one that ran again moved up to before the first that needs its names."""
-    names = {entry: _names(entry) for entry in entries}
+    used = {entry: names(entry) for entry in entries}
     ordered, waiting, bound = list[Entry](), set(entries), set[str]()
     binders = defaultdict[str, list[Entry]](list)
     for entry in sorted(entries, key=_first_run):
-        for name in names[entry][0]:
+        for name in used[entry][0]:
             binders[name].append(entry)
 
     def lacks(entry: Entry, other: Entry) -> bool:
-        return bool((names[entry][1] - bound) & names[other][0])
+        return bool((used[entry][1] - bound) & used[other][0])
 
     def place(entry: Entry) -> None:
         waiting.remove(entry)
         were_there = {
             other
-            for name in names[entry][1] - bound
+            for name in used[entry][1] - bound
             for other in binders[name][: bisect_left(binders[name], entry.last_run, key=_first_run)]
         }
         for other in sorted(were_there, key=_first_run):
@@ -221,7 +223,7 @@ def _in_working_order(entries: Sequence[Entry]) -> list[Entry]:
             if other in waiting and lacks(entry, other) and not mutual:
                 place(other)
         ordered.append(entry)
-        bound.update(names[entry][0])
+        bound.update(used[entry][0])
 
     for entry in entries:
         if entry in waiting:

@@ -14,7 +14,7 @@ from ddp_notebook.cluster.config.environment import HASH_SEED
 from ddp_notebook.cluster.config.placement import CPU_RANKS, VISIBILITY
 from ddp_notebook.cluster.config.settings import checked
 from ddp_notebook.cluster.transfer.environment_changes import is_followed
-from ddp_notebook.export import script, selection, torchrun
+from ddp_notebook.export import script, selection, torchrun, training
 from ddp_notebook.export.selection import Selection
 from ddp_notebook.export.torchrun import Host
 from ddp_notebook.magics.saved_notebook import SavedNotebook, named_by_front_end
@@ -51,6 +51,7 @@ def export(
     if path.suffix != ".py":
         raise ArgumentError(f"{file!r} must end in .py, as in %ddp export train.py")
     chosen, saved, origin = _choose(shell, journal, notebook)
+    stops = training.complete(chosen, journal.runs)
     if not chosen.entries and saved:
         raise ArgumentError(f"{saved.path} has no %%ddp cell that could run. Save it first.")
     if not chosen.entries:
@@ -76,6 +77,8 @@ def export(
         variables,
         os.environ,
         hash_seed=seed if seed.isdecimal() else HASH_SEED["PYTHONHASHSEED"],
+        runs=journal.runs,
+        stops=stops,
     )
     _write(path, made.text, force=force)
     lines = f" {commands[0]}" if len(commands) == 1 else "\n  ".join(["", *commands])
@@ -84,9 +87,12 @@ def export(
         print(f"Set {', '.join(variables)} for that command too, as for the ranks.")
     print(origin)
     for reason, labels in chosen.left_out.items():
-        print(f"Left out, since {reason}: {', '.join(labels)}.")
+        if labels:
+            print(f"Left out, since {reason}: {', '.join(labels)}.")
     if made.flags:
         print("Marked CHECK in the file:", *made.flags, sep="\n  ")
+    if made.stops:
+        print("The script stops at its start:", *made.stops, sep="\n  ")
 
 
 def _choose(

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from ddp_notebook.records.effects import RankEffects
 from ddp_notebook.records.replicas import Replica, Samples
 from ddp_notebook.records.snapshots import Snapshot
 from ddp_notebook.records.usage import MemoryUse
@@ -119,7 +120,7 @@ class Outcome(Generic[T]):
     # The DDP models that it compiled, oldest first, each by its variable's name if it has one.
     compiled: tuple[str | None, ...] = ()
     trained: bool = False  # some DDP model ran a forward with gradients, or an optimizer stepped
-    steps: int = 0  # the most that one optimizer has made
+    effects: RankEffects | None = None  # of a cell
     unreduced: tuple[str, ...] = ()  # parameters that a half-done backward is still waiting for
     samples: Samples = field(default_factory=Samples)
     notes: tuple[str, ...] = ()  # for the user, from catching up

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ddp_notebook.records.effects import RankEffects
+
 # The global generators, and the settings: the folder, sys.path, the environment and torch's modes.
 PROCESS_STATES = frozenset(["random", "numpy", "torch", "settings"])
 Checksum = tuple[int, float, float]
@@ -65,10 +67,13 @@ class Step:
     definitions: dict[str, tuple[PushedDefinition, ...]] = field(default_factory=dict, repr=False)
     # The loaders that it used, each with its next epoch before and after, where those are known.
     epochs: dict[str, tuple[int | None, int | None]] = field(default_factory=dict, repr=False)
-    optimizer_steps: int = field(default=0, repr=False)
+    effects: RankEffects | None = field(default=None, repr=False)  # once its code has ended
+    number: int = field(default=0, repr=False)  # in the order of all runs, or 0 if it has not run
+    cell: str = field(default="", repr=False)  # the same for all runs of a cell
+    paused: int = field(default=0, repr=False)  # with --now: the number of the step that it paused
 
-    def end(self, ending: str, optimizer_steps: int = 0) -> None:
-        self.ending, self.optimizer_steps = ending, optimizer_steps
+    def end(self, ending: str, effects: RankEffects | None = None) -> None:
+        self.ending, self.effects = ending, effects
 
     @property
     def text(self) -> str:
@@ -90,7 +95,6 @@ class Entry:
     deleted: float | None = None  # when the front end said so
     replaced_only: bool = False  # it ran on none but ranks that had replaced dead ones
     unsynced_only: bool = False  # and none of them had been synced since
-    lost_steps: int = 0  # optimizer steps of its earlier runs that raised, since one that did not
     notes: tuple[str, ...] = ()  # for the script's reader
 
     @property
@@ -117,6 +121,8 @@ class Journal:
         self._pushes = 0  # of the running cell
         self.running: Step | None = None  # of the running cell, until it is recorded
         self.pushed: dict[str, str | None] = {}  # the latest literal of each pushed name
+        # The last step with code, and all that trained or used --now, even if they ran again since.
+        self.runs: list[Step] = []
         self.history: list[LocalCell] = []  # of the notebook's process, so a restart keeps it
 
     def begin_cell(
@@ -138,10 +144,11 @@ class Journal:
         if earlier.running:
             earlier.record(earlier.running)
         self._entries, self._earlier, self._clock = earlier._entries, None, earlier._clock  # noqa: SLF001
+        self.runs = earlier.runs
         self.pushed = earlier.pushed  # its steps keep the history of their own process
 
     def clear(self) -> None:
-        self._entries, self._earlier, self.pushed = {}, None, {}
+        self._entries, self._earlier, self.pushed, self.runs = {}, None, {}, []
 
     def record(
         self, step: Step, replaced: Collection[int] = (), unsynced: Collection[int] = ()
@@ -152,6 +159,8 @@ class Journal:
         """
         self._clock += 1
         now, key, self.running = self._clock, self._cell_id or step.text, None
+        step.number, step.cell = now, key
+        self._note_run(step)
         self.pushed |= step.pushed
         if None in step.pushed.values():
             step.history, step.place = self.history, (len(self.history), self._pushes)
@@ -169,12 +178,19 @@ class Journal:
             runs = (earlier.runs if earlier else 0) + (step.ending != "raised")
             entry = Entry([step], now, first, runs, self._cell_id, (self._source,), time.time())
             entry.replaced_only = replaced_only
-            if earlier and earlier.raised:
-                entry.lost_steps = earlier.lost_steps + sum(
-                    s.optimizer_steps for s in earlier.steps
-                )
             entry.unsynced_only = replaced_only and set(step.ranks or ()) <= set(unsynced)
             self._entries[key] = entry
+
+    def _note_run(self, step: Step) -> None:
+        last = self.runs[-1] if self.runs else None
+        if step.paused_for:
+            step.paused = (last.paused if last.paused_for else last.number) if last else 0
+        elif not step.code:
+            return
+        elif step.effects and last and last.effects:
+            if not (last.effects.trained_as or last.paused_for):
+                self.runs.pop()
+        self.runs.append(step)
 
     def entries(self) -> list[Entry]:
         """The cells, in the order of their latest runs."""

@@ -13,6 +13,7 @@ from ddp_notebook.cluster.launch.worker_group import WorkerGroup
 from ddp_notebook.cluster.output.transcript import View
 from ddp_notebook.cluster.rpc.client import Closed
 from ddp_notebook.cluster.rpc.keyboard import InterruptCount, held_interrupts, interruption
+from ddp_notebook.records.effects import merged
 from ddp_notebook.records.errors import ClusterError
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.reports.profile import Profile
@@ -190,7 +191,8 @@ class Cells:
 
     def _close(self, run: AnyRun) -> None:
         if run.on_end:
-            run.on_end(run.ending, max((each.steps for each in run.outcomes.values()), default=0))
+            outcomes = map(run.outcomes.get, run.ranks)
+            run.on_end(run.ending, merged([each and each.effects for each in outcomes]))
         profile = epilogue.add_reports(self._rpc, run)
         if run.work.name == "profile_cell":
             self.profile = profile

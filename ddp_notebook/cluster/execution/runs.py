@@ -8,6 +8,7 @@ from ddp_notebook.cluster.execution.supervisor import Supervisor
 from ddp_notebook.cluster.output.transcript import Transcript
 from ddp_notebook.cluster.rpc.keyboard import interruption
 from ddp_notebook.logs import contained
+from ddp_notebook.records.effects import RankEffects
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.requests import JobRequest, T
@@ -36,7 +37,7 @@ class Run(Generic[T]):
     interrupted: bool = False
     ended: bool = False
     error_is_owed: bool = False  # it failed in the background, and nothing has raised that yet
-    on_end: Callable[[str, int], None] | None = None  # told its `ending`, and its optimizer steps
+    on_end: Callable[[str, RankEffects | None], None] | None = None  # told its `ending` first
 
     @property
     def label(self) -> str:

@@ -74,7 +74,6 @@ class OutcomeReader:
             replicas=summarizer.trained_models() if settled else {},
             samples=steps.mistakes.take() if settled else Samples(shares=None),
             trained=bool(steps.progress.touched() or steps.clock.stepped()),
-            steps=steps.clock.most_steps,
             unreduced=tuple(unreduced_parameters()) if halfway and not raised else (),
         )
 

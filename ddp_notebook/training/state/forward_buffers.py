@@ -57,13 +57,21 @@ class _Buffer:
         return Checksum((id(now), torch_nn.write_count(now), sample))
 
 
+_followed: dict[tuple[int, str], _Buffer] = {}  # within `undone`, by a module's id and a name
+
+
+def to_put_back(*, exact: bool) -> dict[int, torch.Tensor]:
+    """The values that `undone` will give buffers, by their ids. `exact` waits for the device."""
+    return {id(b.tensor): b.values for b in _followed.values() if not exact or b.is_as_left()}
+
+
 @contextlib.contextmanager
 def undone(modules: Collection[int]) -> Iterator[None]:
     """After the block, undo what calls of modules did to the buffers of those with these ids.
 
     A buffer stays if other code has changed it since, or if the called module's weights were.
     """
-    buffers: dict[tuple[int, str], _Buffer] = {}
+    buffers = _followed
     caller = os.getpid(), threading.get_ident()
 
     def before(root: torch.nn.Module) -> list[_Buffer]:
@@ -103,5 +111,7 @@ def undone(modules: Collection[int]) -> Iterator[None]:
         with patches.module_call.replaced(watching):
             yield
     finally:
-        for each in buffers.values():
+        followed = list(buffers.values())
+        buffers.clear()
+        for each in followed:
             each.put_back()

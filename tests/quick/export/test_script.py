@@ -22,7 +22,8 @@ def exported(*runs):
             fields = step if isinstance(step, dict) else {"code": step}
             journal.record(Step(cell_id or "cell", **{"ending": "finished", **fields}))
     entries = selection.from_runs(journal.entries()).entries
-    return script.write(entries, ["torchrun t.py"], Settings(), Placement(("cpu",) * 2, "gloo", ""))
+    placement = Placement(("cpu",) * 2, "gloo", "")
+    return script.write(entries, ["torchrun t.py"], Settings(), placement, runs=journal.runs)
 
 
 def statements(made):
@@ -146,16 +147,6 @@ def test_only_what_the_paused_cell_and_later_ones_read_counts(now, stops):
         ("end", "print(x, loss, later)"),
     )
     assert ("raise SystemExit" in made.text) == stops
-
-
-def test_a_cell_whose_earlier_run_trained_and_raised_is_marked():
-    def flags(steps):
-        failed = {"code": "fit(1 / 0)", "ending": "raised", "optimizer_steps": steps}
-        return exported(("fit", failed), ("fit", failed), ("fit", "pass")).flags
-
-    assert flags(0) == []
-    [flag] = flags(12)
-    assert "after 24 optimizer steps" in flag
 
 
 def test_accelerate_joins_a_scripts_cpu_ranks(monkeypatch):
