@@ -38,7 +38,7 @@ def merged(ranks: Sequence[RankEffects | None]) -> RankEffects | None:
     """The effects on all of a cell's ranks, or None if none has told. A dead rank's are None."""
     if not (known := [each for each in ranks if each]):
         return None
-    statements = {each and each.statements for each in ranks}
+    statements = {each.statements if each else None for each in ranks}
     changes = [each.changes for each in known if each.changes]
     fields = zip(*((each.rebound, each.in_place, each.training) for each in changes), strict=True)
     return RankEffects(

@@ -187,14 +187,17 @@ class Journal:
             step.paused = (last.paused if last.paused_for else last.number) if last else 0
         elif not step.code:
             return
-        elif step.effects and last and last.effects:
-            if not (last.effects.trained_as or last.paused_for):
-                self.runs.pop()
+        elif step.effects and last and _did_not_train(last):
+            self.runs.pop()
         self.runs.append(step)
 
     def entries(self) -> list[Entry]:
         """The cells, in the order of their latest runs."""
         return sorted(self._entries.values(), key=lambda entry: entry.last_run)
+
+
+def _did_not_train(step: Step) -> bool:
+    return bool(step.effects and not (step.effects.trained_as or step.paused_for))
 
 
 def _is_wider(earlier: Entry, step: Step) -> bool:

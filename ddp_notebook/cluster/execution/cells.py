@@ -192,7 +192,7 @@ class Cells:
     def _close(self, run: AnyRun) -> None:
         if run.on_end:
             outcomes = map(run.outcomes.get, run.ranks)
-            run.on_end(run.ending, merged([each and each.effects for each in outcomes]))
+            run.on_end(run.ending, merged([each.effects if each else None for each in outcomes]))
         profile = epilogue.add_reports(self._rpc, run)
         if run.work.name == "profile_cell":
             self.profile = profile

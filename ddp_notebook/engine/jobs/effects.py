@@ -55,12 +55,13 @@ class EffectRecorder(StepListener):
                     self._builds_on |= self._lineage.mark(optimized(optimizer), self._run)
 
     def take(self, *, failed: bool) -> RankEffects | None:
-        """The effects of the job that has ended, if it was a cell. After a failure it never waits."""
+        """The effects of the cell that has ended, if any. After a failure it reads no tensor."""
         with _recording():
             if not self._jobs.current.in_pause:
                 return self._training(failed=failed)
             comparison, self._comparison = self._comparison, None
-            return comparison and RankEffects(changes=comparison.changes(read_values=not failed))
+            if comparison:
+                return RankEffects(changes=comparison.changes(read_values=not failed))
         return None
 
     def _training(self, *, failed: bool) -> RankEffects | None:
@@ -72,9 +73,8 @@ class EffectRecorder(StepListener):
             if model in tracker.history.with_optimizer or versions(model) == progress.versions:
                 continue
             now = managed(model)  # wrapping again writes them too, and changes nothing
-            if failed or any(
-                int(Checksum(now.get(n))) != int(c) for n, c in progress.before.items()
-            ):
+            same = (int(Checksum(now.get(n))) == int(old) for n, old in progress.before.items())
+            if failed or not all(same):
                 self._builds_on |= self._lineage.mark(model.parameters, run)
                 by_hand = True
         if not (self._steps or by_hand):

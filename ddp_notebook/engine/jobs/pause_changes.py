@@ -1,7 +1,6 @@
 """Finds what a cell in a pause has changed, apart from what the pause puts back."""
 
 import dataclasses
-import functools
 import re
 import sys
 import sysconfig
@@ -150,7 +149,6 @@ def _is(value: Any, kind: Any) -> bool:
     return issubclass(type(value), kind)  # `isinstance` may run the object's code
 
 
-@functools.lru_cache(maxsize=256)
 def _is_readable(kind: type) -> bool:
     """Whether the attributes of a class's objects are the user's settings and state."""
     plain = (*_STEPPERS, types.SimpleNamespace, threading.Event)

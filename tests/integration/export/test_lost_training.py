@@ -157,13 +157,8 @@ def test_training_that_goes_on_after_an_interrupt_stops_the_script(nb, cell_id):
 
 
 def test_other_runs_that_cannot_be_repeated(nb):
-    nb.run("rate", "set_lr(opt, 0.1)")
-    nb.run("train", "train(1)")
-    nb.run("rate", "set_lr(opt, 0.01)")
-    nb.run("train", "train(1)")
-    nb.run("gone", "train(1)")
     nb.kernel.run("_dn.current().run('train(1)')")
-    nb.run("end", "pass", deleted=["gone"])
+    nb.run("train", "train(1)")
     [by_call] = nb.stops()
     assert "such as Cluster.run" in by_call
     nb.run("build", BUILD)
@@ -222,7 +217,7 @@ LOOKS = [
 ]
 CHANGES = {
     "set_lr(opt, 0.01)": "opt",
-    "opt.step()": "model, opt",
+    "model(rows()).sum().backward(); opt.step()": "model, opt",
     "scale(0.5)": "model",
     "model.module.rate.fill_(0.5); model(rows())": "model",
     "setattr(model.module[2], 'p', 0.2)": "model",

@@ -16,10 +16,16 @@ weights = [p.detach().flatten()[:4096].cpu().clone() for p in model.parameters()
 torch.save(weights, f"{where}.pt")"""
 
 
-def run(name, folder):
-    """Run an example with seeded ranks. Before its end it saves its weights, and is exported."""
+def run(name, folder, edits=()):
+    """Run an example with seeded ranks. Before its end it saves its weights, and is exported.
+
+    Each of `edits` is a text in its cells, and what takes its place.
+    """
     notebook = nbformat.read(EXAMPLES / name, 4)
     cells = [c for c in notebook.cells if c.cell_type == "code" and "%pip" not in c.source]
+    for old, new in edits:
+        [cell] = [cell for cell in cells if old in cell.source]
+        cell.source = cell.source.replace(old, new)
     first = next(n for n, cell in enumerate(cells) if cell.source.startswith("%%ddp"))
     cells.insert(first, nbformat.v4.new_code_cell("%%ddp\ntorch.manual_seed(rank);"))
     end = next(n for n, cell in enumerate(cells) if re.search("%ddp (export|stop)", cell.source))
@@ -33,6 +39,15 @@ def torchrun(folder, script="script.py", ranks=2):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", script]
     return subprocess.check_output(command, cwd=folder, text=True)
+
+
+def stops(folder):
+    """The messages of the lines that stop the script. It must end with the first."""
+    script = folder / "script.py"
+    found = re.findall(r"(?m)^raise SystemExit\(.In\[\d+\] (.*).\)$", script.read_text())
+    ended = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert (ended.returncode, found[0] in ended.stderr) == (1, True)
+    return found
 
 
 def assert_same_weights(folder):
@@ -67,8 +82,10 @@ def test_debugging(tmp_path):
     assert "%ddp sync --from 1" in text
     assert "\nsteps so far: 15\n" in text
     assert "have diverged" in text
-    # Its cells that raised had trained, and no script repeats a fault.
+    # One of its cells that raised had trained, and no script repeats a fault.
     assert re.search(r"Left out, since they raised: (In\[\d+\][,.]\s){4}", text)
+    [why] = stops(tmp_path)
+    assert why.startswith("raised as it trained")
 
 
 @pytest.mark.slow
@@ -76,10 +93,8 @@ def test_long_run(tmp_path):
     text = run("long_run.ipynb", tmp_path)
     assert text.count("After step") == 3
     assert re.search(r"accuracy [\d.]+\n.*Sequential.*\ntrained\n.*Stopped the ranks", text, re.S)
-    script = subprocess.run(
-        [sys.executable, tmp_path / "script.py"], capture_output=True, text=True
-    )
-    assert (script.returncode, "changed opt with --now" in script.stderr) == (1, True)
+    causes = [why.partition(",")[0] for why in stops(tmp_path)]
+    assert causes == ["changed opt with --now", "changed enough with --now"]
 
 
 @pytest.mark.slow
@@ -92,11 +107,31 @@ def test_splits(tmp_path):
     assert_same_weights(tmp_path)
 
 
-@pytest.mark.release  # other tests run these two, in a browser and on Kaggle's packages
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", ["tuning.ipynb", "kaggle_colab.ipynb"])
+# Other tests run these two as they are, in a browser and on Kaggle's packages.
+SHORTER = {
+    "tuning.ipynb": [
+        ("512, 512) for _ in range(6)", "64, 64) for _ in range(2)"),
+        ("128, 512", "8, 64"),
+        ("range(15)", "range(5)"),
+        ("caps=[1, 3]", "caps=[1]"),
+    ],
+    "kaggle_colab.ipynb": [
+        ("%ddp doctor", ""),
+        ("range(4)", "range(2)"),
+        ("bucket_cap_mb=1", "bucket_cap_mb=1, compile={'backend': 'aot_eager'}"),
+    ],
+}
+
+
+def test_every_example_has_a_test_here():
+    text = Path(__file__).read_text()
+    assert [each.name for each in EXAMPLES.glob("*.ipynb") if f'"{each.name}"' not in text] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHORTER)
 def test_the_other_examples_scripts(name, tmp_path):
-    run(name, tmp_path)
+    run(name, tmp_path, SHORTER[name])
     torchrun(tmp_path)
     assert_same_weights(tmp_path)
 

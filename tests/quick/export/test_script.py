@@ -1,6 +1,8 @@
 """From the journal to a script."""
 
 import ast
+import math
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_notebook.export import python, script, selection
+from ddp_notebook.export import python, script, selection, training
+from ddp_notebook.records.effects import RankEffects, RunId
 from ddp_notebook.records.journal import Journal, Step, literals
 from ddp_notebook.records.launch import Placement, Settings
 
@@ -147,6 +150,34 @@ def test_only_what_the_paused_cell_and_later_ones_read_counts(now, stops):
         ("end", "print(x, loss, later)"),
     )
     assert ("raise SystemExit" in made.text) == stops
+
+
+def test_deleting_a_stops_line_leaves_the_whole_script():
+    loop = ("loop", "while not enough: pass")
+
+    def with_a_pause(code):
+        return exported(loop, ("now", {"command": "%%ddp --now", "paused_for": Step("", code)}))
+
+    stopping = with_a_pause("enough = True")
+    with pytest.raises(SystemExit, match="delete this raise") as stop:
+        exec(stopping.text, {})
+    assert stopping.stops == [stop.value.code]
+    rest = re.sub(r"(?m)^raise .*\n", "", stopping.text)
+    assert ast.dump(ast.parse(rest)) == ast.dump(ast.parse(with_a_pause("print(1)").text))
+
+
+def test_cells_with_one_text_and_no_ids_each_stand_for_one_run():
+    journal, earlier = Journal(), frozenset()
+    for job in range(3):
+        own = frozenset([RunId(job, "cell")])
+        journal.begin_cell(None, source="fit()")
+        journal.record(Step("cell", "fit()", ending="finished", effects=RankEffects(own, earlier)))
+        earlier = own
+    for places in (1, 2, 3):
+        cells = [selection.SavedCell(None, "fit()", [])] * places
+        chosen = selection.from_notebook(cells, journal.entries(), math.inf)
+        assert training.complete(chosen, journal.runs) == []
+        assert len(chosen.entries) == 3
 
 
 def test_accelerate_joins_a_scripts_cpu_ranks(monkeypatch):
