@@ -27,8 +27,8 @@ def stops(entries: Sequence[Entry], cells: Sequence[str], runs: Sequence[Step]) 
             paused = before[max((n for n, code in enumerate(before) if _loops(code)), default=0) :]
         if names := ", ".join(sorted(_changed(step, *map(_valid, (before, paused, after))))):
             yield (
-                f"{step.label} changed {names} with --now, which a script cannot repeat. Make that "
-                "change in the training loop, run the notebook again and export again. Or accept "
+                f"{step.label} changed {names} with --now, which a script cannot repeat. Move that "
+                "change into the training loop, run the notebook again and export again. Or accept "
                 "a run without the change"
             )
 

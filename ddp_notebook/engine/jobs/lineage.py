@@ -56,9 +56,7 @@ class Lineage:
         variables = self._variables.own()
         found = defaultdict[_Weights, dict[str, set[int]]](dict)
         for path, value in search.walk(variables):
-            is_module = ModuleHandler.accepts(value)
-            tensors = torch_nn.parameters_in(value) if is_module else [value]
-            for tensor in _plain(each for each in tensors if issubclass(type(each), torch.Tensor)):
+            for tensor in _plain(_parameters(value)):
                 if weights := self._weights.get(tensor):
                     name = re.split(r"[.\[]", path, maxsplit=1)[0]
                     found[weights].setdefault(name, set()).add(id(tensor))
@@ -70,6 +68,15 @@ class Lineage:
             weights.holders = set(sizes)
             weights.names = {name for name, size in sizes.items() if size == max(sizes.values())}
             yield from ((name, weights.run) for name in weights.names)
+
+
+def _parameters(value: Any) -> Iterable[torch.Tensor]:
+    if ModuleHandler.accepts(value):
+        return torch_nn.parameters_in(value)
+    if issubclass(type(value), torch.optim.Optimizer):  # FSDP's model may have gathered copies now
+        groups = vars(value).get("param_groups", ())
+        return (each for group in groups for each in group["params"] if torch_nn.is_shard(each))
+    return [value] if issubclass(type(value), torch.Tensor) else []
 
 
 def _plain(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -246,3 +246,26 @@ def test_a_now_cell_stops_the_script_only_if_it_changed_the_run(nb):
     nb.run("steered", STEERED)
     nb.run("loop", "train(1); set_lr(opt, 0.01); train(1)")
     assert nb.stops() == []
+
+
+SHARDED = """
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+model = fully_shard(Net().to(device), mesh=init_device_mesh(device.type, (world_size,)))
+opt = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)"""
+
+
+def test_a_sharded_model(nb):
+    nb.run("build", SHARDED)
+    nb.run("train", "def fit(): train(2); model(rows()).missing\nfit()", fails=True)
+    assert len(nb.stops()) == 1
+    nb.run("build", SHARDED)
+    nb.run("steered", STEERED)
+    nb.begin("train", LOOP, "--background").later("under way")
+    nb.run("now", "with torch.no_grad(): model(rows())", "--now")
+    nb.run("now", "dn.save('shards', model=model, opt=opt)", "--now")
+    assert nb.stops() == []
+    nb.run("now", "scale(0.5); done.set()", "--now")
+    nb.kernel.run("%ddp wait")
+    [stop] = nb.stops()
+    assert "changed done, model with --now" in stop

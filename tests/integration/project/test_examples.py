@@ -147,9 +147,13 @@ def test_to_script(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_finetune(monkeypatch, tmp_path):
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.release)])
+def test_finetune(backend, monkeypatch, tmp_path):
     monkeypatch.setenv("STEPS", "6")
-    text = run("finetune.ipynb", tmp_path)
+    model = "Speller().train()"
+    text = run(
+        "finetune.ipynb", tmp_path, [(model, f"{model}, compile={{'backend': {backend!r}}}")]
+    )
     [slow, fast] = re.findall(r"^lr=\S+ +loss +to 6 +(\S+) +(\S+)", text, re.MULTILINE)
     assert float(fast[1]) < min(float(fast[0]) * 0.75, float(slow[1]))
     days = re.findall(r"^2031-03-(\d\d) is \w+", text, re.MULTILINE)
