@@ -297,7 +297,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.held_iterators.handled_by(
             lambda: iterators.describe(jobs.current.batches, variables.public())
         ),
-        r.seek_iterators.handled_by(lambda targets: iterators.seek(jobs.current.batches, targets)),
+        r.seek_iterators.handled_by(lambda *places: iterators.seek(jobs.current.batches, *places)),
         r.number_history.handled_by(
             lambda: WholeNumbers({}, {}) if jobs.current.in_pause else counters.history()
         ),

@@ -130,6 +130,7 @@ class HeldIterator:
     marks: Marks  # empty unless the job has read it
     fed: bool = False  # its batches were the last to be trained on
     wrapper: str = ""  # what holds it and keeps a place of its own, such as `enumerate`
+    epoch: int | None = None  # of its pass, if its loader can begin that pass again
 
     @property
     def was_read(self) -> bool:

@@ -238,8 +238,13 @@ def held_iterators() -> dict[str, HeldIterator]:
 
 
 @request("main")
-def seek_iterators(targets: Mapping[str, int]) -> dict[str, str]:
-    """Move them, by key, to these counts of batches. Returns why any is not quite there."""
+def seek_iterators(
+    targets: Mapping[str, int], earlier: Mapping[str, tuple[str, int]]
+) -> dict[str, str]:
+    """Move them, by key, to these counts of batches. Returns why any is not quite there.
+
+    Those in `earlier` first go back to the pass with that key and that epoch.
+    """
 
 
 @request("main")

@@ -11,9 +11,11 @@ from ddp_notebook.records.replicas import WholeNumbers
 
 def move_iterators(rpc: RpcClient, ranks: Ranks, *, rewind: bool) -> list[str]:
     """Bring each iterator over a loader to the same batch on these ranks. Returns notes."""
-    held = rpc.call_main(ranks, requests.held_iterators()).results()
-    targets, notes = iterators.plan(held, rewind=rewind)
-    problems = rpc.call_main(ranks if targets else (), requests.seek_iterators(targets)).results()
+    held: iterators.Held = rpc.call_main(ranks, requests.held_iterators()).results()
+    earlier = iterators.earlier_passes(held) if rewind else {}
+    targets, notes = iterators.plan(held := iterators.as_if_moved(held, earlier), rewind=rewind)
+    seek = requests.seek_iterators(targets, earlier)
+    problems = rpc.call_main(ranks if targets else (), seek).results()
     why = {key: text for own in problems.values() for key, text in own.items()}
     for key, taken in targets.items():
         name = held[min(held)][key].name

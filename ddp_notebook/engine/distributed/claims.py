@@ -13,6 +13,7 @@ import select
 import socket
 import sys
 import threading
+import time
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,6 +27,7 @@ from ddp_notebook.records.snapshots import Comm, Operation
 BACKWARD = "backward"
 _TURN = 1024  # a sequence uses its slots in turn, so a rank that is this far behind is not checked
 _SLOTS, _SLOT_BYTES = 4096, 512
+_LOCK_SECONDS = 2.0
 _WITHDRAWN = b"-"
 Shapes = Sequence[tuple[str, Sequence[int]]]  # each tensor's dtype and sizes
 Change = Callable[[bytes], bytes]
@@ -76,20 +78,34 @@ class FileTable:
     def update(self, slot: int, change: Change) -> bytes:
         start, memory, file = slot * _SLOT_BYTES, self._memory, self._file.fileno()
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX, 1, start)  # unlike flock, no fork inherits it
-        except OSError:  # a file system with no locks
-            return b""
-        try:
+            if not _locked(file, start):
+                return b""
             old = memory[start + 2 : start + 2 + int.from_bytes(memory[start : start + 2])]
             if (new := change(old)) != old and len(new) + 2 <= _SLOT_BYTES:
                 memory[start : start + 2 + len(new)] = len(new).to_bytes(2) + new
             return new
         finally:
-            fcntl.lockf(file, fcntl.LOCK_UN, 1, start)
+            with contextlib.suppress(OSError):
+                fcntl.lockf(file, fcntl.LOCK_UN, 1, start)
 
     def close(self) -> None:
         self._memory.close()
         self._file.close()
+
+
+def _locked(file: int, start: int) -> bool:
+    """Lock one byte, unless its holder seems to be stopped or the file system has no locks."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, start)  # which no fork inherits
+        except (BlockingIOError, PermissionError):
+            time.sleep(0.00005)
+        except OSError:
+            break
+        else:
+            return True
+    return False
 
 
 class StoreTable:

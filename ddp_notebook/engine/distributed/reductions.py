@@ -4,6 +4,7 @@ The reducer issues them from C++, so a backward makes one claim for them all as 
 a peer has claimed something else are the gradients watched, to see whether DDP really issues any.
 """
 
+import contextlib
 import functools
 import threading
 import weakref
@@ -30,6 +31,8 @@ class ReductionCheck(StepListener):
         self._expected = defaultdict[int, set[weakref.ref[DDPRecord]]](set)
 
     def on_forward(self, model: Model) -> None:
+        if threading.get_ident() in self._shapes.backwards:  # a checkpoint's second forward
+            return
         if isinstance(model, DDPRecord) and torch.is_grad_enabled():
             ddp, expected = model.ddp, self._expected[threading.get_ident()]
             # A hook, or the Python reducer, calls the group's methods, where that is checked.
@@ -47,9 +50,10 @@ class ReductionCheck(StepListener):
         for reference in (expected := self._expected[thread]):
             if (model := reference()) and not model.replaced and model.reference() is not None:
                 by_group.setdefault(model.ddp.process_group, []).append(model)
-        hooks, ended = [], False
+        hooks, ended, unreached = [], False, set(expected) if len(expected) > 1 else set()
         groups = shapes.backwards[thread] = {}
         try:
+            hooks += [hook for each in expected & unreached for hook in _drop(each, unreached)]
             for group, models in by_group.items():
                 if not shapes.claim_backward(group, [(_signature(each), ()) for each in models]):
                     hooks += [hook for model in models for hook in self._watch(model)]
@@ -59,9 +63,9 @@ class ReductionCheck(StepListener):
             del shapes.backwards[thread]
             for hook in hooks:
                 hook.remove()
-            # Which of several models has reduced is not known. To forget one costs only a check.
+            # To forget a model costs only a check.
             if shapes.end_backward(groups) or not ended or not all(groups.values()):
-                expected.clear()
+                expected.intersection_update(unreached if ended else ())
 
     def _watch(self, model: DDPRecord) -> list[Any]:
         """Claim again just before the gradient after which DDP is sure to issue an all-reduce."""
@@ -69,7 +73,8 @@ class ReductionCheck(StepListener):
         if ddp.find_unused_parameters or ddp.static_graph:
             missing = 1
         else:
-            parameters = torch_ddp.reducer_buckets(ddp, parameters)[0]
+            with contextlib.suppress(RuntimeError):  # a sparse gradient has no bucket at first
+                parameters = torch_ddp.reducer_buckets(ddp, parameters)[0]
             missing = len(parameters)
         arrived = set[int]()
 
@@ -85,6 +90,12 @@ class ReductionCheck(StepListener):
             for position, parameter in enumerate(parameters)
             if parameter.requires_grad
         ]
+
+
+def _drop(reference: weakref.ref[DDPRecord], unreached: set[Any]) -> list[Any]:
+    """A hook that takes a model out of the set once the backward has come to it."""
+    trained = [p for p in model.parameters if p.requires_grad] if (model := reference()) else []
+    return [p.register_hook(lambda _: unreached.discard(reference)) for p in trained[-1:]]
 
 
 def _signature(model: DDPRecord) -> str:

@@ -177,6 +177,8 @@ class ShapeCheck:
 
     def _transfer(self, transfer: Operation, group: Any, tensors: Any, issue: Any) -> Any:
         """Issue a send, or a receive from a known rank, if the peer's tensor is as large."""
+        # A peer that is held back by this backward's claim might be the one that has to send.
+        self.end_backward(self.backwards.get(threading.get_ident(), {}))
         state, route = self._state_of(group), transfer.route
         if not (state and route and _are_plain(tensors)) or os.getpid() != self._pid:
             return issue()

@@ -33,14 +33,23 @@ def describe(batches: BatchTracker, variables: Mapping[str, Any]) -> dict[str, H
             marks=marks.get(id(each), ()),
             fed=id(each) in fed,
             wrapper=wrappers.get(id(each), ""),
+            epoch=each.repeatable_epoch,
         )
         for key, each in held.items()
     }
 
 
-def seek(batches: BatchTracker, targets: Mapping[str, int]) -> dict[str, str]:
+def seek(
+    batches: BatchTracker, targets: Mapping[str, int], earlier: Mapping[str, tuple[str, int]]
+) -> dict[str, str]:
     """Move iterators to these counts of batches. Returns by key why any could not be."""
     held, problems = _held(batches), {}
+    for own in earlier.keys() & held.keys():
+        key, epoch = earlier[own]
+        try:
+            held[own].go_back_to_pass(key, epoch, targets[key])
+        except ValueError as error:
+            problems[key] = str(error)
     for key in targets.keys() & held.keys():
         try:
             held[key].seek(targets[key])

@@ -92,7 +92,9 @@ class ShardedLoader(DataLoader[Any]):
             rest = sampler.draws(record, n * (self.batch_size or 1))
             return _Batches(sampler, rest, functools.partial(start.again, n))
 
-        return PassIterator(_Batches(sampler, draws, start), record, reopen=reopen, compare=compare)
+        batches = _Batches(sampler, draws, start)
+        repeatable = None if padding or hasattr(sampler, "source") else self
+        return PassIterator(batches, record, reopen=reopen, compare=compare, loader=repeatable)
 
     def _begin(self, record: Pass, own: OwnGenerators) -> resuming.PassStarter:
         """Make this the last pass. Returns the function that starts DataLoader's iterator.

@@ -177,6 +177,7 @@ class PassIterator:
     `reopen(n)` gives the pass's batches from number `n` on, or raises ValueError. `compare(name)`
     is called once the loop has had a collective, with a name that the ranks in that loop share,
     and with None at growing intervals and at the end. It returns True if it has changed the length.
+    `loader` is given if the seed and the epoch alone decide the order of its passes.
     """
 
     def __init__(
@@ -186,7 +187,9 @@ class PassIterator:
         *,
         reopen: Callable[[int], Iterator[Any]],
         compare: Callable[[str | None], bool | None],
+        loader: Any = None,
     ) -> None:
+        self._loader = loader
         self._batches, self._record, self._reopen = batches, record, reopen
         self._compare, self._first_collective = compare, agreement.FirstCollective()
         self._reading = False  # stays set if a read raises, which may have lost a batch
@@ -207,6 +210,21 @@ class PassIterator:
     @property
     def finished(self) -> bool:
         return self._record.finished
+
+    @property
+    def repeatable_epoch(self) -> int | None:
+        """Its epoch, if that is all that another rank needs to begin the same pass."""
+        whole = not (self._record.offset or self._record.skipped_draws)
+        return self._record.epoch if whole and self._loader is not None else None
+
+    def go_back_to_pass(self, key: str, epoch: int, n: int) -> None:
+        """Leave this pass for an earlier one, which other ranks are still in, at its batch `n`."""
+        with generators.preserved():
+            self._loader.set_epoch(epoch)
+            vars(self).update(vars(iter(self._loader)))
+            self._record.name, self._record.iterator = key, weakref.ref(self)
+            self._go_back(n)
+        self._record.note_seek()
 
     def seek(self, n: int) -> None:
         """Have batch number `n` come next. It uses no collective, and draws no random numbers.

@@ -180,6 +180,11 @@ def test_either_may_come_first(ranks, code):
             "hold(flag); backward(net)",
         ),
         ("plain()", "backward(model, 512)", None),
+        (
+            "plain(); other = plain(); two = lambda: [m(batch(8)).sum() for m in (net, other)]",
+            "two()[0].backward(); dist.all_reduce(x)",
+            "[loss.backward() for loss in two()]",
+        ),
         ("plain()", "dist.reduce_scatter_tensor(x[:1].clone(), x)", None),
         ("plain(process_group=(g := dist.new_group()))", "dist.all_reduce(x, group=g)", None),
         ("None", "dist.all_gather([x.clone() for _ in range(3)], x)", "plain()"),
@@ -216,6 +221,25 @@ else:
     backward(local, 8, lambda _: (tell(), time.sleep(0.05))[1])
     work = dist.all_reduce(x, async_op=True)
 work.wait(); del net"""
+    assert ranks.ddp(code).lines == []
+
+
+@on_gloo
+@pytest.mark.parametrize(
+    ("before", "local"),
+    [
+        ("net = DDP(nn.Embedding(5, 8, sparse=True)); net(torch.tensor([1]))", "nn.Linear(8, 1)"),
+        (
+            "net = plain(); from torch.utils.checkpoint import checkpoint\n"
+            "checkpoint(net, batch(8).requires_grad_(), use_reentrant=True).sum().backward()",
+            "net.module",
+        ),
+    ],
+)
+def test_a_late_backward_beside_an_idle_model_is_left_alone(ranks, before, local):
+    code = f"""{before}
+if rank: hold(flag); backward({local})
+work = dist.all_reduce(x, async_op=True); tell(); work.wait(); del net"""
     assert ranks.ddp(code).lines == []
 
 

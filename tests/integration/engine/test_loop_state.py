@@ -39,6 +39,31 @@ for item in itertools.islice(batches, 12 - len(seen)):
     ranks.ddp("del batches")
 
 
+@pytest.mark.parametrize("taking", ["caught()", "next(forever)"])
+@pytest.mark.parametrize("stop", [11, 12])
+def test_ranks_that_have_begun_the_next_pass_go_back_to_the_last(ranks, taking, stop):
+    """Nothing here waits for a GPU, so with one the other ranks' CPUs run into the next pass."""
+    ranks.ddp("""
+batches, forever, seen, typo = iter(data), endless(data), {}, True
+def caught():
+    global batches
+    try: return next(batches)
+    except StopIteration: return next(batches := iter(data))""")
+    loop = f"""
+for step in range(first, 36):
+    if typo and (rank, step) == (0, {stop}): print(lss)
+    seen[step] = (inputs := {taking}).flatten().tolist()
+    sgd.zero_grad(); one(inputs.to(device)).sum().backward(); sgd.step()
+    if step == 13: one.module.bias.item()"""
+    assert "different passes" not in ranks.fault(f"first = 0{loop}", "raised", [0])
+    assert ranks.ddp(f"first, typo = {stop}, False{loop}").lines == []
+    seen = ranks.values("seen")
+    for first in (0, 12, 24):
+        samples = sorted(n for own in seen for s in range(first, first + 12) for n in own[s])
+        assert samples == list(range(24 * ranks.n))
+    ranks.ddp("del batches, forever")
+
+
 def test_an_iterator_that_one_rank_reads_alone_stays(ranks):
     code = """
 mine = iter(data)
