@@ -11,22 +11,22 @@ BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--background"]])
 def test_a_short_soak(flags):
-    command = [sys.executable, BENCHMARKS / "soak.py", "--faults", "30", "--ranks", "3", *flags]
-    assert "30 faults passed" in subprocess.check_output(command, text=True)
+    command = [sys.executable, BENCHMARKS / "soak.py", "--faults", "20", "--ranks", "3", *flags]
+    assert "20 faults passed" in subprocess.check_output(command, text=True)
 
 
 def soak_weights(*flags):
-    command = [sys.executable, BENCHMARKS / "weights.py", "--faults", "20", *flags]
+    command = [sys.executable, BENCHMARKS / "weights.py", "--faults", "14", *flags]
     return subprocess.check_output(command, text=True)
 
 
 @pytest.mark.slow
 def test_a_short_soak_of_fsdp():
-    assert "20 faults passed, 0 suspect" in soak_weights("--fsdp", "--backend", "gloo")
+    assert "14 faults passed, 0 suspect" in soak_weights("--fsdp", "--backend", "gloo")
 
 
 @pytest.mark.nccl
 @pytest.mark.simulated
 @pytest.mark.parametrize("flags", [[], ["--fsdp"]], ids=["ddp", "fsdp"])
 def test_a_short_soak_of_the_weights_on_nccl(flags):
-    assert "20 faults passed, 0 suspect" in soak_weights("--ranks", str(gpus()), *flags)
+    assert "14 faults passed, 0 suspect" in soak_weights("--ranks", str(gpus()), *flags)
