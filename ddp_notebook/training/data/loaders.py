@@ -1,5 +1,6 @@
 """`loader`: a DataLoader over this rank's share of a dataset."""
 
+import copy
 import functools
 import operator
 import sys
@@ -156,17 +157,25 @@ class StreamLoader(ShardedLoader):
     counter: EpochCounter
     pad: bool
 
+    def __len__(self) -> int:
+        # DataLoader would keep the length, and warn of the batches that mark its workers' ends.
+        return DataLoader.__len__(copy.copy(self) if self.persistent_workers else self)
+
     def __iter__(self) -> Any:
         counter, stream = self.counter, self.dataset
         counter.watch(stream.with_epochs)
         own = generators_of(self)
         counter.begin(record := Pass(bounded=True))
         start = self._begin(record, own)
-        stream.reads_ahead = self.persistent_workers and bool(record.generators)
 
         def begin(again: bool) -> Iterator[streams.Batch]:
-            stream.begin(record.seed, record.epoch or 0, persistent_workers=self.persistent_workers)
-            return map(record.unpacked, start.again(0) if again else start())
+            stream.begin(
+                record.seed,
+                record.epoch or 0,
+                persistent_workers=self.persistent_workers,
+                drop_last=self.drop_last,
+            )
+            return filter(None, map(record.unpacked, start.again(0) if again else start()))
 
         return streams.StreamIterator(
             begin,
@@ -189,16 +198,17 @@ def position_of(batches: ShardedLoader) -> resuming.Position:
     counter, record, loaded = counter_of(batches), batches._last_pass, batches._loaded  # noqa: SLF001
     assert counter is not None
     counter.watch(counter.sources)  # the user may have assigned an epoch to one
-    return resuming.position(batches, counter, generators_of(batches), record, loaded)
+    return resuming.position(batches, counter, generators_of(batches, whole=True), record, loaded)
 
 
-def generators_of(batches: ShardedLoader) -> OwnGenerators:
+def generators_of(batches: ShardedLoader, *, whole: bool = False) -> OwnGenerators:
     """The random generators in what the user has given to a loader."""
     if isinstance(batches, StreamLoader):
         collate = getattr(batches.collate_fn, "collate", batches.collate_fn)
-        return OwnGenerators({"stream": batches.dataset.source, "collate_fn": collate})
+        return OwnGenerators({"stream": batches.dataset.source, "collate_fn": collate}, whole=whole)
     roots = {"dataset": batches.dataset, "collate_fn": batches.collate_fn}
-    return OwnGenerators(roots | {"sampler": getattr(counter_of(batches), "source", None)})
+    roots["sampler"] = getattr(counter_of(batches), "source", None)
+    return OwnGenerators(roots, whole=whole)
 
 
 def resume_at(batches: ShardedLoader, saved: resuming.Position) -> None:
@@ -210,7 +220,7 @@ def resume_at(batches: ShardedLoader, saved: resuming.Position) -> None:
     counter.set_epoch(resuming.first_epoch(saved))
     if batches.generator is not None and saved["generator"] is not None:
         batches.generator.set_state(saved["generator"])
-    generators_of(batches).set_states(saved.get("own_states", {}))
+    generators_of(batches, whole=True).set_states(saved.get("own_states", {}))
     vars(batches).update(_last_pass=None, _loaded=saved)
 
 

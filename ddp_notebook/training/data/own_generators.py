@@ -6,6 +6,7 @@ It runs none of their code, and enters no long container of samples.
 import contextlib
 import importlib
 import io
+import itertools
 import pickle
 import random
 import sys
@@ -24,8 +25,11 @@ States = dict[str, tuple[str, bytes]]  # by path, the kind and the pickled state
 
 _OTHER_OBJECTS = 2000  # that are entered, besides datasets and callables
 _CALLABLES = 5000
-_LEAVES = frozenset((int, float, str, bytes, bool, type(None), torch.Tensor, property))
-_CONTAINERS = (list, tuple, dict, OrderedDict, set)
+_DATASETS = 1000  # that are entered, unless the search is whole
+_GENERATORS = 32  # under one root, likewise. A worker sends their states with every batch.
+# By id, since a metaclass may define how its classes compare.
+_LEAVES = frozenset(map(id, (int, float, str, bytes, bool, type(None), torch.Tensor, property)))
+_CONTAINERS = frozenset(map(id, (list, tuple, dict, OrderedDict, set)))
 _NUMPY = (
     "numpy",
     *(f"numpy.{c}.{m}" for c in ("core", "_core") for m in ("multiarray", "numeric")),
@@ -35,13 +39,19 @@ _NUMPY = (
 class OwnGenerators:
     """The generators under some `roots`, by paths such as `dataset.transform.rng`.
 
-    The global generators are not among them.
+    The global generators are not among them. Only a save or a load has time for the `whole` search.
+    The other stops early, and does not enter a long list of datasets.
     """
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, Any], *, whole: bool = False) -> None:
         seen = set(map(id, data_workers.global_generators()))
         self.roots = roots
-        self.by_path = {p: g for name, root in roots.items() for p, g in _under(name, root, seen)}
+        self.sampled: set[str] = set()  # the paths of those that a pass's sampler has drawn from
+        self.inherited: States = {}  # after that sampler's first chunk, which is when workers start
+        self.by_path: dict[str, Any] = {}
+        for name, root in roots.items():
+            found = _under(name, root, seen, whole=whole)
+            self.by_path.update(itertools.islice(found, None if whole else _GENERATORS))
 
     def __len__(self) -> int:
         return len(self.by_path)
@@ -54,6 +64,11 @@ class OwnGenerators:
         return {
             path for path, each in self.by_path.items() if earlier.by_path.get(path) is not each
         }
+
+    def beyond(self, fewer: "OwnGenerators") -> list[str]:
+        """The paths of the generators that another search has not found."""
+        found = set(map(id, fewer.by_path.values()))
+        return [path for path, each in self.by_path.items() if id(each) not in found]
 
     def unfit(self, states: States) -> list[str]:
         """The paths of the states that `set_states` has to leave out."""
@@ -99,27 +114,33 @@ class _PlainUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def _under(name: str, root: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _under(name: str, root: Any, seen: set[int], *, whole: bool) -> Iterator[tuple[str, Any]]:
     """Datasets and callables go first, so that samples cannot use up the search."""
     kinds: tuple[type, ...] = (random.Random, torch.Generator)
     if numpy := sys.modules.get("numpy.random"):
         kinds += (numpy.Generator, numpy.RandomState, numpy.BitGenerator)
     first, later = deque([("", None)]), deque[tuple[str, Any]]()
-    callables = others = 0
+    datasets = callables = others = 0
     while first or later:
         path, holder = (first or later).popleft()
-        for suffix, value in _members(holder) if path else [(name, root)]:
-            if (kind := type(value)) in _LEAVES or id(value) in seen:
+        try:
+            members = _members(holder, whole) if path else [(name, root)]
+        except Exception:  # an odd class must not stop a pass
+            continue
+        for suffix, value in members:
+            if id(kind := type(value)) in _LEAVES or id(value) in seen:
                 continue
             seen.add(id(value))
             if issubclass(kind, kinds):
                 yield path + suffix, value
             elif _is_dataset(value) or _is_dataset(_first_item(value)):
-                first.append((path + suffix, value))
+                datasets += 1
+                if whole or datasets <= _DATASETS:
+                    first.append((path + suffix, value))
             elif (callable(value) or callable(_first_item(value))) and callables < _CALLABLES:
                 callables += 1
                 first.append((path + suffix, value))
-            elif others < _OTHER_OBJECTS and (kind not in _CONTAINERS or value):
+            elif others < _OTHER_OBJECTS and (id(kind) not in _CONTAINERS or value):
                 others += 1
                 later.append((path + suffix, value))
 
@@ -129,10 +150,10 @@ def _is_dataset(value: Any) -> bool:
 
 
 def _first_item(value: Any) -> Any:
-    return value[0] if type(value) in (list, tuple) and value else None
+    return value[0] if (type(value) is list or type(value) is tuple) and value else None
 
 
-def _members(value: Any) -> list[tuple[str, Any]]:
+def _members(value: Any, whole: bool) -> list[tuple[str, Any]]:
     """What an object holds, with its class and the global variables that its code reads."""
     kind = type(value)
     if issubclass(kind, DataLoader | set | frozenset):  # a set's order differs between runs
@@ -142,7 +163,7 @@ def _members(value: Any) -> list[tuple[str, Any]]:
         return [(f".{name}", each) for k in classes for name, each in list(vars(k).items())]
     if kind is types.BuiltinMethodType:
         return [(".__self__", value.__self__)]
-    if kind in (staticmethod, classmethod):
+    if kind is staticmethod or kind is classmethod:
         return [("", value.__func__)]
     if kind is types.MethodType:
         return [(".__self__", value.__self__), ("", value.__func__)]
@@ -151,13 +172,16 @@ def _members(value: Any) -> list[tuple[str, Any]]:
         found = [(f".{name}", namespace.get(name)) for name in names]
         found += [(".__defaults__", value.__defaults__), (".__kwdefaults__", value.__kwdefaults__)]
         return search.members(value) + found
-    if _is_dataset(_first_item(value)):
+    if whole and _is_dataset(_first_item(value)):
         return search.members(value, len(value))
-    if issubclass(kind, Dataset | torch.nn.Module):
+    if any(type(vars(each).get("__dict__")) is property for each in kind.__mro__):
+        return []  # a proxy, which may load what it stands for
+    # `search.members` asks abstract classes, which hash this one.
+    if issubclass(kind, Dataset | torch.nn.Module) or type(kind).__hash__ is not type.__hash__:
         found = [(f".{name}", each) for name, each in search.attributes(value).items()]
     else:
         found = search.members(value)
-    return found if kind in _CONTAINERS else [*found, (".__class__", kind)]
+    return found if id(kind) in _CONTAINERS else [*found, (".__class__", kind)]
 
 
 def _kind(generator: Any) -> str:

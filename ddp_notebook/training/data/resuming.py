@@ -19,6 +19,7 @@ from ddp_notebook.training import generators
 from ddp_notebook.training.data.epochs import EpochCounter
 from ddp_notebook.training.data.own_generators import OwnGenerators, States
 from ddp_notebook.training.data.passes import Pass
+from ddp_notebook.training.data.samplers import SamplerShare
 from ddp_notebook.training.data.workers import Resumption, Worker
 
 
@@ -50,6 +51,9 @@ class Position(TypedDict):
     first_states: NotRequired[States]  # theirs, as the pass began
     chunks: NotRequired[int]  # see `Pass`
     interleaved: NotRequired[list[str]]
+    sampled: NotRequired[list[str]]
+    order: NotRequired[str]
+    changed_in_place: NotRequired[list[str]]  # the sampler's lists, which are not stored
     remade: NotRequired[list[str]]  # generators that a pass makes anew, and so need no state
     is_level: NotRequired[bool]  # `own_states` are those after exactly `batches`
     was_left: NotRequired[bool]  # the user's loop had left the pass before its end
@@ -96,8 +100,8 @@ def position(
     went_back = last.undone and not is_left  # the counter may be some passes ahead
     epoch = last.epoch if last.epoch is not None and (went_back or is_over) else counter.epoch
     remade = own.made_since(last.generators)
-    if is_over:  # a new one may be made once only. Within a pass, reading it again makes that too.
-        remade &= last.first_states.keys()
+    # A new one may be made once only. Within a pass, a sampler or a stream makes that again too.
+    remade = {p for p in remade if p in last.first_states or (_decides_order(p) and not is_over)}
     return Position(
         seed=counter.seed,
         epoch=epoch,
@@ -115,7 +119,10 @@ def position(
         first_states={} if is_over else last.first_states,
         chunks=0 if is_over else last.chunks,
         interleaved=[] if is_over else sorted(last.interleaved),
-        remade=sorted(p for p in remade | last.remade if _decides_order(p)),
+        sampled=sorted(last.generators.sampled),
+        order="" if is_over else last.order,
+        changed_in_place=counter.changed_in_place() if isinstance(counter, SamplerShare) else [],
+        remade=sorted(remade | set(filter(_decides_order, last.remade))),
         is_level=used == last.batches,
         was_left=was_left and not has_ended,
     )
@@ -135,9 +142,10 @@ def on_other_ranks(saved: Position, *, shard: bool) -> Position:
 
     Only the generators that decide the order are alike on all ranks. The others stay as they are.
     """
+    sampled = saved.get("sampled", ())
 
     def alike(states: States) -> States:
-        return {p: s for p, s in states.items() if shard and _decides_order(p)}
+        return {p: s for p, s in states.items() if shard and (_decides_order(p) or p in sampled)}
 
     own, first = alike(saved["own_states"]), alike(saved["first_states"])
     return saved | {"own_states": own, "first_states": first, "is_level": False}
@@ -164,7 +172,8 @@ def agreed(own: Position, everyones: Sequence[Position]) -> Position:
         return own | {"draws": None, "batches": None, "next_epoch": next_epoch}
     is_elsewhere = own["draws"] is None or own["epoch"] != furthest["epoch"]
     if is_elsewhere:
-        own = own | {"offset": 0, "first_states": own.get("own_states", {}), "chunks": 0}
+        first = own.get("own_states", {})
+        own = own | {"offset": 0, "first_states": first, "chunks": 0, "order": ""}
     if is_elsewhere or own["draws"] != furthest["draws"]:
         own = own | {"is_level": False}
     if not furthest["draws"] and is_elsewhere:
@@ -249,9 +258,8 @@ class PassStarter:
                 if loader.generator is not None:
                     stack.callback(loader.generator.set_state, loader.generator.get_state())
                 states = dict(record.worker_states if self._indexed else record.first_worker_states)
-                resumption = Resumption(
-                    record.base_seed, self._first_worker, record.first_states, states
-                )
+                inherited = record.generators.inherited or record.first_states
+                resumption = Resumption(record.base_seed, self._first_worker, inherited, states)
                 data_workers.forget_workers(loader)
             if loader.num_workers:
                 roots = {k: v for k, v in record.generators.roots.items() if k != "sampler"}

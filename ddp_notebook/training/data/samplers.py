@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import itertools
+import warnings
 from collections import deque
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
+from ddp_notebook.training import search
 from ddp_notebook.training.data import agreement, comparing, fingerprints, partition, user_epochs
 from ddp_notebook.training.data.epochs import EpochCounter
 from ddp_notebook.training.data.passes import Pass
@@ -136,6 +138,8 @@ def _rotated(
 class SamplerShare(Share):
     """A sampler of this rank's turns of `source`, which all ranks draw with one seed."""
 
+    _held: Sequence[tuple[str, Any, int]] = ()  # its lists as the last pass began, with checksums
+
     def __init__(
         self, source: Any, *, batches: bool, generator: torch.Generator | None, **sharing: Any
     ) -> None:
@@ -152,8 +156,13 @@ class SamplerShare(Share):
 
     def start(self, batch_size: int) -> Pass:
         self.watch(_layers(self.source))
+        self._held = [(*each, fingerprints.of_value(each[1])) for each in _lists(self.source)]
         self.begin(record := Pass(bounded=not isinstance(self.source, Sized)))
         return record
+
+    def changed_in_place(self) -> list[str]:
+        """The source's lists and arrays that have changed since the last pass began."""
+        return [name for name, each, then in self._held if fingerprints.of_value(each) != then]
 
     def draws(self, record: Pass, skip: int = 0) -> Iterator[Any]:
         epoch, kind = record.epoch or 0, type(self.source).__name__
@@ -173,6 +182,13 @@ class SamplerShare(Share):
         is_new, record.order = not record.order, order
         if is_new and record.name and self.shard:
             comparing.require_same_draws(record)
+        if is_new and record.skipped_draws and record.loaded.get("order", "") not in ("", order):
+            warnings.warn(
+                f"loader: on rank {dist.get_rank()}, its {kind} draws another order than before "
+                "the checkpoint, so this pass repeats some samples and leaves out others. Have "
+                "the order depend only on the epoch and on the sampler's generators.",
+                stacklevel=3,
+            )
         record.forget_draws()
         draws = itertools.chain(first, itertools.chain.from_iterable(chunks))
         own = partition.share(draws, *self.place, pad=self._pad)
@@ -199,6 +215,9 @@ def _repeatable(chunks: Iterator[list[Any]], record: Pass) -> Iterator[list[Any]
     for n in itertools.count():
         with own.at(states) if n < record.chunks else contextlib.nullcontext():
             before, chunk, after = own.states(), next(chunks, None), own.states()
+        own.sampled |= {p for p in after if after[p] != before[p]}
+        if n == 0:
+            own.inherited = after
         if n == record.chunks == 0:
             record.first_states = before
         elif n >= record.chunks:
@@ -220,6 +239,15 @@ def _layers(sampler: Any) -> list[Any]:
     """A sampler, and those inside it, as a BatchSampler has one."""
     inner = getattr(sampler, "sampler", None)
     return [sampler, *(() if inner is None or inner is sampler else _layers(inner))]
+
+
+def _lists(sampler: Any) -> Iterator[tuple[str, Any]]:
+    """The lists, dicts and arrays that a sampler holds, by their paths."""
+    for depth, layer in enumerate(_layers(sampler), 1):
+        for name, each in search.attributes(layer).items():
+            kind = type(each)
+            if issubclass(kind, list | dict | torch.Tensor) or kind.__name__ == "ndarray":
+                yield "sampler." * depth + name, each
 
 
 def _generators(sampler: Any) -> list[torch.Generator]:

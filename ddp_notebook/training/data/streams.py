@@ -2,7 +2,6 @@
 
 import itertools
 import zlib
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -36,7 +35,7 @@ class StreamShare(IterableDataset[Any]):
     """
 
     _shard = _in_order = True  # for loaders that an earlier release has pickled
-    reads_ahead = False  # by a batch, so that a worker's last one comes with its final state
+    _marks_end = _drop_last = False
 
     def __init__(
         self,
@@ -98,10 +97,10 @@ class StreamShare(IterableDataset[Any]):
     def _place(self) -> tuple[int, int]:
         return (dist.get_rank(), dist.get_world_size()) if self._shard else (0, 1)
 
-    def begin(self, seed: int, epoch: int, *, persistent_workers: bool) -> None:
+    def begin(self, seed: int, epoch: int, *, persistent_workers: bool, drop_last: bool) -> None:
         """Prepare a pass, in the rank's own process. Workers have no group to ask."""
         self._rank, self._world_size = self._place()
-        self._seed = seed
+        self._seed, self._marks_end, self._drop_last = seed, persistent_workers, drop_last
         (self._epoch.share_memory_() if persistent_workers else self._epoch).fill_(epoch)
 
     def start_worker(self, number: int) -> None:
@@ -115,8 +114,19 @@ class StreamShare(IterableDataset[Any]):
             self._user_init(0 if not self._by_library else number)
 
     def __iter__(self) -> Iterator[tuple[int | None, Any, int]]:
-        samples = self._samples()
-        return _read_ahead(samples, self._batch_size) if self.reads_ahead else samples
+        samples: Iterator[Any] = self._samples()
+        return self._with_end(samples) if self._marks_end and get_worker_info() else samples
+
+    def _with_end(self, samples: Iterator[Any]) -> Iterator[Any]:
+        """The samples, and then a batch that ends in None, to carry the worker's final state."""
+        size, count = self._batch_size, 0
+        for sample in samples:
+            count += 1
+            yield sample
+        if self._drop_last:  # a short batch is dropped with it
+            yield from [None] * (size - count % size)
+        else:  # empty tuples fill a short batch
+            yield from [()] * (-count % size) + [None] * size
 
     def _samples(self) -> Iterator[tuple[int | None, Any, int]]:
         epoch, source, rank, world_size = (
@@ -151,14 +161,6 @@ class StreamShare(IterableDataset[Any]):
         return itertools.chain.from_iterable(
             user_epochs.reading([source] * self._takes_epoch, chunks)
         )
-
-
-def _read_ahead(samples: Iterator[Any], count: int) -> Iterator[Any]:
-    ahead = deque(itertools.islice(samples, count))
-    for sample in samples:
-        ahead.append(sample)
-        yield ahead.popleft()
-    yield from ahead
 
 
 class _Checksummed:
@@ -199,15 +201,17 @@ def _require_one_seed(stream: Any, shared_name: str) -> None:
 
 @dataclass(frozen=True)
 class KeepingKeys:
-    """A `collate_fn` for `StreamShare`, which returns a `Batch`."""
+    """A `collate_fn` for `StreamShare`, which returns a `Batch`, or None at a worker's end."""
 
     collate: Callable[[Any], Any]
     batched: bool
 
-    def __call__(self, samples: Any) -> Batch:
+    def __call__(self, samples: Any) -> Batch | None:
+        if (samples[-1] if self.batched else samples) is None:
+            return None
         if not self.batched:
             return Batch(self.collate(samples[1]), samples[0], samples[2])
-        keys, values, checksums = map(list, zip(*samples, strict=True))
+        keys, values, checksums = map(list, zip(*filter(None, samples), strict=True))
         return Batch(self.collate(values), keys, checksums[0])
 
 

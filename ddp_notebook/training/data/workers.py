@@ -43,6 +43,7 @@ class Worker:
             self.user_init(number)
         self._number, self._batches = number, 0
         self._own = self._at_start = OwnGenerators(self.roots)
+        self._remade: set[str] = set()  # as by each `__getitem__`, so they need no state
         if saved and number in saved.states:
             states = unpickled(saved.states[number])
             generators.set_states(states)
@@ -53,9 +54,11 @@ class Worker:
         batch, states = self.user_collate(samples), generators.states()
         self._batches += 1
         if self._batches.bit_count() == 1:  # reading may make or replace a generator
-            self._own = OwnGenerators(self.roots)
+            earlier, self._own = self._own, OwnGenerators(self.roots)
+            self._remade |= self._own.made_since(earlier) & earlier.by_path.keys()
         if own := self._own.states():
-            states |= {"own": own, "unfit": self._at_start.unfit(own)}
+            unfit = [path for path in self._at_start.unfit(own) if path not in self._remade]
+            states |= {"own": own, "unfit": unfit, "has_ended": batch is None}
         return FromWorker(batch, self._number, pickle.dumps(states))
 
 
@@ -66,3 +69,9 @@ def unfit(states: Mapping[int, bytes]) -> list[str]:
         ValueError: A state holds more than plain data.
     """
     return [path for each in states.values() for path in unpickled(each).get("unfit", ())]
+
+
+def read_on(states: Mapping[int, bytes]) -> list[str]:
+    """A stream's generators in workers that went on reading it after they had sent these states."""
+    unended = [each for each in map(unpickled, states.values()) if not each.get("has_ended")]
+    return sorted({p for each in unended for p in each.get("own", ()) if p.startswith("stream")})

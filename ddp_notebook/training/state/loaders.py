@@ -82,7 +82,7 @@ class LoaderHandler(StateHandler):
         return ""
 
     def _other_numbers(self, saved: Saved) -> str:
-        position, own = saved["position"], loaders.generators_of(self.value)
+        position, own = saved["position"], loaders.generators_of(self.value, whole=True)
         unfit = own.unfit(position.get("own_states", {}))
         unfit = [path for path in unfit if path not in position.get("remade", ())]
         if position["batches"] or self.value.persistent_workers:
@@ -93,6 +93,27 @@ class LoaderHandler(StateHandler):
                 f"{self.name}'s random numbers may differ, since {listed(sorted(set(unfit)))} "
                 "cannot be restored. Make a generator that can be seeded, in __init__ or in "
                 "worker_init_fn."
+            )
+        if read_on := workers.read_on(position["worker_states"]):
+            notes.append(
+                f"{self.name}'s random numbers may differ, since its workers may have drawn from "
+                f"{listed(read_on)} after the last batch that the loop took. Have each loop "
+                "run until the loader ends it."
+            )
+        # The saved states are enough for a dataset with indices that this process reads.
+        is_enough = not (self.value.num_workers or isinstance(self.value, loaders.StreamLoader))
+        missed = own.beyond(loaders.generators_of(self.value))
+        missed = [path for path in missed if not is_enough or path.startswith("sampler")]
+        if missed and (position["batches"] or self.value.persistent_workers):
+            notes.append(
+                f"{self.name}'s random numbers may differ, since it has too many generators "
+                f"or parts to follow in a pass. That leaves out {len(missed):,}, such as "
+                f"{missed[0]}. Use Python's, NumPy's or torch's global generator instead."
+            )
+        if changed := position.get("changed_in_place"):
+            notes.append(
+                f"{self.name}'s order may differ, since {listed(changed)} changed in place and is "
+                "not stored. Have the sampler shuffle a copy."
             )
         if position["batches"] and (shared := position.get("interleaved")):
             notes.append(

@@ -132,6 +132,7 @@ def with_global(seed, **reader):
 
 KINDS = {
     "nested": nested,
+    "shared": shared,
     "sampler": lambda seed, **k: sampled(Drawing(random.Random(seed)), **k),
     "stream": lambda seed, **k: dn.loader(
         Stream(seed), batch_size=2, collate_fn=noisy_collate(seed), **k
@@ -143,7 +144,6 @@ KINDS = {
 MORE_KINDS = {
     "reseeded": lambda seed: sampled(Reseeded(random.Random(seed))),
     "replaced": lambda seed: sampled(Replaced(None)),
-    "shared": shared,
     "global": with_global,
     "weighted": lambda seed: sampled(
         data.WeightedRandomSampler([1] * N, N, generator=torch.Generator().manual_seed(seed))
@@ -181,6 +181,63 @@ def assert_resumes(make, folder, capsys, stops):
 @pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 def test_own_generators_resume_exactly(tmp_path, capsys, make, reader):
     assert_resumes(lambda seed: make(seed, **reader), tmp_path, capsys, [1, 10, 13])
+
+
+class Sized(Stream):
+    def __len__(self):
+        return N
+
+
+@pytest.mark.filterwarnings("error:Length of IterableDataset")
+@pytest.mark.parametrize(("size", "drop_last"), [(None, False), (1, False), (3, False), (3, True)])
+def test_persistent_workers_send_a_streams_final_state(tmp_path, capsys, size, drop_last):
+    def make(seed, reader="persistent"):
+        return dn.loader(
+            Sized(seed), seed=0, batch_size=size, drop_last=drop_last, **READERS[reader]
+        )
+
+    def read(train):
+        return [torch.as_tensor(each).tolist() for each in train]
+
+    first = make(0)
+    length, batches = len(first), read(first)
+    assert len(batches) == length
+    assert batches == read(make(0, "workers"))
+    dn.save(tmp_path / "ckpt", train=first)
+    dn.load(tmp_path / "ckpt", train=(second := make(1)))
+    assert read(second) == read(first)
+    assert "differ" not in capsys.readouterr().err
+
+
+def test_workers_whose_final_state_was_not_asked_for_are_named(tmp_path, capsys):
+    train = dn.loader(Sized(0), batch_size=2, **READERS["persistent"])
+    assert len(list(itertools.islice(train, len(train)))) == 5
+    dn.save(tmp_path / "ckpt", train=train)
+    dn.load(tmp_path / "ckpt", train=train)
+    assert "until the loader ends it" in capsys.readouterr().err
+
+
+class Reusing(Stream):
+    def __iter__(self):
+        buffer = torch.zeros(())
+        return (buffer.fill_(n) for n in range(5))
+
+
+class Sharing(data.IterableDataset):
+    def __iter__(self):
+        return (shared_rng.random() for _ in range(6))
+
+
+@pytest.mark.parametrize(("stream", "size"), [(Reusing(0), 1), (Sharing(), 2)])
+def test_a_stream_is_read_no_further_than_a_plain_loader_reads_it(stream, size):
+    keywords = READERS["persistent"] | {"num_workers": 1, "collate_fn": global_collate}
+    ours, plain = (
+        torch.cat([*train, *train]).tolist()
+        for train in (
+            make(stream, batch_size=size, **keywords) for make in (dn.loader, data.DataLoader)
+        )
+    )
+    assert ours == plain
 
 
 @pytest.mark.parametrize("make", MORE_KINDS.values(), ids=MORE_KINDS)
@@ -265,7 +322,7 @@ def test_other_ranks_take_the_samplers_generator_and_keep_their_datasets():
 
 def test_the_search_reads_no_sample_and_does_not_grow_with_the_data(monkeypatch):
     entered, members = [], own_generators._members
-    monkeypatch.setattr(own_generators, "_members", lambda v: entered.append(v) or members(v))
+    monkeypatch.setattr(own_generators, "_members", lambda *a: entered.append(a) or members(*a))
 
     def count(n):
         (dataset := Lazy()).samples = [{"x": [i]} for i in range(n)]
@@ -341,3 +398,127 @@ def test_persistent_workers_that_had_read_ahead_are_named(tmp_path, capsys):
     dn.save(tmp_path / "ckpt", train=train)
     dn.load(tmp_path / "ckpt", train=train)
     assert "had read ahead" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stop", [5, 7])
+def test_other_ranks_take_a_generator_that_the_sampler_shares_with_the_dataset(stop):
+    def make(seed):
+        (dataset := data.Subset(range(N), range(N))).rng = random.Random(seed)
+        return sampled(Shuffling(dataset.rng), dataset)
+
+    first = make(0)
+    batches = (each.tolist() for _ in range(3) for each in first)
+    assert len(list(itertools.islice(batches, stop))) == stop
+    saved = LoaderHandler(first).saved({})
+    saved["position"]["ranks"] = 2
+    handler = LoaderHandler(second := make(1))
+    handler.assign(handler.choose(saved, lambda: [saved], {}))
+    assert [each.tolist() for _ in range(3) for each in second][: 15 - stop] == list(batches)
+
+
+class Part(data.Dataset):
+    def __init__(self, rng):
+        self.rng = rng
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return self.rng.random()
+
+
+def in_parts(seed, count, rng=random.Random, **reader):
+    parts = data.ConcatDataset([Part(rng(seed + n)) for n in range(count)])
+    return dn.loader(data.Subset(parts, range(count - N, count)), batch_size=2, **reader)
+
+
+@pytest.mark.parametrize("count", [100, 2000])
+def test_many_generators_resume_without_workers_and_are_named_with_them(tmp_path, capsys, count):
+    assert_resumes(lambda seed: in_parts(seed, count), tmp_path, capsys, [7])
+    run(train := in_parts(0, count, **WORKERS), tmp_path, saves=[7])
+    assert max(map(len, loaders.position_of(train)["worker_states"].values())) < 150_000
+    dn.load(tmp_path / "7", train=train)
+    assert "too many generators" in capsys.readouterr().err
+    assert_resumes(lambda _: in_parts(0, count, lambda _: random, **WORKERS), tmp_path, capsys, [7])
+
+
+@pytest.mark.parametrize("shape", [(1, 20_000), (100, 200)])
+def test_a_pass_does_not_search_every_part(monkeypatch, shape):
+    groups = [data.ConcatDataset([Part(random) for _ in range(shape[1])]) for _ in range(shape[0])]
+    train = dn.loader(data.ConcatDataset(groups))
+    entered, members = [], own_generators._members
+    monkeypatch.setattr(own_generators, "_members", lambda *a: entered.append(a) or members(*a))
+    next(iter(train))
+    assert 0 < len(entered) < 2000
+
+
+class InPlace(Drawing):
+    def __init__(self, rng, kind=list):
+        self.rng, self.indices = rng, kind(range(N))
+
+    def __iter__(self):
+        self.rng.shuffle(self.indices)
+        return iter(self.indices)
+
+
+class Copying(InPlace):
+    def __iter__(self):
+        self.order = self.rng.sample(self.indices, N)
+        return iter(self.order)
+
+
+class Chained(InPlace):
+    def __iter__(self):
+        self.indices = self.rng.sample(self.indices, N)
+        return iter(self.indices)
+
+
+@pytest.mark.parametrize("kind", [list, numpy.array])
+def test_a_sampler_that_shuffles_in_place_is_named_and_the_advice_works(tmp_path, capsys, kind):
+    run(sampled(InPlace(random.Random(0), kind)), tmp_path, saves=[5, 7])
+    for stop in "57":
+        dn.load(tmp_path / stop, train=sampled(InPlace(random.Random(0), kind)))
+        assert "sampler.indices changed in place" in capsys.readouterr().err
+    assert_resumes(lambda seed: sampled(Copying(random.Random(seed))), tmp_path, capsys, [5, 7])
+
+
+def test_a_resumed_pass_warns_if_its_sampler_draws_another_order(tmp_path):
+    run(sampled(Chained(random.Random(0))), tmp_path, saves=[7])
+    dn.load(tmp_path / "7", train=(train := sampled(Chained(random.Random(0)))))
+    with pytest.warns(UserWarning, match="another order than before the checkpoint"):
+        iter(train)
+
+
+def test_odd_classes_do_not_stop_the_search_and_their_code_is_not_run():
+    calls = []
+
+    class Comparing(type):
+        def __eq__(cls, other):
+            raise RuntimeError("compared")
+
+    class Proxy:
+        __dict__ = property(calls.append)
+
+    class Holder(metaclass=Comparing):
+        rng = random.Random(0)
+
+    (dataset := Part(random.Random(0))).odd = [Proxy(), Holder()]
+    assert len(list(train := dn.loader(dataset))) == 1
+    assert list(loaders.generators_of(train).by_path.values()) == [dataset.rng, Holder.rng]
+    assert not calls
+
+
+class SeededByIndex(Lazy):
+    def __getitem__(self, index):
+        self.rng = numpy.random.default_rng(index)
+        return self.rng.random()
+
+
+@every_reader
+def test_a_generator_that_each_sample_makes_anew_needs_no_state(tmp_path, capsys, reader):
+    whole = run(dn.loader(SeededByIndex(), batch_size=2, **reader), tmp_path, saves=[9, 10])
+    for stop in (9, 10):
+        train = dn.loader(SeededByIndex(), batch_size=2, **reader)
+        dn.load(tmp_path / str(stop), train=train)
+        assert run(train, tmp_path, done=stop) == whole[stop:]
+    assert "differ" not in capsys.readouterr().err
