@@ -206,7 +206,7 @@ def generators_of(batches: ShardedLoader, *, whole: bool = False) -> OwnGenerato
     if isinstance(batches, StreamLoader):
         collate = getattr(batches.collate_fn, "collate", batches.collate_fn)
         return OwnGenerators({"stream": batches.dataset.source, "collate_fn": collate}, whole=whole)
-    roots = {"dataset": batches.dataset, "collate_fn": batches.collate_fn}
+    roots: dict[str, Any] = {"dataset": batches.dataset, "collate_fn": batches.collate_fn}
     roots["sampler"] = getattr(counter_of(batches), "source", None)
     return OwnGenerators(roots, whole=whole)
 

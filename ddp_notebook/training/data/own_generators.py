@@ -177,7 +177,7 @@ def _members(value: Any, whole: bool) -> list[tuple[str, Any]]:
     if any(type(vars(each).get("__dict__")) is property for each in kind.__mro__):
         return []  # a proxy, which may load what it stands for
     # `search.members` asks abstract classes, which hash this one.
-    if issubclass(kind, Dataset | torch.nn.Module) or type(kind).__hash__ is not type.__hash__:
+    if issubclass(kind, Dataset | torch.nn.Module) or type(kind).__hash__ is None:
         found = [(f".{name}", each) for name, each in search.attributes(value).items()]
     else:
         found = search.members(value)

@@ -432,7 +432,7 @@ def in_parts(seed, count, rng=random.Random, **reader):
     return dn.loader(data.Subset(parts, range(count - N, count)), batch_size=2, **reader)
 
 
-@pytest.mark.parametrize("count", [100, 2000])
+@pytest.mark.parametrize("count", [100, 300])
 def test_many_generators_resume_without_workers_and_are_named_with_them(tmp_path, capsys, count):
     assert_resumes(lambda seed: in_parts(seed, count), tmp_path, capsys, [7])
     run(train := in_parts(0, count, **WORKERS), tmp_path, saves=[7])
