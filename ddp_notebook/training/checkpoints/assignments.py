@@ -14,11 +14,11 @@ import torch
 
 from ddp_notebook._compat import torch_nn
 from ddp_notebook.training import process
+from ddp_notebook.training.checkpoints.objects import handler_of
 from ddp_notebook.training.checkpoints.reader import Reader
 from ddp_notebook.training.state import placeholders
 from ddp_notebook.training.state.containers import ContainerHandler
 from ddp_notebook.training.state.handler import Saved, StateHandler
-from ddp_notebook.training.state.tracking import handler_for
 
 STAGED_BYTES = 24 << 20  # of second copies, in all
 
@@ -45,14 +45,31 @@ class Assignment:
         inner: list[Assignment] = []
 
         def fill_in_place(path: str, own: Any, loaded: Any) -> bool:
-            if fills := type(handler := handler_for(own, path)) is not StateHandler:
-                saved = handler.choose(handler_for(loaded).saved({}), list, {})
+            if fills := type(handler := handler_of(own, path)) is not StateHandler:
+                saved = handler.choose(handler_of(loaded).saved({}), list, {})
                 inner.append(Assignment(handler, saved, self.reader))
             return fills
 
         around = self.handler.without(self.saved, fill_in_place)
         yield from (part for each in inner for part in each.parts())
         yield Assignment(self.handler, around, self.reader)
+
+
+def require_shapes(handler: StateHandler, saved: Saved) -> None:
+    """Raise ValueError unless each of an object's tensors can take the saved one."""
+    stored = placeholders.leaves(saved["state"], handler.name, placeholders.is_placeholder)
+    templates = handler.templates(saved)
+    for path in filter(templates.__contains__, stored):
+        if tuple((like := templates[path]).shape) != (shape := stored[path]["shape"]):
+            raise ValueError(
+                f"{path} has the shape {list(like.shape)}, and was saved with {list(shape)}. "
+                "Build it as it was when it was saved."
+            )
+        if like.is_meta:
+            raise ValueError(
+                f"{path} is on the meta device, and can hold no values. Call "
+                "to_empty(device=device) on its model first."
+            )
 
 
 def prepared(chosen: list[tuple[StateHandler, Saved]], reader: Reader) -> list[Assignment]:
@@ -89,16 +106,6 @@ def _tensor_for(
         return leaf
     key, like = leaf[placeholders.KEY] or path, templates.get(path)
     kind = assignment.handler.stored_as
-    if like is not None and tuple(like.shape) != leaf["shape"]:
-        raise ValueError(
-            f"{path} has the shape {list(like.shape)}, and was saved with {list(leaf['shape'])}. "
-            "Build it as it was when it was saved."
-        )
-    if like is not None and like.is_meta:
-        raise ValueError(
-            f"{path} is on the meta device, and can hold no values. Call to_empty(device=device) "
-            "on its model first."
-        )
     if (place := places.get(path)) is not None:
         assignment.reader.fill(key, place, check_only=True)
         assignment.unread.append((key, place))

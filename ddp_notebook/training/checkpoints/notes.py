@@ -68,11 +68,24 @@ def warn_of_unequal(counts: Sequence[Mapping[str, int]], folder: Path) -> None:
         warn(
             "save",
             f"the ranks' counts differ: {'; '.join(list(unequal.values())[:4])}. Each rank will "
-            "resume with its own. If they should agree, give all ranks one value and save again.",
+            "resume with its own. If they should agree, give all ranks one rank's state, as "
+            "`%ddp sync` does, and save again.",
             once_for=(folder, *unequal),
         )
     else:  # a later difference is news
         _said.difference_update([each for each in _said if each[0] == folder])
+
+
+def warn_of_metrics(models: Iterable[StateHandler]) -> None:
+    """Name a metric of torchmetrics' whose state is not in its `state_dict`, as by default."""
+    for each in models:
+        if hasattr(type(each.value), "persistent") and not each.saved({})["state"]:
+            warn(
+                "save",
+                f"{each.name}'s state_dict is empty, so none of it was saved. Call "
+                f"`{each.name}.persistent(True)` where you make it.",
+                once_for=("empty", each.name),
+            )
 
 
 def warn_of_tracked(handlers: Sequence[StateHandler]) -> None:

@@ -9,10 +9,19 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from ddp_notebook._compat import torch_nn
-from ddp_notebook.training import search
+from ddp_notebook.training import search, user_code
+from ddp_notebook.training.state.containers import ContainerHandler
+from ddp_notebook.training.state.handler import StateHandler
 from ddp_notebook.training.state.loaders import LoaderHandler
 from ddp_notebook.training.state.modules import ModuleHandler
 from ddp_notebook.training.state.tracking import handler_for
+
+
+def handler_of(value: Any, name: str = "") -> StateHandler:
+    """As `handler_for`. An instance of the user's own class counts as a namespace."""
+    handler, bases = handler_for(value, name), type(value).__mro__[:-1]
+    own = type(value).__dictoffset__ and all(map(user_code.is_users_class, bases))
+    return ContainerHandler(value, name) if own and type(handler) is StateHandler else handler
 
 
 class GivenObjects:
@@ -22,7 +31,7 @@ class GivenObjects:
     """
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        self.handlers = [handler_for(value, name) for name, value in objects.items()]
+        self.handlers = [handler_of(value, name) for name, value in objects.items()]
         self.models = [each for each in self.handlers if isinstance(each, ModuleHandler)]
         named = self.models if any(each.optimizer is not None for each in self.handlers) else []
         self.names = {k: name for each in named for k, name in each.parameter_names().items()}

@@ -26,7 +26,6 @@ class Reader(contextlib.ExitStack):
         self._data, self._manifest = folder / manifest["folder"], manifest
         self._files: dict[str, io.BufferedReader] = {}
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self.bytes_read = 0
         pickled = (self._data / folders.INDEX).read_bytes()
         if manifest["format"] > 1 and zlib.crc32(pickled) != manifest["index_crc32"]:
             raise self._damaged(folders.INDEX, "its checksum has changed")
@@ -55,7 +54,6 @@ class Reader(contextlib.ExitStack):
             for offsets, piece in self._pieces(key, chunk, stored.dtype):
                 if not check_only:
                     _copy(piece, offsets, local, block[0])
-            self.bytes_read += 0 if check_only else chunk.length
         if missing:
             raise ValueError(
                 f"the checkpoint has only a part of {key}. Load it with as many ranks as saved "

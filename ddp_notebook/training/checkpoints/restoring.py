@@ -15,7 +15,7 @@ from ddp_notebook._compat.patching import graph_break
 from ddp_notebook.training import generators, process
 from ddp_notebook.training.checkpoints import folders, notes, safe_pickle
 from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
-from ddp_notebook.training.checkpoints.assignments import prepared
+from ddp_notebook.training.checkpoints.assignments import prepared, require_shapes
 from ddp_notebook.training.checkpoints.backups import Backups
 from ddp_notebook.training.checkpoints.contents import outline_key
 from ddp_notebook.training.checkpoints.objects import GivenObjects
@@ -64,8 +64,10 @@ def load(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
             loading.assign_others()
             interrupt.add_note("The load was finished first.")
             raise
-    values, source = loading.values(), f"from {os.fspath(path)}"
-    notes.summary("Loaded", objects | values, source, loading.nbytes, time.monotonic() - began)
+    values = loading.values()
+    returned = [name for name in values if name not in objects]
+    place = f"from {os.fspath(path)}" + f", and returned {listed(returned, 8)}" * bool(returned)
+    notes.summary("Loaded", objects, place, loading.nbytes, time.monotonic() - began)
     for note in loading.inexact():
         notes.warn("load", note)
     return values
@@ -88,13 +90,15 @@ class _Loading(contextlib.ExitStack):
         rank = dist.get_rank() if self._same_ranks else 0
         plain = [name for name, kind in manifest["objects"].items() if kind == "value"]
         given, chosen = GivenObjects(dict.fromkeys(plain) | dict(objects)), []
-        for each in given.handlers:
+        # Models go first, since an optimizer does not fit if its model does not.
+        for each in sorted(given.handlers, key=lambda each: each not in given.models):
             if each.name in objects:
                 _require_kind(each, manifest["objects"])
             saved = self._saved(rank, each.name)
             if each.name in objects:
                 everyones = functools.partial(self._everyones, each.name)
                 saved = each.choose(saved, everyones, given.names)
+                require_shapes(each, saved)
             chosen.append((each, saved))
         self._generators = self._outline(outline_key(rank), "a saved value")["generators"]
         self._all, self._given = prepared(chosen, self._reader), objects
@@ -127,7 +131,7 @@ class _Loading(contextlib.ExitStack):
 
     @property
     def nbytes(self) -> int:
-        return self._reader.bytes_read
+        return int(sum(self._manifest["files"].values()))
 
     def values(self) -> dict[str, Any]:
         """The plain values. One that was tracked when it was saved is tracked again."""

@@ -65,6 +65,7 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     notes.summary("Saved", objects, f"to {os.fspath(path)}", nbytes, time.monotonic() - began)
     notes.warn_of_unequal([each.counts for each in reports], saving.folder)
     notes.warn_of_tracked(saving.contents.given.handlers)
+    notes.warn_of_metrics(saving.contents.given.models)
     if with_nan := next(filter(None, (each.with_nan for each in written)), None):
         notes.warn("save", f"{with_nan} has a NaN. It was saved, since it replaced no checkpoint.")
 

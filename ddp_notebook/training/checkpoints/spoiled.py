@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 from ddp_notebook._compat import torch_nn
+from ddp_notebook.training import search
 from ddp_notebook.training.checkpoints import folders
-from ddp_notebook.training.checkpoints.contents import Contents
+from ddp_notebook.training.checkpoints.contents import Contents, Entry
 from ddp_notebook.training.checkpoints.reader import Reader
 from ddp_notebook.training.state import nested, placeholders
 from ddp_notebook.training.state.handler import StateHandler
@@ -25,11 +26,12 @@ def require_none(contents: Contents, paths: Iterable[str], folder: Path) -> str 
 
     If there is none to replace, return the path of a tensor with a NaN instead.
     """
-    roles = {
-        each: _Roles(each, contents.saved[each.name]["state"]) for each in contents.given.handlers
-    }
-    entries = {path: contents.entries[path] for path in paths}
-    checked = {path: e.local for path, e in entries.items() if roles[e.owner].is_checked(e.local)}
+    given, roles = contents.given, {}
+    shapes = {e.tensor.shape for e in contents.entries.values() if e.owner.stored_as == "model"}
+    for each in given.handlers:
+        roles[each] = _Roles(each, contents.saved[each.name]["state"], shapes)
+    entries = {path: contents.entries[path] for path in paths} | _pickled_tensors(contents)
+    checked = {path: e.local for path, e in entries.items() if roles[e.owner].is_checked(e)}
     if not (suspects := _not_finite(checked)):
         return None
     if not (folder / folders.MANIFEST).exists():
@@ -55,16 +57,18 @@ def require_none(contents: Contents, paths: Iterable[str], folder: Path) -> str 
 class _Roles:
     """What each tensor of one object is to training."""
 
-    def __init__(self, owner: StateHandler, state: Any) -> None:
-        self._owner, self._kind = owner, owner.stored_as
+    def __init__(self, owner: StateHandler, state: Any, shapes: set[torch.Size]) -> None:
+        self._owner, self._kind, self._shapes = owner, owner.stored_as, shapes
         self._in_state_dicts: set[int | None] = set()
         if self._kind in ("value", "stateful"):
             self._in_state_dicts = {_address(each) for each in _in_state_dicts(state)}
 
-    def is_checked(self, tensor: torch.Tensor) -> bool:
-        """A loss or a score is not. The arrays of an object with a `state_dict` may be an EMA."""
-        whole = self._kind in ("model", "optimizer") or (self._kind == "stateful" and tensor.ndim)
-        return bool(whole) or tensor.data_ptr() in self._in_state_dicts
+    def is_checked(self, entry: Entry) -> bool:
+        """A loss or a score is not. A matrix with the shape of a model's may be its EMA."""
+        if self._kind in ("model", "optimizer") or entry.local.data_ptr() in self._in_state_dicts:
+            return True
+        like_weights = entry.tensor.shape in self._shapes if self._shapes else self._kind != "value"
+        return entry.tensor.ndim > 1 and like_weights
 
     def is_trained(self, tensor: torch.Tensor) -> bool:
         parameters = torch_nn.parameters_in(self._owner.value) if self._kind == "model" else []
@@ -72,12 +76,24 @@ class _Roles:
         return self._kind == "optimizer" or tensor.data_ptr() in learnt
 
     def may_be_infinite(self, tensor: torch.Tensor) -> bool:
-        if self._kind == "stateful":
+        if self._kind in ("value", "stateful"):
             return tensor.data_ptr() not in self._in_state_dicts
         modules = torch_nn.submodules([self._owner.value]) if self._kind == "model" else ()
         resetting = (m for m in modules if type(m).__module__.startswith(_EXTREMES))
         held = (each for m in resetting for each in (*vars(m).values(), *m.buffers(recurse=False)))
         return tensor.data_ptr() in map(_address, filter(torch.is_tensor, held))
+
+
+def _pickled_tensors(contents: Contents) -> dict[str, Entry]:
+    """The dense tensors that plain objects hold. They are pickled with those, and not apart."""
+    found, apart = {}, {each.local.data_ptr() for each in contents.entries.values()} | {None}
+    for owner in (each for each in contents.given.handlers if each.stored_as == "value"):
+        for path, holder in search.walk({owner.name: owner.value}, for_tensors=True):
+            for n, tensor in enumerate(search.tensors_held(holder)):
+                if _address(tensor) not in apart and not tensor.is_meta:
+                    local = torch_nn.local_part(tensor.detach())
+                    found[f"tensor {n} of {path}"] = Entry(tensor, local, owner)
+    return found
 
 
 def _in_state_dicts(state: Any) -> Iterator[torch.Tensor]:

@@ -137,7 +137,7 @@ def test_each_call_says_what_it_did_and_save_names_counts_that_differ(ranks, tmp
     ]
     assert "differ" not in ranks.ddp(f"step = 20; {call}").text
     said = ranks.ddp(f"dn.load({folder!r}, model=model);").text
-    assert re.fullmatch(rf".*Loaded model, step, seen from {folder} \(.*\)\.\s*", said)
+    assert re.fullmatch(rf".*Loaded model from {folder}, and returned step, seen \(.*\)\.\s*", said)
     ranks.ddp("del seen")
 
 

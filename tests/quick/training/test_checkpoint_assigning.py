@@ -218,6 +218,28 @@ def test_a_tracked_value_comes_back_tracked_and_one_that_is_left_out_is_named(
     assert declarations.of(back["plain"]) is None
 
 
+def test_a_wider_model_is_named_and_not_its_optimizer(tmp_path):
+    first, wider = (
+        {"opt": torch.optim.SGD((m := nn.Linear(n, n)).parameters()), "model": m} for n in (1, 2)
+    )
+    dn.save(tmp_path, **first)
+    with pytest.raises(ValueError, match=r"model\.weight has the shape"):
+        dn.load(tmp_path, **wider)
+
+
+def test_a_metric_that_saves_nothing_gets_advice_that_works(tmp_path, capsys):
+    make = pytest.importorskip("torchmetrics").SumMetric
+    (total := make()).update(3)
+    dn.save(tmp_path, total=total)
+    [advice] = re.findall("none of it was saved. Call `(.*)`", capsys.readouterr().err)
+    for each in (total, again := make()):
+        exec(advice, {"total": each})
+    dn.save(tmp_path, total=total)
+    dn.load(tmp_path, total=again)
+    again.update(1)
+    assert again.compute() == 4
+
+
 MEASURED = """
 import re, sys, torch, ddp_notebook as dn
 def mib(field):

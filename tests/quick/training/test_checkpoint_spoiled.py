@@ -70,6 +70,23 @@ def test_weights_are_checked_in_whatever_form_they_are_given(tmp_path, form):
         tensor.data.zero_()
 
 
+class Average:
+    def __init__(self, net):
+        self.shadow = {name: each.detach().clone() for name, each in net.named_parameters()}
+        self.scores = torch.full([3], nan)
+
+
+@pytest.mark.parametrize("given", [lambda ema: ema, lambda ema: ema.shadow])
+def test_a_copy_of_the_weights_in_a_plain_value_is_checked_and_filled(tmp_path, given):
+    net, _ = trained()
+    dn.save(tmp_path, model=net, ema=given(ema := Average(net)))
+    (shadow := ema.shadow["0.weight"]).fill_(nan)
+    with pytest.raises(ValueError, match=r"ema.* has a NaN"):
+        dn.save(tmp_path, model=net, ema=given(ema))
+    dn.load(tmp_path, model=net, ema=given(ema))
+    assert shadow.equal(net[0].weight)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_an_observer_that_was_reset_saves(tmp_path):
     from torch.ao.quantization import MinMaxObserver
