@@ -1,7 +1,7 @@
 """Tells which of a program's inputs a --now cell changed."""
 
 import ast
-import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 from ddp_notebook.export import python
@@ -9,6 +9,9 @@ from ddp_notebook.records.effects import Changes
 from ddp_notebook.records.journal import Entry, Step
 
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_cached = functools.lru_cache(4096)  # by code. The results are shared, so nothing may change them.
+_needs, _needs_later = _cached(python.needs), _cached(python.needs_later)
+_names, _without_appending = _cached(python.names), _cached(python.without_appending)
 
 
 def stops(entries: Sequence[Entry], cells: Sequence[str], runs: Sequence[Step]) -> Iterator[str]:
@@ -16,6 +19,8 @@ def stops(entries: Sequence[Entry], cells: Sequence[str], runs: Sequence[Step]) 
     not_run = [(s, n) for n, entry in enumerate(entries) for s in entry.steps if not s.number]
     for step, place in [*((step, None) for step in runs), *not_run]:
         if not step.paused_for:
+            continue
+        if step.effects and step.effects.changes == Changes() and not step.paused_for.pushed:
             continue
         if place is None:
             coded = list(zip(entries, cells, strict=True))
@@ -44,19 +49,25 @@ def _changed(step: Step, before: list[str], paused: list[str], after: list[str])
     """
     assert step.paused_for
     loops = [loop for code in paused for loop in _loops(code)]
-    inputs = set[str]().union(*map(python.needs, [*loops, *paused]))
-    overwritten, in_functions = _bound(loops), set[str]().union(*map(python.needs_later, before))
-    for code in after:
-        inputs |= python.needs(code) - overwritten
-        overwritten |= python.names(code)[0]
-    inputs |= in_functions if paused else in_functions - overwritten
+    inputs = _inputs(before, paused, after, loops)
     changes = step.effects and step.effects.changes
     if changes is None and step.ending == "raised":
         return set()
     changes = changes or _assigned(step.paused_for.code, loops, before)
-    names = ((changes.rebound | changes.in_place) - _for_targets("\n".join(loops))) & inputs
+    read = _inputs(*(list(map(_without_appending, c)) for c in (before, paused, after, loops)))
+    names = (changes.rebound & inputs) | (changes.in_place & read)
+    names -= _for_targets("\n".join(loops))
     names |= step.paused_for.pushed.keys() & inputs
     return {*names, *(changes.training if paused else ())}
+
+
+def _inputs(before: list[str], paused: list[str], after: list[str], loops: list[str]) -> set[str]:
+    inputs = set[str]().union(*map(_needs, [*loops, *paused]))
+    overwritten, in_functions = _bound(loops), set[str]().union(*map(_needs_later, before))
+    for code in after:
+        inputs |= _needs(code) - overwritten
+        overwritten |= _names(code)[0]
+    return inputs | (in_functions if paused else in_functions - overwritten)
 
 
 def _assigned(cell: str, loops: list[str], before: list[str]) -> Changes:
@@ -69,19 +80,24 @@ def _assigned(cell: str, loops: list[str], before: list[str]) -> Changes:
     restored = _for_targets(own) | (_bound(loops) & _bound(_loops(own)))
     in_place = frozenset(python.assigned_into(own) - restored)
     # An earlier cell may have given the program an object that is changed in place.
-    given = in_place & set[str]().union(*(python.names(code)[1] for code in before))
+    given = in_place & set[str]().union(*(_names(code)[1] for code in before))
     return Changes(frozenset(python.names(own)[0] - restored), in_place, given)
 
 
 def _valid(cells: Sequence[str]) -> list[str]:
-    valid = []
-    for code in cells:
-        with contextlib.suppress(SyntaxError):  # it has been flagged
-            python.needs(code)
-            valid.append(code)
-    return valid
+    return list(filter(_is_valid, cells))
 
 
+@_cached
+def _is_valid(code: str) -> bool:
+    try:
+        _needs(code)
+    except SyntaxError:  # it has been flagged
+        return False
+    return True
+
+
+@_cached
 def _loops(code: str) -> list[str]:
     """The top-level statements that run a loop."""
     own = (node for node in ast.parse(code).body if not isinstance(node, _DEFINITIONS))
@@ -90,9 +106,10 @@ def _loops(code: str) -> list[str]:
 
 
 def _bound(statements: Sequence[str]) -> set[str]:
-    return python.names("\n".join(statements))[0]
+    return set[str]().union(*(_names(each)[0] for each in statements))
 
 
+@_cached
 def _for_targets(code: str) -> set[str]:
     targets = (node.target for node in ast.walk(ast.parse(code)) if isinstance(node, ast.For))
     return _bound([f"{ast.unparse(target)} = 0" for target in targets])

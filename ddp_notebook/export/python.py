@@ -174,6 +174,33 @@ def only_defines(code: str) -> bool:
     return not any(isinstance(node, ast.Call) for each in others for node in ast.walk(each))
 
 
+def constant_names(code: str) -> frozenset[str] | None:
+    """The functions, classes and constants of code that otherwise only imports, or else None."""
+    found = set[str]()
+    tree = ast.parse(code)
+    for node in tree.body:
+        match node:
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                found.add(node.name)
+            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Constant()):
+                found.add(name)
+            case ast.Import() | ast.ImportFrom() | ast.Pass() | ast.Expr(value=ast.Constant()):
+                pass
+            case _:
+                return None
+    return None if any(isinstance(n, ast.Global) for n in ast.walk(tree)) else frozenset(found)
+
+
+def without_appending(code: str) -> str:
+    """The code with `print(x)` for each `name.append(x)`, which does not read the list."""
+    tree = ast.parse(code)
+    for node in ast.walk(tree):
+        match node:
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(), "append" | "extend")) as call):
+                call.func = ast.Name("print")
+    return ast.unparse(tree)
+
+
 def _replacement(node: ast.stmt, result: Translation) -> str | None:
     if isinstance(node, ast.ImportFrom) and node.module == "__future__":
         result.futures.append(ast.unparse(node))

@@ -71,6 +71,7 @@ class Step:
     number: int = field(default=0, repr=False)  # in the order of all runs, or 0 if it has not run
     cell: str = field(default="", repr=False)  # the same for all runs of a cell
     paused: int = field(default=0, repr=False)  # with --now: the number of the step that it paused
+    replaced_only: bool = field(default=False, repr=False)  # as an `Entry`'s
 
     def end(self, ending: str, effects: RankEffects | None = None) -> None:
         self.ending, self.effects = ending, effects
@@ -121,7 +122,7 @@ class Journal:
         self._pushes = 0  # of the running cell
         self.running: Step | None = None  # of the running cell, until it is recorded
         self.pushed: dict[str, str | None] = {}  # the latest literal of each pushed name
-        # The last step with code, and all that trained or used --now, even if they ran again since.
+        # Every step that had code or used --now, even if its cell has run again since.
         self.runs: list[Step] = []
         self.history: list[LocalCell] = []  # of the notebook's process, so a restart keeps it
 
@@ -166,6 +167,7 @@ class Journal:
             step.history, step.place = self.history, (len(self.history), self._pushes)
         self._pushes += bool(step.pushed)
         replaced_only = bool(step.ranks) and all(rank in replaced for rank in step.ranks or ())
+        step.replaced_only = replaced_only
         earlier = self._earlier or self._entries.get(key)
         if self._cell_id and key in self._entries:  # one cell with several magics
             self._entries[key].steps.append(step)
@@ -187,17 +189,11 @@ class Journal:
             step.paused = (last.paused if last.paused_for else last.number) if last else 0
         elif not step.code:
             return
-        elif step.effects and last and _did_not_train(last):
-            self.runs.pop()
         self.runs.append(step)
 
     def entries(self) -> list[Entry]:
         """The cells, in the order of their latest runs."""
         return sorted(self._entries.values(), key=lambda entry: entry.last_run)
-
-
-def _did_not_train(step: Step) -> bool:
-    return bool(step.effects and not (step.effects.trained_as or step.paused_for))
 
 
 def _is_wider(earlier: Entry, step: Step) -> bool:

@@ -30,7 +30,6 @@ class EffectRecorder(StepListener):
         self._comparison: StateComparison | None = None
         self._run: RunId | None = None
         self._steps = self._statements = 0
-        self._builds_on: set[RunId] = set()
         self._at_statement: object = None
 
     def begin(self, cell: Cell) -> None:
@@ -39,7 +38,7 @@ class EffectRecorder(StepListener):
             with _recording():
                 self._comparison = StateComparison(self._variables, cell.code)
         elif not job.began_with_a_thread:  # whose steps belong to the cell that started it
-            self._run, self._builds_on = RunId(job.number, cell.label), set()
+            self._run = RunId(job.number, cell.label)
             self._steps, self._statements, self._at_statement = 0, 0, None
 
     def before_statement(self) -> None:
@@ -47,12 +46,17 @@ class EffectRecorder(StepListener):
             self._statements += 1
             self._at_statement = self._position() if self._steps else None
 
+    def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if self._run and not self._jobs.current.steps.clock.steps(optimizer):
+            with _recording():
+                self._lineage.before_first_step(optimizer, optimized(optimizer))
+
     def after_optimizer(self, optimizer: Optimizer) -> None:
         if self._run:
             self._steps += 1
             if self._jobs.current.steps.clock.steps(optimizer) == 1:
                 with _recording():
-                    self._builds_on |= self._lineage.mark(optimized(optimizer), self._run)
+                    self._lineage.mark(optimized(optimizer), self._run)
 
     def take(self, *, failed: bool) -> RankEffects | None:
         """The effects of the cell that has ended, if any. After a failure it reads no tensor."""
@@ -75,15 +79,17 @@ class EffectRecorder(StepListener):
             now = managed(model)  # wrapping again writes them too, and changes nothing
             same = (int(Checksum(now.get(n))) == int(old) for n, old in progress.before.items())
             if failed or not all(same):
-                self._builds_on |= self._lineage.mark(model.parameters, run)
+                self._lineage.mark(model.parameters, run)
                 by_hand = True
+        builds_on = self._lineage.end_run(read_values=not failed)
+        held = self._lineage.held(read_values=not failed)
         if not (self._steps or by_hand):
-            return RankEffects(held=self._lineage.held())
+            return RankEffects(held=held)
         whole = failed and self._at_statement and self._at_statement == self._position()
         return RankEffects(
             trained_as=frozenset([run]),
-            builds_on=frozenset(self._builds_on - {run}),
-            held=self._lineage.held(),
+            builds_on=frozenset(builds_on - {run}),
+            held=held,
             statements=self._statements - 1 if whole else None,
         )
 

@@ -1,12 +1,18 @@
 """Finds what a cell in a pause has changed, apart from what the pause puts back."""
 
+import contextlib
 import dataclasses
+import functools
+import operator
+import random
 import re
 import sys
 import sysconfig
 import threading
 import types
-from collections.abc import Iterator
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,69 +32,128 @@ _SCALARS = (bool, int, float, str, bytes, type(None))
 _LONGEST_SETTING = 8
 _STEPPERS = (Optimizer, LRScheduler, torch.amp.GradScaler)
 _LIBRARY = re.compile(rf"^{re.escape(sysconfig.get_path('stdlib'))}|(site|dist)-packages")
+_CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, deque)
+_CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
+# The members that are compared under one variable, and under one that the cell names.
+_BUDGET, _NAMED_BUDGET = 4000, 20_000
+_MEMBER_BYTES = 1024  # so many bytes of an array count as one member
+_TENSOR_COST = 20  # members, besides its bytes
+_SAMPLE = 256  # values of an array that is over the budget
+
+
+@dataclasses.dataclass
+class _Object:
+    """An object's state before the cell."""
+
+    ref: Callable[[], Any] | None  # None if it takes no weak reference
+    whole: bool  # the budget allowed for all its members
+    internal: bool  # a library or a model holds it, and may use it as a cache
+    members: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    tensors: set[int] = dataclasses.field(default_factory=set)
 
 
 class StateComparison:
     """The variables' state before a cell, which `changes` compares with that after it.
 
-    Weights are compared by value, so a cell may swap in an average and then swap it out. A new
-    member of a list or a dict is no change, since that is how an evaluation keeps its result.
+    Weights are compared by value, so a cell may swap in an average and then swap it out. It keeps
+    nothing alive but the shards of weights. An object that cannot be read is left out.
     """
 
     def __init__(self, variables: Variables, code: str) -> None:
         self._variables, self._words = variables, set(re.findall(r"\w+", code))
-        self._before = variables.own()
-        self._objects: dict[int, tuple[Any, dict[Any, Any]]] = {}  # each with its members
-        self._tensors: dict[int, tuple[torch.Tensor, int, Checksum | None]] = {}
-        self._owned: dict[int, set[int]] = {}  # by the id of an object: those of its tensors
-        self._reached = {
-            name: {self._note(each) for _, each in search.walk({name: value})}
-            for name, value in self._before.items()
-            if type(value) not in _SCALARS
-        }
+        own = variables.own()
+        self._before = {name: _summary(value) for name, value in own.items()}
+        self._objects: dict[int, _Object] = {}
+        self._tensors: dict[int, tuple[Callable[[], Any], int, Checksum | None]] = {}
+        self._reached: dict[str, set[int]] = {}
         models = [each.ddp.module for each in model_records.live()]
         self._training = set(map(id, torch_nn.tensors_of(torch_nn.submodules(models))))
-        self._training |= {key for key, (v, _) in self._objects.items() if _is(v, _STEPPERS)}
+        self._budget = 0
+        for name in sorted(own, key=lambda name: name not in self._words):
+            self._budget = _NAMED_BUDGET if name in self._words else _BUDGET
+            reached, internal = self._reached.setdefault(name, set()), set[int]()
+            for value in _reachable(name, own[name]):
+                reached.add(id(value))
+                with contextlib.suppress(Exception):
+                    self._note(value, internal)
 
     def changes(self, *, read_values: bool) -> Changes:
         """Without `read_values` it never waits for the device, and any write counts."""
-        put_back = forward_buffers.to_put_back(exact=read_values)
-        changed = {k for k in self._tensors if self._was_written(k, put_back.get(k), read_values)}
-        for key, (value, before) in self._objects.items():
-            now = self._members(value)
-            if any(now.get(k) != old and old not in put_back for k, old in before.items()):
-                changed.add(key)
-        changed |= {key for key, own in self._owned.items() if own & changed}
+        put_back, after = forward_buffers.to_put_back(exact=read_values), self._variables.own()
+        found = {id(v): v for n in after.keys() & self._before for v in _reachable(n, after[n])}
+        changed = set[int]()
+        for key in self._tensors:
+            with contextlib.suppress(Exception):
+                if self._was_written(key, put_back.get(key), read_values):
+                    changed.add(key)
+        for key in self._objects.keys() & found:
+            with contextlib.suppress(Exception):
+                if self._differs(found[key], put_back):
+                    changed.add(key)
+        changed |= {key for key, each in self._objects.items() if each.tensors & changed}
         training = changed & self._training
-        training |= {key for key, own in self._owned.items() if own & training}
-        after = self._variables.own()
-        rebound = (
+        training |= {key for key, each in self._objects.items() if each.tensors & training}
+        rebound = {name for name in self._before if name not in after}
+        rebound |= {
             name
-            for name in after.keys() | self._before.keys()
-            if _summary(after.get(name, self)) != _summary(self._before.get(name, self))
-            and (name in self._before or not definitions.is_imported(after[name]))
-        )
+            for name, value in after.items()
+            if _summary(value) != self._before.get(name)
+            and (name in self._before or not definitions.is_imported(value))
+        }
         return Changes(
             rebound=frozenset(rebound),
             in_place=frozenset(name for name, ids in self._reached.items() if ids & changed),
             training=frozenset(name for name, ids in self._reached.items() if ids & training),
         )
 
-    def _note(self, value: Any) -> int:
-        if id(value) not in self._objects:
-            self._objects[id(value)] = value, self._members(value)
-            own = self._owned[id(value)] = set()
-            is_state = ModuleHandler.accepts(value) or _is(value, _STEPPERS)
-            for tensor in self._tensors_of(value):
-                own.add(key := id(tensor))
-                by_value = is_state or _is(tensor, torch.nn.Parameter)  # the others may be data
-                if key not in self._tensors or (by_value and not self._tensors[key][2]):
-                    checksum = _checksum(tensor) if by_value else None
-                    self._tensors[key] = tensor, torch_nn.write_count(tensor), checksum
-        return id(value)
+    def _note(self, value: Any, internal: set[int]) -> None:
+        """Record an object, and add the ids of its members to `internal` if they are."""
+        key, is_model = id(value), ModuleHandler.accepts(value)
+        is_open = _is(value, _CONTAINERS + _CALLABLES) or _is_readable(type(value))
+        if key in internal or is_model or not is_open:
+            named = () if key in internal else self._words
+            internal.update(id(m) for path, m in search.members(value) if path[1:] not in named)
+        if (known := self._objects.get(key)) and (not known.internal or key in internal):
+            return
+        note = _Object(_weak(value), self._affords(_size(value)), key in internal)
+        note.members = self._members(value, note)
+        self._objects[key] = note
+        if _is(value, _STEPPERS):
+            self._training.add(key)
+        for tensor in self._tensors_of(value) if note.whole else ():
+            note.tensors.add(id(tensor))
+            if id(tensor) in self._tensors and self._tensors[id(tensor)][2]:
+                continue
+            by_value = is_model or _is(value, _STEPPERS) or _is(tensor, torch.nn.Parameter)
+            if not (by_value or note.internal) and type(tensor) is torch.Tensor:  # it may be data
+                size = tensor.numel() * tensor.element_size() // _MEMBER_BYTES
+                by_value = self._affords(size + _TENSOR_COST)
+            ref = _weak(tensor) or functools.partial(lambda shard: shard, tensor)
+            checksum = _checksum(tensor) if by_value else None
+            self._tensors[id(tensor)] = ref, torch_nn.write_count(tensor), checksum
+
+    def _affords(self, members: int) -> bool:
+        if members > max(self._budget, _LONGEST_SETTING):
+            return False
+        self._budget -= members
+        return True
+
+    def _differs(self, value: Any, put_back: dict[int, torch.Tensor]) -> bool:
+        note = self._objects[id(value)]
+        if note.ref and note.ref() is None:  # another object has taken its id
+            return not note.internal
+        before, now = note.members, self._members(value, note)
+        if any(now.get(key) != old and old not in put_back for key, old in before.items()):
+            return True
+        if ModuleHandler.accepts(value):  # a forward may add attributes and buffers
+            return any(type(k) is int or k[1] in self._words for k in now.keys() - before.keys())
+        freed = {key for key in note.tensors if self._tensors[key][0]() is None}
+        return not note.internal and (len(now) > len(before) or not freed.isdisjoint(now.values()))
 
     def _was_written(self, key: int, put_back: torch.Tensor | None, read_values: bool) -> bool:
-        tensor, writes, before = self._tensors[key]
+        ref, writes, before = self._tensors[key]
+        if (tensor := ref()) is None:
+            return False
         if before and read_values:
             now = _checksum(tensor if put_back is None else put_back)
             return bool(now and int(now) != int(before))
@@ -102,26 +167,29 @@ class StateComparison:
             found += (buffer for each in own for buffer in each.buffers(recurse=False))
         elif _is(value, Optimizer):
             found += (item for group in value.param_groups for item in group.values())
-            found += (t for state in value.state.values() for t in search.items(state).values())
+            found += (t for state in _states(value) for t in search.items(state).values())
         else:
             found += self._contents(value).values()
         return (t for t in found if _is(t, torch.Tensor) and not torch.nn.parameter.is_lazy(t))
 
-    def _members(self, value: Any) -> dict[Any, Any]:
+    def _members(self, value: Any, note: _Object) -> dict[Any, Any]:
         """What can be compared of an object's members on the host."""
         if ModuleHandler.accepts(value):
             return self._module_settings(value)
         if _is(value, Optimizer):
             groups = enumerate(value.param_groups)
-            sizes = len(value.param_groups), sum(map(bool, value.state.values()))
+            sizes = len(value.param_groups), sum(map(bool, _states(value)))
             return {(n, k): _summary(v) for n, g in groups for k, v in g.items()} | {"": sizes}
-        return {key: _summary(member) for key, member in self._contents(value).items()}
+        contents = self._contents(value) if note.whole else {}
+        found = {_summary(key): _summary(member) for key, member in contents.items()}
+        return found if note.internal else found | {"": _hidden_state(value, whole=note.whole)}
 
     def _module_settings(self, model: torch.nn.Module) -> dict[Any, Any]:
         """Its layers, what is frozen, and settings such as a rate of dropout."""
         found: dict[Any, Any] = {}
         for module in torch_nn.submodules([model]):
             found[id(module)] = tuple(p.requires_grad for p in torch_nn.own_parameters(module))
+            found[id(module), "hooks"] = tuple(_hooks(module))
             buffers = () if is_torchs(module) else module.named_buffers(recurse=False)
             found |= {(id(module), name): id(buffer) for name, buffer in buffers}
             found |= {
@@ -135,6 +203,8 @@ class StateComparison:
     def _contents(self, value: Any) -> dict[Any, Any]:
         if _is(value, dict | list | tuple):
             return search.items(value)
+        if _is(value, deque):
+            return dict(enumerate(deque.__iter__(value)))
         if _is(value, torch.Tensor):
             return {}
         own = dict(vars(value)) if _is(value, type) else search.attributes(value)
@@ -149,6 +219,75 @@ def _is(value: Any, kind: Any) -> bool:
     return issubclass(type(value), kind)  # `isinstance` may run the object's code
 
 
+def _reachable(name: str, value: Any) -> Iterator[Any]:
+    with contextlib.suppress(Exception):
+        yield from (each for _, each in search.walk({name: value}) if type(each) not in _SCALARS)
+
+
+def _weak(value: Any) -> Callable[[], Any] | None:
+    """None for a shard too, since `Module.to` refuses one that has a weak reference."""
+    if _is(value, torch.Tensor) and hasattr(type(value), "__tensor_flatten__"):
+        return None
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return None
+
+
+def _is_array(value: Any) -> bool:
+    return type(value).__name__ == "ndarray" and not value.dtype.hasobject
+
+
+def _size(value: Any) -> int:
+    """How many members an object counts as."""
+    if _is_array(value):
+        return int(value.nbytes) // _MEMBER_BYTES
+    return next((kind.__len__(value) for kind in _CONTAINERS if _is(value, kind)), 0)
+
+
+def _hidden_state(value: Any, *, whole: bool) -> Any:
+    """What neither attributes nor items show: a length, an array's values, or a position."""
+    if _is_array(value):
+        return int(Checksum(value if whole else value.flat[:: value.size // _SAMPLE + 1]))
+    if _is(value, set) and whole:
+        return frozenset(map(_summary, set.__iter__(value)))
+    if _is(value, _CONTAINERS):
+        return _size(value)
+    kind = type(value)
+    if kind is torch.Generator:  # the pause puts the global ones back
+        is_global = value in (torch.default_generator, *torch.cuda.default_generators)
+        return None if is_global else hash(tuple(value.get_state().tolist()))
+    if kind is random.Random:
+        return None if value is getattr(random.seed, "__self__", None) else hash(value.getstate())
+    if str(kind.__module__).startswith("numpy.random"):
+        if kind.__name__ == "Generator":
+            return int(Checksum(value.bit_generator.state))
+        if kind.__name__ == "RandomState":
+            return int(Checksum(value.get_state(legacy=False)))
+    is_iterator = kind.__module__ == "builtins" and hasattr(kind, "__length_hint__")
+    return operator.length_hint(value) if is_iterator else None
+
+
+def _states(optimizer: Optimizer) -> list[Any]:
+    return list(getattr(optimizer, "state", {}).values())  # a subclass may have none
+
+
+def _hooks(module: torch.nn.Module) -> Iterator[Any]:
+    """The keys of the hooks that the user has written. Libraries add theirs at any time."""
+    for name, hooks in vars(module).items():
+        if name.endswith("_hooks") and _is(hooks, dict):
+            for key, hook in hooks.items():
+                own = hook.func if type(hook) is functools.partial else hook
+                if _is_users(str(getattr(own, "__module__", ""))):
+                    yield key
+
+
+def _is_users(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    is_local = bool(file and not _LIBRARY.search(file)) and not module.startswith("ddp_notebook")
+    return module == "__main__" or is_local
+
+
 def _is_readable(kind: type) -> bool:
     """Whether the attributes of a class's objects are the user's settings and state."""
     plain = (*_STEPPERS, types.SimpleNamespace, threading.Event)
@@ -156,8 +295,7 @@ def _is_readable(kind: type) -> bool:
         return True
     if str(kind.__module__).startswith("ddp_notebook"):
         return False
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return dataclasses.is_dataclass(kind) or bool(file and not _LIBRARY.search(file))
+    return dataclasses.is_dataclass(kind) or _is_users(str(kind.__module__))
 
 
 def _summary(value: Any) -> Any:

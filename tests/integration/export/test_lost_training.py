@@ -205,8 +205,8 @@ spare, weights = Net().to(device), torch.ones(2)
 class Config: limit = 10**6"""
 LOOP = """
 train(1); print('under way')
-while not done.is_set() and len(scores) < Config.limit * len(weights):
-    train(1, pause=cfg.pause)"""
+while not done.is_set() and 0 < Config.limit * len(weights):
+    train(1, pause=cfg.pause); scores.append(0)"""
 LOOKS = [
     "model(rows()).sum().backward(); model.eval(); loss = model(rows())",
     "scores.append(model(rows()).sum().item()); shown = len(scores)",
