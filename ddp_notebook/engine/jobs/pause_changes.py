@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import operator
-import random
 import re
 import sys
 import sysconfig
@@ -21,6 +19,16 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ddp_notebook._compat import torch_nn
 from ddp_notebook.engine.ipython.variables import Variables
+from ddp_notebook.engine.jobs.summaries import (
+    CONTAINERS,
+    LONGEST_SETTING,
+    MEMBER_BYTES,
+    SCALARS,
+    hidden_state,
+    is_a,
+    size_of,
+    summary,
+)
 from ddp_notebook.records.effects import Changes
 from ddp_notebook.serialization import definitions
 from ddp_notebook.training import model_records, search
@@ -28,17 +36,12 @@ from ddp_notebook.training.state import forward_buffers
 from ddp_notebook.training.state.checksums import Checksum
 from ddp_notebook.training.state.modules import ModuleHandler, is_torchs
 
-_SCALARS = (bool, int, float, str, bytes, type(None))
-_LONGEST_SETTING = 8
 _STEPPERS = (Optimizer, LRScheduler, torch.amp.GradScaler)
 _LIBRARY = re.compile(rf"^{re.escape(sysconfig.get_path('stdlib'))}|(site|dist)-packages")
-_CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, deque)
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 # The members that are compared under one variable, and under one that the cell names.
 _BUDGET, _NAMED_BUDGET = 4000, 20_000
-_MEMBER_BYTES = 1024  # so many bytes of an array count as one member
 _TENSOR_COST = 20  # members, besides its bytes
-_SAMPLE = 256  # values of an array that is over the budget
 
 
 @dataclasses.dataclass
@@ -62,7 +65,7 @@ class StateComparison:
     def __init__(self, variables: Variables, code: str) -> None:
         self._variables, self._words = variables, set(re.findall(r"\w+", code))
         own = variables.own()
-        self._before = {name: _summary(value) for name, value in own.items()}
+        self._before = {name: summary(value) for name, value in own.items()}
         self._objects: dict[int, _Object] = {}
         self._tensors: dict[int, tuple[Callable[[], Any], int, Checksum | None]] = {}
         self._reached: dict[str, set[int]] = {}
@@ -97,7 +100,7 @@ class StateComparison:
         rebound |= {
             name
             for name, value in after.items()
-            if _summary(value) != self._before.get(name)
+            if summary(value) != self._before.get(name)
             and (name in self._before or not definitions.is_imported(value))
         }
         return Changes(
@@ -109,31 +112,31 @@ class StateComparison:
     def _note(self, value: Any, internal: set[int]) -> None:
         """Record an object, and add the ids of its members to `internal` if they are."""
         key, is_model = id(value), ModuleHandler.accepts(value)
-        is_open = _is(value, _CONTAINERS + _CALLABLES) or _is_readable(type(value))
+        is_open = is_a(value, CONTAINERS + _CALLABLES) or _is_readable(type(value))
         if key in internal or is_model or not is_open:
             named = () if key in internal else self._words
             internal.update(id(m) for path, m in search.members(value) if path[1:] not in named)
         if (known := self._objects.get(key)) and (not known.internal or key in internal):
             return
-        note = _Object(_weak(value), self._affords(_size(value)), key in internal)
+        note = _Object(_weak(value), self._affords(size_of(value)), key in internal)
         note.members = self._members(value, note)
         self._objects[key] = note
-        if _is(value, _STEPPERS):
+        if is_a(value, _STEPPERS):
             self._training.add(key)
         for tensor in self._tensors_of(value) if note.whole else ():
             note.tensors.add(id(tensor))
             if id(tensor) in self._tensors and self._tensors[id(tensor)][2]:
                 continue
-            by_value = is_model or _is(value, _STEPPERS) or _is(tensor, torch.nn.Parameter)
+            by_value = is_model or is_a(value, _STEPPERS) or is_a(tensor, torch.nn.Parameter)
             if not (by_value or note.internal) and type(tensor) is torch.Tensor:  # it may be data
-                size = tensor.numel() * tensor.element_size() // _MEMBER_BYTES
+                size = tensor.numel() * tensor.element_size() // MEMBER_BYTES
                 by_value = self._affords(size + _TENSOR_COST)
             ref = _weak(tensor) or functools.partial(lambda shard: shard, tensor)
             checksum = _checksum(tensor) if by_value else None
             self._tensors[id(tensor)] = ref, torch_nn.write_count(tensor), checksum
 
     def _affords(self, members: int) -> bool:
-        if members > max(self._budget, _LONGEST_SETTING):
+        if members > max(self._budget, LONGEST_SETTING):
             return False
         self._budget -= members
         return True
@@ -165,24 +168,24 @@ class StateComparison:
             own = (each for each in torch_nn.submodules([value]) if not is_torchs(each))
             found += torch_nn.parameters_in(value)
             found += (buffer for each in own for buffer in each.buffers(recurse=False))
-        elif _is(value, Optimizer):
+        elif is_a(value, Optimizer):
             found += (item for group in value.param_groups for item in group.values())
             found += (t for state in _states(value) for t in search.items(state).values())
         else:
             found += self._contents(value).values()
-        return (t for t in found if _is(t, torch.Tensor) and not torch.nn.parameter.is_lazy(t))
+        return (t for t in found if is_a(t, torch.Tensor) and not torch.nn.parameter.is_lazy(t))
 
     def _members(self, value: Any, note: _Object) -> dict[Any, Any]:
         """What can be compared of an object's members on the host."""
         if ModuleHandler.accepts(value):
             return self._module_settings(value)
-        if _is(value, Optimizer):
+        if is_a(value, Optimizer):
             groups = enumerate(value.param_groups)
             sizes = len(value.param_groups), sum(map(bool, _states(value)))
-            return {(n, k): _summary(v) for n, g in groups for k, v in g.items()} | {"": sizes}
+            return {(n, k): summary(v) for n, g in groups for k, v in g.items()} | {"": sizes}
         contents = self._contents(value) if note.whole else {}
-        found = {_summary(key): _summary(member) for key, member in contents.items()}
-        return found if note.internal else found | {"": _hidden_state(value, whole=note.whole)}
+        found = {summary(key): summary(member) for key, member in contents.items()}
+        return found if note.internal else found | {"": hidden_state(value, whole=note.whole)}
 
     def _module_settings(self, model: torch.nn.Module) -> dict[Any, Any]:
         """Its layers, what is frozen, and settings such as a rate of dropout."""
@@ -193,79 +196,41 @@ class StateComparison:
             buffers = () if is_torchs(module) else module.named_buffers(recurse=False)
             found |= {(id(module), name): id(buffer) for name, buffer in buffers}
             found |= {
-                (id(module), name): _summary(member)
+                (id(module), name): summary(member)
                 for name, member in vars(module).items()
-                if type(member) in _SCALARS and name != "training"
+                if type(member) in SCALARS and name != "training"
                 if type(member) is float or name in self._words  # a forward may set the others
             }
         return found
 
     def _contents(self, value: Any) -> dict[Any, Any]:
-        if _is(value, dict | list | tuple):
+        if is_a(value, dict | list | tuple):
             return search.items(value)
-        if _is(value, deque):
+        if is_a(value, deque):
             return dict(enumerate(deque.__iter__(value)))
-        if _is(value, torch.Tensor):
+        if is_a(value, torch.Tensor):
             return {}
-        own = dict(vars(value)) if _is(value, type) else search.attributes(value)
-        kind = value if _is(value, type) else type(value)
+        own = dict(vars(value)) if is_a(value, type) else search.attributes(value)
+        kind = value if is_a(value, type) else type(value)
         if _is_readable(kind):
             return {name: member for name, member in own.items() if not name.startswith("__")}
         # A library's other attributes may be times, paths or caches.
         return {name: own[name] for name in own.keys() & self._words}
 
 
-def _is(value: Any, kind: Any) -> bool:
-    return issubclass(type(value), kind)  # `isinstance` may run the object's code
-
-
 def _reachable(name: str, value: Any) -> Iterator[Any]:
     with contextlib.suppress(Exception):
-        yield from (each for _, each in search.walk({name: value}) if type(each) not in _SCALARS)
+        yield from (each for _, each in search.walk({name: value}) if type(each) not in SCALARS)
 
 
 def _weak(value: Any) -> Callable[[], Any] | None:
     """None for a shard too, since `Module.to` refuses one that has a weak reference."""
-    if _is(value, torch.Tensor) and hasattr(type(value), "__tensor_flatten__"):
+    if is_a(value, torch.Tensor) and hasattr(type(value), "__tensor_flatten__"):
         return None
     try:
         return weakref.ref(value)
     except TypeError:
         return None
-
-
-def _is_array(value: Any) -> bool:
-    return type(value).__name__ == "ndarray" and not value.dtype.hasobject
-
-
-def _size(value: Any) -> int:
-    """How many members an object counts as."""
-    if _is_array(value):
-        return int(value.nbytes) // _MEMBER_BYTES
-    return next((kind.__len__(value) for kind in _CONTAINERS if _is(value, kind)), 0)
-
-
-def _hidden_state(value: Any, *, whole: bool) -> Any:
-    """What neither attributes nor items show: a length, an array's values, or a position."""
-    if _is_array(value):
-        return int(Checksum(value if whole else value.flat[:: value.size // _SAMPLE + 1]))
-    if _is(value, set) and whole:
-        return frozenset(map(_summary, set.__iter__(value)))
-    if _is(value, _CONTAINERS):
-        return _size(value)
-    kind = type(value)
-    if kind is torch.Generator:  # the pause puts the global ones back
-        is_global = value in (torch.default_generator, *torch.cuda.default_generators)
-        return None if is_global else hash(tuple(value.get_state().tolist()))
-    if kind is random.Random:
-        return None if value is getattr(random.seed, "__self__", None) else hash(value.getstate())
-    if str(kind.__module__).startswith("numpy.random"):
-        if kind.__name__ == "Generator":
-            return int(Checksum(value.bit_generator.state))
-        if kind.__name__ == "RandomState":
-            return int(Checksum(value.get_state(legacy=False)))
-    is_iterator = kind.__module__ == "builtins" and hasattr(kind, "__length_hint__")
-    return operator.length_hint(value) if is_iterator else None
 
 
 def _states(optimizer: Optimizer) -> list[Any]:
@@ -275,7 +240,7 @@ def _states(optimizer: Optimizer) -> list[Any]:
 def _hooks(module: torch.nn.Module) -> Iterator[Any]:
     """The keys of the hooks that the user has written. Libraries add theirs at any time."""
     for name, hooks in vars(module).items():
-        if name.endswith("_hooks") and _is(hooks, dict):
+        if name.endswith("_hooks") and is_a(hooks, dict):
             for key, hook in hooks.items():
                 own = hook.func if type(hook) is functools.partial else hook
                 if _is_users(str(getattr(own, "__module__", ""))):
@@ -296,15 +261,6 @@ def _is_readable(kind: type) -> bool:
     if str(kind.__module__).startswith("ddp_notebook"):
         return False
     return dataclasses.is_dataclass(kind) or _is_users(str(kind.__module__))
-
-
-def _summary(value: Any) -> Any:
-    """A plain value itself, or else the object's identity."""
-    if type(value) in _SCALARS:
-        return repr(value) if type(value) is float else (value,)  # a NaN equals nothing
-    if type(value) is tuple and len(value) <= _LONGEST_SETTING:  # such as Adam's betas
-        return tuple(map(_summary, value))
-    return id(value)
 
 
 def _checksum(tensor: torch.Tensor) -> Checksum | None:
