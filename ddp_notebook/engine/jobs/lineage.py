@@ -54,8 +54,8 @@ class _Weights:
     """The weights that one optimizer has trained in one run."""
 
     run: RunId
-    holders: set[str] = field(default_factory=set)  # the variables that hold any of them
-    names: set[str] = field(default_factory=set)  # of those, the ones that hold the most
+    holders: set[str] = field(default_factory=set)  # the first variables that held any of them
+    names: set[str] = field(default_factory=set)  # the variables that hold the most
     leftovers: set[str] = field(default_factory=set)  # the holders as the model was built again
     builds_on: set[RunId] = field(default_factory=set)
     start: _Sample | None = None  # before the first step
@@ -158,7 +158,7 @@ class Lineage:
             if any(name in variables for name in weights.names - holders.keys()):
                 weights.leftovers |= weights.holders
             sizes = {n: len(ids) for n, ids in holders.items() if n not in weights.leftovers}
-            weights.holders = set(sizes)
+            weights.holders = weights.holders or set(sizes)
             weights.names = {name for name, size in sizes.items() if size == max(sizes.values())}
             yield from ((name, weights.run) for name in weights.names)
 
