@@ -40,6 +40,8 @@ class EffectRecorder(StepListener):
         elif not job.began_with_a_thread:  # whose steps belong to the cell that started it
             self._run = RunId(job.number, cell.label)
             self._steps, self._statements, self._at_statement = 0, 0, None
+            with _recording():
+                self._lineage.sample_ends()
 
     def before_statement(self) -> None:
         if not self._jobs.current.in_pause:

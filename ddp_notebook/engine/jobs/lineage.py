@@ -74,6 +74,7 @@ class Lineage:
         self._seen: object = []  # the `_outline` that `_held` is for, or None if that is old
         self._stepped = weakref.WeakSet[Optimizer]()
         self._open: list[_Weights] = []  # of the running cell
+        self._unsampled: list[_Weights] = []  # of a cell that failed
         self._past = deque[_Weights](maxlen=_REMEMBERED)
         self._start: tuple[_Sample | None, bool] = None, False
 
@@ -101,9 +102,18 @@ class Lineage:
             with contextlib.suppress(RuntimeError):  # the device may be lost
                 if read_values and weights.start:
                     self._trace(weights, weights.start.values)
-                weights.end = _Sample(t for t, w in self._weights.items() if w is weights)
         self._past += ended
+        self._unsampled = ended
+        if read_values:
+            self.sample_ends()
         return {run for weights in ended for run in weights.builds_on}
+
+    def sample_ends(self) -> None:
+        """Sample what the last run has left. If it failed, call this after the recovery."""
+        ended, self._unsampled = self._unsampled, []
+        for weights in ended:
+            with contextlib.suppress(RuntimeError):
+                weights.end = _Sample(t for t, w in self._weights.items() if w is weights)
 
     def _trace(self, weights: _Weights, start: Counter[int]) -> None:
         """Correct what weights build on, if they began as a copy or had been reset."""
