@@ -42,7 +42,8 @@ def test_torch_and_we_read_each_others_index(tmp_path):
     assert (shape, dtype, chunk.offsets, chunk.sizes) == ((3,), torch.float32, (0,), (3,))
     archive = (tmp_path / chunk.file).read_bytes()[chunk.start :][: chunk.length]
     assert torch.load(io.BytesIO(archive)).tolist() == [1, 1, 1]
-    (tmp_path / ".metadata").write_bytes(dcp_files.index_bytes({"c": index["b"]}))
+    ours = dcp_files.StoredTensor((3,), dtype, [dcp_files.Chunk((0,), (3,), *chunk[2:])])
+    (tmp_path / ".metadata").write_bytes(dcp_files.index_bytes({"c": ours}))
     dcp.load(state := {"c": torch.zeros(3)}, checkpoint_id=tmp_path, no_dist=True)
     assert state["c"].tolist() == [1, 1, 1]
 

@@ -231,11 +231,12 @@ def _is_passive(kind: Any) -> bool:
     if issubclass(kind, enum.Enum):
         # One without members makes new classes when it is called.
         return bool(kind.__members__) and not any(map(callable, kind.__members__.values()))
-    if not (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields") or _is_users(kind)):
+    named = [each for each in kind.__mro__ if issubclass(each, tuple) and "_fields" in vars(each)]
+    if not (dataclasses.is_dataclass(kind) or named or _is_users(kind)):
         return False
     for base in set(kind.__mro__) - _PLAIN_BASES:
         hooks = {name: vars(base)[name] for name in _HOOKS if name in vars(base)}
-        if "_fields" in vars(base):  # a named tuple's is generated
+        if base in named:  # a named tuple's is generated
             hooks.pop("__new__", None)
         if any(getattr(each, "__module__", None) != "dataclasses" for each in hooks.values()):
             return False
