@@ -11,6 +11,8 @@ from faults import Ranks, gpus
 from harness import Kernel
 from hypothesis import settings
 
+from ddp_notebook.logs import PACKAGE
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -18,7 +20,16 @@ settings.load_profile("seeded")
 LONGEST = [
     *("examples", "multihost", "soak", "keeping", "splits", "cuts", "browser", "explorer"),
     *("tuning", "real_code", "reuse", "control", "transfer", "nccl_weights", "nccl_verdicts"),
-    *("nccl_modes", "steering", "checkpoints", "loaders", "background", "deaths", "verdicts"),
+    *(
+        "nccl_driver",
+        "nccl_modes",
+        "steering",
+        "checkpoints",
+        "loaders",
+        "background",
+        "deaths",
+        "verdicts",
+    ),
     *("training_state", "shared_splits", "pip_install"),
 ]
 
@@ -66,6 +77,19 @@ def pytest_collection_modifyitems(config, items):
 def _own_ipython_folder(tmp_path_factory):
     os.environ["IPYTHONDIR"] = str(tmp_path_factory.mktemp("ipython"))
     os.environ["JUPYTER_RUNTIME_DIR"] = str(tmp_path_factory.mktemp("runtime"))  # for kept ranks
+
+
+@pytest.fixture(autouse=True)
+def _no_cuda_call_with_the_gil(request):
+    """On simulated GPUs, fails a test in which our code held the GIL in a call that can block."""
+    if not request.config.getoption("--simulated-gpus"):
+        yield
+        return
+    machine = os.environ["SIMULATED_MACHINE"]
+    before = len(simulator.calls_with_the_gil(machine))
+    yield
+    calls = simulator.calls_with_the_gil(machine)[before:]
+    assert {call for call in calls if f" {PACKAGE}" in call} == set()
 
 
 @pytest.fixture(scope="module")

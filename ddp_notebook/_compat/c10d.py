@@ -2,17 +2,18 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import re
 import tempfile
-import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from ddp_notebook._compat import native as libraries
 from ddp_notebook._compat import patches
 
 module: Any = distributed_c10d
@@ -103,12 +104,19 @@ def new_group_arguments(
     return size, own_rank, tuple(ranks), str(backend), store, name
 
 
+@functools.cache
+def collective_kind(method: str) -> str:
+    """The kind of collective that a method of a group issues, as Python spells it."""
+    name, kinds = method.replace("_", ""), (*_OWN_PART, "all_to_all")
+    return next((each for each in kinds if name.startswith(each.replace("_", ""))), name)
+
+
 def collective_tensors(method: str, args: Sequence[Any], size: int) -> tuple[str, list[Any]]:
     """The kind of a call to a group's method, and the tensors whose shapes all ranks must share.
 
     For an all-to-all they are the output from each of the `size` ranks, and then the input to each.
     """
-    name = method.replace("_", "")
+    name, kind = method.replace("_", ""), collective_kind(method)
     if name == "alltoall":
         return "all_to_all", [*args[0], *args[1]]
     if name.startswith("alltoall"):
@@ -117,9 +125,8 @@ def collective_tensors(method: str, args: Sequence[Any], size: int) -> tuple[str
             for tensor, sizes in zip(args[:2], args[2:4], strict=True)
         )
         return "all_to_all", [piece for each in pieces for piece in each]
-    kind = next((each for each in _OWN_PART if name.startswith(each.replace("_", ""))), None)
-    if kind is None:
-        return name, []
+    if kind not in _OWN_PART:
+        return kind, []
     own = args[_OWN_PART[kind]]
     if name in ("allgather", "reducescatter"):  # on NCCL, each rank's part may have its own size
         parts = args[1 - _OWN_PART[kind]]
@@ -146,33 +153,25 @@ def timeout_of(group: Any) -> float | None:
     return None
 
 
-def abort(group: Any, bind: Callable[[Any], Any]) -> threading.Thread:
-    """Begin to abort a group's communicators, on a thread that `bind` puts on the device."""
+def communicator_of(group: Any) -> int:
+    """The address of a group's NCCL communicator on the calling thread's device, or 0.
 
-    def run() -> None:
-        with contextlib.suppress(RuntimeError):  # as on a device whose context is lost
-            if backend_of(group) == "nccl2":
-                _revoke(_main_backend(group))
-            group.abort()
-
-    thread = threading.Thread(target=bind(run), name="ddp_notebook-abort", daemon=True)
-    thread.start()
-    return thread
-
-
-def _revoke(backend: Any) -> None:
-    """End the communicator's operations, and so let any thread that is inside NCCL come out.
-
-    The newer backend holds a lock during each call into NCCL, and its abort needs that lock.
+    The older backend takes locks for this, with the GIL held. It also holds them while it splits
+    the communicator, and while it aborts it.
     """
-    if (pointer := getattr(backend, "comm_ptr", 0)) and (revoke := nccl_function("ncclCommRevoke")):
-        revoke(ctypes.c_void_p(pointer), 0)
+    with contextlib.suppress(AttributeError, RuntimeError):
+        backend = _main_backend(group)
+        return int(backend.comm_ptr if backend_of(group) == "nccl2" else backend._comm_ptr())
+    return 0
 
 
-def nccl_function(name: str) -> Any:
-    """A function of the NCCL that torch uses: a preloaded one, or else the one that it links."""
-    libraries = map(ctypes.CDLL, (None, torch._C.__file__))
-    return next((getattr(each, name) for each in libraries if hasattr(each, name)), None)
+def revoke(communicator: int) -> bool:
+    """End a communicator's operations without freeing it. Returns whether NCCL can, from 2.28.7.
+
+    NCCL tells its kernels to stop before it makes any CUDA call.
+    """
+    function = libraries.function("ncclCommRevoke") if communicator else None
+    return function is not None and function(ctypes.c_void_p(communicator), 0) == 0
 
 
 def discard_groups(untouched: Collection[Any]) -> None:

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ddp_notebook._compat import c10d, patches
+from ddp_notebook._compat import c10d, native, patches
 from ddp_notebook.records.snapshots import Comm, Operation
 
 _SAME_SIZE = ("all_reduce", "broadcast", "reduce")
+_NCCL_DUMP = "_ZN4c10d15dump_nccl_traceB5cxx11Ebbb"  # c10d::dump_nccl_trace
 _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
 _DTYPES |= {"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
 
@@ -94,12 +95,14 @@ class Recorder:
         self.began_ns = time.time_ns()
         self._refused: dict[Comm, list[int]] = defaultdict(list)
 
-    def entries(self, *, stacks: bool) -> list[Entry]:
-        """Each operation that was issued. Ask for `stacks` only while no cell is running."""
-        comms = {
-            (name, c10d.backend_of(group)): Comm(name, ranks)
-            for group, (name, ranks) in c10d.live_groups().items()
-        }
+    def entries(self, groups: Iterable[Any], *, stacks: bool) -> list[Entry]:
+        """Each operation that was issued on these groups.
+
+        Ask for `stacks` only while no cell is running. A backend that records for itself on a
+        device queries the driver.
+        """
+        live = c10d.live_groups()
+        comms = {(live[g][0], c10d.backend_of(g)): Comm(*live[g]) for g in groups if g in live}
         found, transfers = [], set()
         for entry in _dumped({backend for _, backend in comms}, stacks):
             backend, _, name = entry["profiling_name"].partition(":")
@@ -124,7 +127,7 @@ class Recorder:
             return original(group, *args, **kwargs)
         except Exception:
             thread = str(threading.get_ident())
-            for entry in self.entries(stacks=False) if c10d.is_hooked(group) else ():
+            for entry in self.entries([group], stacks=False) if c10d.is_hooked(group) else ():
                 if entry.created_ns >= began and entry.thread == thread and not entry.is_p2p:
                     self._refused[entry.comm].append(entry.raw["collective_seq_id"])
             raise
@@ -147,5 +150,7 @@ def _traces(backends: Iterable[str], stacks: bool) -> Iterator[bytes]:
     for backend in backends:
         own = {"nccl": "_dump_nccl_trace", "xccl": "_dump_xccl_trace"}.get(backend)
         named = {"backend": backend} if not own and c10d.has_hooked_recorders() else {}
-        if dump := getattr(c10d.native, own or "_dump_fr_trace", None):
+        if backend == "nccl" and (without_gil := native.function(_NCCL_DUMP)):
+            yield native.string_from(without_gil, True, stacks, False)
+        elif dump := getattr(c10d.native, own or "_dump_fr_trace", None):
             yield dump(True, stacks, False, **named)

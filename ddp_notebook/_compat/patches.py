@@ -118,6 +118,14 @@ empty_cache = Patch(
     "torch.accelerator:empty_cache",
     "torch.accelerator.memory:empty_cache",
 )
+# These two would hold the driver's lock, which a copy of the weights needs.
+tensor_download = Patch(
+    "save the weights during a copy to the host", "torch:Tensor.cpu", "torch:Tensor.tolist"
+)
+kernel_load = Patch(
+    "save the weights while Triton loads a kernel",
+    "triton.compiler.compiler:CompiledKernel._init_handles",
+)
 capture_begin = Patch("see a CUDA graph's capture", "torch.cuda:CUDAGraph.capture_begin")
 capture_end = Patch("see a CUDA graph's capture", "torch.cuda:CUDAGraph.capture_end")
 

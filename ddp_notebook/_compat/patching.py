@@ -7,6 +7,7 @@ import pkgutil
 import sys
 import types
 from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, TypeVar
 
 import torch
@@ -99,6 +100,28 @@ def _wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Callable[
     # Dynamo breaks its graph at a native function, and must not trace ours in its place.
     native = isinstance(original, types.BuiltinFunctionType)
     return (graph_break if native else never_compile)(patched)
+
+
+def after_import(module: str, action: Callable[[], None]) -> None:
+    """Call `action` once a module has been imported, if it ever is. That may take seconds."""
+
+    class Finder:
+        def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+            spec = PathFinder.find_spec(name, path, target) if name == module else None
+            if spec and spec.loader:
+                run = spec.loader.exec_module
+
+                def exec_module(imported: Any) -> None:
+                    run(imported)
+                    action()
+
+                vars(spec.loader)["exec_module"] = exec_module
+            return spec
+
+    if module in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, Finder())
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ _LOADER_STAGES = {
     os.path.join(PACKAGE, "training", "data", "gathering.py"): "gather",
     os.path.join(PACKAGE, "training", "checkpoints", "all_or_none.py"): "checkpoint",
 }
+_JOIN = os.path.join(_DISTRIBUTED, "algorithms", "join.py")
 _OPTIMIZER = os.path.join(TORCH, "optim", "optimizer.py")
 _EVAL_FRAME = os.path.join(TORCH, "_dynamo", "eval_frame.py")
 ROOTED_CALLS = ("broadcast", "reduce", "gather", "scatter")  # each has a `src` or a `dst`
@@ -114,6 +115,11 @@ def ddp_stage(stack: Sequence[CodeType]) -> str:
         if code.co_filename in _LOADER_STAGES:
             return _LOADER_STAGES[code.co_filename]
     return ""
+
+
+def may_stand_in(stack: Sequence[CodeType]) -> bool:
+    """Whether a collective here may be meant to meet one that a peer's backward issues natively."""
+    return any(is_backward(code) or code.co_filename == _JOIN for code in stack)
 
 
 def waits_natively(top: CodeType) -> bool:

@@ -19,6 +19,7 @@ from ddp_notebook.views.words import size
 
 _PACKAGES = ("ddp-notebook", "torch", "ipython", "ipykernel", "ipyparallel", "ipywidgets", "pyzmq")
 _LIMIT_SECONDS = 300.0
+_GPU_DRILLS = ("stuck stream", "driver's lock", "out of memory", "Inductor", "profiler")
 
 
 def diagnose(running: api.Cluster | None) -> Diagnosis:
@@ -40,7 +41,7 @@ def diagnose(running: api.Cluster | None) -> Diagnosis:
             stage = "recovery drill"
             checks.append(_recovery_drill(session))
             if "nccl" in session.plan.placement.backend:
-                for stage in ("stuck stream", "out of memory", "Inductor", "profiler"):
+                for stage in _GPU_DRILLS:
                     drill = _memory_drill if stage == "out of memory" else _gpu_drill
                     checks.append(drill(session, stage))
         except (Refusal, RankError) as error:

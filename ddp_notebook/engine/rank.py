@@ -15,7 +15,7 @@ import torch.distributed as dist
 import ddp_notebook
 from ddp_notebook import channel
 from ddp_notebook._compat import c10d, dynamo, features
-from ddp_notebook.engine.distributed import frameworks, gil, scripts
+from ddp_notebook.engine.distributed import device_waits, frameworks, scripts
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.distributed.reductions import ReductionCheck
@@ -104,7 +104,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     rollback, streamed = None, []
     if on_device:
         cuda_graphs.install()
-        gil.install(accelerator, interrupts.after_wait)
+        device_waits.install(accelerator, tracker, interrupts.after_wait)
         rollback = Rollback(accelerator, DeviceState(variables, registry, device))
         streamed = [
             StreamedCalls(tracker, accelerator, interrupts.guard, rollback.note_new_objects)
@@ -213,10 +213,9 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     server.on_disconnect = pause.resume
     if spec.address.kept:
         idleness = IdleWatcher(spec, lambda: server.link.attended, snapshots.if_working)
-        watch = accelerator.bound(idleness.watch)
-        threading.Thread(target=watch, name="ddp_notebook-idle", daemon=True).start()
+        threading.Thread(target=idleness.watch, name="ddp_notebook-idle", daemon=True).start()
     syncing = StateSync(spec.rank, group, variables, objects, interrupts.guard)
-    exchange = Exchange(variables, device, aborts.before_read)
+    exchange = Exchange(variables, accelerator, aborts.before_read)
     drills = Drills(accelerator, tracker)
     numbers = {"rank": spec.rank, "local_rank": spec.local_rank, "world_size": spec.world_size}
     # Hints name our package in full, however the user has imported it.
@@ -284,7 +283,6 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.run_job.handled_by(run_job),
         r.run_cell.handled_by(run_cell),
         r.profile_cell.handled_by(profile_cell),
-        r.take_profile.handled_by(take_profile),
         r.wrap.handled_by(variables.wrap),
         r.debug.handled_by(lambda: debugging.post_mortem(jobs.last_error)),
         r.leave_groups.handled_by(leave_groups),
@@ -336,14 +334,15 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.answer.handled_by(console.answer),
         r.prepare_abort.handled_by(aborts.prepare),
         r.abort.handled_by(aborts.abort),
-        r.write.handled_by(exchange.write),
-        r.offer.handled_by(exchange.offer),
         r.find_shards.handled_by(exchange.find_shards),
         r.gather_shards.handled_by(exchange.gather_shards),
-        r.read.handled_by(exchange.read),
-        r.finish_transfer.handled_by(exchange.finish),
         r.memory.handled_by(group.memory),
-        r.free_memory.handled_by(drills.free_memory),
+        # On the side thread, only these may call the driver.
+        r.write.handled_by(accelerator.bound(exchange.write)),
+        r.offer.handled_by(accelerator.bound(exchange.offer)),
+        r.read.handled_by(accelerator.bound(exchange.read)),
+        r.finish_transfer.handled_by(accelerator.bound(exchange.finish)),
+        r.take_profile.handled_by(accelerator.bound(take_profile)),
+        r.free_memory.handled_by(accelerator.bound(drills.free_memory)),
     ]
-    side = {name for name, _ in handlers if vars(r)[name].where in ("side", "either")}
-    return {name: accelerator.bound(each) if name in side else each for name, each in handlers}
+    return dict(handlers)

@@ -46,6 +46,9 @@ class Operation:
     call: str = ""  # these three are as in `Wait`
     root: int | None = None
     stage: str = ""
+    asked: str = ""  # the kind that Python asked for, or "backward", if every rank's must agree
+    # The driver was blocked. It may be done, and of what it is, only `asked` and `root` are sure.
+    unread: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Wait:
     call: str = ""  # the function of torch.distributed that it is in
     root: int | None = None  # that call's src or dst
     stage: str = ""  # the part of DDP that it is in
+    whole_device: bool = False  # it waits for every stream, and so for asynchronous operations too
 
 
 @dataclass(frozen=True)

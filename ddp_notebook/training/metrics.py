@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import math
 import operator
 import os
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ddp_notebook._compat import torch_nn
+from ddp_notebook._compat import cuda_calls, torch_nn
 from ddp_notebook._compat.patching import graph_break
 from ddp_notebook.records.series import Scalars, StepNumber
 from ddp_notebook.training import cuda_graphs, user_code
@@ -23,6 +24,8 @@ _GATHER_SECONDS = 0.25
 _PRINT_SECONDS = 1.0
 _PRINTED_WHOLE = 10  # of more steps than this at a time, only the last is printed
 _BACKLOG = 20_000
+_COPIED_AT_ONCE = 1 << 15
+_POLL_SECONDS = 0.001
 _NAMES = 64
 _RUNS = 1000
 
@@ -59,10 +62,11 @@ class Recorder:
                 run: dict(steps) for run, steps in (runs or {}).items()
             }
 
-    def discard(self) -> None:
-        """Drop what has not been sent, and go on counting."""
+    def discard(self) -> list[Any]:
+        """Drop what has not been sent, and go on counting. Returns what was dropped."""
         with self._adding:
-            self._entries, self._next = [], dict(self._next)
+            dropped, self._entries, self._next = self._entries, [], dict(self._next)
+        return dropped
 
     def add(self, run: str | None, step: int | None, values: dict[str, tuple[Any, Any]]) -> None:
         own = user_code.step_number(sys._getframe(2)) if self.sink and step is None else None
@@ -182,6 +186,8 @@ def _kept(name: str, value: Any) -> tuple[Any, Any]:
         )
     if value.is_cuda:
         cuda_graphs.install()
+        if not cuda_graphs.capturing():
+            _pinned(value.device)
     stream = None if value.is_cpu else torch.accelerator.current_stream(value.device)
     return value.clone(), stream
 
@@ -195,12 +201,34 @@ def _read(entries: Iterable[_Entry]) -> list[float]:
             alike.setdefault((stream, value.dtype, value.shape), []).append(position)
     for (stream, *_), positions in alike.items():
         if stream:  # this thread's device is 0 until it says otherwise
-            torch.accelerator.set_device_index(stream.device_index)
+            cuda_calls.set_device(stream.device)
         with stream or contextlib.nullcontext():
-            numbers = torch.stack([values[each] for each in positions]).flatten().tolist()
+            stacked = torch.stack([values[each] for each in positions]).flatten()
+            numbers = _download(stacked) if stacked.is_cuda else stacked.tolist()
         for position, number in zip(positions, numbers, strict=True):
             values[position] = float(number)
     return values
+
+
+@functools.cache
+def _pinned(device: torch.device) -> tuple[torch.Tensor, Any]:
+    """A pinned buffer and an event, for reading a GPU's values. Pinning may wait for the GPU."""
+    with torch.inference_mode(False):
+        pinned = torch.empty(_COPIED_AT_ONCE, dtype=torch.float64, device="cpu", pin_memory=True)
+    return pinned, torch.cuda.Event()  # type: ignore[no-untyped-call]
+
+
+def _download(values: torch.Tensor) -> list[float]:
+    """Read a GPU's values. A copy to pageable memory would hold up the training's launches."""
+    pinned, event = _pinned(values.device)
+    numbers: list[float] = []
+    for part in values.double().split(_COPIED_AT_ONCE):
+        copy = pinned[: len(part)].copy_(part, non_blocking=True)
+        event.record()
+        while not cuda_calls.event_is_done(event):
+            time.sleep(_POLL_SECONDS)
+        numbers += copy.tolist()
+    return numbers
 
 
 def _print(scalars: Scalars) -> None:

@@ -50,6 +50,12 @@ def environment(folder, gpus):
     }
 
 
+def calls_with_the_gil(folder):
+    """Each CUDA call that could block and was made with the GIL held, and its line of Python."""
+    log = Path(folder) / "gil"
+    return log.read_text().splitlines() if log.exists() else []
+
+
 def contexts(folder):
     """The GPUs on which each process has opened a context, by process id."""
     found, log = {}, Path(folder) / "contexts"

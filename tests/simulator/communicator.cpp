@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <climits>
 #include <cstdio>
 #include <cstring>
@@ -14,6 +15,7 @@ namespace sim {
 namespace {
 
 constexpr size_t kLinkBytes = 1 << 22;  // DEFAULT_BUFFSIZE in src/init.cc
+constexpr std::chrono::milliseconds kStuckAfter{250};
 
 struct Link {
   std::atomic<uint64_t> written, read;
@@ -22,6 +24,11 @@ struct Link {
 };
 
 }  // namespace
+
+bool& inside_collective() {
+  thread_local bool inside = false;
+  return inside;
+}
 
 // A new file holds zeros, which is every member's first value.
 struct Communicator::Shared {
@@ -48,8 +55,14 @@ Communicator::Communicator(const std::string& id, int size, int rank)
   unlink(path.c_str());
 }
 
-// The addresses stay valid, since another thread may still be on its way out of a call.
+bool Communicator::reserve(int64_t bytes) {
+  bool fits = reserve_memory(device, bytes);
+  if (fits) reserved_ += bytes;
+  return fits;
+}
+
 void Communicator::release_memory() {
+  reserve_memory(device, -reserved_.exchange(0));
   mmap(shared_, sizeof(Shared), PROT_READ | PROT_WRITE,
        MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0);
 }
@@ -62,12 +75,18 @@ void Communicator::announce() {
 // Nothing tells a rank that a peer on the same machine has died, so it polls for ever.
 // Source: src/transport/p2p.cc and shm.cc, which have no check that the peer lives.
 bool Communicator::poll(const std::function<bool()>& step) {
+  auto stuck_at = std::chrono::steady_clock::now() + kStuckAfter;
+  bool done = false, stuck = false;
   for (timespec nap{0, 5'000'000};;) {
     uint32_t seen = shared_->changes;
-    if (aborted || context_error()) return false;
-    if (step()) return true;
+    if (aborted || context_error() || (done = step())) break;
+    if (!stuck && inside_collective() && std::chrono::steady_clock::now() > stuck_at) {
+      stuck = true, ++stuck_collectives;
+    }
     syscall(SYS_futex, &shared_->changes, FUTEX_WAIT, seen, &nap, nullptr, 0);
   }
+  stuck_collectives -= stuck;
+  return done;
 }
 
 bool Communicator::meet(int64_t number, std::vector<int64_t>* numbers) {

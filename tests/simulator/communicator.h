@@ -16,6 +16,9 @@ constexpr int kMaxRanks = 8;
 // Collectives and point-to-point transfers use separate connections (connIndex, src/enqueue.cc).
 enum class Connection { kCollective, kPointToPoint };
 
+// Whether the calling thread is running one of NCCL's kernels.
+bool& inside_collective();
+
 class Communicator {
  public:
   // Blocks until every rank has come, and nothing can end that wait: a blocking communicator has
@@ -44,6 +47,8 @@ class Communicator {
   void receive(int peer, char* data, size_t size);
   static void fill_with_garbage(char* data, size_t size);
 
+  // Takes memory on the device, outside torch's cache, until `release_memory`.
+  bool reserve(int64_t bytes);
   void release_memory();
 
   const std::string id;
@@ -52,7 +57,10 @@ class Communicator {
   // While it is set no data moves, and the kernels spin on. Source: src/proxy.cc, asyncResult.
   std::atomic<ncclResult_t> async_error{ncclSuccess};
   std::set<int> connected_algorithms;
+  std::set<std::pair<int, int>> connected_peers;
   int splits = 0;
+  // The threads that are inside a call on it, and those of them that wait for a connection.
+  std::atomic<int> threads_inside{0}, threads_connecting{0};
 
   // A communicator's kernels run one after another, whichever streams they are on.
   // Source: src/enqueue.cc, ncclLaunchPrepare and ncclLaunchFinish, on deviceStream.
@@ -66,6 +74,7 @@ class Communicator {
 
   Shared* shared_;
   uint64_t meetings_ = 0;
+  std::atomic<int64_t> reserved_{0};
 };
 
 }  // namespace sim

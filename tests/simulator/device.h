@@ -21,7 +21,8 @@ using Task = std::function<void()>;
 // Source: CUDA Runtime API, cudaLaunchKernel and cudaStreamQuery.
 class Stream {
  public:
-  explicit Stream(int device, int priority = 0) : device(device), priority(priority) {}
+  Stream(int device, int priority, int hardware_queue)
+      : device(device), priority(priority), hardware_queue(hardware_queue) {}
 
   // Queues a task. Blocks while the queue is full.
   void launch(Task task);
@@ -32,6 +33,7 @@ class Stream {
 
   const int device;
   const int priority;
+  const int hardware_queue;
   // While this is set, tasks are added to it and do not run.
   std::vector<Task>* capture = nullptr;
 
@@ -51,6 +53,19 @@ void synchronize_device(int device);
 // Blocks until `ready` returns true or the context is lost. The thread keeps using CPU time, as a
 // real one does. Source: CUDA Runtime API, cudaSetDeviceFlags, on cudaDeviceScheduleAuto.
 void spin_until(const std::function<bool()>& ready);
+
+// Every call that can block begins with this. It waits while another thread has the context's lock.
+// With SIMULATED_BLOCKING=1 it also waits while a collective is stuck, which is the worst that CUDA
+// allows. Source: CUDA Runtime API, "API synchronization behavior" (any call may block).
+void enter_driver(const char* call);
+// Calls `wait` with the context's lock held. Source: torch's ProcessGroupNCCL.cpp, in
+// finishedGPUExecutionInternal; https://github.com/meta-pytorch/torchcomms/pull/2334.
+void with_context_lock(const std::function<void()>& wait);
+// How many communicators exist, and how many of their kernels have waited long for a peer.
+extern std::atomic<int> communicators, stuck_collectives;
+
+// Takes a device's memory outside torch's allocator, or gives it back if `bytes` is negative.
+bool reserve_memory(int device, int64_t bytes);
 
 // After a device-side assert, queued work is dropped and every later call returns the error.
 // Source: CUDA Runtime API, cudaError, on cudaErrorAssert.

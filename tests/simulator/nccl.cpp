@@ -15,6 +15,8 @@ namespace {
 // Each is connected when it is first used. The choice between them stands in for NCCL's tuning.
 enum Algorithm { kNone, kRing, kTree, kNvls };
 constexpr size_t kLargeBytes = 1 << 20;
+// Buffers on the device: one for each channel and peer. Source: src/transport/p2p.cc.
+constexpr int64_t kConnectionBytes = 10 << 20, kInitBytes = 4 * kConnectionBytes;
 
 // A send or a receive.
 struct Transfer {
@@ -33,6 +35,13 @@ struct Call {
   Transfer transfer;
 };
 
+// Counts the calling thread for as long as it exists.
+struct Counted {
+  explicit Counted(std::atomic<int>& count) : count(count) { ++count; }
+  ~Counted() { --count; }
+  std::atomic<int>& count;
+};
+
 thread_local int group_depth = 0;
 thread_local std::vector<Call> grouped_calls;
 
@@ -47,6 +56,8 @@ ncclResult_t make(ncclComm_t* handle, const std::string& id, int size, int rank)
   if (use_context(current_device())) return ncclUnhandledCudaError;
   if (die_in_init) kill(getpid(), SIGKILL);
   auto* communicator = new Communicator(id, size, rank);
+  if (!communicator->reserve(kInitBytes)) return ncclUnhandledCudaError;
+  ++communicators;
   // Source: src/init.cc, initTransportsRank, on runtimeConn.
   if (!setting("NCCL_RUNTIME_CONNECT", 1)) communicator->connected_algorithms = {kRing, kTree, kNvls};
   *handle = reinterpret_cast<ncclComm_t>(communicator);
@@ -75,28 +86,36 @@ void run_transfers(Communicator& c, std::vector<Transfer> transfers) {
 
 // The caller blocks until the peers connect too. Only an abort from another thread ends the wait.
 // Source: src/enqueue.cc, ncclPrepareTasks, on runtimeConn; src/bootstrap.cc, checkAbort.
-bool connect(const std::vector<Call>& calls) {
+ncclResult_t connect(const std::vector<Call>& calls) {
   auto ends = [](const Call& call) {
     int own = call.communicator->rank, peer = call.transfer.peer;
     return call.transfer.sending ? std::pair(own, peer) : std::pair(peer, own);
   };
   for (const Call& call : calls) {
     auto [from, to] = ends(call);
-    if (!call.kernel) call.communicator->offer_connection(from, to, call.transfer.sending);
+    Communicator& c = *call.communicator;
+    if (call.kernel || c.connected_peers.contains({from, to})) continue;
+    if (!c.reserve(kConnectionBytes)) return ncclUnhandledCudaError;
+    c.connected_peers.insert({from, to});
+    c.offer_connection(from, to, call.transfer.sending);
   }
-  return std::all_of(calls.begin(), calls.end(), [&](const Call& call) {
+  bool connected = std::all_of(calls.begin(), calls.end(), [&](const Call& call) {
     Communicator& c = *call.communicator;
     auto [from, to] = ends(call);
+    Counted connecting(c.threads_connecting);
     if (!call.kernel) return c.await_connection(from, to);
     return !c.aborted && (!c.connected_algorithms.insert(call.algorithm).second || c.meet());
   });
+  return connected ? ncclSuccess : ncclInternalError;
 }
 
 void launch(Communicator& c, Stream& stream, Task kernel) {
   std::lock_guard lock(c.launch_mutex);
   stream.launch([kernel, before = c.last_stream, position = c.last_position] {
     if (before) spin_until([&] { return before->has_run(position); });
+    inside_collective() = true;
     kernel();
+    inside_collective() = false;
   });
   c.last_stream = &stream, c.last_position = stream.position();
 }
@@ -106,7 +125,8 @@ ncclResult_t launch_group() {
   std::vector<Call> calls = std::exchange(grouped_calls, {});
   if (calls.empty()) return ncclSuccess;
   if (context_error()) return ncclUnhandledCudaError;
-  if (!connect(calls)) return ncclInternalError;
+  Counted inside(calls.front().communicator->threads_inside);
+  if (ncclResult_t error = connect(calls)) return error;
   for (auto call = calls.begin(); call != calls.end();) {
     Communicator& c = *call->communicator;
     Stream& stream = *call->stream;
@@ -235,11 +255,18 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
   if (!handle) return ncclSuccess;
   wait_for_kernels(of(handle));
   of(handle).release_memory();
+  --communicators;
   return ncclSuccess;
 }
 // It sets the flag that the kernels poll, and then waits for them, and so for whatever is ahead of
 // them on their streams. It ignores CUDA errors. Source: src/init.cc, ncclCommAbort, commReclaim.
+// It frees the communicator, so no other thread may be inside. Here one that is always crashes.
+// Source: docs/userguide/source/usage/communicators.rst, on fault tolerance.
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
+  if (handle && of(handle).threads_inside) {
+    fprintf(stderr, "simulated GPU: ncclCommAbort has freed a communicator that was in use\n");
+    raise(SIGSEGV);
+  }
   if (handle) of(handle).aborted = true;
   if (hang_in_abort.exchange(false)) spin_until([] { return false; });
   return ncclCommDestroy(handle);
@@ -252,7 +279,8 @@ ncclResult_t ncclCommRevoke(ncclComm_t handle, int) {
   if (c.revoked.exchange(true)) return ncclInvalidArgument;
   c.aborted = true;
   wait_for_kernels(c);
-  usleep(50'000);  // for the proxy threads to end, so that a thread which polls sees the flag
+  // It ends the proxy threads, which a thread that is connecting needs.
+  spin_until([&] { return !c.threads_connecting; });
   c.aborted = false;
   return ncclSuccess;
 }

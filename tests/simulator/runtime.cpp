@@ -13,6 +13,7 @@
 #include <mutex>
 #include <sstream>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "device.h"
 
@@ -30,6 +31,7 @@ struct State {
   std::map<const char*, Allocation> allocations;
   std::map<int, size_t> used;
   std::unordered_map<const void*, const char*> kernel_names;
+  std::unordered_set<const void*> loaded_kernels;
 };
 State& state() {
   static State* made = new State;
@@ -88,6 +90,7 @@ bool find_allocation(const void* pointer, Allocation& found) {
 }
 
 cudaError_t allocate(void** pointer, size_t size, int device) {
+  enter_driver("cudaMalloc");
   if (cudaError_t error = use_context(current_device())) return error;
   if (cudaError_t error = forbid_during_capture()) return error;
   std::lock_guard lock(state().mutex);
@@ -107,11 +110,22 @@ struct LaunchConfiguration {
 };
 thread_local LaunchConfiguration configuration;
 
+// Loading code waits for the device's work, with the context's lock held.
+// Source: https://github.com/meta-pytorch/torchcomms/pull/2334.
+void load_code() {
+  with_context_lock([] { synchronize_device(current_device()); });
+}
+
+// A kernel is loaded at its first launch, unless all were at the start.
+// Source: CUDA Programming Guide, CUDA_MODULE_LOADING.
 cudaError_t launch_function(const void* function, void** arguments, cudaStream_t handle) {
+  static const bool eager = !strcmp(getenv("CUDA_MODULE_LOADING") ?: "", "EAGER");
   std::unique_lock lock(state().mutex);
   auto known = state().kernel_names.find(function);
   std::string name = known == state().kernel_names.end() ? "an unnamed kernel" : known->second;
+  bool first = !eager && state().loaded_kernels.insert(function).second;
   lock.unlock();
+  if (first) load_code();
   if (name.find("spin_kernel") == std::string::npos) return launch_kernel(name, handle);
   // torch.cuda._sleep spins for a number of clock cycles. The simulated clock runs at 1 GHz.
   std::chrono::nanoseconds duration(*static_cast<int64_t*>(arguments[0]));
@@ -131,6 +145,13 @@ long setting(const char* name, long otherwise) {
 
 std::string machine_file(const std::string& name) {
   return std::string(getenv("SIMULATED_MACHINE")) + "/" + name;
+}
+
+bool reserve_memory(int device, int64_t bytes) {
+  std::lock_guard lock(state().mutex);
+  bool fits = state().used[device] + bytes <= capacity();
+  if (fits) state().used[device] += bytes;
+  return fits;
 }
 
 int current_device() { return device_of_thread; }
@@ -177,6 +198,7 @@ cudaError_t cudaGetDevice(int* device) {
 }
 // Since CUDA 12 this makes the context at once. Source: CUDA Runtime API, cudaSetDevice.
 cudaError_t cudaSetDevice(int device) {
+  enter_driver(__func__);
   if (device < 0 || device >= int(visible_devices().size())) return cudaErrorInvalidDevice;
   device_of_thread = device;
   cudaError_t error = use_context(device);
@@ -228,6 +250,7 @@ cudaError_t cudaGetLastError() {
 // Memory. It is the host's, and each process may use a whole device's worth.
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  enter_driver(__func__);
   cudaError_t error = use_context(current_device());
   std::lock_guard lock(state().mutex);
   *total = capacity();
@@ -243,6 +266,7 @@ cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) {
 // Freeing waits for the device's work. Source: CUDA Runtime API, cudaFree, on implicit
 // synchronization.
 cudaError_t cudaFree(void* pointer) {
+  enter_driver(__func__);
   Allocation allocation;
   if (cudaError_t error = use_context(current_device())) return error;
   if (!find_allocation(pointer, allocation)) return pointer ? cudaErrorInvalidValue : cudaSuccess;
@@ -265,7 +289,8 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 }
 
 // A copy from pageable memory is staged, and returns. A copy to pageable memory returns only when
-// it is done. Source: CUDA Runtime API, "API synchronization behavior".
+// it is done. Source: CUDA Runtime API, "API synchronization behavior". Meanwhile it holds up other
+// threads' calls. Source: https://github.com/acts-project/traccc/pull/1146, which saw their launches.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind,
                             cudaStream_t handle) {
   if (inside_operator() && kind == cudaMemcpyDeviceToDevice) return launch_kernel("copy", handle);
@@ -277,7 +302,11 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
     auto staged = std::make_shared<std::string>(static_cast<const char*>(from), size);
     stream.launch([=] { memcpy(to, staged->data(), size); });
   }
-  return find_allocation(to, allocation) ? context_error() : cudaStreamSynchronize(handle);
+  cudaError_t error = context_error();
+  if (!find_allocation(to, allocation)) {
+    with_context_lock([&] { error = cudaStreamSynchronize(handle); });
+  }
+  return error;
 }
 cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t size,
                                 cudaStream_t handle) {
@@ -350,9 +379,11 @@ int cuCtxGetCurrent(void** context) {
   return 0;
 }
 int cuModuleLoadData(void** module, const void*) {
+  load_code();
   *module = &contexts;
   return 0;
 }
+int cuModuleUnload(void*) { return 0; }
 int cuModuleGetFunction(void** function, void* module, const char*) {
   *function = module;
   return 0;

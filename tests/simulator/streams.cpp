@@ -65,12 +65,37 @@ cudaError_t unless_lost(bool ready) {
   return lost ? lost.load() : ready ? cudaSuccess : cudaErrorNotReady;
 }
 
+// Streams are dealt onto a few hardware queues. Call it with the state's mutex held.
+// Source: CUDA Programming Guide, CUDA_DEVICE_MAX_CONNECTIONS.
+Stream* add_stream(int device, int priority) {
+  int queue = state.streams.size() % setting("CUDA_DEVICE_MAX_CONNECTIONS", 8);
+  return state.streams.emplace_back(new Stream(device, priority, queue));
+}
+
+// A task that cannot begin yet holds up the later ones in its hardware queue, whichever streams they
+// are on. Which streams share a queue is not documented. Here only those of high priority are held
+// up, since a rollback uses them. Call it with the state's mutex held.
+Task behind_hardware_queue(const Stream& own, Task task) {
+  for (Stream* other : state.streams) {
+    uint64_t before_last = other->position() - (other->position() > 0);
+    bool shared = other->device == own.device && other->hardware_queue == own.hardware_queue;
+    if (other == &own || !shared || other->has_run(before_last)) continue;
+    task = [=] {
+      spin_until([=] { return other->has_run(before_last); });
+      if (task) task();
+    };
+  }
+  return task;
+}
+
 }  // namespace
 
 void Stream::launch(Task task) {
   if (capture) return capture->push_back(std::move(task));
+  enter_driver("launch");
   spin_until([this] { return launched_ - finished_ < kQueueDepth; });
   std::lock_guard lock(state.mutex);
+  if (priority < 0) task = behind_hardware_queue(*this, std::move(task));
   queue_.push_back(std::move(task));
   ++launched_;
   if (!has_thread_) std::thread(&Stream::work, this).detach();
@@ -99,12 +124,14 @@ void Stream::work() {
 }
 
 void Stream::synchronize() const {
+  enter_driver("synchronize");
   spin_until([this, end = position()] { return has_run(end); });
 }
 
 Stream* make_stream(int device, int priority) {
+  enter_driver("cudaStreamCreate");
   std::lock_guard lock(state.mutex);
-  return state.streams.emplace_back(new Stream(device, priority));
+  return add_stream(device, priority);
 }
 
 Stream& stream_of(cudaStream_t handle) {
@@ -115,7 +142,7 @@ Stream& stream_of(cudaStream_t handle) {
   use_context(device);
   std::lock_guard lock(state.mutex);
   Stream*& stream = state.default_streams[device];
-  if (!stream) stream = state.streams.emplace_back(new Stream(device));
+  if (!stream) stream = add_stream(device, 0);
   return *stream;
 }
 
@@ -168,6 +195,7 @@ cudaError_t cudaStreamGetPriority(cudaStream_t handle, int* priority) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t handle) {
+  enter_driver(__func__);
   if (cudaError_t error = forbid_during_capture()) return error;
   Stream& stream = stream_of(handle);
   return unless_lost(stream.has_run(stream.position()));
@@ -188,11 +216,13 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t handle, cudaHostFn_t function, void*
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* handle, unsigned) {
+  enter_driver(__func__);
   *handle = reinterpret_cast<cudaEvent_t>(new Event);
   return use_context(current_device());
 }
 cudaError_t cudaEventCreate(cudaEvent_t* handle) { return cudaEventCreateWithFlags(handle, 0); }
 cudaError_t cudaEventDestroy(cudaEvent_t handle) {
+  enter_driver(__func__);
   delete &event_of(handle);
   return lost;
 }
@@ -208,10 +238,12 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t handle, cudaStream_t on, unsign
   return cudaEventRecord(handle, on);
 }
 cudaError_t cudaEventQuery(cudaEvent_t handle) {
+  enter_driver(__func__);
   if (cudaError_t error = forbid_during_capture()) return error;
   return unless_lost(event_of(handle).complete());
 }
 cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
+  enter_driver(__func__);
   Event::Record record = event_of(handle).latest();
   if (record.stream) spin_until([&] { return record.stream->has_run(record.position); });
   return lost;
@@ -254,6 +286,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
   return capture_spoilt.exchange(false) ? cudaErrorStreamCaptureInvalidated : lost.load();
 }
 cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* status) {
+  enter_driver(__func__);
   *status = stream_of(handle).capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return lost;
 }

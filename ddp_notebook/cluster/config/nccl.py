@@ -56,6 +56,13 @@ def policy(mode: str | None, torch: str, *, one_machine: bool) -> list[Setting]:
         "Triton's own launcher takes more CPU time for each kernel",
     )
     add(
+        "CUDA_MODULE_LOADING",
+        "EAGER",
+        "Otherwise a kernel's first launch waits for the GPU with the driver's lock held, so no "
+        "thread could save the weights",
+        "A slower start, and memory for kernels that are never used",
+    )
+    add(
         "NCCL_RUNTIME_CONNECT",
         "0",
         "Otherwise an algorithm's first use blocks inside NCCL, where DDP's wait is not seen",

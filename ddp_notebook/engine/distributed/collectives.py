@@ -23,7 +23,8 @@ from ddp_notebook.engine.distributed.rendezvous import call_on_new_thread
 from ddp_notebook.engine.distributed.scripts import FORKED
 from ddp_notebook.engine.distributed.stream_calls import Call, CallLog
 from ddp_notebook.engine.runtime import tracebacks
-from ddp_notebook.engine.runtime.device import Accelerator
+from ddp_notebook.engine.runtime.device import ANSWER_SECONDS, Accelerator
+from ddp_notebook.engine.runtime.device_thread import DriverBlocked
 from ddp_notebook.records.snapshots import Comm, Operation, Route
 from ddp_notebook.views.words import ranks_text
 
@@ -63,7 +64,7 @@ class OperationTracker:
         self._moved: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
         self._transfers: weakref.WeakKeyDictionary[Any, Operation] = weakref.WeakKeyDictionary()
         self._unwaited: dict[Operation, None] = {}  # Gloo's transfers, oldest first
-        self.calls = CallLog(self._accelerator)
+        self.calls = CallLog(self._accelerator, self.issued)
         self.batches: dict[int, Call] = {}  # by thread, between the start and the end of coalescing
         self._errors: dict[Comm, str] = {}
         self._blocking_calls: Counter[Comm] = Counter()
@@ -88,11 +89,17 @@ class OperationTracker:
         """How many groups have had this name and these ranks."""
         return self._blocking_calls[Comm(f"new_group {comm.name}", comm.members)]
 
-    def operations(self, *, places: bool) -> tuple[Operation, ...]:
-        """The pending operations and the latest others. This reads the recorder: use sparingly."""
+    def operations(
+        self, *, places: bool, patience: float = ANSWER_SECONDS
+    ) -> tuple[Operation, ...]:
+        """The pending operations and the latest others. This reads the recorder: use sparingly.
+
+        It waits no longer than `patience` seconds for the device's driver.
+        """
         groups = c10d.live_groups()
         counts = {group: c10d.sequence_number(group) for group in filter(c10d.is_hooked, groups)}
-        entries = self._recorder.entries(stacks=places)
+        queried = [group for group in groups if c10d.is_streamed(group) and group not in counts]
+        entries = self._recorder.entries(groups.keys() - queried, stacks=places)
         latest = {entry.comm: entry.number for entry in entries if not entry.is_p2p}
         for group, count in counts.items():  # a hook has a count of its own
             if (number := latest.get(Comm(*groups[group]))) is not None:
@@ -102,9 +109,20 @@ class OperationTracker:
         pending = [position for position, each in enumerate(on_host) if not each.done]
         kept = {*range(len(on_host))[-_LATEST:], *pending[:_UNWAITED]}
         on_device = [each for each in entries if each.comm in streamed]
+
+        def read_device() -> list[flight_recorder.Entry]:
+            self._accelerator.progress.update()
+            return on_device + self._recorder.entries(queried, stacks=places)
+
+        try:
+            read = self._accelerator.ask(read_device, patience) if streamed else []
+            queued = self.calls.operations(read, self.errors(), _LATEST) if streamed else []
+        except DriverBlocked:
+            issued = {comm: count for comm, count in self.issued().items() if comm in streamed}
+            queued = self.calls.unread_operations(issued, self.errors())
         return (
             *(on_host[i].operation(tracebacks.users_place) for i in sorted(kept)),
-            *(self.calls.operations(on_device, self.errors(), _LATEST) if streamed else ()),
+            *queued,
             *list(self._held.values()),
             *list(self._unwaited),
         )

@@ -5,16 +5,16 @@ and the first that is made decides for all later ones.
 """
 
 import os
-import sys
-from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from ddp_notebook._compat import patches
+from ddp_notebook._compat import patches, patching
 
 
 def install() -> None:
     if _uses_cpu():
-        sys.meta_path.insert(0, _AfterImport())
+        patching.after_import(
+            "accelerate.state", lambda: patches.accelerate_state.wrap(_make_state)
+        )
 
 
 def _uses_cpu() -> bool:
@@ -23,19 +23,3 @@ def _uses_cpu() -> bool:
 
 def _make_state(original: Any, state: Any, cpu: bool = False, **kwargs: Any) -> None:
     original(state, cpu or _uses_cpu(), **kwargs)
-
-
-class _AfterImport:
-    """A finder that applies the patch if the user imports Accelerate, which takes seconds."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name == "accelerate.state" else None
-        if spec and spec.loader:
-            run = spec.loader.exec_module
-
-            def exec_module(module: Any) -> None:
-                run(module)
-                patches.accelerate_state.wrap(_make_state)
-
-            vars(spec.loader)["exec_module"] = exec_module
-        return spec

@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import logging
+import math
 import os
 import socket
 import sys
-import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -20,6 +20,7 @@ import torch.distributed as dist
 import torch.distributed.nn.functional
 
 from ddp_notebook._compat import c10d, patches
+from ddp_notebook.engine.distributed.aborts import CommunicatorAborts
 from ddp_notebook.engine.distributed.claims import FileTable, StoreTable, Table
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.gloo_sockets import GlooSockets, relaxed_timers
@@ -33,7 +34,6 @@ from ddp_notebook.records.snapshots import LeftGroups, Subgroup
 
 _log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 2.0
-_ABORT_SECONDS = 10.0  # once the device is idle
 
 
 class Group:
@@ -57,8 +57,7 @@ class Group:
         self._server: dist.TCPStore | None = None
         self._former: dict[Any, tuple[str, tuple[int, ...]]] = {}
         self._kept_alive: list[Any] = []
-        self._aborters: dict[Any, threading.Thread] = {}  # by group
-        self._aborting = threading.Lock()
+        self._communicators = CommunicatorAborts(accelerator, tracker)
         self._total: torch.Tensor | None = None
         self.accelerator, self.device = accelerator, accelerator.device
         self.on_device = rendezvous is not None
@@ -88,7 +87,10 @@ class Group:
         spec = self._spec
         os.environ["MASTER_PORT"] = str(port)
         self._sockets.store_port = port
-        self.accelerator.use()
+        self.accelerator.prepare()
+        if self.on_device:
+            self._communicators.prepare()
+            self.accelerator.release_cache()
         if self._rendezvous:
             self._rendezvous.begin()
         seconds = timedelta(seconds=30)
@@ -147,17 +149,7 @@ class Group:
         self._sockets.shut_down(store=on_store)
         if self._rendezvous:
             self._rendezvous.cancelled = True
-        self._abort_communicators()
-
-    def _abort_communicators(self) -> None:
-        """Abort all groups on the device at the same time, since one abort may wait for another.
-
-        Each only once: the newer NCCL backend cannot run two aborts at a time.
-        """
-        with self._aborting:
-            for group in c10d.live_groups():
-                if c10d.backend_of(group) != "gloo" and group not in self._aborters:
-                    self._aborters[group] = c10d.abort(group, self.accelerator.bound)
+        self._communicators.begin()
 
     def leave(self) -> LeftGroups:
         """Abort and destroy all groups. Returns what it takes to make them again."""
@@ -172,19 +164,11 @@ class Group:
         if not self.on_device and not self._drained():
             self._kept_alive += groups  # their destructors would wait for a thread that never wakes
         self._former.update(groups)
-        self._abort_communicators()
+        self._communicators.begin()
         with contextlib.suppress(RuntimeError):  # a lost context is reported below
             self.accelerator.synchronize()
-        # An abort does not return while a CUDA graph holds one of the group's kernels.
-        deadline = time.monotonic() + _ABORT_SECONDS
-        for thread in list(self._aborters.values()):
-            thread.join(max(0.0, deadline - time.monotonic()))
-        error = self.accelerator.error()
-        with self._aborting:
-            stuck = [group for group, each in self._aborters.items() if error or each.is_alive()]
-            self._kept_alive += stuck
-            c10d.discard_groups(untouched=stuck)
-            self._aborters = {}
+        error = self.accelerator.error(patience=math.inf)
+        self._kept_alive += self._communicators.finish(device_lost=bool(error))
         return LeftGroups(subgroups, count, error, had_groups=bool(self._former))
 
     def successors(self) -> dict[Any, Any]:

@@ -3,6 +3,8 @@
 NCCL's calls return before their work is done, so a rank waits at some later line, and a later
 operation may be queued behind a stuck one. To judge that, each call notes its time, its line and
 whether the stream waits for it. The recorder's entries are then matched to the calls by time.
+
+Reading the recorder needs the driver. While that is blocked, the calls alone give the operations.
 """
 
 import bisect
@@ -13,7 +15,7 @@ import threading
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
@@ -37,7 +39,9 @@ class Call:
     began: int
     stack: list[tuple[CodeType, int | None]]  # innermost first
     stream: Any
-    event: Any  # recorded on that stream as the call began
+    before: Mapping[Comm, int]  # how many collectives had been issued as it began
+    after: Mapping[Comm, int] | None = None  # and as it ended
+    kind: str = ""
     ended: float = math.inf
     holds_from: float = 0  # when its stream began to wait for it: never, if asynchronous
     waiter: Any = None  # the stream that waits for it, if that is another
@@ -47,10 +51,13 @@ class Call:
 
 
 class CallLog:
-    """A log of the latest calls that queued collectives on the present groups."""
+    """A log of the latest calls that queued collectives on the present groups.
 
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
+    `issued` counts the collectives of each communicator.
+    """
+
+    def __init__(self, accelerator: Accelerator, issued: Callable[[], Mapping[Comm, int]]) -> None:
+        self._accelerator, self._issued = accelerator, issued
         self._calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
         self._by_work: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
         self._all_done_at = 0
@@ -63,8 +70,9 @@ class CallLog:
         if self._backward and self._backward.ended == math.inf:
             stack += self._backward.stack
         stream = self._accelerator.note_stream()
-        event = self._accelerator.record_event()
-        call = Call(thread or str(threading.get_ident()), time.time_ns(), stack, stream, event)
+        self._accelerator.mark()
+        name = thread or str(threading.get_ident())
+        call = Call(name, time.time_ns(), stack, stream, self._issued())
         self._calls.append(call)
         if thread == BACKWARD:
             self._backward = call
@@ -81,7 +89,11 @@ class CallLog:
             call.holds_from = math.inf  # a backward that fails has not waited for its all-reduces
             raise
         finally:
-            call.ended = time.time_ns()
+            call.after, call.ended = self._issued(), time.time_ns()
+
+    def in_progress(self) -> bool:
+        """Whether a thread may be inside NCCL."""
+        return any(call.ended == math.inf for call in list(self._calls))
 
     def note_asynchronous(self, call: Call, work: Any, group: Any) -> None:
         """Note that the stream does not wait for this call until someone waits for its `work`."""
@@ -92,6 +104,12 @@ class CallLog:
     def call_of(self, work: Any) -> Call | None:
         """The asynchronous call that returned `work`, until someone has waited for it."""
         return self._by_work.get(work)
+
+    def left_open(self) -> bool:
+        """Whether an asynchronous call may be pending that nobody has waited for yet."""
+        return any(
+            call.holds_from == math.inf and not self._has_passed(call) for call in list(self._calls)
+        )
 
     def note_wait(self, work: Any) -> None:
         """Note that the stream now waits for the call that returned `work`."""
@@ -119,12 +137,8 @@ class CallLog:
         for each in calls:
             by_thread[each.thread].append(each)
         matched = [(entry, _call_of(entry, by_thread)) for entry in entries]
-        reached: dict[Any, int] = {}  # by stream, the start of the last call that it has come to
-        for each in reversed(calls):
-            if each.stream not in reached and each.event and each.event.query():
-                reached[each.stream] = each.began
         # A communicator runs its operations in order, so one that has ended vouches for all before.
-        ended = (entry for entry, call in matched if self._has_surely_ended(entry, call, reached))
+        ended = (entry for entry, call in matched if self._has_surely_ended(entry, call))
         ended_at = {entry.comm: entry.created_ns for entry in ended}
         # Of a coalesced operation's entries only the last has events, so here the last wins.
         collectives: dict[tuple[Comm, int], tuple[Entry, Call | None, bool]] = {}
@@ -143,27 +157,86 @@ class CallLog:
             for key, (entry, call, done) in collectives.items()
             if not done or key in recent
         ]
-        last = {transfer.route: transfer for call in calls for transfer in call.transfers}
-        for call in calls:
-            done = call_is_done.get(call, call.ended < math.inf)
-            kept = (each for each in call.transfers if not done or last.get(each.route) is each)
-            found += (_described(each, call, done, call.began) for each in kept)
-        return [
-            each if each.done else replace(each, error=errors.get(each.comm, ""))
-            for each in sorted(found, key=lambda each: each.issued_at)
-        ]
+        return _with_errors(found + _transfers(calls, call_is_done), errors)
 
-    def _has_surely_ended(self, entry: Entry, call: Call | None, reached: dict[Any, int]) -> bool:
+    def unread_operations(
+        self, issued: Mapping[Comm, int], errors: Mapping[Comm, str]
+    ) -> list[Operation]:
+        """The operations on these communicators that are not known to have ended.
+
+        This makes no call to the driver.
+        """
+        calls = list(self._calls)
+        passed = {call: self._has_passed(call) for call in calls}
+        found = _transfers(calls, passed)
+        for comm, count in issued.items():
+            pending: list[Operation] = []
+            for number, issued_at, call in _numbered(calls, comm, count):
+                if passed[call] if call else issued_at < self._all_done_at:
+                    pending.clear()  # a communicator runs its operations in order
+                else:
+                    pending.append(_described(_outline(comm, number, call), call, False, issued_at))
+            found += pending
+        return _with_errors([replace(each, unread=not each.done) for each in found], errors)
+
+    def _has_surely_ended(self, entry: Entry, call: Call | None) -> bool:
         """Whether an operation has ended. The flight recorder alone cannot tell.
 
         Without a watchdog, the older backend's entries point at events that have been reused. The
         newer one's are brought up to date once a second, and never while a thread is inside NCCL.
         """
-        if entry.retired_whole:
-            return True
-        stream = call and (call.waiter or call.stream)
-        passed = call and max(call.ended, call.holds_from) < reached.get(stream, 0)
-        return bool(passed or entry.created_ns < self._all_done_at)
+        passed = call is not None and self._has_passed(call)
+        return entry.retired_whole or passed or entry.created_ns < self._all_done_at
+
+    def _has_passed(self, call: Call) -> bool:
+        reached = self._accelerator.progress.reached(call.waiter or call.stream)
+        return max(call.ended, call.holds_from) < reached or call.ended < self._all_done_at
+
+
+def _numbered(calls: list[Call], comm: Comm, count: int) -> Iterator[tuple[int, int, Call | None]]:
+    """Each collective's number since the first call, about when it was issued, and its call."""
+    owners: dict[int, Call] = {}
+    earliest: dict[int, float] = {}  # for one that native code has issued between two calls
+    for call in calls:  # one that is inside another comes later
+        last = count if call.after is None else call.after.get(comm, 0)
+        owners |= dict.fromkeys(range(call.before.get(comm, 0) + 1, last + 1), call)
+        if call.ended < math.inf:
+            earliest[last + 1] = call.ended
+    moment = 0
+    for number in range(calls[0].before.get(comm, 0) + 1 if calls else 1, count + 1):
+        owner = owners.get(number)
+        moment = max(moment + 1, owner.began if owner else int(earliest.get(number, 0)))
+        yield number, moment, owner
+
+
+def _outline(comm: Comm, number: int, call: Call | None) -> Operation:
+    kind = call and ("all_reduce" if call.thread == BACKWARD else call.kind)
+    return Operation(kind or "collective", comm, number, background=_is_background(call))
+
+
+def _is_background(call: Call | None) -> bool:
+    """Whether a thread other than the cell's made a call, and not on behalf of its backward."""
+    if call is None or call.thread in (BACKWARD, str(threading.main_thread().ident)):
+        return False
+    return not any(torch_frames.is_backward(code) for code, _ in call.stack)
+
+
+def _transfers(calls: list[Call], is_done: Mapping[Any, bool]) -> list[Operation]:
+    """The pending sends and receives, and each route's last one."""
+    last = {transfer.route: transfer for call in calls for transfer in call.transfers}
+    found: list[Operation] = []
+    for call in calls:
+        done = is_done.get(call, call.ended < math.inf)
+        kept = (each for each in call.transfers if not done or last.get(each.route) is each)
+        found += (_described(each, call, done, call.began) for each in kept)
+    return found
+
+
+def _with_errors(operations: list[Operation], errors: Mapping[Comm, str]) -> list[Operation]:
+    return [
+        each if each.done else replace(each, error=errors.get(each.comm, ""))
+        for each in sorted(operations, key=lambda each: each.issued_at)
+    ]
 
 
 def _call_of(entry: Entry, by_thread: Mapping[str, list[Call]]) -> Call | None:
@@ -181,8 +254,10 @@ def _described(operation: Operation, call: Call | None, done: bool, issued_at: i
     if call is None:
         return operation
     codes = [code for code, _ in call.stack]
+    asked = "" if _is_background(call) or torch_frames.may_stand_in(codes) else call.kind
     return replace(
         operation,
+        asked=BACKWARD if call.thread == BACKWARD else asked,
         holds_from=call.holds_from,
         root=call.root,
         call=torch_frames.c10d_call(codes),

@@ -7,6 +7,7 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +51,8 @@ class StreamedCalls(StepListener):
 
     def __post_init__(self) -> None:
         self._blocks = _setting("NCCL_BLOCKING_WAIT") in ("1", "y", "yes", "t", "true")
-        self._ran_fsdp = False  # with gradients, since the last backward
+        self._awaits_backward = False
+        self._reducers = weakref.WeakKeyDictionary[DDPRecord, int]()  # ids, as last trained with
         patches.collectives.wrap(self._collective)
         patches.batch_start.wrap(self._start_batch)
         patches.batch_end.wrap(self._end_batch)
@@ -65,6 +67,7 @@ class StreamedCalls(StepListener):
         if threading.current_thread() is threading.main_thread():
             self._before()
         call = self._tracker.calls.begin()
+        call.kind = c10d.collective_kind(original.__name__)
         options = kwargs.get("opts", args[-1] if args else None)
         members = c10d.members(group)
         if 0 <= (root := getattr(options, "rootRank", -1)) < len(members):
@@ -97,6 +100,7 @@ class StreamedCalls(StepListener):
     def _enter(self, call: Call, issue: Callable[[], Any]) -> Any:
         """Issue a call as a possible wait: NCCL's first use blocks until the peers connect too."""
         with self._tracker.calls.during(call), self._tracker.waiting_for(None):
+            self._guard()  # its communicator may be freed at any moment
             work = issue()
         self._guard()
         return work
@@ -104,24 +108,30 @@ class StreamedCalls(StepListener):
     def on_forward(self, model: Model) -> None:
         if isinstance(model, DDPRecord):
             self._tracker.raise_errors()
+            ddp = model.ddp
+            if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
+                self._awaits_backward |= self._reducers.get(model) != id(ddp.reducer)
+                self._reducers[model] = id(ddp.reducer)
         elif torch.is_grad_enabled():
-            self._ran_fsdp = True
+            self._awaits_backward = True
 
     def around_backward(self, backward: Any, *args: Any, **kwargs: Any) -> Any:
         with self._tracker.calls.during(self._tracker.calls.begin(BACKWARD)):
             result = backward(*args, **kwargs)
         if self._blocks and dist.is_initialized():
             self._await_stream(dist.group.WORLD)
-        elif self._ran_fsdp and threading.current_thread() is threading.main_thread():
-            self._ran_fsdp = False
-            self._await_fsdp()
+        elif self._awaits_backward and threading.current_thread() is threading.main_thread():
+            self._awaits_backward = False
+            self._await_gradients()
         return result
 
-    def _await_fsdp(self) -> None:
+    def _await_gradients(self) -> None:
         """Wait for a step's collectives, before its gradients are clipped or its optimizer runs.
 
-        An operation on DTensors holds the GIL. If its launch found the queue full behind a stuck
-        collective, no thread could abort that.
+        Under FSDP2 every step does: an operation on DTensors holds the GIL, so if its launch found
+        the queue full behind a stuck collective, no thread could abort that. Under DDP only the
+        first does: what follows it loads kernels and rebuilds the buckets, with the driver's lock
+        held, so no thread could save the weights.
         """
         if not self._accelerator.is_capturing():
             with self._tracker.waiting_for(None):
@@ -137,8 +147,13 @@ class StreamedCalls(StepListener):
 
     def _await_stream(self, group: Any) -> None:
         """Wait for the stream. torch blocks only in `Work.wait`, which most calls never reach."""
-        if event := self._accelerator.record_event():
-            self._await(event.query, time.time_ns(), c10d.timeout_of(group))
+        progress, mark = self._accelerator.progress, self._accelerator.mark()
+
+        def is_done() -> bool:
+            progress.update()
+            return mark is None or progress.has_passed(mark)
+
+        self._await(is_done, time.time_ns(), c10d.timeout_of(group))
 
     def _await(self, is_done: Callable[[], bool], since: int, seconds: float | None) -> None:
         # A little early, since the newer backend's `is_completed` ends the work at its timeout.

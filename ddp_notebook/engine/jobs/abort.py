@@ -6,8 +6,6 @@ import threading
 import time
 from dataclasses import dataclass, replace
 
-import torch
-
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.distributed.stream_hooks import nccl_aborts_by_itself
@@ -51,13 +49,15 @@ class AbortHandler:
 
     def abort(self, in_time: bool) -> None:
         _log.info("Aborting the groups")
+        dropped = []  # freed last: the allocator may be waiting for the device, with its lock held
         if self.rollback:
             # In these modes torch aborts by itself, before anything can be saved.
             by_torch = self._faulted and nccl_aborts_by_itself()
             self.rollback.close(trusted=in_time and not by_torch)
             if self.rollback.at_risk:  # its values that are not read yet will be garbage
-                metrics.recorder.discard()
+                dropped = metrics.recorder.discard()
         self.group.abort()
+        dropped.clear()
 
     def leave(self) -> LeftGroups:
         """Drop the groups, and put the saved step back."""
@@ -69,7 +69,6 @@ class AbortHandler:
         if error and failures.is_out_of_memory(error):
             failures.clear_frames(error)  # the repair needs memory too
             gc.collect()
-            torch.accelerator.empty_cache()  # NCCL allocates outside torch's cache
         undone, unsaved = rollback.undone, rollback.unsaved
         rollback.undone, rollback.unsaved = False, ()  # each is reported once
         return replace(left, undid_steps=undone, unprotected=rollback.lost, unsaved=unsaved)

@@ -13,7 +13,7 @@ from ddp_notebook._compat import torch_frames
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.ipython import console
 from ddp_notebook.engine.runtime import tracebacks
-from ddp_notebook.engine.runtime.device import Accelerator
+from ddp_notebook.engine.runtime.device import ANSWER_SECONDS, Accelerator
 from ddp_notebook.engine.runtime.stacks import FrameInfo, stack_of, variables_of
 from ddp_notebook.records.snapshots import Comm, Operation, Snapshot, Wait
 
@@ -50,13 +50,14 @@ class Observer:
         self._cpu_ns = 0  # the main thread's, at `_in_call_since`
         self._at_rest: tuple[dict[Comm, int], tuple[Operation, ...]] = ({}, ())
 
-    def at_rest(self, *, broken: str) -> Snapshot:
+    def at_rest(self, *, broken: str, device_idle: bool) -> Snapshot:
         """The snapshot that ends a job. It reads the flight recorder only if there is news."""
         tracker = self._tracker
         issued, (before, operations) = tracker.issued(), self._at_rest
         pending = not all(operation.done for operation in operations)
         if issued != before or tracker.sent or tracker.received or pending:
-            operations = tracker.operations(places=False)
+            patience = math.inf if device_idle else ANSWER_SECONDS
+            operations = tracker.operations(places=False, patience=patience)
             issued = tracker.issued()
         self._at_rest = issued, operations
         sent, received = dict(tracker.sent), dict(tracker.received)
@@ -91,7 +92,7 @@ class Observer:
         pending = [operation for operation in operations if not operation.done]
         # A stream that is merely slow waits for no asynchronous operation.
         awaited = [op for op in pending if op.holds_from < math.inf]
-        for_all = bool(stack) and torch_frames.synchronizes_device(stack[0].code)
+        for_all = bool(wait and wait.whole_device)
         if not detailed or not (main in waiting or awaited or (pending and for_all)):
             wait = None
 
@@ -140,10 +141,12 @@ class Observer:
             return Wait(registered[:1], registered[1], call, _root(stack), stage)
 
         cpu_ns = _main_thread_cpu_ns()
-        spinning = held_up and cpu_ns != self._cpu_ns
-        # On a GPU the wait comes at the next synchronisation, wherever that is, and it spins.
-        if self._accelerator and (torch_frames.synchronizes_device(codes[0]) or spinning):
-            return Wait(_position(stack), None, call, None, stage)
+        # On a GPU the wait comes at the next synchronisation, wherever that is. It spins, unless
+        # it is for the driver's lock.
+        if device := self._accelerator:
+            whole = torch_frames.synchronizes_device(codes[0])
+            if whole or (held_up and (cpu_ns != self._cpu_ns or device.is_blocked())):
+                return Wait(_position(stack), None, call, None, stage, whole)
         # These wait in C++. They compute too, so the token counts the thread's CPU time.
         if torch_frames.waits_natively(codes[0]):
             return Wait((*_position(stack), cpu_ns), None, call, None, stage)

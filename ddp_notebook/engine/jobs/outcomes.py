@@ -60,9 +60,10 @@ class OutcomeReader:
         failures.clear_frames(raised, under=os.path.dirname(dist.__file__))
         # Lightning turns an Interrupt into an exit.
         cause = raised.__context__ if isinstance(raised, SystemExit) else raised
-        snapshot = self.snapshots.observer.at_rest(broken=self.snapshots.broken())
         # After an error the device may be stuck, and reading checksums would block.
         settled = not (raised or threaded)
+        broken = self.snapshots.broken()
+        snapshot = self.snapshots.observer.at_rest(broken=broken, device_idle=settled)
         if not threaded:
             steps.replicas.finish(failed=bool(raised))
         summarizer = Summarizer(self.variables, self.objects, steps.progress)

@@ -51,7 +51,8 @@ class JobSuspender:
         self.aborts.await_device()
         metrics.recorder.flush()
         with preserved(self.variables, self.device), self.jobs.paused():
-            nanny.send(Paused(token, step, self.snapshots.observer.at_rest(broken="")))
+            snapshot = self.snapshots.observer.at_rest(broken="", device_idle=True)
+            nanny.send(Paused(token, step, snapshot))
             yield
             self.sharded.reshard()
             self.jobs.forget_last_error()  # the run needs the memory that its frames hold

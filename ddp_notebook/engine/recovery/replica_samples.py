@@ -21,7 +21,9 @@ from ddp_notebook._compat import c10d, torch_ddp, torch_nn
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.recovery.progress import Progress, ProgressTracker
-from ddp_notebook.engine.runtime.device import Accelerator, idle_stream
+from ddp_notebook.engine.runtime.device import Accelerator
+from ddp_notebook.engine.runtime.device_thread import DriverBlocked
+from ddp_notebook.engine.runtime.stream_progress import Mark
 from ddp_notebook.logs import observing
 from ddp_notebook.records.messages import ReplicaSample
 from ddp_notebook.training import cuda_graphs, model_records
@@ -37,6 +39,7 @@ _WITNESS_ELEMENTS = 1 << 20
 _KEPT_MODELS = 2
 _HABIT_STEPS = 8  # weights that are assigned more often, as by clipping, get no extra samples
 _POLL_SECONDS = 0.05
+_FLUSH_SECONDS = 2.0
 _AVERAGING_HOOKS = (None, "default_hooks", "powerSGD_hook")  # by their module in torch
 _RATE = operator.methodcaller("get", "lr")
 
@@ -44,7 +47,7 @@ _RATE = operator.methodcaller("get", "lr")
 class _Queued(NamedTuple):
     sample: ReplicaSample  # with settings that may be tensors, and no sums yet
     checksums: dict[str, Checksum]
-    event: Any
+    mark: Mark | None
     faults: object
 
 
@@ -69,7 +72,7 @@ class SampleSender:
         if self._accelerator.device.type == "cpu" or not tensors:
             self._send(_filled(sample, checksums))
             return
-        queued = _Queued(sample, checksums, self._accelerator.record_event(), self.faults())
+        queued = _Queued(sample, checksums, self._accelerator.mark(), self.faults())
         with self._adding:
             self._queue.append(queued)
             if not self._polling:
@@ -81,15 +84,21 @@ class SampleSender:
         """Send the samples that the device has computed. It does not wait for the others."""
         with self._sending, cuda_graphs.reading() as allowed:
             while allowed and self._queue:
-                sample, checksums, event, faults = self._queue[0]
+                sample, checksums, mark, faults = self._queue[0]
                 with contextlib.suppress(RuntimeError):  # the cell reports a device's error
-                    if not event.query():
+                    self._accelerator.progress.update()
+                    if mark and not self._accelerator.progress.has_passed(mark):
                         return
-                    with idle_stream(self._accelerator.device):
+                    with self._accelerator.free_stream():
                         sample = _filled(sample, checksums)
                     if faults == self.faults():
                         self._send(sample)
                 self._queue.popleft()
+
+    def flush_unless_blocked(self) -> None:
+        """As `flush`, where the driver may be blocked."""
+        with contextlib.suppress(DriverBlocked):
+            self._accelerator.ask(self.flush, _FLUSH_SECONDS)
 
     def is_idle(self) -> bool:
         return self._accelerator.device.type == "cpu" or not self._accelerator.is_busy()
@@ -237,7 +246,9 @@ class ReplicaSampler(StepListener):
                     self._take(watch, (counts.steps, "end"), _witnesses(watch) if compared else {})
             if sound:
                 sender.await_stream()
-            sender.flush()
+                sender.flush()
+            else:
+                sender.flush_unless_blocked()
 
     def _add(self, optimizer: Optimizer) -> tuple[object, list[_Stepper]]:
         steppers, key = self._steppers, id(optimizer)

@@ -5,7 +5,7 @@ steps, and the abort lets them run on garbage. But until the abort, the device's
 the last good step. So it is copied to the host first, and copied back afterwards.
 
 What the queued steps changed on the CPU, such as step counts and learning rates, is undone from a
-log. Each record in it has an event, which tells whether the device got that far. A healthy step
+log. Each record in it has a mark, which tells whether the device got that far. A healthy step
 only adds records, and never waits.
 """
 
@@ -22,7 +22,8 @@ from torch.optim import Optimizer
 
 from ddp_notebook import limits
 from ddp_notebook.engine.recovery.device_state import DeviceState
-from ddp_notebook.engine.runtime.device import Accelerator, bytes_of, download
+from ddp_notebook.engine.runtime.device import Accelerator, bytes_of
+from ddp_notebook.engine.runtime.stream_progress import Mark
 from ddp_notebook.training.model_records import DDPRecord, optimized
 
 _CHUNK_BYTES = 64 << 20
@@ -30,13 +31,14 @@ _HOST_MEMORY_SHARE = 0.7  # of what is available, for all of a host's ranks toge
 _STILL_SECONDS = 0.05  # without progress, after which the device counts as stopped
 _STILL_IN_STEP_SECONDS = 2.0
 _COPY_SECONDS = 10.0  # for one chunk: the driver may hold the copy up behind the stuck stream
+_DRIVER_SECONDS = 2.0  # without an answer, after which no copy can be made
 _ATTEMPTS = 3
 Trainer = Optimizer | DDPRecord
 
 
 class _Record(NamedTuple):
     number: int
-    event: Any
+    mark: Mark
     undo: list[Callable[[], None]]
     begins_step: bool
 
@@ -103,12 +105,12 @@ class Rollback:
             undos += self._state.host_state(trainer)
         else:
             self._state.note_tracked(self._count + 1)
-        event = self._accelerator.record_event()
+        mark = self._accelerator.progress.mark(self._accelerator.note_stream())
         with self._lock:
             self._count += 1
-            self._log.append(_Record(self._count, event, undos, begins_step))
+            self._log.append(_Record(self._count, mark, undos, begins_step))
         if not self._opened:
-            self._position()
+            self._drop_passed()
 
     def open(self) -> None:
         """Announce an abort. From now on `restore` waits for it."""
@@ -123,7 +125,9 @@ class Rollback:
             self._saver = threading.Thread(target=copy, name="ddp_notebook-save", daemon=True)
             self._saver.start()
         self._saver.join(patience)
-        return not self._saver.is_alive() or time.monotonic() - self._progress_at > _COPY_SECONDS
+        if not self._saver.is_alive() or time.monotonic() - self._progress_at > _COPY_SECONDS:
+            return True
+        return self._accelerator.is_blocked(_DRIVER_SECONDS)
 
     def close(self, *, trusted: bool) -> None:
         """Stop saving, since the abort is next. Unless `trusted`, no copy is used."""
@@ -175,32 +179,40 @@ class Rollback:
 
     def _position(self) -> int:
         """The number of the last record that the device has come to."""
+        self._accelerator.progress.update()
+        return self._drop_passed()
+
+    def _drop_passed(self) -> int:
         with self._lock:
-            while self._log and self._log[0].event.query():
+            while self._log and self._accelerator.progress.has_passed(self._log[0].mark):
                 record = self._log.popleft()
                 self._reached, self._in_step = record.number, record.begins_step
             return self._reached
 
     def _save(self, has_pending: Callable[[], bool]) -> None:
         saved: _Saved | None = _Saved(0, [], whole=False)
+        closed = self._closed  # if the driver blocks, this thread may go on in a later job
         with contextlib.suppress(Exception):  # the report then says that nothing was saved
             for _ in range(_ATTEMPTS):
-                reached = self._await_stillness()
-                if not (self._log or self._accelerator.is_busy() or has_pending()):
+                reached = self._await_stillness(closed)
+                if closed.is_set() or not (
+                    self._log or self._accelerator.is_busy() or has_pending()
+                ):
                     saved = None
                     break
-                copies, whole = self._copy(reached)
+                copies, whole = self._copy(reached, closed)
                 unsaved = tuple(self._state.unsaved_names(storage for storage, _ in copies))
                 if self._position() == reached:
                     saved = _Saved(reached, copies, whole, unsaved)
                     break
         with self._lock:
-            self._saved = None if self._closed.is_set() else saved
+            if not closed.is_set():
+                self._saved = saved
 
-    def _await_stillness(self) -> int:
+    def _await_stillness(self, closed: threading.Event) -> int:
         """Wait until the device has done its work up to the stuck collective."""
         reached, since = self._position(), time.monotonic()
-        while self._log or self._accelerator.is_busy():
+        while not closed.is_set() and (self._log or self._accelerator.is_busy()):
             now = self._progress_at = time.monotonic()
             if now - since > (_STILL_IN_STEP_SECONDS if self._in_step else _STILL_SECONDS):
                 break
@@ -209,20 +221,25 @@ class Rollback:
                 reached, since = position, now
         return reached
 
-    def _copy(self, reached: int) -> tuple[list[tuple[Any, torch.Tensor]], bool]:
+    def _copy(
+        self, reached: int, closed: threading.Event
+    ) -> tuple[list[tuple[Any, torch.Tensor]], bool]:
         trained, others, whole = self._state.storages(reached)
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         room = limits.free_memory() * _HOST_MEMORY_SHARE / ranks
         if sum(map(len, trained)) > room:
             return [], False
         copies = []
-        for storage in (*trained, *others):
-            if len(storage) <= room:
-                room -= len(storage)
-                source = bytes_of(storage)
-                copy = torch.empty_like(source, device="cpu")
-                for chunks in zip(*(t.split(_CHUNK_BYTES) for t in (source, copy)), strict=True):
-                    download(*chunks)
-                    self._progress_at = time.monotonic()
-                copies.append((storage, copy))
+        with self._accelerator.free_stream():
+            for storage in (*trained, *others):
+                if len(storage) <= room and not closed.is_set():
+                    room -= len(storage)
+                    copies.append((storage, self._download(bytes_of(storage))))
         return copies, whole
+
+    def _download(self, source: torch.Tensor) -> torch.Tensor:
+        copy = torch.empty_like(source, device="cpu")
+        for target, chunk in zip(copy.split(_CHUNK_BYTES), source.split(_CHUNK_BYTES), strict=True):
+            target.copy_(chunk)
+            self._progress_at = time.monotonic()
+        return copy

@@ -162,9 +162,15 @@ class Interrupts(StepListener):
 
     def after_wait(self) -> None:
         """Called after a wait for the device. Raises in a waiter, unless it is cleaning up."""
+        if self._released != self._job or self._is_in_rollback(sys._getframe()):
+            return
         self._after_release()
         if sys.exception() is None and self._freed is not None and self._freed == self._job:
             self.guard()
+
+    def _is_in_rollback(self, frame: FrameType | None) -> bool:
+        """The rollback must not be left halfway, nor entered again while it holds its lock."""
+        return any(each.f_code.co_filename == self._never_in for each in frames(frame))
 
     def _after_release(self) -> None:
         on_main = threading.current_thread() is threading.main_thread()
@@ -225,8 +231,7 @@ class Interrupts(StepListener):
         order = self._order
         if not order or order.job != self._job:
             return
-        # The rollback must not be left halfway, nor entered again while it holds its lock.
-        if any(each.f_code.co_filename == self._never_in for each in frames(frame)):
+        if self._is_in_rollback(frame):
             self._retry()
         elif order.error is Aborted and sys.exception() is not None:
             self._order = None  # the wait has raised: let the cell's own clean-up run

@@ -15,7 +15,8 @@ from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.records.checkup import RankInfo
 from ddp_notebook.views.words import size
 
-_SETTINGS = ("NCCL_", "TORCH_NCCL_", "TORCH_DIST", "TORCH_FR_", "GLOO_", "OMP_NUM", "CUDA_VISIBLE")
+_OF_CUDA = ("CUDA_VISIBLE", "CUDA_MODULE_LOADING", "CUDA_DEVICE_MAX_CONNECTIONS")
+_SETTINGS = ("NCCL_", "TORCH_NCCL_", "TORCH_DIST", "TORCH_FR_", "GLOO_", "OMP_NUM", *_OF_CUDA)
 _REPEATS = 5
 
 

@@ -1,26 +1,20 @@
 """Tests on a real GPU what recovery assumes of CUDA's driver. `%ddp doctor` runs these."""
 
-import contextlib
 import os
 import subprocess
 import sys
-import threading
-import time
-from collections.abc import Callable
 
 import torch
-import torch.distributed as dist
 
-from ddp_notebook._compat import torch_nn
+from ddp_notebook._compat import cuda_calls
 from ddp_notebook.engine.distributed.collectives import OperationTracker
-from ddp_notebook.engine.runtime.device import Accelerator, download
+from ddp_notebook.engine.features.doctor.stuck_stream import Launch, Observation, observe
+from ddp_notebook.engine.runtime.device import Accelerator
 from ddp_notebook.records.checkup import Check
-from ddp_notebook.views.words import ending
+from ddp_notebook.views.words import ending, listed
 
-_SPIN_SECONDS = 3.0
-_LAUNCHES = 20_000  # far more than the driver's queue holds
-_STILL_SECONDS = 0.3
 _SPARE_BYTES = 64 << 20
+_BLOCK = "To wait for each collective instead, start with --nccl-errors block."
 
 
 class Drills:
@@ -35,6 +29,7 @@ class Drills:
         """Run the drill of this name. An error becomes a failed `Check`."""
         drills = {
             "stuck stream": self._stuck_stream,
+            "driver's lock": self._drivers_lock,
             "Inductor": self._inductor,
             "profiler": self._profiler,
         }
@@ -60,15 +55,33 @@ class Drills:
             self._fraction = None
 
     def _stuck_stream(self) -> str:
-        """Try both places where a rank can block: a copy, and a launch on a full queue."""
-        self._behind_a_spinning_kernel(lambda x: x.cpu())
-        return self._behind_a_spinning_kernel(lambda x: x.add_(1))
+        """Try where a rank mostly blocks: a copy, and launches of a new kernel until none fits."""
+        copy = self._must_save("waited in x.cpu()", lambda x: x.cpu())
+        full = self._must_save("launched a new kernel", lambda x: x.copysign_(x))
+        return (
+            f"behind {full.launched} launches of a new kernel, another thread could still save the "
+            f"state; {copy.free_streams} of {len(self._accelerator.spare_streams)} streams were free"
+        )
+
+    def _drivers_lock(self) -> str:
+        """Find which calls hold up other threads. A verdict must come whichever do."""
+        calls: dict[str, Launch] = {'x.to("cpu")': lambda x: x.to("cpu")}
+        if not torch.version.hip:
+            calls["a library's load of a kernel"] = lambda _: cuda_calls.load_a_kernel()
+        holding = [n for n, call in calls.items() if not self._observe(f"was in {n}", call).saved]
+        if not holding:
+            return f"other threads go on during {listed(calls)}"
+        return (
+            f"it is held during {listed(holding)}. A rank that waits there behind a failed "
+            f"collective gets a verdict, but needs a peer's weights. {_BLOCK}"
+        )
 
     def _inductor(self) -> str:
         compiled = torch.compile(lambda x: x.mul_(2).add_(1))
         if (found := compiled(torch.ones(8, device=self._device)).tolist()) != [3] * 8:
             raise RuntimeError(f"A compiled 2 * 1 + 1 gave {found}.")
-        return f"a kernel compiled, and {self._behind_a_spinning_kernel(compiled)}"
+        launched = self._must_save("launched a compiled kernel", compiled).launched
+        return f"a kernel compiled, and behind {launched} launches the state could still be saved"
 
     def _profiler(self) -> str:
         command = [sys.executable, "-m", f"{__package__}.profiler_drill", str(self._device)]
@@ -80,51 +93,15 @@ class Drills:
             )
         return "it sees kernels and their launches"
 
-    def _behind_a_spinning_kernel(self, launch: Callable[[torch.Tensor], object]) -> str:
-        """Fill the launch queue behind a collective, and save state from another thread."""
-        values, total = torch.zeros(8, device=self._device), torch.zeros(1, device=self._device)
-        launch(values)  # a kernel's first launch may wait for the device
-        expected, copy = values.cpu(), torch.empty(8)
-        cycles, spun = self._cycles_for(_SPIN_SECONDS), torch.Event(self._device)
-        launched, done = 0, list[str]()
+    def _observe(self, doing: str, launch: Launch) -> Observation:
+        seen = observe(self._accelerator, self._tracker, launch)
+        if not seen.answered:
+            raise RuntimeError(f"While the rank {doing}, no other thread could give a verdict.")
+        return seen
 
-        def look() -> None:
-            seen = -1
-            while seen != (seen := launched):
-                time.sleep(_STILL_SECONDS)
-            steps: dict[str, Callable[[], object]] = {
-                "run": lambda: None,
-                "read the flight recorder": lambda: self._tracker.operations(places=False),
-                "copy memory to the host": lambda: download(values, copy),
-            }
-            with contextlib.suppress(RuntimeError):
-                for name, step in steps.items():
-                    done.append(name)
-                    step()
-                    if spun.query():
-                        return
-                done.clear()
-
-        torch_nn.spin_gpu(cycles)
-        spun.record()
-        dist.all_reduce(total)
-        thread = threading.Thread(target=self._accelerator.bound(look), name="ddp_notebook-drill")
-        thread.start()
-        while launched < _LAUNCHES and not spun.query():
-            launch(values)
-            launched += 1
-        thread.join()
-        self._accelerator.synchronize()
-        if done:
-            raise RuntimeError(f"While the stream was stuck, another thread could not {done[-1]}.")
-        if not copy.equal(expected):
-            raise RuntimeError(f"The stuck stream's memory read {copy}, and not {expected}.")
-        return f"with {launched} launches queued, another thread could still save the state"
-
-    def _cycles_for(self, seconds: float) -> int:
-        for _ in range(2):  # the first loads the kernel
-            self._accelerator.synchronize()
-            began = time.perf_counter()
-            torch_nn.spin_gpu(10**8)
-            self._accelerator.synchronize()
-        return int(10**8 * seconds / (time.perf_counter() - began))
+    def _must_save(self, doing: str, launch: Launch) -> Observation:
+        if not (seen := self._observe(doing, launch)).saved:
+            lazy = os.environ.get("CUDA_MODULE_LOADING") != "EAGER" and "new kernel" in doing
+            advice = "Start with --env CUDA_MODULE_LOADING=EAGER." if lazy else _BLOCK
+            raise RuntimeError(f"While the rank {doing}, its state could not be saved. {advice}")
+        return seen

@@ -10,7 +10,8 @@ import torch
 from ddp_notebook._compat import fsdp, torch_nn
 from ddp_notebook.engine.features.transfer import shards
 from ddp_notebook.engine.ipython.variables import Variables
-from ddp_notebook.engine.runtime.device import bytes_of, download
+from ddp_notebook.engine.runtime.device import Accelerator, bytes_of
+from ddp_notebook.engine.runtime.device_thread import DriverBlocked
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.transfers import Holdings, Manifest
 from ddp_notebook.serialization import definitions, fingerprints
@@ -22,6 +23,8 @@ from ddp_notebook.training.state import declarations, tracking
 from ddp_notebook.training.wrapping import unwrap
 
 _SHARDED = "holds only this rank's shard. Gather it with get_model_state_dict, and pull that"
+_DOWNLOAD_SECONDS = 10.0
+_SLOWEST_BYTES_PER_SECOND = 100e6
 
 
 class Exchange:
@@ -31,9 +34,10 @@ class Exchange:
     """
 
     def __init__(
-        self, variables: Variables, device: torch.device, before_read: Callable[[], None]
+        self, variables: Variables, accelerator: Accelerator, before_read: Callable[[], None]
     ) -> None:
-        self._variables, self._device, self._before_read = variables, device, before_read
+        self._variables, self._before_read = variables, before_read
+        self._accelerator, self._device = accelerator, accelerator.device
         self._dependencies: dict[str, Any] = {}  # constants and definitions sent only as needed
         self._arrival: Arrival | None = None
         self._data = ScatteredBytes([])
@@ -92,7 +96,7 @@ class Exchange:
         self._wholes = shards.gather(self._shards, target, self._device)
 
     def read(self, start: int, stop: int) -> pickle.PickleBuffer:
-        return pickle.PickleBuffer(self._data.read(start, stop, _downloaded))
+        return pickle.PickleBuffer(self._data.read(start, stop, self._downloaded))
 
     def finish(self, keep: bool) -> None:
         if keep and self._arrival:
@@ -117,12 +121,23 @@ class Exchange:
         }
         self._dependencies |= {name: v for name, v in extra.items() if not definitions.is_state(v)}
 
+    def _downloaded(self, storage: Any) -> Any:
+        """Copy a storage to the CPU on a free stream, since the rank's own may be stuck."""
+        copy = torch.empty(len(storage), dtype=torch.uint8, device="cpu")
+        accelerator, own = self._accelerator, storage.device == self._device
 
-def _downloaded(storage: Any) -> Any:
-    """Copy a storage to the CPU on an idle stream, since the rank's own may be stuck."""
-    copy = torch.empty(len(storage), dtype=torch.uint8, device="cpu")
-    download(bytes_of(storage), copy)
-    return copy.untyped_storage()
+        def download() -> None:
+            with accelerator.free_stream() if own else contextlib.nullcontext():
+                copy.copy_(bytes_of(storage))
+
+        try:
+            accelerator.ask(download, _DOWNLOAD_SECONDS + len(storage) / _SLOWEST_BYTES_PER_SECOND)
+        except DriverBlocked:
+            raise ArgumentError(
+                f"The driver of {storage.device} is blocked behind work that does not end, so its "
+                "tensors cannot be read. Pull them from another rank, with --rank."
+            ) from None
+        return copy.untyped_storage()
 
 
 class _Substitution:

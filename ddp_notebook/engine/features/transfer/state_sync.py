@@ -97,6 +97,8 @@ class StateSync:
         A target that cannot load an optional variable takes nothing, and returns the reason.
         """
         packed, self._packed = self._packed, {}
+        if self._group.on_device:  # NCCL connects two ranks at their first send
+            self._group.accelerator.release_cache()
         for target, payload in packed.items() if self._rank == source else ():
             payloads.send(payload, target, self._group.carrier)
         try:

@@ -1,7 +1,8 @@
-"""Keeps torch from holding the GIL while it waits for a device.
+"""Has common calls wait for the device beforehand, where their own wait would stop other threads.
 
 A stream that is stuck behind a collective moves again only when the side thread aborts that, and
-the side thread needs the GIL. Most of torch releases it. These are the common calls that do not.
+the side thread needs the GIL. Saving the weights first also needs the driver's lock. Most of torch
+waits without either. These are the common calls that do not.
 """
 
 import io
@@ -12,17 +13,25 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._compat import patches
+from ddp_notebook._compat import patches, patching
+from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.runtime.device import Accelerator, bytes_of
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
-def install(accelerator: Accelerator, after_wait: Callable[[], None]) -> None:
+
+def install(
+    accelerator: Accelerator, tracker: OperationTracker, after_wait: Callable[[], None]
+) -> None:
     """Wrap those calls. `after_wait` is called where an abort may have ended a wait."""
     kind, pid = accelerator.device.type, os.getpid()
 
     def await_stream() -> None:
-        accelerator.note_stream().synchronize()
-        after_wait()
+        if threading.current_thread() is threading.main_thread():
+            accelerator.note_stream().synchronize()
+            after_wait()
+        else:
+            torch.accelerator.current_stream(accelerator.device.index).synchronize()
 
     @patches.storage_copy.wrap  # under storage.cpu(), deepcopy and torch.load
     def copy(original: Any, target: Any, source: Any, non_blocking: bool | None = None) -> Any:
@@ -30,8 +39,25 @@ def install(accelerator: Accelerator, after_wait: Callable[[], None]) -> None:
         plain = type(source) is torch.UntypedStorage and len(source) == len(target)
         if not plain or kinds not in ({kind}, {kind, "cpu"}):
             return original(target, source, non_blocking)
+        if target.device.type == "cpu" and not non_blocking:
+            await_stream()
         bytes_of(target).copy_(bytes_of(source), bool(non_blocking))
         return target
+
+    @patches.tensor_download.wrap
+    def download(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(tensor) in _PLAIN and tensor.device == accelerator.device:
+            await_stream()
+        return original(tensor, *args, **kwargs)
+
+    def load_kernel(original: Any, kernel: Any) -> Any:
+        # A peer may join an asynchronous operation only after what this rank does next.
+        if kernel.module is None and not (accelerator.is_capturing() or tracker.calls.left_open()):
+            accelerator.synchronize()
+            after_wait()
+        return original(kernel)
+
+    patching.after_import("triton.compiler.compiler", lambda: patches.kernel_load.wrap(load_kernel))
 
     @patches.storage_pickling.wrap
     def write(original: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:
@@ -51,5 +77,4 @@ def install(accelerator: Accelerator, after_wait: Callable[[], None]) -> None:
 
     @patches.empty_cache.wrap
     def empty_cache(original: Any) -> None:
-        accelerator.synchronize()  # as freeing memory would
-        original()
+        accelerator.release_cache()

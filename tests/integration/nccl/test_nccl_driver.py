@@ -1,0 +1,136 @@
+"""Faults while the driver's lock is held, its queues are shared, or its memory is all cached."""
+
+import pytest
+from faults import MODEL, ON_NCCL, SETUP
+
+pytestmark = ON_NCCL
+simulated = pytest.mark.simulated
+
+PLAIN = """
+own = DDP(Net().to(device)); own_opt = torch.optim.RMSprop(own.parameters())
+then = digest(own)"""
+AHEAD = "if rank == 0: 1 / 0\ntrain(model, opt, 2)\n"
+UNSAVED = "could not be saved"
+
+
+@pytest.fixture(autouse=True)
+def _trained(ranks):
+    # DDP itself waits, to time its first ten steps.
+    ranks.ddp("train(model, opt, 10); then = digest(model, opt); x = torch.ones(3, device=device)")
+
+
+def test_a_rank_that_raises_in_its_first_step(ranks):
+    ranks.ddp(PLAIN)
+    text = ranks.fault("if rank == 0: 1 / 0\ntrain(own, own_opt, 3)", "raised", [0])
+    assert UNSAVED not in text
+    assert ranks.assert_equal("digest(own) == then")
+
+
+@pytest.mark.parametrize("waiting", ["x.cpu()", "x.tolist()", "x.nextafter_(x); x.sum().item()"])
+def test_the_weights_are_saved_during_a_copy_or_a_first_launch(ranks, waiting):
+    assert "have been undone" in ranks.fault(AHEAD + waiting, "raised", [0])
+    assert ranks.assert_equal("digest(model, opt) == then")
+
+
+@simulated
+def test_the_weights_are_saved_while_triton_waits_to_load_a_kernel(ranks):
+    ranks.ddp("""
+from triton.compiler import CompiledKernel
+from ddp_notebook._compat import cuda_calls
+class Kernel:  # the simulator cannot build Triton's launcher, so this loads in its place
+    module, _init_handles = None, CompiledKernel._init_handles
+    def __getattr__(self, name): cuda_calls.load_a_kernel(); raise AttributeError(name)
+import triton.compiler.compiler; triton.compiler.compiler.driver = Kernel()""")
+    assert "have been undone" in ranks.fault(f"{AHEAD}Kernel()._init_handles()", "raised", [0])
+    assert ranks.assert_equal("digest(model, opt) == then")
+
+
+def test_a_wrapped_copy_to_the_host_compiles_as_one_graph(ranks):
+    ranks.ddp("moved = torch.compile(lambda t: (t + 1).cpu() * 2, backend='eager', fullgraph=True)")
+    assert ranks.assert_equal("moved(x).tolist(), moved(x).is_cpu") == ([4, 4, 4], True)
+
+
+@simulated
+def test_a_rank_that_holds_the_drivers_lock_gets_a_peers_weights(ranks):
+    text = ranks.fault(f"{AHEAD}x.to('cpu')", "raised", [0])
+    assert "waited for rank 0 in all_reduce (backward)" in text
+    assert UNSAVED in text
+    assert ranks.assert_equal("digest(model, opt) == then")
+    ranks.assert_trains_on()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "if rank == 0: {slow}\ndist.all_reduce(x); x.to('cpu'); dist.all_reduce(x); x.to('cpu')",
+        "dist.all_reduce(x)\nif rank == 0: {slow}; x.to('cpu')\ntrain(model, opt); x.to('cpu')",
+        "if rank == 0: work = dist.all_reduce(x.clone(), async_op=True); {slow}; x.to('cpu')\n"
+        "dist.all_reduce(x, group=other); x.to('cpu')\nif rank: dist.all_reduce(x.clone())",
+    ],
+)
+def test_slow_ranks_that_all_hold_the_drivers_lock_are_left_alone(ranks, code):
+    ranks.ddp("other = dist.new_group()")
+    assert ranks.ddp(code.format(slow="torch.cuda._sleep(3 * 10**9)")).lines == []
+    ranks.ddp("dist.destroy_process_group(other)")
+
+
+@pytest.fixture
+def blocking(ranks):
+    """Ranks on which every CUDA call blocks while a collective is stuck."""
+    ranks.ddp("a, b = dist.new_group(), dist.new_group(); os.environ['SIMULATED_BLOCKING'] = '1'")
+    yield ranks
+    ranks.ddp("os.environ.pop('SIMULATED_BLOCKING', 0)")
+    ranks.ddp("for name in 'ab': name in globals() and dist.destroy_process_group(eval(name))")
+    ranks.ddp(SETUP + MODEL)
+
+
+@simulated
+@pytest.mark.parametrize(
+    ("code", "kind", "culprits"),
+    [
+        ("if rank == 0: 1 / 0\nwhile True: train(model, opt); dn.log(x=x[0])", "raised", [0]),
+        ("if rank: dist.all_reduce(x); 1 / 0", "raised", "others"),
+        ("train(model, opt, 1 + rank); dist.all_reduce(x); x.cpu()", "deadlock", "all"),
+        ("for g in (a, b) if rank else (b, a): dist.all_reduce(x, group=g)", "deadlock", "all"),
+        ("if rank == 1: dist.irecv(x, 0)", "deadlock", [0]),
+        ("if rank == 0: os._exit(1)\ntrain(model, opt, 1000)", "died", [0]),
+    ],
+)
+def test_a_verdict_and_an_abort_need_no_cuda_call(blocking, code, kind, culprits):
+    named = {"all": blocking.all, "others": blocking.all[1:]}
+    blocking.fault(code, kind, named.get(str(culprits), culprits))
+
+
+def test_log_holds_up_no_launch(ranks):
+    ranks.ddp("""
+scalars = sys.modules['ddp_notebook.training.metrics'].recorder
+dn.log(slow=x.sum()); x.add_(0); torch.cuda.synchronize()
+torch.cuda._sleep(3 * 10**9); slept = torch.cuda.Event(); slept.record(); dn.log(slow=x.sum())
+while scalars._entries: time.sleep(0.01)  # until the thread that reads them is waiting
+for _ in range(50): time.sleep(0.01); x.add_(0)
+waited = slept.query()""")
+    assert ranks.values("waited") == [False] * ranks.n
+    assert ranks.value("_dn.current().metrics().to_dict()['slow']['mean']") == [3, 3]
+
+
+def test_many_tensors_are_saved_though_streams_share_the_stuck_queue(ranks):
+    ranks.ddp("""
+own = DDP(nn.Sequential(*(nn.Linear(8, 8) for _ in range(20))).to(device))
+own_opt = torch.optim.SGD(own.parameters(), 0.1); train(own, own_opt, 12, 8); then = digest(own)""")
+    text = ranks.fault("if rank == 0: 1 / 0\ntrain(own, own_opt, 2, 8)", "raised", [0])
+    assert "have been undone" in text
+    assert ranks.assert_equal("digest(own) == then")
+
+
+def test_a_save_a_sync_and_a_new_group_with_all_memory_in_torchs_cache(ranks):
+    ranks.ddp("""
+def fill_cache():
+    held = []
+    for size in (1 << 30, 1 << 25, 1 << 20):
+        try:
+            while True: held.append(torch.empty(size, dtype=torch.uint8, device=device))
+        except torch.OutOfMemoryError: pass""")
+    ranks.fault("fill_cache()\nif rank: dist.barrier()", "deadlock", [0])
+    ranks.ddp("fill_cache(); dn.save('full', model=model, opt=opt); x += rank")
+    ranks.run("%ddp sync x --from 0")
+    assert ranks.assert_equal("x.tolist()") == [1, 1, 1]
