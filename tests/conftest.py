@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import re
 import tempfile
 
 import ledger
@@ -89,7 +90,9 @@ def _no_cuda_call_with_the_gil(request):
     before = len(simulator.calls_with_the_gil(machine))
     yield
     calls = simulator.calls_with_the_gil(machine)[before:]
-    assert {call for call in calls if f" {PACKAGE}" in call} == set()
+    ours = {call for call in calls if f" {PACKAGE}" in call}
+    # torch has no other way to read a generator. Where a stream may be stuck, we ask first.
+    assert {c for c in ours if not re.match(r"cudaStreamIsCapturing .*/generators.py", c)} == set()
 
 
 @pytest.fixture(scope="module")

@@ -161,7 +161,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         registry=registry,
         rollback=rollback,
     )
-    effects = EffectRecorder(jobs, variables, device)
+    effects = EffectRecorder(jobs, variables, accelerator)
 
     def before_statement() -> None:
         effects.before_statement()

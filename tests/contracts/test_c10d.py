@@ -12,9 +12,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_notebook._compat import c10d, features, flight_recorder, patches, torch_frames
+from ddp_notebook._compat import c10d, features, flight_recorder, native, patches, torch_frames
 from ddp_notebook.records.snapshots import Comm
 
 
@@ -154,9 +155,8 @@ def test_a_receive_can_tell_its_source():
 
 
 def test_groups_can_be_aborted_and_dropped(group):
-    thread = c10d.abort(group, lambda function: function)
-    thread.join(30)
-    assert not thread.is_alive()
+    assert not c10d.revoke(c10d.communicator_of(group))  # Gloo has none
+    group.abort()
     c10d.discard_groups(untouched=[])
     assert (dist.is_initialized(), c10d.group_count(), c10d.live_groups()) == (False, 0, {})
 
@@ -173,8 +173,29 @@ def test_the_nccl_backend_has_what_we_call(group):
     c10d.fill_rank_list(group)
     assert c10d._main_backend(group).options.global_ranks_in_group == [0]
     assert any(issubclass(nccl, kind) for kind, _ in patches.connecting.places())
-    assert c10d.nccl_function("ncclGetVersion")
-    assert hasattr(c10d.native, "_dump_nccl_trace")
+    assert hasattr(nccl, "_comm_ptr") or hasattr(nccl, "comm_ptr")
+    assert native.function("ncclGetVersion")
+    dump = native.string_from(native.function(flight_recorder._NCCL_DUMP), True, False, False)
+    assert dump == c10d.native._dump_nccl_trace(True, False, False)
+
+
+def test_each_method_of_a_group_has_its_kind():
+    methods = (
+        "allreduce_coalesced",
+        "_allgather_base",
+        "alltoall_base",
+        "reduce_scatter",
+        "reduce",
+    )
+    kinds = ["all_reduce", "all_gather", "all_to_all", "reduce_scatter", "reduce"]
+    assert list(map(c10d.collective_kind, methods)) == kinds
+    assert all(hasattr(dist.ProcessGroup, method) for method in methods)
+
+
+def test_a_join_and_a_backward_may_stand_in_for_ddp():
+    codes = (Join.__exit__.__code__, torch.autograd.graph._engine_run_backward.__code__)
+    assert all(torch_frames.may_stand_in([code]) for code in codes)
+    assert not torch_frames.may_stand_in([sys._getframe().f_code])
 
 
 def test_gloo_says_nothing_of_a_new_group(group, capfd):
@@ -190,7 +211,7 @@ def test_the_flight_recorder_describes_a_collective(group, restore):
     recorder = flight_recorder.Recorder()
     dist.all_reduce(torch.ones(2, 3))
     line = sys._getframe().f_lineno - 1
-    [entry] = recorder.entries(stacks=True)
+    [entry] = recorder.entries([group], stacks=True)
     assert isinstance(entry, flight_recorder.Entry)
     found = entry.operation(lambda frames: str((__file__, line) in frames))
     assert (found.kind, found.comm, found.number) == ("all_reduce", Comm("0", (0,)), 1)

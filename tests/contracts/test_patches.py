@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,8 +21,13 @@ def missing(monkeypatch):
     return lines
 
 
-@pytest.mark.parametrize("name", TABLE)
+OF_TRITON = pytest.param("kernel_load", marks=pytest.mark.nccl)  # only a CUDA build has it
+
+
+@pytest.mark.parametrize("name", [*sorted(TABLE.keys() - OF_TRITON.values), OF_TRITON])
 def test_each_target_exists_and_the_patch_is_used(name, missing):
+    if name in OF_TRITON.values:
+        pytest.importorskip("triton")
     assert len(TABLE[name].places()) == len(TABLE[name].targets) > 0
     assert not missing
     assert re.search(rf"\bpatches\.{name}\b", SOURCE)
@@ -45,6 +51,18 @@ def test_a_wrapper_gets_the_original_and_is_pickled_by_name(restore):
     patching.Patch("test", "torch:save").wrap(lambda *arguments: arguments)
     assert torch.save(1, 2) == (original, 1, 2)
     assert pickle.loads(pickle.dumps(torch.save)) is torch.save
+
+
+def test_an_action_follows_an_import(tmp_path, monkeypatch):
+    (tmp_path / "late_module.py").write_text("value = 3")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    seen = []
+    patching.after_import("late_module", lambda: seen.append(sys.modules["late_module"].value))
+    assert seen == []
+    __import__("late_module")
+    patching.after_import("late_module", lambda: seen.append("at once"))
+    assert seen == [3, "at once"]
 
 
 def test_a_replacement_ends_with_its_block():

@@ -3,7 +3,6 @@
 import contextlib
 import pickle
 
-import torch
 from torch.optim import Optimizer
 
 from ddp_notebook._compat import torch_nn
@@ -12,6 +11,7 @@ from ddp_notebook.engine.jobs.lineage import Lineage
 from ddp_notebook.engine.jobs.pause_changes import StateComparison
 from ddp_notebook.engine.jobs.state import JobStack
 from ddp_notebook.engine.recovery.progress import versions
+from ddp_notebook.engine.runtime.device import Accelerator
 from ddp_notebook.logs import contained
 from ddp_notebook.records.effects import RankEffects, RunId
 from ddp_notebook.records.jobs import Cell
@@ -24,8 +24,8 @@ from ddp_notebook.training.steps.listener import StepListener
 class EffectRecorder(StepListener):
     """A listener that notes which weights a cell trains, and what a cell in a pause changes."""
 
-    def __init__(self, jobs: JobStack, variables: Variables, device: torch.device) -> None:
-        self._jobs, self._variables, self._device = jobs, variables, device
+    def __init__(self, jobs: JobStack, variables: Variables, accelerator: Accelerator) -> None:
+        self._jobs, self._variables, self._accelerator = jobs, variables, accelerator
         self._lineage = Lineage(variables)
         self._comparison: StateComparison | None = None
         self._run: RunId | None = None
@@ -97,6 +97,8 @@ class EffectRecorder(StepListener):
 
     def _position(self) -> object:
         """A value that differs after any part of a training step, and after any random draw."""
+        if self._accelerator.is_blocked():  # torch asks it with the GIL held, to read a generator
+            return None
         with contextlib.suppress(Exception):  # the device may be lost
             steps = self._jobs.current.steps
             tensors = torch_nn.tensors_of(model.ddp for model in steps.progress.touched())
@@ -104,7 +106,7 @@ class EffectRecorder(StepListener):
                 self._steps,
                 sum(counts.forwards for counts in steps.clock.models.values()),
                 sum(torch_nn.write_count(each) for each in tensors if each is not None),
-                pickle.dumps(generators.states(self._device)),
+                pickle.dumps(generators.states(self._accelerator.device)),
             )
         return None
 

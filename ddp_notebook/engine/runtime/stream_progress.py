@@ -18,7 +18,7 @@ class Mark(NamedTuple):
 
 
 class StreamProgress:
-    """A record of the marks that the device has passed. Only `mark` and `update` call the driver."""
+    """A record of the marks that a device has passed. Only `mark` and `update` call the driver."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -103,10 +103,11 @@ def test_profile_and_check(one, real):
     assert one.values("dn.check(model, lambda m: m(fixed).square().mean()).ok") == [True]
 
 
-def test_abort_and_a_new_group(one, simulated):
+def test_abort_and_a_new_group(one, device, simulated):
     one.ddp("import weakref; old = weakref.ref(dist.group.WORLD)")
     text = one.run("%ddp doctor", seconds=400).text
     assert "ok      recovery drill" in text
+    assert device == "cpu" or ("ok      stuck stream" in text and "ok      driver's lock" in text)
     # The simulator has neither Triton's kernels nor CUPTI.
     expected = ["Inductor", "profiler"] if simulated else []
     assert re.findall(r"(?m)^FAILED +([^:]+):", text) == expected, text
@@ -115,11 +116,16 @@ def test_abort_and_a_new_group(one, simulated):
     assert one.values("(old() is dist.group.WORLD, compiles())") == [(False, before[0])]
 
 
-def test_a_stream_that_is_really_stuck(one, cuda):
+@pytest.fixture
+def timed(one, cuda):
+    """Gives the rank `second`, the GPU's clock cycles in one."""
     one.ddp("""
-        train(model, opt, 3); torch.cuda._sleep(1); then = digest(model, opt)
         began = time.perf_counter(); torch.cuda._sleep(10**9); torch.cuda.synchronize()
         second = int(10**9 / (time.perf_counter() - began))""")
+
+
+def test_a_stream_that_is_really_stuck(one, timed):
+    one.ddp("train(model, opt, 3); then = digest(model, opt)")
     # The launch queue fills behind the kernel, and the rank must still answer and save its state.
     cell = one.begin("""%%ddp
         torch.cuda._sleep(15 * second)
@@ -131,6 +137,18 @@ def test_a_stream_that_is_really_stuck(one, cuda):
     assert "suspect" not in cell.traceback
     assert one.values("digest(model, opt) == then") == [True]
     one.ddp("train(model, opt, 3)")
+
+
+def test_the_weights_are_saved_while_a_new_triton_kernel_is_loaded(one, real, timed):
+    one.ddp("train(model, opt, 3); then = digest(model, opt)")
+    cell = one.begin("""%%ddp
+        torch.cuda._sleep(25 * second)
+        dist.all_reduce(x)
+        train(model, opt, 2)
+        torch.compile(lambda t: t.sin() * 7)(x)""").wait_for("waiting in all_reduce")
+    one.interrupt()
+    assert "have been undone" in cell.finish().traceback
+    assert one.values("digest(model, opt) == then") == [True]
 
 
 def test_pull_gives_the_notebook_no_context(one):

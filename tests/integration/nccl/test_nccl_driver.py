@@ -10,6 +10,8 @@ PLAIN = """
 own = DDP(Net().to(device)); own_opt = torch.optim.RMSprop(own.parameters())
 then = digest(own)"""
 AHEAD = "if rank == 0: 1 / 0\ntrain(model, opt, 2)\n"
+TWO_GROUPS = """a, b = dist.new_group(), dist.new_group()
+for g in (a, b) if rank else (b, a): dist.all_reduce(x, group=g)"""
 UNSAVED = "could not be saved"
 
 
@@ -47,7 +49,7 @@ import triton.compiler.compiler; triton.compiler.compiler.driver = Kernel()""")
 
 def test_a_wrapped_copy_to_the_host_compiles_as_one_graph(ranks):
     ranks.ddp("moved = torch.compile(lambda t: (t + 1).cpu() * 2, backend='eager', fullgraph=True)")
-    assert ranks.assert_equal("moved(x).tolist(), moved(x).is_cpu") == ([4, 4, 4], True)
+    assert ranks.assert_equal("(moved(x).tolist(), moved(x).is_cpu)") == ([4, 4, 4], True)
 
 
 @simulated
@@ -70,18 +72,16 @@ def test_a_rank_that_holds_the_drivers_lock_gets_a_peers_weights(ranks):
 )
 def test_slow_ranks_that_all_hold_the_drivers_lock_are_left_alone(ranks, code):
     ranks.ddp("other = dist.new_group()")
-    assert ranks.ddp(code.format(slow="torch.cuda._sleep(3 * 10**9)")).lines == []
+    assert ranks.ddp(code.format(slow="torch.cuda._sleep(2 * 10**9)") + ";").lines == []
     ranks.ddp("dist.destroy_process_group(other)")
 
 
 @pytest.fixture
 def blocking(ranks):
     """Ranks on which every CUDA call blocks while a collective is stuck."""
-    ranks.ddp("a, b = dist.new_group(), dist.new_group(); os.environ['SIMULATED_BLOCKING'] = '1'")
+    ranks.ddp("os.environ['SIMULATED_BLOCKING'] = '1'")
     yield ranks
-    ranks.ddp("os.environ.pop('SIMULATED_BLOCKING', 0)")
-    ranks.ddp("for name in 'ab': name in globals() and dist.destroy_process_group(eval(name))")
-    ranks.ddp(SETUP + MODEL)
+    ranks.ddp(f"{SETUP}os.environ.pop('SIMULATED_BLOCKING', 0){MODEL}")
 
 
 @simulated
@@ -91,14 +91,18 @@ def blocking(ranks):
         ("if rank == 0: 1 / 0\nwhile True: train(model, opt); dn.log(x=x[0])", "raised", [0]),
         ("if rank: dist.all_reduce(x); 1 / 0", "raised", "others"),
         ("train(model, opt, 1 + rank); dist.all_reduce(x); x.cpu()", "deadlock", "all"),
-        ("for g in (a, b) if rank else (b, a): dist.all_reduce(x, group=g)", "deadlock", "all"),
+        (TWO_GROUPS, "deadlock", "all"),
         ("if rank == 1: dist.irecv(x, 0)", "deadlock", [0]),
         ("if rank == 0: os._exit(1)\ntrain(model, opt, 1000)", "died", [0]),
     ],
 )
 def test_a_verdict_and_an_abort_need_no_cuda_call(blocking, code, kind, culprits):
     named = {"all": blocking.all, "others": blocking.all[1:]}
-    blocking.fault(code, kind, named.get(str(culprits), culprits))
+    text = blocking.fault(code, kind, named.get(str(culprits), culprits))
+    if "train" in code and kind == "raised":
+        assert blocking.assert_equal("digest(model, opt) == then")
+    elif "train" in code:
+        assert "The weights of model are suspect" in text
 
 
 def test_log_holds_up_no_launch(ranks):

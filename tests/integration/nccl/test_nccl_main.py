@@ -83,8 +83,9 @@ def test_chosen_gpus_and_a_users_own_settings(kernel):
     assert kernel.values(static) == [True, True]
 
 
-def test_the_real_nccl_is_found_too():
-    code = "from ddp_notebook._compat import c10d; assert c10d.nccl_function('ncclCommRevoke')"
+def test_the_real_nccl_and_cuda_are_found_too():
+    code = "from ddp_notebook._compat import native\n"
+    code += "assert native.function('ncclCommRevoke') and native.function('cudaStreamQuery')"
     env = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     subprocess.run([sys.executable, "-c", code], env=env, check=True)
 
@@ -92,15 +93,20 @@ def test_the_real_nccl_is_found_too():
 def test_doctor(kernel):
     kernel.run("%ddp start")
     kernel.ddp("kept = torch.full((3,), rank, device=device)")
-    lines = re.findall(r"(?m)^(ok|FAILED) +([^:]+):", kernel.run("%ddp doctor").text)
+    text = kernel.run("%ddp doctor").text
+    lines = re.findall(r"(?m)^(ok|FAILED) +([^:]+):", text)
     # The simulator has neither Triton's kernels nor CUPTI, and the doctor must say so.
     assert {name: word == "ok" for word, name in lines} == {
         "all-reduce": True,
         "recovery drill": True,
         "stuck stream": True,
+        "driver's lock": True,
         "out of memory": True,
         "Inductor": False,
         "profiler": False,
-    }
+    }, text
+    # It finds what the simulator models.
+    assert 'it is held during x.to("cpu") and a library\'s load of a kernel' in text
+    assert 0 < int(re.search(r"(\d+) of 32 streams moved", text)[1]) < 32
     assert kernel.values("kept.tolist()") == [[rank] * 3 for rank in range(gpus())]
     assert kernel.values("torch.cuda.get_per_process_memory_fraction(device)") == [1] * gpus()

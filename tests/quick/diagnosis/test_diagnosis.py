@@ -85,6 +85,33 @@ def test_running_ahead_changes_no_verdict(programs):
             assert deadlock.culprits(deadlock.blockages(ahead)) == expected
 
 
+def unread(snapshot, known):
+    """The same, with a blocked driver: of the operations that are done, `known` are seen to be."""
+    operations = tuple(
+        op if op.done and op.issued_at <= known else replace(op, done=False, unread=True, kind="?")
+        for op in snapshot.operations
+    )
+    return replace(snapshot, operations=operations)
+
+
+@given(programs_with_mistakes(), st.dictionaries(st.integers(0, 2), st.integers(0, 6)))
+def test_a_blocked_driver_gives_the_verdict_that_will_come(programs, blocked):
+    *_, (last, _, _) = moments = list(states(programs))
+    expected = deadlock.culprits(deadlock.blockages(last))
+    for snapshots, can_move, _ in moments:
+        seen = {}
+        for rank, each in snapshots.items():
+            ahead = run_ahead(each, programs[rank])
+            asked = tuple(replace(op, asked=op.kind) for op in ahead.operations)
+            ahead = replace(ahead, operations=asked)
+            seen[rank] = unread(ahead, blocked[rank]) if rank in blocked else ahead
+        if deadlock.in_flight(seen):
+            assert can_move
+        else:  # every rank that waits will do so for good, so none can issue anything more
+            assert all(bool(each.wait) == bool(last[rank].wait) for rank, each in seen.items())
+            assert deadlock.culprits(deadlock.blockages(seen)) == expected
+
+
 @pytest.mark.parametrize(("waited_at", "can_move"), [(math.inf, True), (3, True), (1.5, False)])
 def test_an_asynchronous_operation_holds_up_only_what_follows_its_wait(waited_at, can_move):
     early = Operation("all_reduce", COMMS[0], 1, issued_at=1, holds_from=waited_at)

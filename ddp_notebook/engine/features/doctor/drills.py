@@ -60,7 +60,7 @@ class Drills:
         full = self._must_save("launched a new kernel", lambda x: x.copysign_(x))
         return (
             f"behind {full.launched} launches of a new kernel, another thread could still save the "
-            f"state; {copy.free_streams} of {len(self._accelerator.spare_streams)} streams were free"
+            f"state; {copy.free_streams} of {len(self._accelerator.spare_streams)} streams moved"
         )
 
     def _drivers_lock(self) -> str:
