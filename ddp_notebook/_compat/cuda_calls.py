@@ -65,7 +65,7 @@ def _is_cuda(device: torch.device) -> bool:
 @functools.cache
 def _handle(stream: torch.Stream) -> ctypes.c_void_p:
     ids = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
-    return ctypes.c_void_p(torch.cuda.Stream(**ids).cuda_stream)  # type: ignore[no-untyped-call]
+    return ctypes.c_void_p(torch.cuda.Stream(**ids).cuda_stream)
 
 
 def _call(name: str, *arguments: Any) -> bool:

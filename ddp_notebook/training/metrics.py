@@ -215,7 +215,7 @@ def _pinned(device: torch.device) -> tuple[torch.Tensor, Any]:
     """A pinned buffer and an event, for reading a GPU's values. Pinning may wait for the GPU."""
     with torch.inference_mode(False):
         pinned = torch.empty(_COPIED_AT_ONCE, dtype=torch.float64, device="cpu", pin_memory=True)
-    return pinned, torch.cuda.Event()  # type: ignore[no-untyped-call]
+    return pinned, torch.cuda.Event()
 
 
 def _download(values: torch.Tensor) -> list[float]:

@@ -38,7 +38,7 @@ def whole(ranks):
 def test_steps_behind_a_stuck_all_reduce_are_undone(whole, good_steps):
     whole.ddp(f"steps({good_steps}); then = state()")
     text = whole.fault("if rank == 0: 1 / 0\nsteps(1000)", "raised", [0])
-    assert "have been undone" in text
+    assert ("have been undone" in text) == bool(good_steps)  # the first backward waits
     assert "suspect" not in text
     assert "Copied" not in text
     assert "not put back" not in text

@@ -14,6 +14,7 @@ from ddp_notebook.records.checkup import Check
 from ddp_notebook.views.words import ending, listed
 
 _SPARE_BYTES = 64 << 20
+_BATCH_BYTES = 16 << 20
 _BLOCK = "To wait for each collective instead, start with --nccl-errors block."
 
 
@@ -65,7 +66,11 @@ class Drills:
 
     def _drivers_lock(self) -> str:
         """Find which calls hold up other threads. A verdict must come whichever do."""
-        calls: dict[str, Launch] = {'x.to("cpu")': lambda x: x.to("cpu")}
+        batch = torch.empty(_BATCH_BYTES, dtype=torch.uint8, device="cpu")
+        calls: dict[str, Launch] = {
+            "batch.to(device)": lambda x: batch.to(x.device),
+            'x.to("cpu")': lambda x: x.to("cpu"),
+        }
         if not torch.version.hip:
             calls["a library's load of a kernel"] = lambda _: cuda_calls.load_a_kernel()
         holding = [n for n, call in calls.items() if not self._observe(f"was in {n}", call).saved]
