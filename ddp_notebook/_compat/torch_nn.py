@@ -8,6 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ddp_notebook._compat import torch_storage
+
 __all__ = ["tree_leaves", "tree_map_only"]
 
 LazyClass = Literal[
@@ -80,7 +82,13 @@ def plain_parts(tensor: Any) -> list[torch.Tensor] | None:
         return []
     own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     plain = not own_dispatch and tensor.layout == torch.strided and torch._C._has_storage(tensor)
-    return [tensor] if plain else None
+    return [tensor] if plain and torch_storage.is_readable(tensor) else None
+
+
+def is_overwritten(value: Any) -> bool:
+    """Whether it is an ordinary tensor whose values are gone, as a CUDA graph's old output is."""
+    dense = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return dense and not torch_storage.is_readable(value)
 
 
 def submodules(roots: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:

@@ -61,6 +61,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         found = self._torch and torch_storage.untyped(item)
         if found and found[0].device.type != "meta":
             storage, dtype = found
+            if not torch_storage.is_readable(storage):
+                raise TypeError(f"a tensor in it {torch_storage.OVERWRITTEN}")
             if self._positions.setdefault(id(storage), len(self.storages)) == len(self.storages):
                 self.storages.append(storage)
             return reference, ("storage", self._positions[id(storage)], dtype, storage.device.type)

@@ -97,6 +97,18 @@ def test_the_cuda_helpers_exist(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
+def test_a_tensor_whose_address_is_refused_has_no_values():
+    tensor = torch.ones(3)
+    view, storage = tensor[1:], tensor.untyped_storage()
+    usual = (view, torch.ones(0), torch.ones(1, device="meta"), tensor.to_sparse(), None)
+    assert torch_storage.is_readable(storage)
+    assert not any(map(torch_nn.is_overwritten, usual))
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # only a CUDA build has Inductor's own mark
+    assert not torch_storage.is_readable(storage)
+    assert torch_nn.is_overwritten(view)
+    assert torch_nn.plain_parts(view) is None
+
+
 def test_a_tensor_is_pickled_through_a_storage_that_we_can_take_out():
     found = []
 

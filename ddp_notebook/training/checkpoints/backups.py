@@ -39,6 +39,8 @@ class Backups(contextlib.ExitStack):
         overwritten = set(map(_memory, places))
 
         def keep(value: Any) -> Any:
+            if torch_nn.is_overwritten(value):
+                return value
             if not placeholders.is_stored_apart(value):
                 return nested.on_host(value)
             local, in_place = torch_nn.local_part(value.detach()), _memory(value) in overwritten

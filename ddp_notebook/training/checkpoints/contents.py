@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_notebook._compat import dcp_files, torch_nn
+from ddp_notebook._compat import dcp_files, torch_nn, torch_storage
 from ddp_notebook.training import generators, process
 from ddp_notebook.training.checkpoints import archives
 from ddp_notebook.training.checkpoints.objects import GivenObjects
@@ -95,6 +95,8 @@ class Contents:
             return
         if leaf.is_meta:
             raise TypeError(f"{path} is on the meta device, and has no values. Leave it out.")
+        if torch_nn.is_overwritten(leaf):
+            raise TypeError(f"{path} {torch_storage.OVERWRITTEN}, or leave it out.")
         tensor = local = leaf.detach() if leaf.requires_grad else leaf
         if torch_nn.is_dtensor(leaf):
             if any(each.is_partial() for each in leaf.placements):

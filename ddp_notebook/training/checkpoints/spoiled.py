@@ -106,7 +106,7 @@ def _in_state_dicts(state: Any) -> Iterator[torch.Tensor]:
 
 
 def _address(tensor: torch.Tensor) -> int | None:
-    dense = placeholders.is_stored_apart(tensor)
+    dense = placeholders.is_stored_apart(tensor) and not torch_nn.is_overwritten(tensor)
     return int(torch_nn.local_part(tensor.detach()).data_ptr()) if dense else None
 
 

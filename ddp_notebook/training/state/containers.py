@@ -91,7 +91,7 @@ class ContainerHandler(StateHandler):
         stays = self._staying()
 
         def shared(member: Any) -> Any:
-            if stays(member):
+            if stays(member) or torch_nn.is_overwritten(member):
                 return nested.LEFT
             return member.detach() if isinstance(member, torch.Tensor) else member
 

@@ -66,7 +66,9 @@ def tensors_in(state: Any) -> Iterator[torch.Tensor]:
 def storage_of(value: Any) -> int | None:
     """The identity of a dense tensor's storage, which its views share."""
     dense = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
-    return (value.untyped_storage().data_ptr() or None) if dense else None
+    if not dense or torch_nn.is_overwritten(value):
+        return None
+    return value.untyped_storage().data_ptr() or None
 
 
 def unwritable(state: Any, foreign: Collection[int | None]) -> set[int]:
@@ -121,6 +123,8 @@ def updated(
     """
     if new is LEFT or stays(old):
         return old
+    if torch_nn.is_overwritten(old):
+        old = None
     source, first = contents(new), id(old) not in written
     if torch.is_tensor(old) and torch.is_tensor(source) and old.shape == source.shape:
         if first and old.is_floating_point() == source.is_floating_point():

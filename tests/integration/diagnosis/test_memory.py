@@ -134,6 +134,25 @@ def test_running_out_names_what_holds_the_memory_and_each_step_works(ranks):
     ranks.assert_equal("digest(big, adam)")
 
 
+GRAPHED = """
+graphed, data = torch.compile(lambda x: x * 2 + 1, backend='cudagraphs'), []
+for _ in range(4):
+    data.append(graphed(x).detach())
+view = torch.ones(1 << 20, device=device)
+"""
+
+
+def test_a_cuda_graphs_overwritten_outputs_hold_nothing(ranks):
+    if ranks.backend != "nccl":
+        pytest.skip("needs CUDA graphs")
+    ranks.ddp(GRAPHED)
+    assert "overwritten by a subsequent run" in ranks.fail("%%ddp\ndata[0] + 1").traceback
+    assert report(ranks)[0]["variables"]["view"] == 4 * MIB
+    text = ranks.fault("torch.empty(1 << 45, device=device)", "raised", ranks.all)
+    assert re.search(r"Rank \d held .* of other variables", text)
+    assert re.search(r"data cannot be pickled .*Keep a clone\(\)", ranks.refuse("%ddp pull data"))
+
+
 @pytest.mark.slow
 def test_a_kill_carries_a_survivors_summary(ranks):
     ranks.ddp(BIG % "" + LOOP)

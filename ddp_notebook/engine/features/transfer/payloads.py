@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
-from ddp_notebook._compat import c10d, torch_ddp, torch_nn
+from ddp_notebook._compat import c10d, torch_ddp, torch_nn, torch_storage
 from ddp_notebook.engine.features.transfer import process_bound
 from ddp_notebook.engine.runtime.device import bytes_of
 from ddp_notebook.serialization.pickling import Pickler, Unpickler, keep_sources
@@ -100,7 +100,8 @@ class _Packer(Pickler):
 
     def persistent_id(self, item: Any) -> Reference | None:
         plain = type(item) is torch.Tensor and item.layout == torch.strided and not item.is_meta
-        if plain and id(item) in self._in_place and id(item) not in self._references:
+        staged = plain and id(item) in self._in_place and not torch_nn.is_overwritten(item)
+        if staged and id(item) not in self._references:
             self._references[id(item)] = ("tensor", len(self.tensors))
             self.tensors.append(item)
         if id(item) in self._declared and id(item) not in self._references:
@@ -150,6 +151,8 @@ class _Packer(Pickler):
         return reduced
 
     def _reduce(self, item: Any) -> Any:
+        if torch_nn.is_overwritten(item):
+            raise TypeError(f"a tensor in it {torch_storage.OVERWRITTEN}")
         reduce = self.dispatch_table.get(type(item))
         return reduce(item) if reduce else item.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
