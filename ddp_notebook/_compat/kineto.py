@@ -25,6 +25,12 @@ def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
 
+def leaves_cupti_attached(device: torch.device) -> bool:
+    """Whether CUPTI stays attached to this process once a profiler of the device has stopped."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and os.environ.get("TEARDOWN_CUPTI") != "1"
+
+
 def silence() -> None:
     """Stop the profiler from printing a line at each start and stop."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")

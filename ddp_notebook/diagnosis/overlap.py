@@ -64,6 +64,7 @@ def overlap(profiles: Mapping[int, RankProfile]) -> Overlap | None:
         later_steps=first.later_steps,
         later_step_ms=first.later_step_ms,
         sharded=first.sharded,
+        cupti_attached=any(each.cupti_attached for each in profiles.values()),
     )
 
 

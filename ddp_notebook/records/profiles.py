@@ -56,6 +56,7 @@ class RankProfile:
     later_steps: int = 0  # those after the profiler stopped, which only a clock timed
     later_step_ms: float = 0.0
     sharded: bool = False  # the model is FSDP's
+    cupti_attached: bool = False  # it stays after the profiler stops, and may slow each launch
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class Overlap:
     later_steps: int
     later_step_ms: float
     sharded: bool = False
+    cupti_attached: bool = False
 
     @property
     def whole(self) -> Times:

@@ -18,6 +18,10 @@ from ddp_notebook.views.words import count
 
 _DIFFERENT = 0.1  # of a step
 _FEW_STEPS = 12
+_CUPTI = (
+    "CUPTI, which traced the kernels, stays attached to the ranks, so later cells may be slower. "
+    "Before you time anything or start a long run, save what you need and run %ddp restart."
+)
 _COLUMNS = {
     "step": "step_ms",
     "compute": "compute_ms",
@@ -95,14 +99,17 @@ class Profile(ChartReport):
         overlap, measured = self._overlap, self._overlap.whole.step_ms
         steps, later = overlap.later_steps, overlap.later_step_ms
         differs = steps >= _FEW_STEPS and abs(later - measured) > _DIFFERENT * later
-        timed = f"The cell's next {count(steps, 'step')} took {later:.1f} ms each."
+        timed = f"The cell's next {count(steps, 'step')} took {later:.1f} ms each"
+        timed += ", with CUPTI still attached." if overlap.cupti_attached else "."
         if differs and later > measured:
             yield f"{timed} Something that is rare, or starts later, slows them."
             yield f"In the steps that were measured: {overlap.advice}"
-            return
-        yield overlap.advice
-        if differs:
-            yield f"{timed} The profiler slows short steps."
+        else:
+            yield overlap.advice
+            if differs:
+                yield f"{timed} The profiler slows short steps."
+        if overlap.cupti_attached:
+            yield _CUPTI
 
     def _table(self) -> Table:
         sent = "communication" if self._overlap.sharded else "all-reduce"

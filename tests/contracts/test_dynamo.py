@@ -229,3 +229,17 @@ def test_attributes_are_put_back_after_an_error_too():
         module.eval()
         raise KeyError
     assert module.training
+
+
+def test_cupti_stays_attached_only_on_cuda_and_without_a_teardown(monkeypatch):
+    cuda = torch.device("cuda", 0)
+    monkeypatch.delenv("TEARDOWN_CUPTI", raising=False)
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert kineto.leaves_cupti_attached(cuda)
+    assert not kineto.leaves_cupti_attached(torch.device("cpu"))
+    monkeypatch.setenv("TEARDOWN_CUPTI", "1")
+    assert not kineto.leaves_cupti_attached(cuda)
+    monkeypatch.setenv("TEARDOWN_CUPTI", "0")  # as torch sets it for CUDA graphs
+    assert kineto.leaves_cupti_attached(cuda)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert not kineto.leaves_cupti_attached(cuda)

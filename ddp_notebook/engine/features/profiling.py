@@ -69,7 +69,11 @@ class Profiler(StepListener):
             steps = found
         later_ms = 1000 * self._later_seconds / (self._later_steps or 1)
         return replace(
-            model, steps=tuple(steps[:STEPS]), later_steps=self._later_steps, later_step_ms=later_ms
+            model,
+            steps=tuple(steps[:STEPS]),
+            later_steps=self._later_steps,
+            later_step_ms=later_ms,
+            cupti_attached=kineto.leaves_cupti_attached(self._device),
         )
 
     def _compiled(self, after: int, until: int) -> bool:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from ddp_notebook.diagnosis.overlap import covered, overlap, times_of
 from ddp_notebook.records.profiles import Event, RankProfile, Span, StepTrace
 from ddp_notebook.records.trials import Timing
+from ddp_notebook.reports.profile import Profile
 from ddp_notebook.reports.tuning import Tuning
 from ddp_notebook.training.checks.tracing import MARK, steps
 
@@ -39,7 +40,7 @@ def test_on_a_device_spans_are_when_the_kernels_ran():
     assert (times.step_ms, times.hidden_comm_ms, times.exposed_comm_ms) == (37, 8, 7)
 
 
-def ranks_that_sleep(sleeps):
+def ranks_that_sleep(sleeps, **facts):
     """The summary of ranks that compute for 20 ms a step, after these pauses, and the clock."""
     traces, now = [[] for _ in sleeps[0]], 0
     for number, pauses in enumerate(sleeps):
@@ -50,7 +51,7 @@ def ranks_that_sleep(sleeps):
             spans += [Span("all_reduce", at + 15, sent), Span("optimizer", sent, sent + 2)]
             own.append(StepTrace(number, now, sent + 2, tuple(spans)))
         now = sent + 2
-    profiles = {rank: RankProfile("m", tuple(own), (), ()) for rank, own in enumerate(traces)}
+    profiles = {r: RankProfile("m", tuple(own), (), (), **facts) for r, own in enumerate(traces)}
     return overlap(profiles), now
 
 
@@ -78,3 +79,14 @@ def test_the_parts_add_up_to_the_clock(sleeps):
 )
 def test_a_stall_is_told_from_a_slow_rank(third, others, advice):
     assert ranks_that_sleep([others, others, third] * 4)[0].advice.startswith(advice)
+
+
+@pytest.mark.parametrize("cupti", [False, True])
+@pytest.mark.parametrize("later_ms", [12.0, 24.0, 48.0])
+def test_the_report_says_that_cupti_stays_attached(cupti, later_ms):
+    facts = {"later_steps": 40, "later_step_ms": later_ms, "cupti_attached": cupti}
+    report = Profile(ranks_that_sleep([(0, 0)] * 4, **facts)[0])
+    for text in (repr(report), report._repr_html_()):
+        assert bool(re.search("later cells may be slower.*%ddp restart", text)) == cupti
+        assert ("next 40 steps took" in text) == (later_ms != 24)
+        assert ("ms each, with CUPTI still attached." in text) == (cupti and later_ms != 24)
