@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import re
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,9 @@ from ddp_notebook._compat.patching import graph_break
 
 _SWITCHES = ["find_unused_parameters", "static_graph", "gradient_as_bucket_view"]
 _SWITCHES += ["skip_all_reduce_unused_params", "batched_grad_copy", "lazy_bucket_allocation"]
+# Either turns off the sync of buffers in forward. Only the first, which torch 2.13 deprecates, also
+# leaves each rank its own buffers as the wrapper is made.
+BUFFER_KEYWORDS = ("broadcast_buffers", "forward_sync_buffers")
 # Where the reducer takes its first buckets, their caps, and the caps for its rebuild.
 _FIRST_BUCKETS, _FIRST_CAPS, _REBUILD_CAPS = 1, 2, 12
 _CAP, _FIRST_CAP = 5, 9  # the only two that torch 2.10 rebuilds with
@@ -61,11 +66,25 @@ def active_ddp() -> DistributedDataParallel | None:
     return ddp
 
 
+def note_buffer_keyword(ddp: Any) -> None:
+    """From within a wrapper's constructor, note whether it was given `forward_sync_buffers`.
+
+    DDP keeps one attribute for both of the `BUFFER_KEYWORDS`.
+    """
+    home = DistributedDataParallel.__module__
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "__init__" and frame.f_globals.get("__name__") == home:
+            if frame.f_locals.get("forward_sync_buffers") is not None:
+                ddp._given_forward_sync_buffers = True
+            return
+
+
 def changed_keywords(ddp: Any) -> dict[str, Any]:
     """The keywords that a wrapper was given, apart from its devices, its caps and its group."""
     found: dict[str, Any] = {name: True for name in _SWITCHES if getattr(ddp, name, False)}
     if not ddp.broadcast_buffers:
-        found["broadcast_buffers"] = False
+        is_new = vars(ddp).get("_given_forward_sync_buffers")
+        found["forward_sync_buffers" if is_new else "broadcast_buffers"] = False
     found |= {"dim": ddp.dim} if ddp.dim else {}
     return found | ({"mixed_precision": ddp.mixed_precision} if ddp.mixed_precision else {})
 

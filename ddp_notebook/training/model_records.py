@@ -209,6 +209,7 @@ def install() -> None:
         _watch_forwards()
         original(ddp, *arguments)
         if ddp not in _records:
+            torch_ddp.note_buffer_keyword(ddp)
             wrapped = WrappedParameters.of(ddp, arguments[0])
             record = _records[ddp] = DDPRecord(weakref.ref(ddp), arguments, wrapped)
             for listener in on_new:

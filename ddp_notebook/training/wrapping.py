@@ -90,7 +90,10 @@ def wrap(
     device = process.local_device()
     options = dict(compile) if isinstance(compile, Mapping) else kept.compile_options
     own_caps = ddp_kwargs.keys() & {"bucket_cap_mb", "bucket_cap_mb_list"}
-    ddp_kwargs = {**kept.switches, **({} if own_caps else kept.caps), **ddp_kwargs}
+    switches = kept.switches
+    if ddp_kwargs.keys() & torch_ddp.BUFFER_KEYWORDS:
+        switches = {k: v for k, v in switches.items() if k not in torch_ddp.BUFFER_KEYWORDS}
+    ddp_kwargs = {**switches, **({} if own_caps else kept.caps), **ddp_kwargs}
     if kept.group and "device_mesh" not in ddp_kwargs:
         ddp_kwargs.setdefault("process_group", kept.group)
     if compile is not False:

@@ -1,6 +1,7 @@
 """DDP's private parts, its reducer, and what its stacks look like."""
 
 import contextlib
+import copy
 import inspect
 import os
 import sys
@@ -54,6 +55,18 @@ def test_the_settings_can_be_read(group):
     plain.device_ids = [0]
     torch_ddp.move_wrapper(plain, torch.device("cuda", 1))
     assert (plain.device_ids, plain.output_device) == ([1], 1)
+
+
+@pytest.mark.filterwarnings("ignore:`broadcast_buffers` is deprecated")
+@pytest.mark.parametrize("keyword", torch_ddp.BUFFER_KEYWORDS)
+def test_the_keyword_that_turned_off_the_sync_of_buffers_is_seen(group, restore, keyword):
+    if keyword not in inspect.signature(DDP).parameters:
+        pytest.skip(f"this torch has no {keyword}")
+    restore(DDP, "_ddp_init_helper")
+    patches.new_reducer.wrap(lambda f, ddp, *a: (torch_ddp.note_buffer_keyword(ddp), f(ddp, *a)))
+    ddp = DDP(nn.Linear(1, 1), **{keyword: False})
+    assert torch_ddp.changed_keywords(ddp) == {keyword: False}
+    assert torch_ddp.changed_keywords(copy.deepcopy(ddp)) == {keyword: False}
 
 
 def test_hooks_can_be_read_and_handed_on(group):
