@@ -11,6 +11,7 @@ RANK_BYTES = 220 << 20
 # Between GPUs that cannot reach each other's memory, NCCL takes about 10 MiB of /dev/shm for each
 # connection. A rank has several in each group, and a DataLoader's workers need the rest.
 _SHARED_BYTES_PER_RANK = 128 << 20
+_MOST_COMPILE_WORKERS = 32  # Inductor's own limit
 # Where matplotlib and Triton write, which is otherwise in the home folder.
 _CACHES = {"MPLCONFIGDIR": "matplotlib", "TRITON_HOME": "triton"}
 
@@ -26,6 +27,31 @@ def fewer_ranks(machine: Machine, n: int, freed: int) -> tuple[int, list[str]]:
     return fit, [note] * (fit < n)
 
 
+def too_few_cores(machine: Machine, placement: Placement, launcher: str | None) -> list[str]:
+    """A note if a host's GPU ranks outnumber the cores that they may use."""
+    if (ranks := _gpu_ranks(placement)) <= machine.cores:
+        return []
+    if launcher == "slurm":
+        advice = (
+            "Each node runs one Slurm task for all its ranks, so start with --launcher-option "
+            f"cpus-per-task={ranks}, and more for a DataLoader's workers."
+        )
+    elif "SLURM_JOB_ID" in machine.environ:
+        advice = (
+            f"Run in a Slurm job with --cpus-per-task={ranks}, and more for a DataLoader's workers."
+        )
+    else:
+        advice = "Allow them more cores, or start fewer ranks."
+    return [
+        f"{ranks} GPU ranks share {count(machine.cores, 'CPU core')}, so the GPUs may wait for "
+        f"their kernels to be launched. {advice}"
+    ]
+
+
+def _gpu_ranks(placement: Placement) -> int:
+    return sum(device != "cpu" for device in placement.devices)
+
+
 def variables(
     machine: Machine, placement: Placement, inherited: Mapping[str, str]
 ) -> tuple[dict[str, str], list[str]]:
@@ -35,9 +61,13 @@ def variables(
     """
     limits, ranks = machine.limits, len(placement.devices)
     added, notes = {}, []
-    if machine.cores < limits.visible_cores:
-        # Inductor would start a process for each visible core, on each rank.
-        added["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, machine.cores // ranks))
+    has_quota = machine.cores < limits.visible_cores
+    # On each GPU rank Inductor would start a process for each visible core. CPU ranks use threads,
+    # and wait for each other's builds of the same kernels, so fewer would leave cores idle.
+    if has_quota or _gpu_ranks(placement):
+        workers = min(_MOST_COMPILE_WORKERS, max(1, machine.cores // ranks))
+        added["TORCHINDUCTOR_COMPILE_THREADS"] = str(workers)
+    if has_quota:
         notes.append(
             f"A CPU quota allows {machine.cores} of the {limits.visible_cores} cores, so each rank "
             f"has OMP_NUM_THREADS={inherited['OMP_NUM_THREADS']}."

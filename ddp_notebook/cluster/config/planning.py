@@ -105,6 +105,7 @@ def plan(
         )
         notes += more
         env, more = container.variables(machine, replace(own, backend=whole.backend), env)
+        more += container.too_few_cores(machine, own, settings.launcher)
         notes += _about(name, more, len(hosts))
         if "nccl" in whole.backend:
             # The first host's environment chooses the mode for all.

@@ -57,21 +57,58 @@ def test_both_versions_of_cgroups(tmp_path, monkeypatch, membership, files, core
     assert (limits.cores(), limits.free_memory()) == (cores, free)
 
 
-def plan(settings=None, freed=0, **allowed):
-    machine = Machine(0, 1, "", "", 4, "/scratch", "", "", {}, Limits(**allowed))
+def plan(settings=None, freed=0, cores=4, environ=None, **allowed):
+    machine = Machine(0, 1, "", "", cores, "/scratch", "", "", environ or {}, Limits(**allowed))
     return planning.plan(settings or Settings(), [("here", machine, TWO_GPUS)], "", freed)
 
 
 def test_a_roomy_machine_gets_no_note_and_no_variable():
     roomy = plan(visible_cores=4, free_memory=8 << 30, shared_memory=1 << 30)
     assert [note for note in roomy.notes if not note.startswith("NCCL errors")] == []
-    changed = {"NCCL_SHM_DISABLE", "TORCHINDUCTOR_COMPILE_THREADS", "MPLCONFIGDIR"}
+    changed = {"NCCL_SHM_DISABLE", "MPLCONFIGDIR"}
     assert not changed & roomy.nodes[0].env.keys()
 
 
 def test_a_quota_is_shared_among_the_ranks():
     env = plan(visible_cores=96).nodes[0].env
     assert env["OMP_NUM_THREADS"] == env["TORCHINDUCTOR_COMPILE_THREADS"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("asked", "cores", "visible", "workers"),
+    [
+        ({}, 16, 16, "8"),
+        ({}, 192, 192, "32"),
+        ({}, 1, 1, "1"),
+        ({"n": 4}, 16, 16, "4"),
+        ({"env": {"TORCHINDUCTOR_COMPILE_THREADS": "5"}}, 16, 16, "5"),
+        ({"device": "cpu"}, 16, 16, None),
+        ({"device": "cpu"}, 16, 192, "8"),
+        ({"device": "cpu"}, 96, 192, "32"),
+    ],
+)
+def test_gpu_ranks_share_the_cores_for_compiling(asked, cores, visible, workers):
+    env = plan(Settings(**asked), cores=cores, visible_cores=visible).nodes[0].env
+    assert env.get("TORCHINDUCTOR_COMPILE_THREADS") == workers
+
+
+@pytest.mark.parametrize(
+    ("launcher", "environ", "advice"),
+    [
+        ("slurm", {"SLURM_JOB_ID": "7"}, "--launcher-option cpus-per-task=2"),
+        (None, {"SLURM_JOB_ID": "7"}, "Slurm job with --cpus-per-task=2"),
+        (None, {}, "fewer ranks"),
+    ],
+)
+def test_gpu_ranks_that_outnumber_the_cores_get_a_note(launcher, environ, advice):
+    def notes(cores, **asked):
+        made = plan(Settings(launcher=launcher, **asked), cores=cores, environ=environ)
+        return [note for note in made.notes if "GPU ranks" in note]
+
+    [note] = notes(1)
+    assert note.startswith("2 GPU ranks share 1 CPU core,")
+    assert advice in note
+    assert notes(2) == notes(1, n=1) == notes(1, device="cpu") == []
 
 
 def test_nccl_keeps_out_of_a_small_dev_shm_unless_told_otherwise():
