@@ -16,6 +16,16 @@ def idle_file(folder: str, process: str) -> Path:
     return Path(folder, f"{process}.idle")
 
 
+def backend_refusal(backend: str) -> str:
+    """Why the ranks must not use a backend such as "cpu:gloo,cuda:nccl", or "" if they may."""
+    if "nccl-lazy" not in (part.rpartition(":")[2].strip() for part in backend.lower().split(",")):
+        return ""
+    return (
+        "a rank that is blocked in a send or a receive on nccl-lazy cannot be freed after a "
+        "failure, and would lose its variables. Use nccl."
+    )
+
+
 def software(files: str = "records/*.py") -> str:
     """Python's version and a digest of these files. Hosts exchange pickles, so both must match."""
     sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].glob(files)))

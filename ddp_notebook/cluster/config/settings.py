@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from ddp_notebook.records.errors import ArgumentError
-from ddp_notebook.records.launch import Settings
+from ddp_notebook.records.launch import Settings, backend_refusal
 from ddp_notebook.views.words import UNITS, duration
 
 Numbers = int | str | Iterable[int]
@@ -35,6 +35,8 @@ def checked(**keywords: Any) -> Settings:
         raise ArgumentError(f"-n {n}: there must be at least one rank.")
     if (mode := raw.nccl_errors) not in (None, *NCCL_MODES):
         raise ArgumentError(f"--nccl-errors {mode}: choose from {', '.join(NCCL_MODES)}.")
+    if raw.backend and (why := backend_refusal(raw.backend)):
+        raise ArgumentError(f"--backend {raw.backend}: {why}")
     variables = {key: str(value) for key, value in dict(raw.env or {}).items()}
     for key, value in variables.items():
         if not key or "=" in key or "\0" in key + value:

@@ -132,6 +132,13 @@ def test_replicas_that_differed_before_are_left_alone(ranks):
     ranks.assert_trains_on()
 
 
+@pytest.mark.parametrize("backend", ["nccl-lazy", "cpu:gloo,cuda:nccl-lazy"])
+def test_a_subgroup_on_nccl_lazy_is_refused_on_every_rank(ranks, backend):
+    text = ranks.fault(f"dist.new_group([0], backend={backend!r})", "raised", ranks.all)
+    assert f"ValueError: backend={backend!r}: a rank that is blocked" in text
+    ranks.ddp("g = dist.new_group(); dist.barrier(g); dist.destroy_process_group(g); del g")
+
+
 def test_subgroups_meshes_and_hooks_keep_working(ranks):
     ranks.ddp("""
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook

@@ -75,6 +75,8 @@ def test_visible_devices_are_opaque(inherited, gpus, expected):
         (cuda(2), {"gpus": [-1]}, "no GPU -1"),
         (cuda(2), {"gpus": "0,1", "n": 1}, "-n 1"),
         (cuda(1), {"n": 2, "backend": "nccl"}, "one CUDA GPU for each rank"),
+        (cuda(2), {"backend": "nccl-lazy"}, "--backend nccl-lazy: .*Use nccl"),
+        (cuda(2), {"backend": "cpu:gloo,cuda:NCCL-lazy"}, "cuda:NCCL-lazy: .*Use nccl"),
         (CPU, {"n": 0}, "-n 0"),
         (CPU, {"n": 1.5}, "1.5"),
         (CPU, {"gpus": "1-0"}, "'1-0'"),
