@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import linecache
 import os
 import re
 import tempfile
@@ -90,9 +91,17 @@ def _no_cuda_call_with_the_gil(request):
     before = len(simulator.calls_with_the_gil(machine))
     yield
     calls = simulator.calls_with_the_gil(machine)[before:]
-    ours = {call for call in calls if f" {PACKAGE}" in call}
-    # torch has no other way to read a generator. Where a stream may be stuck, we ask first.
-    assert {c for c in ours if not re.match(r"cudaStreamIsCapturing .*/generators.py", c)} == set()
+    assert set(filter(_is_our_call, calls)) == set()
+
+
+def _is_our_call(call):
+    name, file, line = re.fullmatch(r"(\w+) (.*?):?(\d*)", call).groups()
+    if not file.startswith(PACKAGE) or name == "cudaEventDestroy":  # torch's destructors call that
+        return False
+    # torch has no other way to read a generator. Where a stream may be stuck, we ask it first.
+    if name == "cudaStreamIsCapturing" and file.endswith("/generators.py"):
+        return False
+    return "original(" not in linecache.getline(file, int(line))  # else a wrapper passes it on
 
 
 @pytest.fixture(scope="module")

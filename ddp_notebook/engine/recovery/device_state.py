@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ddp_notebook._compat import fsdp, torch_nn
+from ddp_notebook._compat import fsdp, torch_nn, torch_storage
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.logs import observing
 from ddp_notebook.training import model_records, search
@@ -94,6 +94,7 @@ class DeviceState:
             id(storage): storage
             for storage, known in list(self._known.items())
             if known.since <= reached and known.shape in shapes
+            if torch_storage.is_readable(storage)
         }
         needed = [*parameters, *_state_of(self._unhooked_optimizers())]
         # State that a queued step has made is dropped when that step is undone.

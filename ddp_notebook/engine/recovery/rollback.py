@@ -21,6 +21,7 @@ import torch
 from torch.optim import Optimizer
 
 from ddp_notebook import limits
+from ddp_notebook._compat import torch_storage
 from ddp_notebook.engine.recovery.device_state import DeviceState
 from ddp_notebook.engine.runtime.device import Accelerator, bytes_of
 from ddp_notebook.engine.runtime.stream_progress import Mark
@@ -168,7 +169,8 @@ class Rollback:
         with contextlib.suppress(RuntimeError, LookupError):
             self._accelerator.synchronize()
             for storage, copy in saved.copies:
-                if len(storage) == len(copy):  # FSDP frees storages in place
+                # FSDP frees storages in place, and so does a CUDA graph's next run.
+                if len(storage) == len(copy) and torch_storage.is_readable(storage):
                     bytes_of(storage).copy_(copy)
             while saved.whole and self._log and self._log[-1].number > saved.reached:
                 record = self._log.pop()

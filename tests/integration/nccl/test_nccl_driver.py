@@ -126,6 +126,15 @@ own_opt = torch.optim.SGD(own.parameters(), 0.1); train(own, own_opt, 12, 8); th
     assert ranks.assert_equal("digest(own) == then")
 
 
+def test_an_overwritten_output_of_a_cuda_graph_does_not_stop_the_save(ranks):
+    ranks.ddp("kept = torch.zeros(512, device=device)  # of a parameter's shape, as an EMA is")
+    code = """train(model, opt); then = digest(model, opt)
+torch._C._set_storage_data_ptr_access_error_msg(kept.untyped_storage()._cdata, 'overwritten')"""
+    assert "have been undone" in ranks.fault(f"{code}\n{AHEAD}", "raised", [0])
+    assert ranks.assert_equal("digest(model, opt) == then")
+    ranks.ddp("del kept")
+
+
 def test_a_save_a_sync_and_a_new_group_with_all_memory_in_torchs_cache(ranks):
     ranks.ddp("""
 def fill_cache():
