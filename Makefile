@@ -23,11 +23,12 @@ SIMULATED_GPUS ?= 2 4
 # Names of files in tests/integration, such as "deaths repair". None means all.
 NCCL_PARTS ?=
 
-# For test-gpu. Each part should take well under ten minutes.
+# For test-gpu. tests/gpu_run.py lists the parts. None means all.
+GPU_PARTS ?=
+GPU_MINUTES ?= 9
+GPU_REPORT ?= build/gpu
 BUNDLE ?= .bundle
 BUNDLE_PYTHON ?= 3.12
-GPU_PARTS ?= gpu verdicts repair changed_models training_state deaths hints advice \
-	loaders mistakes shared_splits sharded background steering checkpoints nans memory nccl_verdicts nccl_weights nccl_modes
 
 .PHONY: demo lab wheel test test-quick test-hosted test-nccl test-architectures test-gpu test-matrix \
 	test-release simulator soak soak-nccl bundle bench lint
@@ -98,8 +99,8 @@ bundle:
 test-gpu: GPU_PYTHON = $(if $(wildcard $(BUNDLE)),$(PYTHON),$(firstword $(wildcard $(BIN)/python) $(PYTHON)))
 test-gpu:
 	$(if $(wildcard $(BUNDLE)),$(GPU_PYTHON) tests/bundle.py install $(BUNDLE))
-	PYTHONPATH="$(CURDIR):$(abspath $(BUNDLE))/site:$$PYTHONPATH" $(GPU_PYTHON) -m pytest -m gpu --require-gpu \
-		$(call files,$(GPU_PARTS)) $(TESTS)
+	PYTHONPATH="$(CURDIR)$(if $(wildcard $(BUNDLE)),:$(CURDIR)/build/bundled)$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(GPU_PYTHON) tests/gpu_run.py --parts $(GPU_PARTS) --minutes $(GPU_MINUTES) --folder "$(GPU_REPORT)" $(TESTS)
 
 # What .ci/run leaves for a release: the long soaks, four GPUs and the other versions.
 test-release: soak soak-nccl test-architectures test-matrix

@@ -1,7 +1,7 @@
 """Wheels for testing on a Linux x86-64 machine that has only Python and torch, and no network.
 
 python tests/bundle.py download FOLDER PYTHON_VERSION    # where there is a network
-python tests/bundle.py install FOLDER                    # on that machine, into FOLDER/site
+python tests/bundle.py install FOLDER                    # on that machine, into build/bundled
 """
 
 import shutil
@@ -11,30 +11,33 @@ import tomllib
 from pathlib import Path
 
 PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_26", "manylinux2014")
+ROOT = Path(__file__).parents[1]
+SITE = ROOT / "build" / "bundled"  # not in the bundle, which must stay small enough to copy
 
 
 def download(folder, python):
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = [*project["dependencies"], *project["optional-dependencies"]["test"], "pip"]
     for old in folder.glob("*.whl"):
         old.unlink()
-    shutil.rmtree(folder / "site", ignore_errors=True)
+    shutil.rmtree(SITE, ignore_errors=True)
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
     command += ["--dest", folder, "--python-version", python]
     command += [f"--platform={platform}_x86_64" for platform in PLATFORMS]
     subprocess.run([*command, *(w for w in wanted if not w.startswith("torch"))], check=True)
-    for debugger in folder.glob("debugpy-*.whl"):  # large, and ipykernel does without it
-        debugger.unlink()
+    for name in ("debugpy", "jedi"):  # large, and ipykernel and IPython do without them
+        for wheel in folder.glob(f"{name}-*.whl"):
+            wheel.unlink()
     size = sum(wheel.stat().st_size for wheel in folder.glob("*.whl"))
     print(f"{size / 2**20:.0f} MiB in {folder}. Copy it with the checkout, and run make test-gpu.")
 
 
 def install(folder):
-    if not (folder / "site").exists():
+    if not SITE.exists():
         [pip] = folder.glob("pip-*.whl")  # a wheel of pip can run itself
         command = [sys.executable, pip / "pip", "install", "--quiet", "--no-index", "--no-deps"]
         wheels = set(folder.glob("*.whl")) - {pip}
-        subprocess.run([*command, "--target", folder / "site", *wheels], check=True)
+        subprocess.run([*command, "--target", SITE, *wheels], check=True)
 
 
 if __name__ == "__main__":

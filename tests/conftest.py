@@ -86,10 +86,12 @@ def kernel(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def pair(tmp_path_factory):
-    """A kernel with two CPU ranks, shared by a module's tests."""
+def pair(request, tmp_path_factory):
+    """A kernel with two ranks, shared by a module's tests: on the CPU, unless `--require-gpu`."""
+    option = request.config.getoption
+    device = "cuda" if option("--require-gpu") and not option("--cpu-for-gpu") else "cpu"
     with Kernel(tmp_path_factory.mktemp("pair")) as started:
-        started.run("%ddp start -n 2 --device cpu")
+        started.run(f"%ddp start -n 2 --device {device}")
         started.ddp("import os, sys, time\nimport ddp_notebook as dn\nfrom torch import nn")
         yield started
 
