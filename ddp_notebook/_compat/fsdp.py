@@ -75,7 +75,8 @@ def abandon_step(root: Any) -> None:
 def drop_unaveraged_gradients(root: Any) -> None:
     """Drop the gradients that await a reduce-scatter. `zero_grad` does not reach them."""
     for parameter in (each for group in _groups(root) for each in group.fsdp_params):
-        parameter.unsharded_accumulated_grad = None
+        if "unsharded_accumulated_grad" in vars(parameter):  # in torch 2.16 it is the grad below
+            parameter.unsharded_accumulated_grad = None
         if hasattr(parameter, "_unsharded_param"):
             parameter._unsharded_param.grad = None
 

@@ -177,7 +177,7 @@ def test_with_no_room_on_the_host_the_weights_are_called_suspect(whole):
     assert "could not be saved" in text
     assert "Copied own, own_opt, sched from rank 0" in text
     assert whole.assert_equal("digest(own, own_opt) == then")
-    whole.ddp("ema.load_state_dict(net.state_dict())")
+    whole.ddp("ema.load_state_dict(net.state_dict()); steps(2)")
     text = whole.fault("if rank == 0: os._exit(1)\nsteps(5)", "died", [0])
     assert "The weights of own are suspect" in text
     whole.ddp(f"{share} = usual", f"--ranks 1-{whole.last}")
