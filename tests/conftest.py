@@ -22,17 +22,8 @@ settings.load_profile("seeded")
 LONGEST = [
     *("examples", "multihost", "soak", "keeping", "splits", "cuts", "browser", "explorer"),
     *("tuning", "real_code", "reuse", "control", "transfer", "nccl_weights", "nccl_verdicts"),
-    *(
-        "nccl_driver",
-        "nccl_modes",
-        "steering",
-        "checkpoints",
-        "loaders",
-        "background",
-        "deaths",
-        "verdicts",
-    ),
-    *("training_state", "shared_splits", "pip_install"),
+    *("nccl_modes", "steering", "checkpoints", "loaders", "background", "deaths", "verdicts"),
+    *("training_state", "nccl_driver", "shared_splits", "pip_install"),
 ]
 
 

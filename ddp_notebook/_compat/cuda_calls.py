@@ -47,14 +47,13 @@ def is_capturing(stream: torch.Stream) -> bool:
 
 
 def load_a_kernel() -> None:
-    """Load a new kernel onto the calling thread's NVIDIA GPU, as Triton does, and unload it."""
+    """Load a new kernel onto the calling thread's NVIDIA GPU, as Triton does. It is never unloaded."""
     driver, module, kernel = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
     if code := (
         driver.cuModuleLoadData(ctypes.byref(module), _EMPTY_KERNEL)
         or driver.cuModuleGetFunction(ctypes.byref(kernel), module, b"empty")
     ):
         raise RuntimeError(f"The driver could not load an empty kernel: error {code}.")
-    driver.cuModuleUnload(module)
 
 
 def _is_cuda(device: torch.device) -> bool:

@@ -91,6 +91,11 @@ def is_overwritten(value: Any) -> bool:
     return dense and not torch_storage.is_readable(value)
 
 
+def allow_on_lazy_parameters(method: Any) -> None:
+    """Let a wrapper of a tensor's method be called on a lazy parameter, as the original may be."""
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(method)
+
+
 def submodules(roots: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
     """These modules and all that are inside them. It runs none of their code."""
     modules = list(roots)

@@ -157,3 +157,13 @@ def test_a_module_that_resizes_its_buffers_does_not_load_as_usual():
     observer = pytest.importorskip("torch.ao.quantization").PerChannelMinMaxObserver()
     modules = nn.Linear(1, 1), nn.BatchNorm1d(1), observer
     assert list(map(torch_nn.loads_as_usual, modules)) == [True, True, False]
+
+
+def test_a_lazy_parameter_takes_a_wrapped_method_once_it_is_allowed(monkeypatch):
+    original, mixin = torch.Tensor.cpu, torch.nn.parameter.UninitializedTensorMixin
+    monkeypatch.setattr(mixin, "_allowed_methods", list(mixin._allowed_methods))
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: original(tensor))
+    with pytest.raises(ValueError, match="uninitialized"):
+        torch.nn.LazyLinear(3).cpu()
+    torch_nn.allow_on_lazy_parameters(torch.Tensor.cpu)
+    assert torch.nn.LazyLinear(3).cpu().has_uninitialized_params()

@@ -282,6 +282,7 @@ ncclResult_t ncclCommRevoke(ncclComm_t handle, int) {
   // It ends the proxy threads, which a thread that is connecting needs.
   spin_until([&] { return !c.threads_connecting; });
   c.aborted = false;
+  cudaSetDevice(current_device());  // Source: src/group.cc, ncclGroupEndInternal, on savedDev.
   return ncclSuccess;
 }
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* error) {

@@ -383,7 +383,6 @@ int cuModuleLoadData(void** module, const void*) {
   *module = &contexts;
   return 0;
 }
-int cuModuleUnload(void*) { return 0; }
 int cuModuleGetFunction(void** function, void* module, const char*) {
   *function = module;
   return 0;

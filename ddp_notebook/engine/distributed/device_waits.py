@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._compat import patches, patching
+from ddp_notebook._compat import c10d, patches, patching, torch_nn
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.runtime.device import Accelerator, bytes_of
 
@@ -50,6 +50,8 @@ def install(
             await_stream()
         return original(tensor, *args, **kwargs)
 
+    torch_nn.allow_on_lazy_parameters(torch.Tensor.cpu)
+
     def load_kernel(original: Any, kernel: Any) -> Any:
         # A peer may join an asynchronous operation only after what this rank does next.
         if kernel.module is None and not (accelerator.is_capturing() or tracker.calls.left_open()):
@@ -58,6 +60,13 @@ def install(
         return original(kernel)
 
     patching.after_import("triton.compiler.compiler", lambda: patches.kernel_load.wrap(load_kernel))
+
+    @patches.destroy_group.wrap  # it waits with a lock held that the abort needs
+    def destroy(original: Any, group: Any = None) -> None:
+        if group in list(c10d.live_groups())[1:] and c10d.is_streamed(group):
+            accelerator.synchronize()
+            after_wait()
+        original(group)
 
     @patches.storage_pickling.wrap
     def write(original: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:

@@ -89,7 +89,6 @@ class Group:
         self._sockets.store_port = port
         self.accelerator.prepare()
         if self.on_device:
-            self._communicators.prepare()
             self.accelerator.release_cache()
         if self._rendezvous:
             self._rendezvous.begin()

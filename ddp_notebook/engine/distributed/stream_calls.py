@@ -27,6 +27,8 @@ from ddp_notebook.engine.runtime.device import Accelerator
 from ddp_notebook.records.snapshots import Comm, Operation
 
 _KEPT_CALLS = 1024  # about as many as a stream's launch queue holds
+_UNREAD = 512  # collectives of one communicator; more do not fit in the queue behind a stuck one
+_AFTER_ALL = 1e30  # a time that is later than any call
 _UNKNOWN = object()  # stands for a stream
 BACKWARD = "backward"  # stands for the thread of operations that autograd issues
 
@@ -42,6 +44,7 @@ class Call:
     before: Mapping[Comm, int]  # how many collectives had been issued as it began
     after: Mapping[Comm, int] | None = None  # and as it ended
     kind: str = ""
+    comm: Comm | None = None  # if it is for one alone
     ended: float = math.inf
     holds_from: float = 0  # when its stream began to wait for it: never, if asynchronous
     waiter: Any = None  # the stream that waits for it, if that is another
@@ -61,6 +64,7 @@ class CallLog:
         self._calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
         self._by_work: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
         self._all_done_at = 0
+        self._all_done: Mapping[Comm, int] = {}  # the counts at that time
         self._backward: Call | None = None
 
     def begin(self, thread: str | None = None) -> Call:
@@ -121,9 +125,12 @@ class CallLog:
         if call := self._by_work.get(work):
             call.holds_from, call.waiter = time.time_ns(), _UNKNOWN
 
-    def note_all_done(self, since: int) -> None:
-        """Note that a synchronisation of the whole device, begun at `since`, has returned."""
-        self._all_done_at = since
+    @contextlib.contextmanager
+    def synchronizing(self) -> Iterator[None]:
+        """Unless the block raises, note that all that was issued before it is done."""
+        before = time.time_ns(), self._issued()
+        yield
+        self._all_done_at, self._all_done = before
 
     def operations(
         self, entries: Sequence[Entry], errors: Mapping[Comm, str], latest: int
@@ -171,11 +178,12 @@ class CallLog:
         found = _transfers(calls, passed)
         for comm, count in issued.items():
             pending: list[Operation] = []
-            for number, issued_at, call in _numbered(calls, comm, count):
-                if passed[call] if call else issued_at < self._all_done_at:
+            for number, (earliest, latest), call in _numbered(calls, comm, count):
+                if passed[call] if call else number <= self._all_done.get(comm, 0):
                     pending.clear()  # a communicator runs its operations in order
                 else:
-                    pending.append(_described(_outline(comm, number, call), call, False, issued_at))
+                    described = _described(_outline(comm, number, call), call, False, earliest)
+                    pending.append(replace(described, holds_from=max(described.holds_from, latest)))
             found += pending
         return _with_errors([replace(each, unread=not each.done) for each in found], errors)
 
@@ -193,20 +201,33 @@ class CallLog:
         return max(call.ended, call.holds_from) < reached or call.ended < self._all_done_at
 
 
-def _numbered(calls: list[Call], comm: Comm, count: int) -> Iterator[tuple[int, int, Call | None]]:
-    """Each collective's number since the first call, about when it was issued, and its call."""
+def _numbered(
+    calls: list[Call], comm: Comm, count: int
+) -> Iterator[tuple[int, tuple[int, float], Call | None]]:
+    """The latest collectives: each one's number, the times between which it was issued, its call.
+
+    Native code issues some within a backward, and some between two calls.
+    """
+    first = max(count - _UNREAD, calls[0].before.get(comm, 0) if calls else 0) + 1
     owners: dict[int, Call] = {}
-    earliest: dict[int, float] = {}  # for one that native code has issued between two calls
+    earliest: dict[int, float] = {}
     for call in calls:  # one that is inside another comes later
         last = count if call.after is None else call.after.get(comm, 0)
-        owners |= dict.fromkeys(range(call.before.get(comm, 0) + 1, last + 1), call)
+        if call.comm in (None, comm) and not call.transfers:
+            own = range(max(first, call.before.get(comm, 0) + 1), last + 1)
+            owners |= dict.fromkeys(own, call)
         if call.ended < math.inf:
-            earliest[last + 1] = call.ended
+            earliest[max(first, last + 1)] = call.ended
     moment = 0
-    for number in range(calls[0].before.get(comm, 0) + 1 if calls else 1, count + 1):
+    for number in range(first, count + 1):
         owner = owners.get(number)
         moment = max(moment + 1, owner.began if owner else int(earliest.get(number, 0)))
-        yield number, moment, owner
+        if owner:
+            latest = min(owner.ended, _AFTER_ALL)
+        else:
+            after = bisect.bisect_left(calls, number, key=lambda call: call.before.get(comm, 0))
+            latest = calls[after].began if after < len(calls) else _AFTER_ALL
+        yield number, (moment, latest), owner
 
 
 def _outline(comm: Comm, number: int, call: Call | None) -> Operation:

@@ -19,6 +19,7 @@ from ddp_notebook._compat import c10d, patches
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.stream_calls import BACKWARD, Call
 from ddp_notebook.engine.runtime.device import Accelerator
+from ddp_notebook.records.snapshots import Comm
 from ddp_notebook.training.model_records import DDPRecord, Model
 from ddp_notebook.training.steps.listener import StepListener
 
@@ -69,7 +70,8 @@ class StreamedCalls(StepListener):
         call = self._tracker.calls.begin()
         call.kind = c10d.collective_kind(original.__name__)
         options = kwargs.get("opts", args[-1] if args else None)
-        members = c10d.members(group)
+        name, members = c10d.live_groups().get(group, ("", ()))
+        call.comm = Comm(name, members)
         if 0 <= (root := getattr(options, "rootRank", -1)) < len(members):
             call.root = members[root]
         work = self._enter(call, lambda: original(group, *args, **kwargs))

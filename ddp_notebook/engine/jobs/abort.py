@@ -3,7 +3,6 @@
 import gc
 import logging
 import threading
-import time
 from dataclasses import dataclass, replace
 
 from ddp_notebook.engine.distributed.collectives import OperationTracker
@@ -77,10 +76,9 @@ class AbortHandler:
         """Wait for the job's kernels, if it has any. A stuck one would hang a later cell."""
         if self.rollback is None:
             return
-        since = time.time_ns()
-        self.group.accelerator.synchronize()
-        self.interrupts.guard()
-        self.tracker.calls.note_all_done(since)
+        with self.tracker.calls.synchronizing():
+            self.group.accelerator.synchronize()
+            self.interrupts.guard()
         self.rollback.forget()
         self.tracker.errors()
         self.tracker.raise_errors()

@@ -10,6 +10,7 @@ only adds records, and never waits.
 """
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -122,7 +123,7 @@ class Rollback:
         """Begin to copy the state, if there is work to abort. Returns whether that is over."""
         if self._saver is None:
             self._progress_at = time.monotonic()
-            copy = self._accelerator.bound(lambda: self._save(has_pending))
+            copy = self._accelerator.bound(functools.partial(self._save, has_pending, self._closed))
             self._saver = threading.Thread(target=copy, name="ddp_notebook-save", daemon=True)
             self._saver.start()
         self._saver.join(patience)
@@ -191,9 +192,9 @@ class Rollback:
                 self._reached, self._in_step = record.number, record.begins_step
             return self._reached
 
-    def _save(self, has_pending: Callable[[], bool]) -> None:
+    def _save(self, has_pending: Callable[[], bool], closed: threading.Event) -> None:
+        """If the driver blocks, this may go on in a later job, so it is given `closed`."""
         saved: _Saved | None = _Saved(0, [], whole=False)
-        closed = self._closed  # if the driver blocks, this thread may go on in a later job
         with contextlib.suppress(Exception):  # the report then says that nothing was saved
             for _ in range(_ATTEMPTS):
                 reached = self._await_stillness(closed)

@@ -79,7 +79,7 @@ class Accelerator:
     def note_stream(self) -> torch.Stream:
         """Return the calling thread's stream, and have `is_busy` watch it."""
         stream = self._stream()
-        if stream != self._cells_stream and not self.is_capturing():
+        if not (stream == self._cells_stream or self.is_capturing()):
             self._cells_stream = stream
         return stream
 

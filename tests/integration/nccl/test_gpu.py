@@ -140,12 +140,21 @@ def test_a_stream_that_is_really_stuck(one, timed):
 
 
 def test_the_weights_are_saved_while_a_new_triton_kernel_is_loaded(one, real, timed):
-    one.ddp("train(model, opt, 3); then = digest(model, opt)")
-    cell = one.begin("""%%ddp
-        torch.cuda._sleep(25 * second)
+    one.ddp("""
+        import triton, triton.language as tl
+        @triton.jit
+        def seven(pointer): tl.store(pointer, 7.0)
+        assert seven.warmup(x, grid=(1,)).module is None  # compiled, and not loaded
+        train(model, opt, 12); then = digest(model, opt)""")
+    cell = (
+        one.begin("""%%ddp
+        torch.cuda._sleep(15 * second)
         dist.all_reduce(x)
-        train(model, opt, 2)
-        torch.compile(lambda t: t.sin() * 7)(x)""").wait_for("waiting in all_reduce")
+        train(model, opt, 2); print('launching')
+        seven[(1,)](x.clone())""")
+        .wait_for("launching")
+        .wait_for("waiting in all_reduce")
+    )
     one.interrupt()
     assert "have been undone" in cell.finish().traceback
     assert one.values("digest(model, opt) == then") == [True]

@@ -47,7 +47,8 @@ import triton.compiler.compiler; triton.compiler.compiler.driver = Kernel()""")
     assert ranks.assert_equal("digest(model, opt) == then")
 
 
-def test_a_wrapped_copy_to_the_host_compiles_as_one_graph(ranks):
+def test_the_wrapped_copy_to_the_host_compiles_and_takes_a_lazy_module(ranks):
+    ranks.ddp("nn.LazyLinear(3).cpu()")
     ranks.ddp("moved = torch.compile(lambda t: (t + 1).cpu() * 2, backend='eager', fullgraph=True)")
     assert ranks.assert_equal("(moved(x).tolist(), moved(x).is_cpu)") == ([4, 4, 4], True)
 
@@ -103,6 +104,21 @@ def test_a_verdict_and_an_abort_need_no_cuda_call(blocking, code, kind, culprits
         assert blocking.assert_equal("digest(model, opt) == then")
     elif "train" in code:
         assert "The weights of model are suspect" in text
+
+
+def test_a_group_that_is_destroyed_behind_its_stuck_collective(ranks):
+    code = (
+        "g = dist.new_group()\nif rank: dist.all_reduce(x, group=g); dist.destroy_process_group(g)"
+    )
+    ranks.fault(code, "deadlock", [0])
+    ranks.ddp("dist.destroy_process_group(g)")
+
+
+def test_a_loop_on_a_stream_of_its_own(ranks):
+    code = (
+        "with torch.cuda.stream(torch.cuda.Stream()):\n  if rank: dist.all_reduce(x); x[0].item()"
+    )
+    ranks.fault(code, "deadlock", [0])
 
 
 def test_log_holds_up_no_launch(ranks):

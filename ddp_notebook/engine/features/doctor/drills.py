@@ -58,7 +58,7 @@ class Drills:
     def _stuck_stream(self) -> str:
         """Try where a rank mostly blocks: a copy, and launches of a new kernel until none fits."""
         copy = self._must_save("waited in x.cpu()", lambda x: x.cpu())
-        full = self._must_save("launched a new kernel", lambda x: x.copysign_(x))
+        full = self._must_save("launched a new kernel", lambda x: x.copysign_(x), fill=True)
         return (
             f"behind {full.launched} launches of a new kernel, another thread could still save the "
             f"state; {copy.free_streams} of {len(self._accelerator.spare_streams)} streams moved"
@@ -85,7 +85,7 @@ class Drills:
         compiled = torch.compile(lambda x: x.mul_(2).add_(1))
         if (found := compiled(torch.ones(8, device=self._device)).tolist()) != [3] * 8:
             raise RuntimeError(f"A compiled 2 * 1 + 1 gave {found}.")
-        launched = self._must_save("launched a compiled kernel", compiled).launched
+        launched = self._must_save("launched a compiled kernel", compiled, fill=True).launched
         return f"a kernel compiled, and behind {launched} launches the state could still be saved"
 
     def _profiler(self) -> str:
@@ -98,14 +98,14 @@ class Drills:
             )
         return "it sees kernels and their launches"
 
-    def _observe(self, doing: str, launch: Launch) -> Observation:
-        seen = observe(self._accelerator, self._tracker, launch)
+    def _observe(self, doing: str, launch: Launch, *, fill: bool = False) -> Observation:
+        seen = observe(self._accelerator, self._tracker, launch, fill=fill)
         if not seen.answered:
             raise RuntimeError(f"While the rank {doing}, no other thread could give a verdict.")
         return seen
 
-    def _must_save(self, doing: str, launch: Launch) -> Observation:
-        if not (seen := self._observe(doing, launch)).saved:
+    def _must_save(self, doing: str, launch: Launch, *, fill: bool = False) -> Observation:
+        if not (seen := self._observe(doing, launch, fill=fill)).saved:
             lazy = os.environ.get("CUDA_MODULE_LOADING") != "EAGER" and "new kernel" in doing
             advice = "Start with --env CUDA_MODULE_LOADING=EAGER." if lazy else _BLOCK
             raise RuntimeError(f"While the rank {doing}, its state could not be saved. {advice}")

@@ -14,7 +14,7 @@ from ddp_notebook.engine.runtime.device import Accelerator
 
 Launch = Callable[[torch.Tensor], object]
 _SPIN_SECONDS = 3.0
-_LAUNCHES = 20_000  # far more than the driver's queue holds
+_FILL_SECONDS = 1.0  # in which far more calls are made than the driver's queue holds
 _STILL_SECONDS = 0.2
 
 
@@ -28,8 +28,10 @@ class Observation:
     free_streams: int = 0  # on how many of the spare streams a copy ended
 
 
-def observe(accelerator: Accelerator, tracker: OperationTracker, launch: Launch) -> Observation:
-    """Repeat `launch` behind a spinning kernel and a collective, until it blocks."""
+def observe(
+    accelerator: Accelerator, tracker: OperationTracker, launch: Launch, *, fill: bool
+) -> Observation:
+    """Call `launch` behind a spinning kernel and a collective: with `fill`, until it blocks."""
     values, total = (torch.ones(8, device=accelerator.device) for _ in range(2))
     copy, seen = torch.zeros(8, device="cpu"), Observation()
     cycles, progress = _cycles_for(accelerator, _SPIN_SECONDS), accelerator.progress
@@ -40,7 +42,7 @@ def observe(accelerator: Accelerator, tracker: OperationTracker, launch: Launch)
         return progress.has_passed(spun)
 
     def look() -> float:
-        time.sleep(_STILL_SECONDS)
+        time.sleep(2 * _STILL_SECONDS)
         while seen.launched != launched:
             seen.launched = launched
             time.sleep(_STILL_SECONDS)
@@ -61,7 +63,8 @@ def observe(accelerator: Accelerator, tracker: OperationTracker, launch: Launch)
     with ThreadPoolExecutor(1, "ddp_notebook-drill", accelerator.use) as pool:
         pool.submit(int).result()  # so that it is on the device before a launch can block
         looking = pool.submit(look)
-        while launched < _LAUNCHES and not has_spun():
+        until = time.monotonic() + _FILL_SECONDS * fill
+        while not launched or time.monotonic() < until:
             launch(values)
             launched += 1
         while not has_spun():
