@@ -89,10 +89,10 @@ def _is_our_call(call):
     name, file, line = re.fullmatch(r"(\w+) (.*?):?(\d*)", call).groups()
     if not file.startswith(PACKAGE) or name == "cudaEventDestroy":  # torch's destructors call that
         return False
-    # torch has no other way to read a generator. Where a stream may be stuck, we ask it first.
-    if name == "cudaStreamIsCapturing" and file.endswith("/generators.py"):
-        return False
-    return "original(" not in linecache.getline(file, int(line))  # else a wrapper passes it on
+    # A wrapper passes the user's call on. The others have no form that releases the GIL, so we
+    # first check that the driver answers, or have waited for the device.
+    excused = ("original(", "_rng_state(", "work.is_completed()")
+    return not any(each in linecache.getline(file, int(line)) for each in excused)
 
 
 @pytest.fixture(scope="module")

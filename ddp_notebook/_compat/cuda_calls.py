@@ -47,7 +47,7 @@ def is_capturing(stream: torch.Stream) -> bool:
 
 
 def load_a_kernel() -> None:
-    """Load a new kernel onto the calling thread's NVIDIA GPU, as Triton does. It is never unloaded."""
+    """Load a new kernel onto the calling thread's NVIDIA GPU, as Triton does, for good."""
     driver, module, kernel = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
     if code := (
         driver.cuModuleLoadData(ctypes.byref(module), _EMPTY_KERNEL)

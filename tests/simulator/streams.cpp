@@ -28,6 +28,7 @@ struct State {
   std::condition_variable progress;  // a task has finished
   std::vector<Stream*> streams;
   std::map<int, Stream*> default_streams;
+  std::map<int, int> made;  // how many streams have each priority
   std::map<const Stream*, std::condition_variable> arrivals;
 };
 State& state = *new State;
@@ -68,7 +69,7 @@ cudaError_t unless_lost(bool ready) {
 // Streams are dealt onto a few hardware queues. Call it with the state's mutex held.
 // Source: CUDA Programming Guide, CUDA_DEVICE_MAX_CONNECTIONS.
 Stream* add_stream(int device, int priority) {
-  int queue = state.streams.size() % setting("CUDA_DEVICE_MAX_CONNECTIONS", 8);
+  int queue = state.made[priority]++ % setting("CUDA_DEVICE_MAX_CONNECTIONS", 8);
   return state.streams.emplace_back(new Stream(device, priority, queue));
 }
 

@@ -143,8 +143,13 @@ class StreamedCalls(StepListener):
     def _blocking_work_wait(self, original: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
         # On a timeout torch's own wait would abort at once, before any rank had saved its weights.
         call = self._tracker.calls.call_of(work)
+
+        def is_done() -> bool:  # torch has no way to ask that releases the GIL
+            return not self._accelerator.is_blocked() and work.is_completed()
+
         if call and not args and not kwargs:
-            self._await(work.is_completed, call.began, call.timeout)
+            self._tracker.calls.note_wait(work)
+            self._await(is_done, call.began, call.timeout)
         return original(work, *args, **kwargs)
 
     def _await_stream(self, group: Any) -> None:
