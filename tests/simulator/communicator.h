@@ -57,7 +57,7 @@ class Communicator {
   // While it is set no data moves, and the kernels spin on. Source: src/proxy.cc, asyncResult.
   std::atomic<ncclResult_t> async_error{ncclSuccess};
   std::set<int> connected_algorithms;
-  std::set<std::pair<int, int>> connected_peers;
+  std::set<std::pair<int, bool>> connected_peers;  // and whether that is for sending
   int splits = 0;
   // The threads that are inside a call on it, and those of them that wait for a connection.
   std::atomic<int> threads_inside{0}, threads_connecting{0};

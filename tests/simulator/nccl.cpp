@@ -94,9 +94,10 @@ ncclResult_t connect(const std::vector<Call>& calls) {
   for (const Call& call : calls) {
     auto [from, to] = ends(call);
     Communicator& c = *call.communicator;
-    if (call.kernel || c.connected_peers.contains({from, to})) continue;
-    if (!c.reserve(kConnectionBytes)) return ncclUnhandledCudaError;
-    c.connected_peers.insert({from, to});
+    std::pair link(call.transfer.peer, call.transfer.sending);
+    if (call.kernel || c.connected_peers.contains(link)) continue;
+    if (from != to && !c.reserve(kConnectionBytes)) return ncclUnhandledCudaError;
+    c.connected_peers.insert(link);
     c.offer_connection(from, to, call.transfer.sending);
   }
   bool connected = std::all_of(calls.begin(), calls.end(), [&](const Call& call) {

@@ -62,6 +62,13 @@ def test_one_gpu(tmp_path):
     except torch.OutOfMemoryError: pass
 
     stream = torch.Stream(device)
+    torch.cuda._sleep(0)
+    for holding in (lambda: x.copysign_(x), lambda: x.to('cpu')):
+        torch.cuda._sleep(3 * 10**9)  # a first launch, and then a copy, each hold the lock
+        assert blocks(holding) and blocks(stream.synchronize)
+        torch.cuda.synchronize()
+
+    x.add_(0)
     with stream:
         torch.cuda._sleep(10**15)
         assert not blocks(lambda: x.add_(1))
