@@ -24,6 +24,7 @@ from ddp_notebook._compat import c10d, torch_frames
 from ddp_notebook._compat.flight_recorder import Entry
 from ddp_notebook.engine.runtime import tracebacks
 from ddp_notebook.engine.runtime.device import Accelerator
+from ddp_notebook.engine.runtime.stream_progress import Mark
 from ddp_notebook.records.snapshots import Comm, Operation
 
 _KEPT_CALLS = 1024  # about as many as a stream's launch queue holds
@@ -41,6 +42,7 @@ class Call:
     began: int
     stack: list[tuple[CodeType, int | None]]  # innermost first
     stream: Any
+    mark: Mark | None  # on that stream, as the call began
     before: Mapping[Comm, int]  # how many collectives had been issued as it began
     after: Mapping[Comm, int] | None = None  # and as it ended
     kind: str = ""
@@ -66,6 +68,7 @@ class CallLog:
         self._all_done_at = 0
         self._all_done: Mapping[Comm, int] = {}  # the counts at that time
         self._backward: Call | None = None
+        self._awaited: Call | None = None
 
     def begin(self, thread: str | None = None) -> Call:
         """Note that the calling thread enters a call."""
@@ -74,9 +77,9 @@ class CallLog:
         if self._backward and self._backward.ended == math.inf:
             stack += self._backward.stack
         stream = self._accelerator.note_stream()
-        self._accelerator.mark()
+        mark = self._accelerator.mark()
         name = thread or str(threading.get_ident())
-        call = Call(name, time.time_ns(), stack, stream, self._issued())
+        call = Call(name, time.time_ns(), stack, stream, mark, self._issued())
         self._calls.append(call)
         if thread == BACKWARD:
             self._backward = call
@@ -94,6 +97,20 @@ class CallLog:
             raise
         finally:
             call.after, call.ended = self._issued(), time.time_ns()
+
+    @contextlib.contextmanager
+    def awaited(self, backward: Call) -> Iterator[None]:
+        """Note that within the block, the cell's thread queues nothing but this backward."""
+        self._awaited = backward
+        try:
+            yield
+        finally:
+            self._awaited = None
+
+    def only_backward_is_queued(self) -> bool:
+        """Whether all the work that is left is known to belong to an `awaited` backward."""
+        call = self._awaited
+        return bool(call and call.mark and self._accelerator.progress.has_passed(call.mark))
 
     def in_progress(self) -> bool:
         """Whether a thread may be inside NCCL."""

@@ -3,6 +3,7 @@
 They note each call in `CallLog`. Under `--nccl-errors block` they also wait for the work.
 """
 
+import contextlib
 import math
 import os
 import threading
@@ -15,12 +16,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_notebook._compat import c10d, patches
+from ddp_notebook._compat import c10d, patches, torch_ddp
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.stream_calls import BACKWARD, Call
 from ddp_notebook.engine.runtime.device import Accelerator
 from ddp_notebook.records.snapshots import Comm
-from ddp_notebook.training.model_records import DDPRecord, Model
+from ddp_notebook.training.model_records import DDPRecord, Model, sharded
 from ddp_notebook.training.steps.listener import StepListener
 
 _POLL_SECONDS = 0.0002
@@ -112,28 +113,35 @@ class StreamedCalls(StepListener):
             self._tracker.raise_errors()
             ddp = model.ddp
             if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
-                self._awaits_backward |= self._reducers.get(model) != id(ddp.reducer)
+                is_first = self._reducers.get(model) != id(ddp.reducer)
+                self._awaits_backward |= is_first or torch_ddp.hook_module(ddp) is not None
                 self._reducers[model] = id(ddp.reducer)
         elif torch.is_grad_enabled():
             self._awaits_backward = True
 
     def around_backward(self, backward: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._tracker.calls.during(self._tracker.calls.begin(BACKWARD)):
-            result = backward(*args, **kwargs)
-        if self._blocks and dist.is_initialized():
-            self._await_stream(dist.group.WORLD)
-        elif self._awaits_backward and threading.current_thread() is threading.main_thread():
-            self._awaits_backward = False
-            self._await_gradients()
+        calls = self._tracker.calls
+        waits = self._awaits_backward and threading.current_thread() is threading.main_thread()
+        call = calls.begin(BACKWARD)
+        # Under FSDP2, a backward may compute buffers from an all-gather's garbage.
+        with calls.awaited(call) if waits and not sharded else contextlib.nullcontext():
+            with calls.during(call):
+                result = backward(*args, **kwargs)
+            if self._blocks and dist.is_initialized():
+                self._await_stream(dist.group.WORLD)
+            elif waits:
+                self._await_gradients()
+        self._awaits_backward &= not waits
         return result
 
     def _await_gradients(self) -> None:
         """Wait for a step's collectives, before its gradients are clipped or its optimizer runs.
 
         Under FSDP2 every step does: an operation on DTensors holds the GIL, so if its launch found
-        the queue full behind a stuck collective, no thread could abort that. Under DDP only the
-        first does: what follows it loads kernels and rebuilds the buckets, with the driver's lock
-        held, so no thread could save the weights.
+        the queue full behind a stuck collective, no thread could abort that. Under DDP the first
+        does: what follows it loads kernels and rebuilds the buckets, with the driver's lock held,
+        so no thread could save the weights. With a communication hook every step does: each of its
+        callbacks takes another stream, so no hardware queue might be left to save them on.
         """
         if not self._accelerator.is_capturing():
             with self._tracker.waiting_for(None):

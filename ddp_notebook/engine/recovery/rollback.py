@@ -131,12 +131,17 @@ class Rollback:
             return True
         return self._accelerator.is_blocked(_DRIVER_SECONDS)
 
-    def close(self, *, trusted: bool) -> None:
-        """Stop saving, since the abort is next. Unless `trusted`, no copy is used."""
+    def close(self, *, trusted: bool, only_backward: bool) -> None:
+        """Stop saving, since the abort is next. Unless `trusted`, no copy is used.
+
+        If `only_backward` is queued, and it runs no optimizer, the weights need no copy.
+        """
         with self._lock:
             if self._opened and not self._closed.is_set():
                 self._distrusted = not trusted or not self._saver or self._saver.is_alive()
                 self.lost = self._distrusted or bool(self._saved and not self._saved.whole)
+                if trusted and only_backward and not any(each.begins_step for each in self._log):
+                    self.lost = False
                 self._closed.set()
 
     @property

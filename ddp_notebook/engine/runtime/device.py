@@ -20,7 +20,7 @@ T = TypeVar("T")
 ANSWER_SECONDS = 0.5
 _POOL_STREAMS = 32  # torch hands out this many streams of one priority, in turn
 _PROBE_SECONDS = 0.02  # after which the next stream is tried too
-_FREE_STREAM_SECONDS = 5.0
+_FREE_STREAM_SECONDS = 3.0
 
 
 class Accelerator:

@@ -142,6 +142,17 @@ own_opt = torch.optim.SGD(own.parameters(), 0.1); train(own, own_opt, 12, 8); th
     assert ranks.assert_equal("digest(own) == then")
 
 
+def test_a_hook_whose_callbacks_take_every_queue_costs_no_weights(ranks):
+    ranks.ddp("""
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+own = DDP(nn.Sequential(*(nn.Linear(8, 8) for _ in range(20))).to(device), bucket_cap_mb=1e-4)
+own.register_comm_hook(None, fp16_compress_hook); own_opt = torch.optim.SGD(own.parameters(), 0.1)
+train(own, own_opt, 12, 8); then = digest(own)""")
+    text = ranks.fault("if rank == 0: 1 / 0\ntrain(own, own_opt, 2, 8)", "raised", [0])
+    assert "suspect" not in text
+    assert ranks.assert_equal("digest(own) == then")
+
+
 def test_an_overwritten_output_of_a_cuda_graph_does_not_stop_the_save(ranks):
     ranks.ddp("kept = torch.zeros(512, device=device)  # of a parameter's shape, as an EMA is")
     code = """train(model, opt); then = digest(model, opt)

@@ -150,9 +150,8 @@ odd = Listed(plain.parameters()); step = odd.step""",
 def test_the_state_of_an_unusual_optimizer_is_kept(ranks, kind):
     ranks.ddp(f"""
 import copy
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 samples = [(i,) for i in range(2000)]
-plain = dn.wrap(nn.Linear(512, 4), compile=False); plain.register_comm_hook(None, allreduce_hook)
+plain = dn.wrap(nn.Linear(512, 4), compile=False)
 parts = {{'ema': copy.deepcopy(plain.module).requires_grad_(False)}}{UNUSUAL[kind]}
 def go(count):
     for _ in range(count):

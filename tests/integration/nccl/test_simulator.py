@@ -65,7 +65,8 @@ def test_one_gpu(tmp_path):
     torch.cuda._sleep(0)
     for holding in (lambda: x.copysign_(x), lambda: x.to('cpu')):
         torch.cuda._sleep(3 * 10**9)  # a first launch, and then a copy, each hold the lock
-        assert blocks(holding) and blocks(stream.synchronize)
+        assert blocks(holding), 'it did not wait'
+        assert blocks(stream.synchronize), 'it held up no other thread'
         torch.cuda.synchronize()
 
     x.add_(0)
@@ -123,7 +124,7 @@ def test_collectives(tmp_path):
     else:
         store.wait(['sent']); dist.broadcast(x, 1)
         dist.all_reduce(x)
-        assert blocks(x.cpu)
+        assert blocks(torch.cuda.synchronize)
         dist.group.WORLD.abort()
         assert x.isnan().all()
         store.set('aborted', '')
