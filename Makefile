@@ -78,6 +78,10 @@ simulator: $(CUDA_VENV)/.ready
 test-nccl: $(CUDA_VENV)/.ready
 	$(call on_simulator,$(CUDA_VENV)/bin/python)
 
+# The tests of verdicts and deaths, while every CUDA call blocks behind a stuck collective.
+test-nccl-blocking:
+	SIMULATED_BLOCKING=1 $(MAKE) test-nccl SIMULATED_GPUS=2 NCCL_PARTS="verdicts deaths nccl_verdicts"
+
 # The CUDA build of torch has a torchvision, which timm needs. This runs on the CPU.
 test-architectures: $(CUDA_VENV)/.ready
 	$(CUDA_VENV)/bin/python benchmarks/architectures.py $(ARCHITECTURES)

@@ -25,7 +25,7 @@ def join():
 
 def blocks(call):
     def run():
-        torch.cuda.set_device(device)
+        if rank: torch.cuda.set_device(device)  # it may block, and it holds the GIL
         call()
     thread = threading.Thread(target=run, daemon=True)
     thread.start(); thread.join(1)
