@@ -31,7 +31,7 @@ BUNDLE ?= .bundle
 BUNDLE_PYTHON ?= 3.12
 
 .PHONY: demo lab wheel test test-quick test-hosted test-nccl test-architectures test-gpu test-matrix \
-	test-release simulator soak soak-nccl bundle bench lint
+	test-nccl-blocking test-release simulator soak soak-nccl bundle bench lint
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -107,7 +107,7 @@ test-gpu:
 		$(GPU_PYTHON) tests/gpu_run.py --parts $(GPU_PARTS) --minutes $(GPU_MINUTES) --folder "$(GPU_REPORT)" $(TESTS)
 
 # What .ci/run leaves for a release: the long soaks, four GPUs and the other versions.
-test-release: soak soak-nccl test-architectures test-matrix
+test-release: soak soak-nccl test-nccl-blocking test-architectures test-matrix
 	$(MAKE) test-nccl SIMULATED_GPUS=4
 
 test-matrix: test-colab test-kaggle test-sandbox test-oldest test-newest \

@@ -54,6 +54,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     needs = {
         "simulated": config.getoption("--simulated-gpus"),
+        "needs_driver": os.environ.get("SIMULATED_BLOCKING") != "1",
         "pinned": config.getoption("--pins"),
         "sandboxed": os.environ.get("SANDBOXED"),
     }

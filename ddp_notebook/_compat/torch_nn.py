@@ -93,7 +93,7 @@ def is_overwritten(value: Any) -> bool:
 
 def allow_on_lazy_parameters(method: Any) -> None:
     """Let a wrapper of a tensor's method be called on a lazy parameter, as the original may be."""
-    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(method)
+    vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(method)
 
 
 def submodules(roots: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:

@@ -55,11 +55,12 @@ while True:
         ("if rank: train(model, opt)", "", "all_reduce"),
         ("if rank == 1: dist.send(x, 0)", "", "send to rank 0"),
         ("if rank: dist.new_group(backend='gloo')", "", "new_group"),
-        (
+        pytest.param(
             "import torch.distributed._functional_collectives as fc\n"
             "if rank: fc.all_reduce(x, 'sum', dist.group.WORLD).sum().item()",
             "",
             "all_reduce",
+            marks=pytest.mark.needs_driver,  # without it, the report says "collective"
         ),
     ],
 )
@@ -140,6 +141,7 @@ def test_a_slow_rank_is_shown_and_left_alone(ranks):
     assert (cell.finish().error, cell.lines) == (None, ["through"])
 
 
+@pytest.mark.needs_driver
 def test_a_pending_operation_does_not_make_a_working_rank_a_waiter(ranks):
     cell = ranks.begin("""%%ddp
 other = dist.new_group()
@@ -238,7 +240,10 @@ def test_timeout(ranks):
 
 
 def test_a_cell_that_destroys_the_group_leaves_a_new_one(ranks):
-    assert "formed again" in ranks.ddp("dist.destroy_process_group.__wrapped__()").text
+    assert (
+        "formed again"
+        in ranks.ddp("import inspect; inspect.unwrap(dist.destroy_process_group)()").text
+    )
     ranks.assert_sums()
     ranks.assert_trains_on()
 

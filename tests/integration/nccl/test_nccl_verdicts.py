@@ -174,6 +174,7 @@ if rank: dist.all_reduce(x.clone())"""
     assert ranks.ddp(code).lines == []
 
 
+@pytest.mark.needs_driver
 def test_a_slow_stream_does_not_wait_for_an_asynchronous_operation(ranks):
     ranks.ddp("other = dist.new_group()")
     code = f"""
@@ -183,6 +184,7 @@ if rank: dist.all_reduce(x.clone())"""
     assert ranks.ddp(code).lines == []
 
 
+@pytest.mark.needs_driver
 def test_a_deadlock_after_an_uneven_all_gather(ranks):
     code = """
 parts = [x.new_zeros(size + 1) for size in range(world_size)]
@@ -197,11 +199,12 @@ if rank: dist.all_reduce(x); x.cpu()"""
         ("dist.broadcast(x, 0)", "--ranks 0", "finished broadcast of float32[3] rooted at rank 0"),
         ("dist.send(x, 1)", "--ranks 0", "finished send to rank 1 without a match"),
         ("dist.broadcast(x[: 2 if rank else 3], 0)", "", "do not match"),
-        (
+        pytest.param(
             "import torch.distributed._functional_collectives as fc\n"
             "fc.all_reduce(x[: 2 if rank else 3], 'sum', dist.group.WORLD).sum().item()",
             "",
             "issued operations that do not match",
+            marks=pytest.mark.needs_driver,
         ),
         ("dist.all_reduce(x[: 2 if rank else 3])", "", "do not match"),
         (f"dist.all_gather_into_tensor({WHOLE}, {PART});", "", "do not match"),
@@ -228,14 +231,17 @@ if rank == 1:
 """
 
 
+@pytest.mark.needs_driver
 def test_an_interrupt_aborts_a_wait_that_is_not_recognised(ranks):
     assert "formed again" in ranks.interrupted(UNSEEN)
 
 
+@pytest.mark.needs_driver
 def test_a_timeout_aborts_a_wait_that_is_not_recognised(ranks):
     assert "formed again" in ranks.fault(UNSEEN, "timeout", [1], "--timeout 1")
 
 
+@pytest.mark.needs_driver
 def test_a_death_aborts_a_wait_that_is_not_recognised_and_a_worker_goes_on(ranks):
     pid = ranks.pids()[0]
     cell = ranks.begin(f"%%ddp{UNSEEN}    print('aborted'); hold('written')\nsaved = True")
@@ -248,6 +254,7 @@ def test_a_death_aborts_a_wait_that_is_not_recognised_and_a_worker_goes_on(ranks
     ranks.ddp(SETUP + MODEL)
 
 
+@pytest.mark.needs_driver
 def test_a_device_side_assert_on_one_rank(ranks):
     ranks.ddp("sub = dist.new_group([0, 1]); history = [rank]")
     before = ranks.assert_equal()

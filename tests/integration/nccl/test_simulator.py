@@ -69,7 +69,7 @@ def test_one_gpu(tmp_path):
         assert blocks(stream.synchronize), 'it held up no other thread'
         torch.cuda.synchronize()
 
-    x.add_(0)
+    x.add_(0)[torch.tensor([0], device=device)]  # these kernels must be loaded by now
     with stream:
         torch.cuda._sleep(10**15)
         assert not blocks(lambda: x.add_(1))
