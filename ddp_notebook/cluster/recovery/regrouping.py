@@ -1,7 +1,7 @@
 """Replaces dead ranks and forms the process groups again after a fault."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from ddp_notebook.cluster.config.planning import Plan
 from ddp_notebook.cluster.launch import startup
@@ -81,12 +81,7 @@ class Regrouping:
                 f"On {ranks_text(unsaved)}, these were not put back, and may hold garbage: "
                 f"{names}. State is kept only if it is updated in place, and fits in host memory."
             )
-        if unprotected := [rank for rank, each in left if each.unprotected]:
-            notes.append(
-                f"On {ranks_text(unprotected)}, the GPU's state could not be saved before the "
-                "abort. What was computed from the aborted collective there is suspect."
-            )
-        return notes
+        return notes + _unprotected(left)
 
     def _left(self) -> list[tuple[int, LeftGroups]]:
         """Every reply to `leave_groups`, oldest first. Only a rank's first has its old groups."""
@@ -103,12 +98,13 @@ class Regrouping:
         left = self._leaving[-1].results(_LEAVE_SECONDS)
         # Their init would fail, and leave the others inside NCCL's.
         if lost := {rank: own.device_error for rank, own in left.items() if own.device_error}:
-            raise CannotRegroup(
+            advice = (
                 f"The GPU context of {ranks_text(lost)} is lost ({lost[min(lost)]}), and only a "
                 "new process can have another. Until then no cell can run, and %ddp pull NAME "
                 "--rank R reaches all but the GPU tensors there. To replace only that, run:\n"
                 f"    %ddp restart --ranks {spans(lost)}"
             )
+            raise CannotRegroup("\n".join([*_unprotected(left.items()), advice]))
         if dead := rpc.dead:
             self._refuse_if_paused()
             self.deaths = {rank: rpc.workers[rank].exit_code for rank in dead} | self.deaths
@@ -153,6 +149,16 @@ class Regrouping:
             raise ClusterError(
                 f"No answer from {rpc.describe(busy())} while the group was being made."
             )
+
+
+def _unprotected(left: Iterable[tuple[int, LeftGroups]]) -> list[str]:
+    """A note if ranks have run work on an aborted collective's garbage, and could not undo it."""
+    if not (ranks := [rank for rank, each in left if each.unprotected]):
+        return []
+    return [
+        f"On {ranks_text(ranks)}, the GPU's state could not be saved before the abort. What was "
+        "computed from the aborted collective there is suspect."
+    ]
 
 
 def whole_subgroups(by_rank: Mapping[int, Sequence[Subgroup]]) -> list[Subgroup]:

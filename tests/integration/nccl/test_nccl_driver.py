@@ -174,3 +174,13 @@ def fill_cache():
     ranks.ddp("fill_cache(); dn.save('full', model=model, opt=opt); x += rank")
     ranks.run("%ddp sync x --from 0")
     assert ranks.assert_equal("x.tolist()") == [1, 1, 1]
+
+
+@simulated
+def test_weights_that_were_not_saved_are_named_before_a_lost_context_is_replaced(ranks):
+    """It comes last, since it leaves the ranks without a group."""
+    text = ranks.fail("""%%ddp
+if rank == 0: x[torch.tensor([99], device=device)].cpu()
+train(model, opt, 2); x.to('cpu')""").traceback
+    assert "The GPU context of rank 0 is lost" in text
+    assert UNSAVED in text
