@@ -77,7 +77,7 @@ def all_parts(simulated):
         Part("cuda_graphs", [graphs]),
         Part("doctor", ["-m", "ddp_notebook", "doctor"], alone=True, is_test=False),
         Part("gpu", [path("gpu"), f"--deselect={graphs}"], alone=True),
-        *files("nccl_weights", "nccl_driver", alone=True),
+        *files("nccl_weights nccl_driver", alone=True),
         *files("nccl_verdicts verdicts repair deaths training_state changed_models sharded"),
         *files("checkpoints memory nans background steering hints advice mistakes loaders"),
         *files("nccl_modes"),

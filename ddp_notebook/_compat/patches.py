@@ -120,7 +120,10 @@ empty_cache = Patch(
 )
 # These two would hold the driver's lock, which a copy of the weights needs.
 tensor_download = Patch(
-    "save the weights during a copy to the host", "torch:Tensor.cpu", "torch:Tensor.tolist"
+    "save the weights during a copy to the host",
+    "torch:Tensor.cpu",
+    "torch:Tensor.tolist",
+    "torch:Tensor.numpy",
 )
 kernel_load = Patch(
     "save the weights while Triton loads a kernel",

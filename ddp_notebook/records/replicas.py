@@ -162,6 +162,7 @@ class Copy:
     target_key: str
     fields: frozenset[Any] | None = None  # None means all
     replicated_only: bool = False  # what may differ on purpose stays as it is
+    buffers: bool = False  # a module's go too, since the target's may hold an abort's garbage
 
 
 @dataclass(frozen=True)

@@ -157,7 +157,8 @@ def _unprotected(left: Iterable[tuple[int, LeftGroups]]) -> list[str]:
         return []
     return [
         f"On {ranks_text(ranks)}, the GPU's state could not be saved before the abort. What was "
-        "computed from the aborted collective there is suspect."
+        "computed from the aborted collective there is suspect. With --nccl-errors block, no step "
+        "is queued behind a collective."
     ]
 
 

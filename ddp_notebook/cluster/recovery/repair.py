@@ -1,6 +1,7 @@
 """Compares the ranks' training state after a job, and copies it to ranks that missed a step."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ddp_notebook.cluster.execution.job import Job
@@ -42,6 +43,7 @@ class Repairer:
         # DDP raises about such parameters in the next forward, if the cell gets that far.
         named = map(hints.awaited_parameters, evidence.failures.values())
         self._awaited = self._unreduced + [name for names in named for name in names]
+        self._spoiled: set[int] = set()  # where steps have run on an abort's garbage
         self.regrouped = False
         self.last_notes: list[str] = []  # advice that needs a dead rank's replacement to be filled
 
@@ -56,6 +58,7 @@ class Repairer:
         groups = match({rank: summary.parts for rank, summary in summaries.items()})
         models = [(model, _replicas(model, summaries)) for model in groups]
         models = [each for each in models if any(r.touched for r in each[1].values())]
+        self._spoiled = {rank for _, own in models for rank in own if own[rank].aborted}
         plans = [
             plan_repair(own[min(own)].name, own, cut_short=self._stopped_early, early=self._early)
             for _, own in models
@@ -151,11 +154,13 @@ class Repairer:
         self, model: Counterparts, belonging: Groups, source: int, plan: RepairPlan, copies: Copies
     ) -> list[str]:
         def add(target: int, copy: Copy) -> None:
+            copy = replace(copy, buffers=target in self._spoiled)
             copies.setdefault(source, {}).setdefault(target, {})[copy.source_key] = copy
 
         notes, left, ranks = [], [], set[int]()
         for target in plan.targets:
-            if fields := differing(model[source].sums, model[target].sums):
+            fields = differing(model[source].sums, model[target].sums)
+            if fields or target in self._spoiled:
                 add(target, Copy(model[source].key, model[target].key, frozenset(fields), True))
         for group in belonging:
             repair = repair_plan.repair(group, model, source, plan.targets, self._early, plan.tied)
@@ -202,8 +207,8 @@ class Repairer:
             ranks = [rank for rank in targets if rank not in failed.get(key, ())]
             copied.setdefault(tuple(ranks), []).append(parts[key].name)
         return [
-            f"Copied {', '.join(names)} from rank {source} to {ranks_text(ranks)}, which lagged "
-            "behind."
+            f"Copied {', '.join(names)} from rank {source} to {ranks_text(ranks)}, "
+            + ("whose own were suspect." if self._spoiled >= set(ranks) else "which lagged behind.")
             for ranks, names in copied.items()
             if ranks
         ] + [still_differs(parts[key].name, ranks, source) for key, ranks in failed.items()]

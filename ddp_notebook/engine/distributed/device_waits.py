@@ -17,8 +17,6 @@ from ddp_notebook._compat import c10d, patches, patching, torch_nn
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.runtime.device import Accelerator, bytes_of
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-
 
 def install(
     accelerator: Accelerator, tracker: OperationTracker, after_wait: Callable[[], None]
@@ -46,7 +44,8 @@ def install(
 
     @patches.tensor_download.wrap
     def download(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(tensor) in _PLAIN and tensor.device == accelerator.device:
+        parts = [tensor] if type(tensor) is torch.Tensor else torch_nn.plain_parts(tensor)
+        if parts and parts[0].device == accelerator.device:
             await_stream()
         return original(tensor, *args, **kwargs)
 

@@ -20,6 +20,8 @@ from ddp_notebook.training.wrapped_parameters import parameters_of
 from ddp_notebook.training.wrapping import unwrap
 from ddp_notebook.views.words import listed
 
+_BUFFERS = ".buffers"  # no tensor has this name
+
 
 class NamedTensorsHandler(StateHandler):
     """An object whose fields are tensors with fixed names and shapes."""
@@ -81,6 +83,29 @@ class ModuleHandler(NamedTensorsHandler):
 
     def tensors(self) -> Iterable[Any]:
         return torch_nn.tensors_of([self.value])
+
+    def read_buffers(self) -> State:
+        """One more field for `write`, for a rank whose buffers may hold garbage."""
+        return {_BUFFERS: {name: each.detach() for name, each in self._buffers().items()}}
+
+    def check(self, state: State) -> None:
+        super().check({name: each for name, each in state.items() if name != _BUFFERS})
+
+    def write(self, state: State) -> None:
+        """Of the buffers, take those that DDP keeps equal, and any that only here are not finite."""
+        super().write({name: each for name, each in state.items() if name != _BUFFERS})
+        sent = state.get(_BUFFERS, {})
+        ddp = self.record.ddp if self.record else None
+        shared = set(map(id, ddp.modules_buffers)) if ddp and ddp.broadcast_buffers else set()
+        for name, own in self._buffers().items() if sent else ():
+            if name in sent and (theirs := nested.contents(sent[name])).shape == own.shape:
+                if id(own) in shared or (theirs.isfinite().all() and not own.isfinite().all()):
+                    nested.copy_into(own, sent[name])
+
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        named, shared = unwrap(self.value).named_buffers(), not_private()
+        dense = ((name, each) for name, each in named if nested.storage_of(each) and shared(each))
+        return {torch_nn.plain_name(name): each for name, each in dense if _is_writable(each)}
 
     @contextlib.contextmanager
     def kept(self, seen: set[int]) -> Iterator[None]:

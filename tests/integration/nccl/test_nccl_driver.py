@@ -28,9 +28,19 @@ def test_a_rank_that_raises_in_its_first_step(ranks):
     assert ranks.assert_equal("digest(own) == then")
 
 
-@pytest.mark.parametrize("waiting", ["x.cpu()", "x.tolist()", "x.nextafter_(x); x.sum().item()"])
+@pytest.mark.parametrize(
+    "waiting",
+    [
+        "x.cpu()",
+        "x.as_subclass(type('Own', (torch.Tensor,), {})).tolist()",
+        "x.numpy(force=True)",
+        "x.nextafter_(x); x.sum().item()",
+    ],
+)
 def test_the_weights_are_saved_during_a_copy_or_a_first_launch(ranks, waiting):
-    assert "have been undone" in ranks.fault(AHEAD + waiting, "raised", [0])
+    cell = ranks.begin(f"%%ddp\n{AHEAD}{waiting}")
+    assert "have been undone" in ranks.judged(cell, "raised", [0])
+    assert "frame #0" not in cell.text
     assert ranks.assert_equal("digest(model, opt) == then")
 
 
@@ -55,11 +65,26 @@ def test_the_wrapped_copy_to_the_host_compiles_and_takes_a_lazy_module(ranks):
 
 @simulated
 def test_a_rank_that_holds_the_drivers_lock_gets_a_peers_weights(ranks):
-    text = ranks.fault(f"{AHEAD}x.to('cpu')", "raised", [0])
-    assert "waited for rank 0 in all_reduce (backward)" in text
+    ranks.ddp("""
+import copy
+net = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).to(device)
+own, ema = DDP(net), copy.deepcopy(net); own_opt = torch.optim.SGD(own.parameters(), 0.1)
+ema.register_buffer('mine', torch.tensor(rank, device=device))
+def steps(count):
+    for _ in range(count):
+        train(own, own_opt, 1, 8)
+        for name, new in net.state_dict().items(): ema.state_dict()[name].copy_(new)
+steps(12)""")
+    # It is rank 0 whose buffers DDP would send to the others at the next forward.
+    code = "if rank == last: steps(1); own(batch(8)); 1 / 0\nsteps(3); x.to('cpu')"
+    text = ranks.fault(code, "raised", [ranks.last])
+    assert f"waited for rank {ranks.last} in all_reduce (backward)" in text
     assert UNSAVED in text
-    assert ranks.assert_equal("digest(model, opt) == then")
-    ranks.assert_trains_on()
+    assert "whose own were suspect" in text
+    ranks.assert_equal("(digest(own), digest(ema))")
+    assert ranks.assert_equal("all(b.isfinite().all() for b in (*own.buffers(), *ema.buffers()))")
+    assert ranks.values("ema.mine.item()") == ranks.all
+    ranks.ddp("steps(1); del own, net, ema, own_opt")
 
 
 @pytest.mark.parametrize(

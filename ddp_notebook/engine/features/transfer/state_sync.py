@@ -166,6 +166,8 @@ class StateSync:
                 sent = handler.read(shared_only=True) if copy.replicated_only else state
                 sent = {k: v for k, v in sent.items() if copy.fields is None or k in copy.fields}
                 state = dict.fromkeys(state, nested.LEFT) | sent
+                if copy.buffers and isinstance(handler, ModuleHandler):
+                    state |= handler.read_buffers()
                 in_place.append((copy.target_key, state, registry.key(handler.value)))
 
         def pack_all() -> payloads.Payload:
