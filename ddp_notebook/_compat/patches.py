@@ -118,7 +118,7 @@ empty_cache = Patch(
     "torch.accelerator:empty_cache",
     "torch.accelerator.memory:empty_cache",
 )
-# These two would hold the driver's lock, which a copy of the weights needs.
+# These would hold the driver's lock, which a copy of the weights needs.
 tensor_download = Patch(
     "save the weights during a copy to the host",
     "torch:Tensor.cpu",

@@ -387,6 +387,6 @@ def _stuck_note(rpc: RpcClient, busy: Sequence[int]) -> str:
         return "A background thread is still communicating. The repair waits for it: try again."
     return (
         f"Still busy: {rpc.describe(busy)}. Nothing can run until that ends, and all variables "
-        "are kept: %ddp pull still works, with --rank R, on the ranks that answer. Try again later, "
-        f"or give up only the variables there with %ddp restart --ranks {spans(busy)}"
+        "are kept: %ddp pull still works, with --rank R, on the ranks that answer. Try again "
+        f"later, or give up only the variables there with %ddp restart --ranks {spans(busy)}"
     )

@@ -92,15 +92,16 @@ class ModuleHandler(NamedTensorsHandler):
         super().check({name: each for name, each in state.items() if name != _BUFFERS})
 
     def write(self, state: State) -> None:
-        """Of the buffers, take those that DDP keeps equal, and any that only here are not finite."""
+        """Of the buffers, take those that DDP keeps equal, and any that are not finite here."""
         super().write({name: each for name, each in state.items() if name != _BUFFERS})
         sent = state.get(_BUFFERS, {})
         ddp = self.record.ddp if self.record else None
         shared = set(map(id, ddp.modules_buffers)) if ddp and ddp.broadcast_buffers else set()
         for name, own in self._buffers().items() if sent else ():
-            if name in sent and (theirs := nested.contents(sent[name])).shape == own.shape:
-                if id(own) in shared or (theirs.isfinite().all() and not own.isfinite().all()):
-                    nested.copy_into(own, sent[name])
+            if name not in sent or (theirs := nested.contents(sent[name])).shape != own.shape:
+                continue
+            if id(own) in shared or (theirs.isfinite().all() and not own.isfinite().all()):
+                nested.copy_into(own, sent[name])
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         named, shared = unwrap(self.value).named_buffers(), not_private()

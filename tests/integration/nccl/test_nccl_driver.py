@@ -68,12 +68,13 @@ def test_a_rank_that_holds_the_drivers_lock_gets_a_peers_weights(ranks):
     ranks.ddp("""
 import copy
 net = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).to(device)
+net.register_buffer('mine', torch.zeros(1, device=device), persistent=False)
 own, ema = DDP(net), copy.deepcopy(net); own_opt = torch.optim.SGD(own.parameters(), 0.1)
-ema.register_buffer('mine', torch.tensor(rank, device=device))
+ema.requires_grad_(False).mine += rank
 def steps(count):
     for _ in range(count):
         train(own, own_opt, 1, 8)
-        for name, new in net.state_dict().items(): ema.state_dict()[name].copy_(new)
+        for name, new in net.state_dict().items(): ema.state_dict()[name].copy_(new.data)
 steps(12)""")
     # It is rank 0 whose buffers DDP would send to the others at the next forward.
     code = "if rank == last: steps(1); own(batch(8)); 1 / 0\nsteps(3); x.to('cpu')"
@@ -81,6 +82,7 @@ steps(12)""")
     assert f"waited for rank {ranks.last} in all_reduce (backward)" in text
     assert UNSAVED in text
     assert "whose own were suspect" in text
+    assert "Copied own, ema from" in text
     ranks.assert_equal("(digest(own), digest(ema))")
     assert ranks.assert_equal("all(b.isfinite().all() for b in (*own.buffers(), *ema.buffers()))")
     assert ranks.values("ema.mine.item()") == ranks.all
