@@ -64,7 +64,7 @@ class OperationTracker:
         self._moved: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
         self._transfers: weakref.WeakKeyDictionary[Any, Operation] = weakref.WeakKeyDictionary()
         self._unwaited: dict[Operation, None] = {}  # Gloo's transfers, oldest first
-        self.calls = CallLog(self._accelerator, self.issued)
+        self.calls = CallLog(self._accelerator, self.issued, self._guard)
         self.batches: dict[int, Call] = {}  # by thread, between the start and the end of coalescing
         self._errors: dict[Comm, str] = {}
         self._blocking_calls: Counter[Comm] = Counter()

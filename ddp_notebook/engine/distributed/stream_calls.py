@@ -58,11 +58,16 @@ class Call:
 class CallLog:
     """A log of the latest calls that queued collectives on the present groups.
 
-    `issued` counts the collectives of each communicator.
+    `issued` counts the collectives of each communicator. `guard` raises once the job is aborted.
     """
 
-    def __init__(self, accelerator: Accelerator, issued: Callable[[], Mapping[Comm, int]]) -> None:
-        self._accelerator, self._issued = accelerator, issued
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        issued: Callable[[], Mapping[Comm, int]],
+        guard: Callable[[], None],
+    ) -> None:
+        self._accelerator, self._issued, self._guard = accelerator, issued, guard
         self._calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
         self._by_work: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
         self._all_done_at = 0
@@ -92,8 +97,10 @@ class CallLog:
     def during(self, call: Call) -> Iterator[Call]:
         try:
             yield call
-        except BaseException:
+        except BaseException as error:
             call.holds_from = math.inf  # a backward that fails has not waited for its all-reduces
+            if isinstance(error, RuntimeError):  # as from an aborted group
+                self._guard()  # the weights are put back before the user's handlers run
             raise
         finally:
             call.after, call.ended = self._issued(), time.time_ns()

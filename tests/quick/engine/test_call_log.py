@@ -20,7 +20,7 @@ def snapshot(program, local_backwards=()):
     """A rank that has queued this program, and waits. Its device has passed no mark."""
     issued, device = Counter(), Mock()
     device.progress.reached.return_value = 0
-    log = CallLog(device, lambda: dict(issued))
+    log = CallLog(device, lambda: dict(issued), lambda: None)
     for position, (way, comms) in enumerate(program):
         if position in local_backwards:
             with log.during(log.begin(BACKWARD)):
