@@ -88,12 +88,14 @@ def _no_cuda_call_with_the_gil(request):
 
 def _is_our_call(call):
     name, file, line = re.fullmatch(r"(\w+) (.*?):?(\d*)", call).groups()
-    if not file.startswith(PACKAGE) or name == "cudaEventDestroy":  # torch's destructors call that
+    text = linecache.getline(file, int(line)) if file.startswith(PACKAGE) else ""
+    # Freeing an object, which any line may do, makes torch create, record or destroy events.
+    if not text or (re.match("cudaEvent[CRD]", name) and "record" not in text):
         return False
     # A wrapper passes the user's call on. The others have no form that releases the GIL, so we
     # first check that the driver answers, or have waited for the device.
     excused = ("original(", "_rng_state(", "work.is_completed()")
-    return not any(each in linecache.getline(file, int(line)) for each in excused)
+    return not any(each in text for each in excused)
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,7 @@ class Stream {
       : device(device), priority(priority), hardware_queue(hardware_queue) {}
 
   // Queues a task. Blocks while the queue is full.
-  void launch(Task task);
+  void launch(Task task, const char* call = "launch");
   // How many tasks have been launched. Pass the number to `has_run` later.
   uint64_t position() const { return launched_; }
   bool has_run(uint64_t position) const { return finished_ >= position; }

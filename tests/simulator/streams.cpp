@@ -91,9 +91,9 @@ Task behind_hardware_queue(const Stream& own, Task task) {
 
 }  // namespace
 
-void Stream::launch(Task task) {
+void Stream::launch(Task task, const char* call) {
   if (capture) return capture->push_back(std::move(task));
-  enter_driver("launch");
+  enter_driver(call);
   spin_until([this] { return launched_ - finished_ < kQueueDepth; });
   std::lock_guard lock(state.mutex);
   if (priority < 0) task = behind_hardware_queue(*this, std::move(task));
@@ -230,7 +230,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t handle) {
 cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t on) {
   Stream& stream = stream_of(on);
   auto time = std::make_shared<std::chrono::steady_clock::time_point>();
-  stream.launch([time] { *time = std::chrono::steady_clock::now(); });
+  stream.launch([time] { *time = std::chrono::steady_clock::now(); }, __func__);
   std::lock_guard lock(event_of(handle).mutex);
   event_of(handle).record = {&stream, stream.position(), time};
   return lost;
