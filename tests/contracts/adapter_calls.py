@@ -4,6 +4,7 @@ import contextlib
 import cProfile
 import inspect
 import os
+import sys
 from pathlib import Path
 
 VARIABLE = "DDP_TEST_ADAPTER_CALLS"  # the file that has a line for each function that has run
@@ -25,13 +26,30 @@ os.register_at_fork(after_in_child=lambda: exec("".join(_in_forks), {}))
 
 
 @contextlib.contextmanager
+def _codes_that_run():
+    """Yields a dict whose keys they become. Dynamo sees neither way, since both are in C."""
+    codes = {}
+    if monitoring := getattr(sys, "monitoring", None):  # where this exists, cProfile loses calls
+        tool, start = monitoring.PROFILER_ID, monitoring.events.PY_START
+        monitoring.use_tool_id(tool, "adapter calls")
+        monitoring.register_callback(tool, start, codes.__setitem__)
+        monitoring.set_events(tool, start)
+        yield codes
+        monitoring.set_events(tool, 0)
+        monitoring.free_tool_id(tool)
+    else:
+        with cProfile.Profile() as profile:
+            yield codes
+        codes |= {each.code: 0 for each in profile.getstats() if not isinstance(each.code, str)}
+
+
+@contextlib.contextmanager
 def noted():
-    """Note the calls of this thread and its forks. Dynamo does not see cProfile, which is in C."""
+    """Note the calls of this thread and its forks."""
     _in_forks.append(IN_ANOTHER_PROCESS)
-    with cProfile.Profile() as profile:
+    with _codes_that_run() as codes:
         yield
     _in_forks.clear()
-    codes = (each.code for each in profile.getstats() if not isinstance(each.code, str))
     with open(os.environ[VARIABLE], "a") as file:
         for code in codes:
             if code.co_flags & inspect.CO_OPTIMIZED and "/_compat/" in code.co_filename:
