@@ -22,6 +22,8 @@ _ERRORS = {"TIMEOUT": "a timeout", "COMM_ERROR": "an error", "REMOTE_ERROR": "a 
 # For each kind of collective, the position of the argument that is this rank's own part.
 _OWN_PART = {"all_gather": 1, "gather": 1, "scatter": 0, "reduce_scatter": 0}
 _OWN_PART |= {"all_reduce": 0, "reduce": 0, "broadcast": 0}
+# The newer NCCL backend prints this, with a page of C++ frames, if it is shut down after an abort.
+_SHUTDOWN_WARNING = rb"(?m)^.*finalize\(\) raised.*\n((Exception raised|frame #|<omitting).*\n|\n)*"
 _destroy = dist.destroy_process_group  # the one that cells see spares the default group
 
 
@@ -179,8 +181,12 @@ def discard_groups(untouched: Collection[Any]) -> None:
 
     The `untouched` ones are forgotten without being shut down.
     """
-    with patches.group_shutdown.replaced(
-        lambda shutdown: lambda group: None if group in untouched else shutdown(group)
+    is_newer = any(backend_of(group) == "nccl2" for group in live_groups())
+    with (
+        patches.group_shutdown.replaced(
+            lambda shutdown: lambda group: None if group in untouched else shutdown(group)
+        ),
+        _without_output(2, _SHUTDOWN_WARNING) if is_newer else contextlib.nullcontext(),
     ):
         if dist.is_initialized():
             _destroy()
@@ -204,20 +210,21 @@ def naming_next_group(name: str) -> contextlib.AbstractContextManager[None]:
     return patches.group_name.replaced(lambda _: lambda *args, **kwargs: name)
 
 
-@contextlib.contextmanager
-def without_gloos_greeting() -> Iterator[None]:
-    """Drop the line that torch 2.10's Gloo prints for each new group. It has no switch for that.
-
-    What other threads write to stdout within the block comes out at its end.
-    """
+def without_gloos_greeting() -> contextlib.AbstractContextManager[None]:
+    """Drop the line that torch 2.10's Gloo prints for each new group. It has no switch for that."""
     if torch.__version__ >= "2.11.0a0":
-        yield
-        return
-    with tempfile.TemporaryFile() as held, open(os.dup(1), "wb") as stdout:
-        os.dup2(held.fileno(), 1)
+        return contextlib.nullcontext()
+    return _without_output(1, rb"\[Gloo\] Rank \d+ is connected to .*\n")
+
+
+@contextlib.contextmanager
+def _without_output(descriptor: int, pattern: bytes) -> Iterator[None]:
+    """Drop this from what is written within the block. The rest comes out at its end."""
+    with tempfile.TemporaryFile() as held, open(os.dup(descriptor), "wb") as output:
+        os.dup2(held.fileno(), descriptor)
         try:
             yield
         finally:
-            os.dup2(stdout.fileno(), 1)
+            os.dup2(output.fileno(), descriptor)
             held.seek(0)
-            stdout.write(re.sub(rb"\[Gloo\] Rank \d+ is connected to .*\n", b"", held.read()))
+            output.write(re.sub(pattern, b"", held.read()))

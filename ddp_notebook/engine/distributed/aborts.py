@@ -53,9 +53,7 @@ class CommunicatorAborts:
         with self._lock:
             ended = {g: thread for g, (thread, abort) in self._running.items() if abort.done()}
             stuck = [group for group in self._running if device_lost or group not in ended]
-            # The newer backend prints a page of C++ frames if it is shut down after an abort.
-            aborted = [group for group in ended if c10d.backend_of(group) == "nccl2"]
-            c10d.discard_groups(untouched=[*stuck, *aborted])
+            c10d.discard_groups(untouched=stuck)
             self._spare += ended.values()
             self._running = {}
         return stuck

@@ -40,7 +40,7 @@ def test_a_rank_that_raises_in_its_first_step(ranks):
 def test_the_weights_are_saved_during_a_copy_or_a_first_launch(ranks, waiting):
     cell = ranks.begin(f"%%ddp\n{AHEAD}{waiting}")
     assert "have been undone" in ranks.judged(cell, "raised", [0])
-    assert "frame #0" not in cell.text
+    assert "ProcessGroupNCCL" not in cell.text
     assert ranks.assert_equal("digest(model, opt) == then")
 
 
@@ -129,8 +129,9 @@ def test_a_verdict_and_an_abort_need_no_cuda_call(blocking, code, kind, culprits
     text = blocking.fault(code, kind, named.get(str(culprits), culprits))
     if "train" in code and kind == "raised":
         assert blocking.assert_equal("digest(model, opt) == then")
-    elif "train" in code:
-        assert "The weights of model are suspect" in text
+    elif "train" in code and "The weights of model are suspect" not in text:
+        assert kind == "died"  # its abort may come before the collective counts as stuck
+        blocking.ddp("assert digest(model, opt) == then", "--ranks 1")
 
 
 def test_a_group_that_is_destroyed_behind_its_stuck_collective(ranks):
