@@ -46,17 +46,12 @@ class ReductionCheck(StepListener):
         shapes, thread = self._shapes, threading.get_ident()
         if thread in shapes.backwards or not kwargs.get("accumulate_grad"):
             return backward(*args, **kwargs)
-        by_group: dict[Any, list[DDPRecord]] = {}
-        for reference in (expected := self._expected[thread]):
-            if (model := reference()) and not model.replaced and model.reference() is not None:
-                by_group.setdefault(model.ddp.process_group, []).append(model)
+        expected = self._expected[thread]
         hooks, ended, unreached = [], False, set(expected) if len(expected) > 1 else set()
         groups = shapes.backwards[thread] = {}
         try:
             hooks += [hook for each in expected & unreached for hook in _drop(each, unreached)]
-            for group, models in by_group.items():
-                if not shapes.claim_backward(group, [(_signature(each), ()) for each in models]):
-                    hooks += [hook for model in models for hook in self._watch(model)]
+            self._claim(expected, hooks)
             result, ended = backward(*args, **kwargs), True
             return result
         finally:
@@ -66,6 +61,17 @@ class ReductionCheck(StepListener):
             # To forget a model costs only a check.
             if shapes.end_backward(groups) or not ended or not all(groups.values()):
                 expected.intersection_update(unreached if ended else ())
+            groups.clear()  # a traceback keeps this frame, and a recovery would search for them
+
+    def _claim(self, expected: set[weakref.ref[DDPRecord]], hooks: list[Any]) -> None:
+        """Claim each group's next collective. Where a peer issues another, add to `hooks`."""
+        by_group: dict[Any, list[DDPRecord]] = {}
+        for reference in expected:
+            if (model := reference()) and not model.replaced and model.reference() is not None:
+                by_group.setdefault(model.ddp.process_group, []).append(model)
+        for group, models in by_group.items():
+            if not self._shapes.claim_backward(group, [(_signature(each), ()) for each in models]):
+                hooks += [hook for model in models for hook in self._watch(model)]
 
     def _watch(self, model: DDPRecord) -> list[Any]:
         """Claim again just before the gradient after which DDP is sure to issue an all-reduce."""
