@@ -81,8 +81,8 @@ class CallLog:
         # On autograd's thread, as in FSDP's hooks, the user's line is that of the backward.
         if self._backward and self._backward.ended == math.inf:
             stack += self._backward.stack
-        stream = self._accelerator.note_stream()
         mark = self._accelerator.mark()
+        stream = mark.stream if mark else self._accelerator.note_stream()
         name = thread or str(threading.get_ident())
         call = Call(name, time.time_ns(), stack, stream, mark, self._issued())
         self._calls.append(call)

@@ -73,8 +73,7 @@ class Accelerator:
 
     def release_cache(self) -> None:
         """Give torch's cached memory back, since NCCL allocates outside it. This waits for work."""
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).empty_cache()
+        torch.get_device_module(self.device).empty_cache()
 
     def note_stream(self) -> torch.Stream:
         """Return the calling thread's stream, and have `is_busy` watch it."""
@@ -85,7 +84,11 @@ class Accelerator:
 
     def mark(self) -> Mark | None:
         """A mark on the calling thread's stream, or None during a graph capture."""
-        return None if self.is_capturing() else self.progress.mark(self.note_stream())
+        stream = self._stream()
+        if cuda_calls.is_capturing(stream):
+            return None
+        self._cells_stream = stream
+        return self.progress.mark(stream)
 
     def is_busy(self) -> bool:
         """Whether the default stream, or the one noted last, may have work left. Never blocks."""
