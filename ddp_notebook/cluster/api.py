@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from ddp_notebook.cluster.config import settings as config
-from ddp_notebook.cluster.config.planning import Plan
-from ddp_notebook.cluster.config.settings import HostList, Numbers, checked, chosen_ranks
 from ddp_notebook.cluster.keeping import kept
-from ddp_notebook.cluster.rpc.keyboard import held_interrupts, interruption
-from ddp_notebook.cluster.rpc.waiting import GaveUp, WaitLimit
 from ddp_notebook.cluster.session import Session
-from ddp_notebook.cluster.transfer import syncing
+from ddp_notebook.config import settings as config
+from ddp_notebook.config.planning import Plan
+from ddp_notebook.config.settings import HostList, Numbers, checked, chosen_ranks
+from ddp_notebook.coordinator.recovery import syncing
+from ddp_notebook.coordinator.rpc.keyboard import held_interrupts, interruption
+from ddp_notebook.coordinator.rpc.waiting import GaveUp, WaitLimit
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import NOT_RUNNING, ArgumentError, ClusterError
 from ddp_notebook.records.jobs import Cell, Completions

@@ -12,8 +12,8 @@ from ddp_notebook.records.journal import Journal, Step
 
 if TYPE_CHECKING:
     from ddp_notebook.cluster.api import Cluster
-    from ddp_notebook.cluster.config.planning import Plan
     from ddp_notebook.cluster.session import Session
+    from ddp_notebook.config.planning import Plan
 
 
 class JournalKeeper:

@@ -7,21 +7,21 @@ from dataclasses import replace
 from typing import Any
 
 from ddp_notebook import logs
-from ddp_notebook.cluster.config import container, environment, resources
-from ddp_notebook.cluster.config.planning import Plan
-from ddp_notebook.cluster.config.settings import completed
-from ddp_notebook.cluster.execution import steering
-from ddp_notebook.cluster.execution.cells import Cells
-from ddp_notebook.cluster.execution.change_tracker import ChangeTracker, PauseTracker
-from ddp_notebook.cluster.execution.runner import Runner
 from ddp_notebook.cluster.keeping import attaching, kept, saved_state
 from ddp_notebook.cluster.keeping.saved_state import SavedState
-from ddp_notebook.cluster.launch import startup
-from ddp_notebook.cluster.launch.worker_group import WorkerGroup
 from ddp_notebook.cluster.memory_report import with_notebook
-from ddp_notebook.cluster.rpc.client import RpcClient
-from ddp_notebook.cluster.rpc.waiting import WaitLimit
 from ddp_notebook.cluster.transfer import push_pull
+from ddp_notebook.config import container, environment, resources
+from ddp_notebook.config.planning import Plan
+from ddp_notebook.config.settings import completed
+from ddp_notebook.coordinator.jobs import steering
+from ddp_notebook.coordinator.jobs.cells import Cells
+from ddp_notebook.coordinator.jobs.change_tracker import ChangeTracker, PauseTracker
+from ddp_notebook.coordinator.jobs.runner import Runner
+from ddp_notebook.coordinator.launch import startup
+from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
+from ddp_notebook.coordinator.rpc.client import RpcClient
+from ddp_notebook.coordinator.rpc.waiting import WaitLimit
 from ddp_notebook.records import requests
 from ddp_notebook.records.journal import Journal, Step
 from ddp_notebook.records.launch import RankStatus, Settings

@@ -7,9 +7,9 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import ddp_notebook as dn  # its names load on first use, so `%load_ext` is instant
 from ddp_notebook.cluster import magic_api
-from ddp_notebook.cluster.config import settings as config
-from ddp_notebook.cluster.config.settings import chosen_ranks, without_own_names
-from ddp_notebook.cluster.rpc.keyboard import raised_interrupts
+from ddp_notebook.config import settings as config
+from ddp_notebook.config.settings import chosen_ranks, without_own_names
+from ddp_notebook.coordinator.rpc.keyboard import raised_interrupts
 from ddp_notebook.export.recording import with_push
 from ddp_notebook.magics import flags
 from ddp_notebook.magics.auto import AutoMode

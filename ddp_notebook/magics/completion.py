@@ -10,7 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 import ddp_notebook as dn
 from ddp_notebook._compat import ipython
 from ddp_notebook.cluster import magic_api
-from ddp_notebook.cluster.config.settings import numbers
+from ddp_notebook.config.settings import numbers
 from ddp_notebook.magics import flags
 from ddp_notebook.magics.auto import AutoMode, is_plain
 from ddp_notebook.records.errors import Refusal

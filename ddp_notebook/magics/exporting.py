@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from ddp_notebook.cluster.config.environment import HASH_SEED
-from ddp_notebook.cluster.config.placement import CPU_RANKS, VISIBILITY
-from ddp_notebook.cluster.config.settings import checked
 from ddp_notebook.cluster.transfer.environment_changes import is_followed
+from ddp_notebook.config.environment import HASH_SEED
+from ddp_notebook.config.placement import CPU_RANKS, VISIBILITY
+from ddp_notebook.config.settings import checked
 from ddp_notebook.export import script, selection, torchrun, training
 from ddp_notebook.export.selection import Selection
 from ddp_notebook.export.torchrun import Host
@@ -24,7 +24,7 @@ from ddp_notebook.records.launch import Placement, Settings
 from ddp_notebook.views.words import count
 
 if TYPE_CHECKING:
-    from ddp_notebook.cluster.config.planning import Plan
+    from ddp_notebook.config.planning import Plan
 
 _SETS_VARIABLE = re.compile(r"""(?m)^\s*(?:%env +(\w+)[ =]|os\.environ\[["'](\w+)["']\] *=)""")
 _FROM_RUNS = (

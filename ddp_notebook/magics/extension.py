@@ -11,7 +11,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from ddp_notebook import logs
 from ddp_notebook._compat import ipython
-from ddp_notebook.cluster.rpc.keyboard import interruption, interrupts_after_imports
+from ddp_notebook.coordinator.rpc.keyboard import interruption, interrupts_after_imports
 from ddp_notebook.export.recording import CellObserver, earlier_cells
 from ddp_notebook.magics import auto, completion, flags
 from ddp_notebook.magics.commands import Commands

@@ -10,7 +10,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
-from ddp_notebook.cluster.config.settings import numbers
+from ddp_notebook.config.settings import numbers
 from ddp_notebook.export.selection import SavedCell
 from ddp_notebook.magics import flags
 from ddp_notebook.magics.auto import is_plain

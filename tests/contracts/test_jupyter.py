@@ -21,7 +21,7 @@ from ipyparallel.engine.kernel import IPythonParallelKernel
 from jupyter_client.session import Session
 
 from ddp_notebook._compat import ipp_client, ipython, widget_proxy
-from ddp_notebook.cluster.config.resources import PortReservation
+from ddp_notebook.config.resources import PortReservation
 from ddp_notebook.engine.ipython import shell
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.messages import WidgetMessage

@@ -8,16 +8,16 @@ import time
 import zmq
 
 from ddp_notebook import logs
-from ddp_notebook.cluster.config.planning import Plan
-from ddp_notebook.cluster.execution.change_tracker import ChangeTracker
 from ddp_notebook.cluster.keeping import saved_state
 from ddp_notebook.cluster.keeping.kept import ClusterFolder
 from ddp_notebook.cluster.keeping.saved_state import SavedState
-from ddp_notebook.cluster.launch import startup
-from ddp_notebook.cluster.launch.hosts import SILENT_SECONDS
-from ddp_notebook.cluster.launch.worker_group import WorkerGroup
-from ddp_notebook.cluster.rpc.client import CONTROLLER, Calls
-from ddp_notebook.cluster.rpc.waiting import WaitLimit
+from ddp_notebook.config.planning import Plan
+from ddp_notebook.coordinator.jobs.change_tracker import ChangeTracker
+from ddp_notebook.coordinator.launch import startup
+from ddp_notebook.coordinator.launch.hosts import SILENT_SECONDS
+from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
+from ddp_notebook.coordinator.rpc.client import CONTROLLER, Calls
+from ddp_notebook.coordinator.rpc.waiting import WaitLimit
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import ClusterError
 from ddp_notebook.views.words import listed

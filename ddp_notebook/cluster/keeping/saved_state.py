@@ -12,16 +12,16 @@ import socket
 from dataclasses import dataclass
 from typing import Any
 
-from ddp_notebook.cluster.config.planning import Plan
-from ddp_notebook.cluster.execution.change_tracker import ChangeTracker
-from ddp_notebook.cluster.execution.runner import Runner
-from ddp_notebook.cluster.execution.runs import AnyRun
 from ddp_notebook.cluster.keeping.kept import ClusterFolder, Connection
-from ddp_notebook.cluster.launch.hosts import AgentGroup, Host
-from ddp_notebook.cluster.launch.worker_group import WorkerGroup
-from ddp_notebook.cluster.output.metric_store import MetricStore
-from ddp_notebook.cluster.rpc.client import RpcClient
-from ddp_notebook.cluster.rpc.worker import Worker
+from ddp_notebook.config.planning import Plan
+from ddp_notebook.coordinator.jobs.change_tracker import ChangeTracker
+from ddp_notebook.coordinator.jobs.runner import Runner
+from ddp_notebook.coordinator.jobs.runs import AnyRun
+from ddp_notebook.coordinator.launch.hosts import AgentGroup, Host
+from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
+from ddp_notebook.coordinator.output.metric_store import MetricStore
+from ddp_notebook.coordinator.rpc.client import RpcClient
+from ddp_notebook.coordinator.rpc.worker import Worker
 from ddp_notebook.records.launch import software
 from ddp_notebook.records.messages import Prompt
 from ddp_notebook.reports.profile import Profile

@@ -14,7 +14,7 @@ import zmq
 
 from ddp_notebook import channel
 from ddp_notebook.cluster.keeping.kept import ClusterFolder
-from ddp_notebook.cluster.rpc.transport import Transport
+from ddp_notebook.coordinator.rpc.transport import Transport
 from ddp_notebook.records.errors import ClusterError
 from ddp_notebook.records.messages import Heartbeat, Quit
 from ddp_notebook.views.words import duration, listed, table

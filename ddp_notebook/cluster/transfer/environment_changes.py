@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 
 from ddp_notebook._compat import environ
-from ddp_notebook.cluster.config.environment import READ_AT_EXEC, torchrun_variables
-from ddp_notebook.cluster.config.placement import VISIBILITY
+from ddp_notebook.config.environment import READ_AT_EXEC, torchrun_variables
+from ddp_notebook.config.placement import VISIBILITY
 from ddp_notebook.records.launch import Settings
 from ddp_notebook.views.words import listed
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from ddp_notebook.cluster.config.environment import cwd_and_path
+from ddp_notebook.config.environment import cwd_and_path
 from ddp_notebook.records.jobs import Sources
 
 _IMPORT = re.compile(

@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from ddp_notebook.cluster.config.settings import without_own_names
-from ddp_notebook.cluster.rpc import keyboard
-from ddp_notebook.cluster.rpc.client import Calls, RpcClient
-from ddp_notebook.cluster.rpc.keyboard import interruption
-from ddp_notebook.cluster.rpc.waiting import GaveUp, WaitLimit
+from ddp_notebook.config.settings import without_own_names
+from ddp_notebook.coordinator.rpc import keyboard
+from ddp_notebook.coordinator.rpc.client import Calls, RpcClient
+from ddp_notebook.coordinator.rpc.keyboard import interruption
+from ddp_notebook.coordinator.rpc.waiting import GaveUp, WaitLimit
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.requests import JobRequest, Request, T

@@ -45,12 +45,12 @@ def planted(run, target):
 @pytest.mark.parametrize(
     "target",
     [
-        "cluster.output.routing.Transcripts.write",
-        "cluster.output.routing.Transcripts.plot",
-        "cluster.output.routing.Transcripts.refresh",
-        "cluster.output.log_files.Logs.write",
-        "cluster.execution.supervisor.status_text",
-        "cluster.execution.runner.judge",
+        "coordinator.output.routing.Transcripts.write",
+        "coordinator.output.routing.Transcripts.plot",
+        "coordinator.output.routing.Transcripts.refresh",
+        "coordinator.output.log_files.Logs.write",
+        "coordinator.jobs.supervisor.status_text",
+        "coordinator.jobs.runner.judge",
         "views.chart.live_chart.LiveChart.finish",
         "views.output.screen.Screen.write",
         "views.verdict.grid.bundle",
@@ -67,7 +67,7 @@ def test_a_job_is_recovered_though_a_view_or_a_handler_raises(pair, target):
 
 
 def test_a_job_that_its_supervisor_drops_is_taken_up_by_the_next_cell(pair):
-    with planted(pair.run, "cluster.execution.job.Job.note_poll"):
+    with planted(pair.run, "coordinator.jobs.job.Job.note_poll"):
         cell = pair.fail("%%ddp\nkept = rank\nif rank == 0: dist.barrier()", "KeyError")
     assert "supervisor.py" in cell.traceback
     assert BUG in cell.traceback

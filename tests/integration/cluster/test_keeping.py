@@ -75,7 +75,7 @@ def test_a_fault_waits_with_the_state_intact_and_is_reported_on_attach(shared):
 # Makes the kernel stand still in one function, so that it can be killed just there.
 HALT = """
 import threading
-from ddp_notebook.cluster.execution import runner, supervisor
+from ddp_notebook.coordinator.jobs import runner, supervisor
 def halt(*_, **__): open('halted', 'w').close(); threading.Event().wait()
 {} = halt"""
 RAISES = "\nif rank: 1 / 0\ntrain(model, opt)", "raised", [1]

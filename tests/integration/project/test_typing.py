@@ -9,8 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parents[3]
 PROGRAM = """\
-from ddp_notebook.cluster.execution.runner import Runner
-from ddp_notebook.cluster.rpc.client import RpcClient
+from ddp_notebook.coordinator.jobs.runner import Runner
+from ddp_notebook.coordinator.rpc.client import RpcClient
 from ddp_notebook.records import requests
 
 def join(port: int) -> None: ...

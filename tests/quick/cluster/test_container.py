@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddp_notebook import limits
-from ddp_notebook.cluster.config import container, planning
+from ddp_notebook.config import container, planning
 from ddp_notebook.records.launch import Hardware, Limits, Machine, Settings
 
 MIB = 1 << 20

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_placement import CPU, cuda
 
-from ddp_notebook.cluster.config import nccl
-from ddp_notebook.cluster.config.environment import torchrun_variables
-from ddp_notebook.cluster.config.planning import plan
-from ddp_notebook.cluster.config.settings import as_flags, checked, completed
+from ddp_notebook.config import nccl
+from ddp_notebook.config.environment import torchrun_variables
+from ddp_notebook.config.planning import plan
+from ddp_notebook.config.settings import as_flags, checked, completed
 from ddp_notebook.magics import commands, flags  # noqa: F401  (importing commands declares them)
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.launch import Machine

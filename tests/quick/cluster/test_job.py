@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_notebook.cluster.execution.job import STALL_SECONDS, Job, Poll, State
-from ddp_notebook.cluster.rpc.waiting import GIVE_UP_SECONDS, QUIET_SECONDS
+from ddp_notebook.coordinator.jobs.job import STALL_SECONDS, Job, Poll, State
+from ddp_notebook.coordinator.rpc.waiting import GIVE_UP_SECONDS, QUIET_SECONDS
 from ddp_notebook.diagnosis import deadlock
 from ddp_notebook.records.jobs import Failure, Outcome
 from ddp_notebook.records.snapshots import Comm, Operation, Snapshot, Wait

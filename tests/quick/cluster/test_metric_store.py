@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_notebook.cluster.output import metric_store
-from ddp_notebook.cluster.output.metric_store import MetricStore
+from ddp_notebook.coordinator.output import metric_store
+from ddp_notebook.coordinator.output.metric_store import MetricStore
 from ddp_notebook.records.series import Scalars
 
 STEPS = st.integers(-20, 60) | st.integers(-(2**70), 2**70)

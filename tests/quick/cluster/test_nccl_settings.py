@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from ddp_notebook.cluster.config.nccl import configure, policy, recorder_notes
+from ddp_notebook.config.nccl import configure, policy, recorder_notes
 from ddp_notebook.records.errors import ArgumentError
 
 ASYNC, OLD_ASYNC = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"

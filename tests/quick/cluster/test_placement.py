@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_notebook.cluster.config.environment import shared_variables
-from ddp_notebook.cluster.config.placement import place
-from ddp_notebook.cluster.config.settings import checked, numbers
+from ddp_notebook.config.environment import shared_variables
+from ddp_notebook.config.placement import place
+from ddp_notebook.config.settings import checked, numbers
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.launch import Hardware
 from ddp_notebook.views.words import spans

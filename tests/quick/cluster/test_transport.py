@@ -8,7 +8,7 @@ def test_the_side_channel_ignores_a_peer_without_the_key(tmp_path):
     import zmq
 
     from ddp_notebook import channel
-    from ddp_notebook.cluster.rpc.transport import Transport
+    from ddp_notebook.coordinator.rpc.transport import Transport
     from ddp_notebook.records.launch import Address
 
     heard = []

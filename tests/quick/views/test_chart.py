@@ -6,7 +6,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_notebook.cluster.output.metric_store import MetricStore
+from ddp_notebook.coordinator.output.metric_store import MetricStore
 from ddp_notebook.records.series import Scalars
 from ddp_notebook.views.chart import panels
 

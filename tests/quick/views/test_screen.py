@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_notebook.cluster.output.log_files import Logs
+from ddp_notebook.coordinator.output.log_files import Logs
 from ddp_notebook.records.messages import STDERR_BEGIN, STDERR_END, Clear, Text
 from ddp_notebook.views.output.merge import blocks, merge
 from ddp_notebook.views.output.screen import KEPT_LINES, LINE_CHARS, Screen
@@ -69,7 +69,7 @@ def test_only_differences_are_labelled():
 
 
 def test_logs_rotate(tmp_path, monkeypatch):
-    monkeypatch.setattr("ddp_notebook.cluster.output.log_files.FILE_BYTES", 100)
+    monkeypatch.setattr("ddp_notebook.coordinator.output.log_files.FILE_BYTES", 100)
     logs = Logs(tmp_path)
     for i in range(1000):
         logs.write(0, Text(f"{i}\n"))

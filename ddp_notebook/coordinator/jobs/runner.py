@@ -1,0 +1,392 @@
+"""Runs jobs on the ranks, and recovers from their faults so that the next job can run."""
+
+import functools
+import logging
+import math
+import signal
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from ddp_notebook import logs
+from ddp_notebook.config.planning import Plan
+from ddp_notebook.coordinator.jobs.change_tracker import ChangeTracker
+from ddp_notebook.coordinator.jobs.job import Job, State
+from ddp_notebook.coordinator.jobs.runs import AnyRun, Run, error_of, show_verdict
+from ddp_notebook.coordinator.jobs.supervisor import Supervisor
+from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
+from ddp_notebook.coordinator.output.transcript import Transcript, View
+from ddp_notebook.coordinator.recovery.regrouping import CannotRegroup, Regrouping
+from ddp_notebook.coordinator.recovery.repair import Repairer
+from ddp_notebook.coordinator.recovery.replacements import Replacements
+from ddp_notebook.coordinator.rpc.client import Calls, RanksGone, RpcClient
+from ddp_notebook.coordinator.rpc.keyboard import InterruptCount, held_interrupts, interruption
+from ddp_notebook.coordinator.rpc.waiting import GaveUp, WaitLimit
+from ddp_notebook.diagnosis.mistakes import silent_mistakes
+from ddp_notebook.diagnosis.verdict import judge
+from ddp_notebook.records import requests
+from ddp_notebook.records.errors import ClusterError, Refusal
+from ddp_notebook.records.jobs import Outcome
+from ddp_notebook.records.replicas import Delivery
+from ddp_notebook.records.requests import JobRequest, T
+from ddp_notebook.records.snapshots import Snapshot
+from ddp_notebook.records.usage import MemoryUse
+from ddp_notebook.records.verdicts import CellEnding, Evidence, Verdict
+from ddp_notebook.reports.output import RankOutput
+from ddp_notebook.reports.rank_error import RankError
+from ddp_notebook.views.frontend import notebook_names
+from ddp_notebook.views.output.areas import OutputArea
+from ddp_notebook.views.verdict.text import earlier_fault_text, verdict_text
+from ddp_notebook.views.words import ranks_text, spans
+
+_log = logging.getLogger(__name__)
+_ADVICE_AFTER_FAILURE = (
+    "The next cell tries again. Meanwhile %ddp pull NAME --rank R still reaches the living ranks. "
+    "To start afresh: %ddp restart"
+)
+_RESUME_SECONDS = 5.0
+_MEMORY_SECONDS = 3.0
+_OUTPUT_LINES = 20
+_ATTEMPTS = 3  # of a repair during which ranks keep dying
+
+
+class Runner:
+    """The owner of a session's jobs. It runs one at a time, and resumes any that is not DONE.
+
+    The jobs in a pause have a runner of their own, which is told how the `idle` ranks stand.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        workers: WorkerGroup,
+        follower: ChangeTracker,
+        idle: Mapping[int, Snapshot] | None = None,
+    ) -> None:
+        self._plan, self._workers, self._rpc, self._follower = plan, workers, workers.rpc, follower
+        self._idle = dict(idle or {})
+        self._jobs: list[Supervisor] = []  # a repair's copy is a job within another's recovery
+        self._regrouping: Regrouping | None = None  # until the group has been formed again
+        self._repairer: Repairer | None = None  # until the last job's replicas have been compared
+        self._replaced: dict[int, int | None] = {}  # exit codes, since the last report
+        self._pointed_out: set[str] = set()  # the models whose silent mistake has been named
+        self.failed: list[int] = []  # the ranks on which the last cell raised, root causes first
+        self.last_cell: CellEnding | None = None
+        self.replacements = Replacements(self._rpc)
+
+    @property
+    def unfinished(self) -> bool:
+        self._jobs = [each for each in self._jobs if each.job.state is not State.DONE]
+        return bool(self._jobs)
+
+    @property
+    def left_broken(self) -> bool:
+        """Whether an unfinished job has aborted the group, or its recovery has left it."""
+        return self.unfinished and any(
+            each.job.aborted or each.job.state is State.RECOVERING for each in self._jobs
+        )
+
+    def poll_afresh(self) -> None:
+        for supervisor in self._jobs:
+            supervisor.poll_afresh()
+
+    @logs.marking_bugs()
+    def run(
+        self,
+        work: JobRequest[T],
+        ranks: Sequence[int],
+        timeout: float | None = None,
+        *,
+        rank0_first: bool = False,
+    ) -> tuple[dict[int, Outcome[T]], list[RankOutput]]:
+        """Run a job to its end and recover from it. Raises if it failed or was interrupted."""
+        run = self.new_run(work, ranks, timeout, rank0_first=rank0_first)
+        with held_interrupts(self._rpc.wake) as interrupts:
+            self.drive(run, interrupts, self._rpc.transcripts.view(run.transcript, OutputArea()))
+        run.show_ending(OutputArea())
+        if error := run.error:
+            raise error
+        return run.outcomes, run.transcript.outputs()
+
+    def new_run(
+        self, work: JobRequest[T], ranks: Sequence[int], timeout: float | None, *, rank0_first: bool
+    ) -> Run[T]:
+        """Get the ranks ready for this work, as `prepare` does. Nothing is sent until `advance`."""
+        self.prepare(timeout)
+        if work.where != "utility":
+            _warn(self._follower.look(work.args[0].code if work.where == "cell" else ""))
+        self._rpc.logs.mark()
+        turns = [ranks[:1], ranks[1:]] if rank0_first and len(ranks) > 1 else [ranks]
+        return Run(work, ranks, timeout, turns, Transcript(ranks))
+
+    def advance(self, run: AnyRun) -> Supervisor:
+        """Send a run's next turn, unless one is under way."""
+        if run.supervisor is None:
+            self._rpc.transcripts.receive_into(run.transcript)
+            run.supervisor = self.begin(run.work, turn := run.turns.pop(0), run.timeout)
+            run.supervisor.job.evidence.out_of_turn = set(run.ranks) - set(turn)
+            run.supervisor.job.evidence.is_cell = run.work.where == "cell"
+        return run.supervisor
+
+    def drive(
+        self,
+        run: AnyRun,
+        interrupts: InterruptCount,
+        view: View | None,
+        gate: AbstractContextManager[object] | None = None,
+    ) -> None:
+        """Take a run to its end, from wherever it is, and recover. The run then says how it ended.
+
+        Only the `view` shows anything, so any thread may do this. `gate` is `Supervisor.wait`'s.
+        """
+        with self._rpc.transcripts.driving(run.transcript, view):
+            while True:
+                job = (supervisor := self.advance(run)).job
+                if self._jobs and (copy := self._jobs[-1]).id > supervisor.id:
+                    copy.wait(interrupts)  # an earlier notebook has left this repair half done
+                    self._conclude(copy.job, WaitLimit(interrupts))
+                supervisor.wait(interrupts, gate=gate)
+                run.verdict, notes = self._conclude(job, WaitLimit(interrupts, job.deadline))
+                run.outcomes, run.notes = run.outcomes | job.outcomes, run.notes + notes
+                run.supervisor = None
+                if run.verdict or interrupts.count or self.unfinished or not run.turns:
+                    break
+        run.interrupted, run.ended = interrupts.count > 0, True
+        self._sum_up(run, job.evidence)
+
+    def _sum_up(self, run: AnyRun, evidence: Evidence) -> None:
+        run.add_divergences()
+        where, verdict = run.work.where, run.verdict
+        run.warnings += [note for each in run.outcomes.values() for note in each.notes]
+        samples = {rank: each.samples for rank, each in run.outcomes.items()}
+        mistakes = silent_mistakes(samples, len(self._rpc.ranks))
+        run.warnings += [line for key, line in mistakes.items() if key not in self._pointed_out]
+        self._pointed_out.update(mistakes)
+        for rank, failure in evidence.failures.items():
+            if failure.refused and where != "cell":
+                run.refusal = f"On rank {rank}: {failure.message}"
+                return
+        if where != "utility":
+            culprits = verdict.culprits if verdict else ()
+            raised = sorted(evidence.failures, key=lambda rank: (rank not in culprits, rank))
+            self.failed = raised + sorted(evidence.consequences)
+        if where == "cell":
+            report = verdict_text(verdict) if verdict else "\n".join(run.notes)
+            self.last_cell = CellEnding(run.label, verdict.kind if verdict else "finished", report)
+
+    def begin(
+        self, work: JobRequest[Any], ranks: Sequence[int], timeout: float | None = None
+    ) -> Supervisor:
+        """Send a job, and return without waiting for it."""
+        job_id = self._rpc.new_id()
+        changes = functools.partial(self._follower.changes, reload=work.where != "utility")
+        self._workers.prompts.clear()
+        calls = self._rpc.call_main(ranks, lambda r: requests.run_job(job_id, changes(r), work))
+        self._jobs.append(Supervisor(self._workers, job_id, calls, self._idle, timeout))
+        return self._jobs[-1]
+
+    def rehearse(self, work: JobRequest[None], timeout: float) -> Verdict | None:
+        """Run a job that is meant to fail, and recover from it without showing anything."""
+        self.prepare()
+        with held_interrupts(self._rpc.wake) as interrupts:
+            (supervisor := self.begin(work, self._rpc.ranks, timeout)).wait(interrupts)
+            return self._conclude(supervisor.job, WaitLimit(interrupts))[0]
+
+    def prepare(self, timeout: float | None = None) -> None:
+        """Finish any earlier job or recovery, and replace dead ranks. Raises to report a death."""
+        if warning := self._workers.controller_warning():
+            print(warning, file=sys.stderr)
+        if self.unfinished or self._rpc.dead:
+            verdict, notes, interrupted = self._resume(timeout)
+            skipped = "What you have just asked for was not run."
+            if verdict and verdict.kind == "died":
+                verdict = replace(verdict, repairs=(*verdict.repairs, skipped))
+                show_verdict(verdict, [], OutputArea())
+                raise error_of(verdict, interrupted=interrupted) or RankError(verdict)
+            if interrupted:
+                raise interruption("\n".join([skipped, *notes]))
+            if self.unfinished:
+                raise ClusterError("\n".join(notes))
+            show_verdict(None, notes, OutputArea())
+
+    def update(self, ranks: Sequence[int]) -> None:
+        """Bring these ranks up to date with the notebook, without a job."""
+        _warn(self._follower.look())
+        changes = functools.partial(self._follower.changes, reload=True)
+        notes = self._rpc.call_main(ranks, lambda rank: requests.catch_up(changes(rank))).results()
+        _warn([note for own in notes.values() for note in own])
+
+    def replace(self, ranks: Sequence[int]) -> list[str]:
+        """Kill these ranks and start others in their place. Returns what to tell the user."""
+        self._workers.require_controller()
+        self._workers.kill(ranks)
+        _, notes, interrupted = self._resume(None)
+        if interrupted:
+            raise interruption("\n".join(notes))
+        return notes
+
+    def _resume(self, timeout: float | None) -> tuple[Verdict | None, list[str], bool]:
+        """Finish an earlier job or recovery. Returns the verdict, notes and whether interrupted.
+
+        If no job is still on the ranks, an empty one is made to carry the recovery and new deaths.
+        """
+        rpc, deadline = self._rpc, time.monotonic() + (timeout or math.inf)
+        for each in self._jobs:
+            if each.job.state is State.RECOVERING and each.job.judged:
+                each.job.enter(State.DONE)
+        if not (on_ranks := self.unfinished):
+            self._jobs.append(Supervisor(self._workers, rpc.new_id(), Calls(rpc), self._idle))
+        job = (supervisor := self._jobs[-1]).job
+        ended = job.state is State.RECOVERING  # while another thread drove it
+        view = rpc.transcripts.view(Transcript([]), OutputArea())
+        with (
+            held_interrupts(rpc.wake) as interrupts,
+            rpc.transcripts.driving(view.transcript, view),
+        ):
+            if (on_ranks or (rpc.dead and not self._regrouping)) and not ended:
+                job.resume(time.monotonic(), _RESUME_SECONDS)
+                supervisor.wait(interrupts)
+            else:  # the ranks may be inside a recovery's own calls, which a poll would misread
+                supervisor.note_endings()
+                job.enter(State.RECOVERING)
+            return *self._conclude(job, WaitLimit(interrupts, deadline)), interrupts.count > 0
+
+    def _conclude(self, job: Job, limit: WaitLimit | None) -> tuple[Verdict | None, list[str]]:
+        """Diagnose a STUCK or RECOVERING job, and recover the latter. Returns verdict and notes."""
+        rpc, verdict = self._rpc, self._judge(job)
+        notes, deaths, job.judged = [], dict(job.evidence.deaths), True
+        if verdict:
+            self._follower.note_fault()
+        try:
+            if job.state is State.STUCK:
+                notes.append(_stuck_note(rpc, job.holdouts))
+            else:
+                self._follower.reconcile({r: each.epochs for r, each in job.outcomes.items()})
+                with rpc.limited(limit):
+                    self._recover(job, verdict, notes)
+        except RanksGone as error:
+            notes.append(f"{error}\nThe next cell will replace it.")
+        except CannotRegroup as error:
+            notes.append(str(error))
+        except GaveUp as error:
+            notes.append(f"The repair is not finished. {error}\n{_advice_after_giving_up(rpc)}")
+        except ClusterError as error:
+            notes.append(f"The repair failed. {error}\n{_ADVICE_AFTER_FAILURE}")
+        if job.evidence.deaths != deaths:
+            if verdict and not deaths:  # the death's verdict replaces this one
+                notes.insert(0, earlier_fault_text(verdict, job.evidence.deaths))
+            verdict = self._judge(job)
+        if verdict or notes:
+            _log.info("\n".join([verdict.headline if verdict else "After a job:", *notes]))
+        return verdict and replace(verdict, repairs=tuple(notes)), notes
+
+    def _judge(self, job: Job) -> Verdict | None:
+        evidence, tail = job.evidence, self._rpc.logs.tail
+        if not evidence.troubled:
+            return None
+        evidence.output = {r: tail(r, _OUTPUT_LINES, since_mark=True) for r in evidence.ranks}
+        evidence.trained = {rank for rank, each in job.outcomes.items() if each.trained}
+        evidence.unsynced = self.replacements.unsynced
+        evidence.resident = {rank: each.resident for rank, each in job.latest.items()}
+        with logs.contained("explain the failure"):
+            if -signal.SIGKILL in evidence.deaths.values() and not (job.judged or job.busy):
+                evidence.memory = self._survivors_memory()
+            return judge(evidence, notebook_names())
+        return Verdict("died" if evidence.deaths else "raised", (), "the cell failed", ())
+
+    def _survivors_memory(self) -> dict[int, MemoryUse]:
+        """One living rank's. It ran the same code as one that the system may have killed."""
+        free = [rank for rank in self._rpc.living if not self._rpc.workers[rank].busy]
+        return self._rpc.call_main(free[:1], requests.memory_use()).results_within(_MEMORY_SECONDS)
+
+    def _recover(self, job: Job, verdict: Verdict | None, notes: list[str]) -> None:
+        """Form the group again if need be, and repair the replicas. A new death starts over."""
+        # The replicas are compared for the job that broke the group, however late that is.
+        repairer = self._repairer = self._repairer or Repairer(self._rpc, job, verdict)
+        reason = job.regroup_reason
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            try:
+                if reason or self._regrouping:
+                    repairer.regrouped = True
+                    notes += self._regroup(reason, job)
+                notes += self._repair(repairer)
+                job.evidence.deaths |= self._replaced
+                if self._replaced:
+                    notes.append(self.replacements.advice(self._replaced))
+                notes += repairer.last_notes
+                break
+            except RanksGone:
+                if self._regrouping or not attempts_left:
+                    raise
+                reason = f"{ranks_text(self._rpc.dead)} died during the repair"
+        self._repairer, self._replaced = None, {}
+        job.enter(State.DONE)
+
+    def _repair(self, repairer: Repairer) -> list[str]:
+        """Run the repair. An error in it becomes a note, so that later cells can still run."""
+        try:
+            return repairer.run(self._copy, self._replaced)
+        except (GaveUp, RanksGone):
+            raise
+        except Exception as error:
+            why = error if isinstance(error, Refusal) else logs.describe(error)
+            return [f"The replicas were not compared, and may differ: run %ddp sync. {why}"]
+
+    def _regroup(self, reason: str, job: Job) -> list[str]:
+        regrouping = self._regrouping or Regrouping(self._plan, self._workers, reason)
+        self._regrouping = regrouping
+        try:
+            regrouping.run(self._idle)
+        finally:
+            self._idle.clear()
+            self._follower.started(regrouping.deaths)
+            self.replacements.add(regrouping.deaths)
+            self._replaced |= regrouping.deaths
+            job.evidence.deaths = regrouping.deaths | job.evidence.deaths
+        self._regrouping = None
+        return regrouping.notes(self.replacements.incomplete)
+
+    def _copy(self, source: int, deliveries: Mapping[int, Delivery]) -> str | None:
+        """Copy state as a part of a repair. Returns the report if that fails."""
+        rpc, limit = self._rpc, self._rpc.limit
+        rpc.call_main([source], requests.prepare_sync(deliveries)).results()
+        # That job makes the ranks forget the one before, so this comparison cannot be repeated.
+        self._repairer = None
+        job = (supervisor := self.begin(requests.repair(source, deliveries), rpc.ranks)).job
+        with rpc.limited(None):  # a copy may take long, and shows a status of its own
+            supervisor.wait(InterruptCount(), limit.is_refused if limit else None)
+        replaced, self._replaced = self._replaced, {}
+        verdict, notes = self._conclude(job, limit)
+        # The report of the job that is being repaired says what to do about a death.
+        self._replaced = replaced | (job.evidence.deaths if job.state is State.DONE else {})
+        if verdict:
+            return verdict.headline if self._replaced != replaced else verdict_text(verdict)
+        return "\n".join(notes) if job.state is State.STUCK else None
+
+
+def _warn(notes: Sequence[str]) -> None:
+    for note in dict.fromkeys(notes):
+        print(note, file=sys.stderr)
+
+
+def _advice_after_giving_up(rpc: RpcClient) -> str:
+    busy = [rank for rank in rpc.living if rpc.workers[rank].busy]
+    stopped = [rank for rank in busy if rpc.workers[rank].stopped] or busy
+    replacing = f" To give up only the variables there: %ddp restart --ranks {spans(stopped)}"
+    return (
+        "The next cell goes on with it. Meanwhile %ddp pull NAME --rank R reaches the ranks that "
+        f"answer.{replacing if 0 < len(stopped) < len(rpc.ranks) else ''}"
+    )
+
+
+def _stuck_note(rpc: RpcClient, busy: Sequence[int]) -> str:
+    if not busy:
+        return "A background thread is still communicating. The repair waits for it: try again."
+    return (
+        f"Still busy: {rpc.describe(busy)}. Nothing can run until that ends, and all variables "
+        "are kept: %ddp pull still works, with --rank R, on the ranks that answer. Try again "
+        f"later, or give up only the variables there with %ddp restart --ranks {spans(busy)}"
+    )
