@@ -13,7 +13,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m ddp_notebook")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="List your kept ranks.")
-    status = commands.add_parser("status", help="Show what kept ranks are doing.")
+    status = commands.add_parser(
+        "status", help="Show what kept ranks are doing, or how they ended."
+    )
     status.add_argument("name", nargs="?", help="Default: all.")
     stop = commands.add_parser("stop", help="End kept ranks. Their variables are lost.")
     stop.add_argument("name", nargs="?", help="Default: the only ones.")

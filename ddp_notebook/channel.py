@@ -1,8 +1,8 @@
-"""The side channel: the ZeroMQ connection from the notebook to each agent, nanny and rank.
+"""The side channel: the ZeroMQ connection from the coordinator to each agent, nanny and rank.
 
-Only our own processes' messages are ever unpickled. On the notebook's machine the channel is a Unix
-socket in a folder that only its user can enter. Over TCP, CurveZMQ encrypts every message, and the
-handshake needs the server's public key, which only our processes are given.
+Only our own processes' messages are ever unpickled. On the coordinator's machine the channel is a
+Unix socket in a folder that only its user can enter. Over TCP, CurveZMQ encrypts every message, and
+the handshake needs the server's public key, which only our processes are given.
 """
 
 import contextlib
@@ -28,11 +28,10 @@ Handlers: TypeAlias = Mapping[str, Callable[..., Any]]  # by the name of the req
 # Short, so that a flood of output slows the rank that prints it instead of filling memory.
 _QUEUE_LENGTH = 32
 _LIFELINE_MS = 30_000
-_PROBE_SECONDS = 5
 
 
 class Endpoint(NamedTuple):
-    """Where the notebook listens over TCP. A later notebook listens there again for kept ranks."""
+    """Where the coordinator listens over TCP. One that replaces it listens there again."""
 
     url: str
     public_key: str
@@ -42,7 +41,7 @@ class Endpoint(NamedTuple):
 def listen(
     context: Context, folder: Path, ip: str | None, earlier: Endpoint | None = None
 ) -> tuple[Socket, Address, Endpoint | None]:
-    """Open the notebook's end. Returns its address for this machine, and its endpoint over TCP.
+    """Open the coordinator's end. Returns its address for this machine, and its endpoint over TCP.
 
     It has such an endpoint for hosts that connect at `ip`, or if `folder` can hold no socket.
     """
@@ -76,36 +75,29 @@ def listen_again(socket: Socket, address: Address) -> None:
 
 
 class Link:
-    """A client's end of the side channel, which knows whether a notebook is at the other one.
+    """A client's end of the side channel, which knows whether a coordinator is at the other one.
 
     Poll `events`, and call `take_event` when it is readable. The connection breaks if the peer
-    stops acknowledging packets, provided that it is kept or a `lifeline`.
+    stops acknowledging packets, provided that it is a `lifeline`.
     """
 
     def __init__(self, address: Address, identity: str, *, lifeline: bool = False) -> None:
-        self.socket = _client(zmq.Context(), address, identity, lifeline=lifeline or address.kept)
+        self.socket = _client(zmq.Context(), address, identity, lifeline=lifeline)
         watched = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
         self.events = self.socket.get_monitor_socket(watched)
         self.socket.connect(address.url)
-        self.connected = self._heard = False
-
-    @property
-    def attended(self) -> bool:
-        """Whether the peer has sent anything. A terminal that only asks for the status has not."""
-        return self.connected and self._heard
+        self.connected = False
 
     def take_event(self) -> None:
         self.connected = recv_monitor_message(self.events)["event"] != zmq.EVENT_DISCONNECTED
-        self._heard = False
 
     def receive(self) -> Any:
-        self._heard = True
         return decode(self.socket.recv_multipart(copy=False))
 
 
 def connect(context: Context, address: Address, identity: str) -> Socket:
     """Open a client's end."""
-    socket = _client(context, address, identity, lifeline=address.kept)
+    socket = _client(context, address, identity, lifeline=False)
     socket.connect(address.url)
     return socket
 
@@ -118,13 +110,8 @@ def _client(context: Context, address: Address, identity: str, *, lifeline: bool
     socket.identity = identity.encode()
     socket.linger = 0
     socket.sndhwm = _QUEUE_LENGTH
-    if lifeline:  # at the TCP level, so that a notebook which is merely busy keeps its ranks
+    if lifeline:  # at the TCP level, so that a coordinator which is merely busy keeps its ranks
         socket.tcp_maxrt = _LIFELINE_MS
-    if address.kept:
-        socket.tcp_keepalive = 1
-        socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = _PROBE_SECONDS
-        socket.connect_timeout = 1000 * _PROBE_SECONDS  # TCP's own retries grow to minutes apart
-        socket.reconnect_ivl_max = 500
     return socket
 
 
@@ -151,11 +138,6 @@ def decode(frames: Sequence[Any]) -> Any:
         if reply_id is None:
             raise
         return failed(reply_id, error)
-
-
-def is_reply(pickled: bytes) -> bool:
-    """Whether a message is a reply, which it tells without loading the message."""
-    return pickle.loads(pickled) is not None
 
 
 def call(handlers: Handlers, request: Request[Any, T]) -> T:

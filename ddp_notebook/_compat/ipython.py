@@ -186,3 +186,8 @@ def cell_sender(shell: Any) -> Callable[[str, dict[str, Any]], None]:
 def rendered(error: BaseException) -> list[str]:
     """The lines that IPython would show for an error, by its own method if it has one."""
     return list(getattr(error, "_render_traceback_", lambda: traceback.format_exception(error))())
+
+
+def is_shutting_down(shell: Any) -> bool:
+    """Whether the kernel was asked to shut down or restart. It notes that even during a cell."""
+    return bool(shell.exit_now)

@@ -13,7 +13,6 @@ import pickle
 import shutil
 import signal
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable, Mapping
@@ -25,8 +24,9 @@ import zmq
 
 from ddp_notebook import channel, logs
 from ddp_notebook.agent import host_info, nanny, processes
-from ddp_notebook.agent.daemon import Daemon, Expiry
-from ddp_notebook.records.launch import Address, Hardware, ProcessSpec, RankSpec
+from ddp_notebook.agent.daemon import Daemon
+from ddp_notebook.agent.patience import Patience
+from ddp_notebook.records.launch import Address, Hardware, ProcessSpec
 from ddp_notebook.records.messages import (
     Heartbeat,
     Keep,
@@ -39,29 +39,23 @@ from ddp_notebook.records.messages import (
 
 _log = logging.getLogger(__name__)
 _TURN_SECONDS = 1.0
-_FIRST_WORD_SECONDS = 60.0  # the notebook may have died while a scheduler kept us waiting
+_FIRST_WORD_SECONDS = 60.0  # the coordinator may have died while a scheduler kept us waiting
 _STOP_SECONDS = 10.0
 
 Role = Callable[[], Any]  # returns the next role, in a process that it has forked
 
 
 class Agent:
-    """The agent's main loop. It serves until the notebook stops it, dies or is out of reach.
-
-    Once it is told to `Keep` its ranks, it serves until it is stopped or they expire.
-    """
+    """The agent's main loop. It serves until it is stopped, or its coordinator stays away."""
 
     def __init__(self, boot: Mapping[str, Any]) -> None:
         # Under MPI and Slurm, the end of the launched process would end the job.
-        is_daemon = boot["kept"] and boot["launcher"] in (None, "ssh")
-        self._daemon, self._lock = Daemon() if is_daemon else None, boot["lock"]
-        self._expiry: Expiry | None = None
+        self._daemon = Daemon() if boot["kept"] and boot["launcher"] == "ssh" else None
+        self._patience = Patience(boot["coordinator"], boot["notebook_pid"])
         self._pid, self._launcher = os.getpid(), boot["launcher"]
-        self._parent = None if is_daemon else boot["notebook_pid"]  # None on another host too
-        self._address = Address(boot["url"], boot["key"].encode(), boot["kept"])
-        self._ranks: set[str] = set()  # the names of those that it has started
+        self._address = Address(boot["url"], boot["key"].encode())
         self._gone: frozenset[str] = frozenset()
-        self._folder = boot["folder"] or tempfile.mkdtemp(prefix="ddp_notebook-")
+        self._folder = boot["folder"]
         self._log_sent = 0  # bytes
         self._beat_at = 0.0
         self._nannies: dict[str, processes.Child] = {}
@@ -72,37 +66,30 @@ class Agent:
         logs.write_to(self._folder, name)
         _log.info("Started on %s as process %d", self._machine.name, self._pid)
         self._link = channel.Link(self._address, name, lifeline=True)
-        self._notebook = self._link.socket
+        self._coordinator = self._link.socket
 
     def run(self) -> Role:
-        """Serve the notebook. This returns only in a newly forked nanny, with its `main`."""
+        """Serve the coordinator. This returns only in a newly forked nanny, with its `main`."""
         self._send(self._machine)
-        if not self._notebook.poll(int(_FIRST_WORD_SECONDS * 1000)):
+        if not self._coordinator.poll(int(_FIRST_WORD_SECONDS * 1000)):
             print(f"No answer from the notebook at {self._address.url}.", file=sys.stderr)
             self._exit_now()
         poller = zmq.Poller()
-        for source in (self._notebook, self._link.events, self._signals):
+        for source in (self._coordinator, self._link.events, self._signals):
             poller.register(source, zmq.POLLIN)
         while True:
             ready = dict(poller.poll(int(_TURN_SECONDS * 1000)))
             if self._link.events in ready:
                 self._link.take_event()
-            elif self._notebook in ready and (role := self._handle(self._link.receive())):
+            elif self._coordinator in ready and (role := self._handle(self._link.receive())):
                 return role
             if self._signals in ready:
                 os.read(self._signals, 4096)
             self._reap()
-            if self._is_over():
+            if self._patience.is_over(connected=self._link.connected):
                 self._exit_now()
-            if self._parent is None and self._link.connected and self._beat_is_due():
-                left = self._expiry.seconds_left if self._expiry else None
-                self._send(Heartbeat(self._new_log() if self._launcher else "", self._gone, left))
-
-    def _is_over(self) -> bool:
-        if self._expiry is None:
-            return not self._link.connected or self._parent not in (None, os.getppid())
-        self._expiry.look(self._link.attended, self._ranks - self._gone)
-        return (left := self._expiry.seconds_left) is not None and left <= 0
+            if self._launcher and self._link.connected and self._beat_is_due():
+                self._send(Heartbeat(self._new_log(), self._gone))
 
     def _beat_is_due(self) -> bool:
         due = time.monotonic() - self._beat_at > _TURN_SECONDS / 2
@@ -118,12 +105,12 @@ class Agent:
 
     def _send(self, message: object) -> None:
         with contextlib.suppress(zmq.Again):
-            self._notebook.send(channel.dumps(message), zmq.NOBLOCK)
+            self._coordinator.send(channel.dumps(message), zmq.NOBLOCK)
 
     def _handle(self, message: object) -> Role | None:
         match message:
-            case Keep(seconds) if self._expiry is None:
-                self._expiry = Expiry(seconds, self._folder, self._lock)
+            case Keep(seconds):
+                self._patience.keep(seconds)
                 if self._daemon:
                     self._daemon.detach()
             case Load() as order:
@@ -132,7 +119,6 @@ class Agent:
                 if (child := processes.fork()) is None:
                     return functools.partial(nanny.main, spec, self._address, self._folder)
                 self._nannies[spec.name] = child
-                self._ranks.update([spec.name] * isinstance(spec.argument, RankSpec))
             case StopNanny(name) if name in self._nannies:
                 self._stop_nanny(name)
             case Quit():
@@ -167,10 +153,9 @@ class Agent:
                 time.sleep(0.005)
                 self._reap()
             shutil.rmtree(self._folder, ignore_errors=True)
-            if self._expiry:
-                self._send(Quit())
-                self._notebook.disable_monitor()
-                self._notebook.context.destroy(linger=500)
+            self._send(Quit())
+            self._coordinator.disable_monitor()
+            self._coordinator.context.destroy(linger=500 if self._link.connected else 0)
         os._exit(0)
 
 

@@ -6,7 +6,6 @@ ends the child and all the child's descendants.
 """
 
 import codecs
-import contextlib
 import itertools
 import logging
 import os
@@ -30,11 +29,10 @@ import zmq
 
 from ddp_notebook import channel, logs
 from ddp_notebook.agent import processes
-from ddp_notebook.agent.backlog import Backlog
 from ddp_notebook.agent.held_sockets import HeldSockets
 from ddp_notebook.records import messages, requests
-from ddp_notebook.records.launch import Address, ProcessSpec, idle_file
-from ddp_notebook.records.messages import CRASH_FD, NANNY_FD, Exited, Hello, Received, Text
+from ddp_notebook.records.launch import Address, ProcessSpec
+from ddp_notebook.records.messages import CRASH_FD, NANNY_FD, Exited, Hello, Text
 
 _log = logging.getLogger(__name__)
 _AGENT_CHECK_MS = 5000  # on Linux a signal tells us at once
@@ -72,49 +70,37 @@ class Nanny:
         self._handlers = dict([requests.send_signal.handled_by(child.send_signal)])
         self._handlers.update([requests.list_sockets.handled_by(self._sockets.ends)])
         self._handlers.update([requests.finish_messages.handled_by(self._sockets.finish_messages)])
-        self._handlers.update([requests.flush_messages.handled_by(lambda: None)])
-        self._backlog: Backlog | None = None
+        self._handlers.update([requests.flush_output.handled_by(self._flush_output)])
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._outbox = deque([channel.dumps(Hello(self._child.pid))])
 
-    def run(self, address: Address, name: str, folder: str) -> None:
+    def run(self, address: Address, name: str) -> None:
         """Relay messages until told to stop, then end the child and its descendants."""
         try:
-            notebook = channel.connect(zmq.Context(), address, channel.nanny_of(name))
-            self._backlog = Backlog() if address.kept else None
+            coordinator = channel.connect(zmq.Context(), address, channel.nanny_of(name))
             while not self._stop.due:
-                self._turn(notebook)
-                if self._ended and address.kept and not idle_file(folder, name).exists():
-                    with contextlib.suppress(OSError):
-                        idle_file(folder, name).touch()
+                self._turn(coordinator)
         finally:
             os.close(self._output)  # nobody reads it now, and a full pipe would hold up the exit
             processes.end(self._child)
 
-    def _send(self, notebook: channel.Socket) -> bool:
+    def _send(self, coordinator: channel.Socket) -> bool:
         """Send what the socket will take. Returns whether that was everything."""
         try:
-            if backlog := self._backlog:
-                while self._outbox:
-                    backlog.append(self._outbox.popleft())
-                while message := backlog.peek():
-                    notebook.send(channel.dumps(message), zmq.NOBLOCK, copy=False)
-                    backlog.note_sent(message)
             while self._outbox:
-                notebook.send(self._outbox[0], zmq.NOBLOCK, copy=False)
+                coordinator.send(self._outbox[0], zmq.NOBLOCK, copy=False)
                 self._outbox.popleft()
         except zmq.Again:
             return False
         return True
 
-    def _turn(self, notebook: channel.Socket) -> None:
-        all_sent = self._send(notebook)
+    def _turn(self, coordinator: channel.Socket) -> None:
+        all_sent = self._send(coordinator)
         poller = zmq.Poller()
         poller.register(self._signals, zmq.POLLIN)
-        poller.register(notebook, zmq.POLLIN | (0 if all_sent else zmq.POLLOUT))
+        poller.register(coordinator, zmq.POLLIN | (0 if all_sent else zmq.POLLOUT))
         gathering = time.monotonic() < self._read_after
-        # While the notebook is behind we read nothing, which slows the child down.
-        # A kept rank is never slowed: its messages wait in the backlog.
+        # While the coordinator is behind we read nothing, which slows the child down.
         if not self._outbox:
             if self._output_open and not gathering:
                 poller.register(self._output, zmq.POLLIN)
@@ -126,15 +112,16 @@ class Nanny:
             self._relay_text()
         if self._link and self._link.fileno() in ready:
             self._relay_message(self._link)
-        if ready.get(notebook, 0) & zmq.POLLIN:
-            message = channel.decode([notebook.recv()])
-            if not isinstance(message, Received):
-                self._outbox += channel.answer(self._handlers, message)
-            elif self._backlog:
-                self._backlog.acknowledge(message)
+        if ready.get(coordinator, 0) & zmq.POLLIN:
+            reply = channel.answer(self._handlers, channel.decode([coordinator.recv()]))
+            self._outbox += reply
         if self._signals in ready:
             os.read(self._signals, 4096)
             self._reap()
+
+    def _flush_output(self) -> int | None:
+        self._relay_text()
+        return self._child.poll()
 
     def _relay_text(self) -> None:
         try:
@@ -219,7 +206,7 @@ def main(spec: ProcessSpec, address: Address, folder: str) -> Callable[[], None]
     logs.write_to(folder, channel.nanny_of(spec.name))
     _log.info("Started process %d", child.pid)
     try:
-        Nanny(child, _Ends(output, link, crash), signals, stop).run(address, spec.name, folder)
+        Nanny(child, _Ends(output, link, crash), signals, stop).run(address, spec.name)
         if stop.orphaned:
             shutil.rmtree(folder, ignore_errors=True)
     except BaseException:

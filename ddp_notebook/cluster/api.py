@@ -6,16 +6,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from ddp_notebook.cluster import push_pull, starting
 from ddp_notebook.cluster.keeping import kept
+from ddp_notebook.cluster.keeping.ended import refuse_if_ended
+from ddp_notebook.cluster.keyboard import held_interrupts
+from ddp_notebook.cluster.memory_report import with_notebook
 from ddp_notebook.cluster.session import Session
 from ddp_notebook.config import settings as config
 from ddp_notebook.config.planning import Plan
 from ddp_notebook.config.settings import HostList, Numbers, checked, chosen_ranks
-from ddp_notebook.coordinator.recovery import syncing
-from ddp_notebook.coordinator.rpc.keyboard import held_interrupts, interruption
-from ddp_notebook.coordinator.rpc.waiting import GaveUp, WaitLimit
-from ddp_notebook.records import requests
-from ddp_notebook.records.errors import NOT_RUNNING, ArgumentError, ClusterError
+from ddp_notebook.protocol import calls
+from ddp_notebook.records.errors import NOT_RUNNING, ArgumentError, ClusterError, interruption
 from ddp_notebook.records.jobs import Cell, Completions
 from ddp_notebook.records.launch import DEVICE_VARIABLE, Settings
 from ddp_notebook.reports.memory import MemoryReport
@@ -25,8 +26,8 @@ from ddp_notebook.reports.profile import Profile
 from ddp_notebook.reports.splits import Splits
 from ddp_notebook.reports.status import Status
 from ddp_notebook.views.frontend import prompt_number
+from ddp_notebook.views.output.areas import RunningArea
 from ddp_notebook.views.output.presenters import presenter_for
-from ddp_notebook.views.words import ranks_text
 
 _current: "Cluster | None" = None
 
@@ -91,11 +92,12 @@ def attach(name: str | None = None, *, force: bool = False) -> "Cluster":
     Raises:
         ValueError: The name is unknown, or is needed.
         RuntimeError: None are kept, another process has them, or other ranks are running here.
+            Or they have ended, and then what they have left is shown first.
 
     Example:
         >>> attach().wait()
     """
-    record = kept.find(name)
+    refuse_if_ended(record := kept.find(name))
     if (running := _running()) and record.is_ours:
         print(f"Already attached to {record.name}.")
     elif running:
@@ -112,13 +114,13 @@ def current() -> "Cluster":
         return running
     if DEVICE_VARIABLE in os.environ:
         raise ClusterError("current() is for the notebook, and this is a rank. Use a %%local cell.")
-    why = _current._last.rpc.closed if _current else ""  # noqa: SLF001
+    why = _current._last.closed if _current else ""  # noqa: SLF001
     raise ClusterError(why or "\n".join([NOT_RUNNING, *kept.others_note()]))
 
 
 def _running() -> "Cluster | None":
     """The current cluster, unless another process has taken its ranks."""
-    return None if _current is None or _current._last.rpc.closed else _current  # noqa: SLF001
+    return None if _current is None or _current._last.closed else _current  # noqa: SLF001
 
 
 class _Attachment(NamedTuple):
@@ -131,7 +133,7 @@ def forget_taken_ranks() -> None:
     global _current
     if _current and not _running():
         taken, _current = _current, None
-        raise ClusterError(taken._last.rpc.closed)  # noqa: SLF001
+        raise ClusterError(taken._last.closed)  # noqa: SLF001
 
 
 class Cluster:
@@ -166,8 +168,9 @@ class Cluster:
         if not self.plan.settings.keep:
             self.stop()
         elif _current is self and os.getpid() == self._owner:
-            self._last.workers.detach("The kept ranks were left running. Join them with attach().")
-            self._last.cells.join()
+            starting.detach(
+                self._last, "The kept ranks were left running. Join them with attach()."
+            )
             _current = None
 
     def __repr__(self) -> str:
@@ -226,16 +229,8 @@ class Cluster:
         first_line = config.integer(first_line, "first_line")
         timeout = config.seconds(timeout, "--timeout")
         cell = Cell(code, self._label(), first_line, finite)
-        work = requests.profile_cell(cell) if profile else requests.run_cell(cell)
-        with session.turn(now=now) as runner:
-            run = runner.new_run(work, chosen, timeout, rank0_first=rank0_first)
-            if step := session.recorded_step:
-                run.on_end = step.end
-                step.end("finished")  # it counts as that for as long as it runs
-            if not background:
-                return session.cells.run(run, runner)
-            session.cells.start(run)
-            return []
+        order = calls.Order(cell, "", chosen, timeout, rank0_first, profile, background)
+        return session.run(order, now=now)
 
     def wait(self, timeout: float | None = None) -> list[RankOutput]:
         """Show the running or the last cell from its start, and end as its `run` would have.
@@ -246,15 +241,16 @@ class Cluster:
             >>> cluster.run("train()", background=True)
             >>> cluster.wait()
         """
-        return self._session.cells.wait(config.seconds(timeout, "timeout"))
+        outputs = self._session.call(calls.wait(config.seconds(timeout, "timeout"), True))
+        return [RankOutput(*each) for each in outputs]
 
     def interrupt(self) -> None:
         """Stop the cell in the background as Interrupt would: `cluster.interrupt()`."""
-        print(self._session.cells.interrupt())
+        print(self._session.call(calls.interrupt()))
 
     def wrap(self, *names: str) -> None:
         """Replace the modules with these `names` by `wrap` of them, as in `cluster.wrap("net")`."""
-        self._session.run_job(requests.wrap(config.variable_names(names)), self._session.rpc.ranks)
+        self._session.call_after_changes(calls.wrap(config.variable_names(names)))
 
     def push(
         self, values: Mapping[str, Any], /, *, ranks: Numbers | None = None, now: bool = False
@@ -264,7 +260,9 @@ class Cluster:
         If a value cannot be pickled or loaded, it raises ValueError and assigns nothing anywhere.
         `now` is as for `run`.
         """
-        self._session.push(values, chosen_ranks(ranks, self.world_size), now=now)
+        session, chosen = self._session, chosen_ranks(ranks, self.world_size)
+        with session.turn(now=now):
+            push_pull.push(session, values, chosen)
 
     def pull(self, name: str, *, rank: int = 0, now: bool = False) -> Any:
         """A copy of one `rank`'s variable `name`, as in `cluster.pull("model")`.
@@ -283,7 +281,9 @@ class Cluster:
         `now` is as for `run`.
         """
         session, [rank] = self._session, chosen_ranks([rank], self.world_size, "--rank")
-        return session.pull(config.variable_names(names), rank, now=now)
+        checked_names = config.variable_names(names)
+        with session.turn(now=now):
+            return push_pull.pull(session, checked_names, rank)
 
     def gather(self, name: str, *, now: bool = False) -> list[Any]:
         """What `pull` gives for `name`, from every rank in turn, as in `cluster.gather("loss")`.
@@ -301,15 +301,10 @@ class Cluster:
                 scalers; a rank that replaced a dead one then also gets all that can be copied.
             source: The rank to copy from, by default 0. After a rank was replaced it is required.
         """
-        rpc, runner = self._session.ready(), self._session.runner
-        fresh = runner.replacements.empty
-        if source is None and fresh and (survivors := set(rpc.ranks) - fresh):
-            raise ArgumentError(
-                f"Say whose values to take, since {ranks_text(fresh)} started afresh: "
-                f"add --from {min(survivors)}."
-            )
-        [source] = chosen_ranks([source or 0], self.world_size, "--from")
-        print("\n".join(syncing.sync(rpc, runner, config.variable_names(names), source)))
+        session, variables = self._session, config.variable_names(names)
+        if source is not None:
+            [source] = chosen_ranks([source], self.world_size, "--from")
+        print("\n".join(session.call_after_changes(calls.sync(variables, source), advised=True)))
 
     def splits(self, name: str | None = None) -> Splits:
         """What DDPOptimizer and the reducer did to a model, as in `cluster.splits("model")`.
@@ -317,27 +312,30 @@ class Cluster:
         With no `name`, it is the model that was compiled last, of those that variables hold.
         """
         config.variable_names([] if name is None else [name])
-        return self._session.splits(name)
+        return Splits(self._session.call(calls.splits(name)))
 
     def profile(self) -> Profile:
         """Where the last profiled cell's steps spent their time: `cluster.profile().plot()`."""
-        if (profile := self._last.cells.profile) is None:
+        if (measured := self._last.profile()) is None:
             raise ClusterError(
                 "There is no profile: no cell has been profiled, or the last one measured no step. "
                 "Run a training loop under %%ddp --profile."
             )
-        return profile
+        return Profile(measured)
 
     def metrics(self, run: str | None = None) -> Metrics:
         """The values given to `log`, even after `stop`, as in `cluster.metrics().plot()`.
 
         Those are all the named runs' and the last cell's, or only one `run`'s.
         """
-        return Metrics(self._last.rpc.transcripts.metrics(), run)
+        return Metrics(self._last.metrics(), run)
 
     def memory(self) -> MemoryReport:
         """What holds each rank's memory, as in `cluster.memory().to_dict()["ranks"]`."""
-        return self._session.memory()
+        uses = self._session.call(calls.memory())
+        silent = [rank for rank in range(self.world_size) if rank not in uses]
+        same_machine = not self.plan.settings.launcher
+        return MemoryReport(with_notebook(uses, same_machine=same_machine), silent)
 
     def status(self) -> Status:
         """The ranks, their memory and backend, and the last cell's outcome: `cluster.status()`."""
@@ -346,27 +344,21 @@ class Cluster:
     def logs(self, rank: int | None = None) -> str:
         """The output of one `rank` or of all, then ddp_notebook's log: `print(cluster.logs(1))`."""
         ranks = chosen_ranks(rank, self.world_size, "--rank")
-        return self._session.rpc.logs.excerpt(ranks, alone=rank is not None)
+        return self._session.call(calls.logs(ranks, rank is not None))
 
     def debug(self, rank: int | None = None) -> None:
         """Open pdb on the last error of `rank`, or of the first that raised: `cluster.debug()`."""
-        self._session.cells.wait_for_turn()
-        runner = self._session.runner
-        if rank is None and not runner.failed:
-            raise ArgumentError(
-                "The last %%ddp cell raised no error on any rank. An error's frames are kept until "
-                "the next one runs, so run the failing cell again, and then %ddp debug."
-            )
-        chosen = [runner.failed[0] if rank is None else rank]
-        runner.run(requests.debug(), chosen_ranks(chosen, self.world_size, "--rank"))
+        if rank is not None:
+            [rank] = chosen_ranks([rank], self.world_size, "--rank")
+        self._session.call(calls.debug(rank))
 
     def complete(self, code: str, cursor: int, *, rank: int = 0) -> Completions | None:
         """Tab's offers at `code[cursor]`, or None on a busy `rank`: `cluster.complete("x.", 2)`."""
-        return self._session.call_if_free(rank, requests.complete(code, cursor))
+        return self._session.call_if_quick(calls.complete(rank, code, cursor))
 
     def names(self) -> list[str]:
         """Rank 0's variable names, or [] if it is busy, as in `"model" in cluster.names()`."""
-        return self._session.call_if_free(0, requests.names()) or []
+        return self._session.call_if_quick(calls.names()) or []
 
     def restart(
         self, n: int | None = None, *, ranks: Numbers | None = None, **settings: Any
@@ -383,14 +375,15 @@ class Cluster:
         elif asked != Settings():
             raise ArgumentError("--ranks keeps the settings. Leave it out to change them.")
         else:
-            print("\n".join(self._session.replace(chosen_ranks(ranks, self.world_size))))
+            chosen = chosen_ranks(ranks, self.world_size)
+            print("\n".join(self._session.call(calls.replace(chosen))))
 
     def stop(self) -> None:
         """End the ranks, as in `current().stop()`. Their variables are lost."""
         global _current
         if _current is self and os.getpid() == self._owner:
             with held_interrupts():
-                self._last.stop()
+                starting.stop(self._last)
                 _current = None
                 atexit.unregister(self.stop)
 
@@ -398,7 +391,7 @@ class Cluster:
     def _session(self) -> Session:
         if _current is not self and not self.plan.settings.keep:
             raise ClusterError("These ranks were stopped. Start new ones with %ddp start.")
-        if why := self._last.rpc.closed:
+        if why := self._last.closed:
             raise ClusterError(why)
         return self._last
 
@@ -406,34 +399,26 @@ class Cluster:
         global _current
         if (running := _running()) not in (None, self):
             raise ClusterError("Other ranks are running. Stop them first, with %ddp stop.")
-        presenter, others = presenter_for({}), self.world_size if running else 0
+        others = self.world_size if running else 0
         noun = "start" if isinstance(asked, Settings) else "attach"
-
-        def progress(stage: str) -> None:
-            presenter.refresh(
-                f"{'Starting' if noun == 'start' else 'Joining'} the ranks: {stage} …"
-            )
-
         # An Interrupt only ends waits. Raised anywhere, it could leak a process just started.
         with held_interrupts() as interrupts:
             try:
-                limit = WaitLimit(interrupts, grace=0)
                 if isinstance(asked, Settings):
-                    session = Session.start(asked, limit, progress, others, self.stop)
+                    session = starting.start(asked, interrupts, others, self.stop)
                 else:
-                    session = Session.attach(asked.record, limit, progress, force=asked.force)
-            except (KeyboardInterrupt, GaveUp):
+                    session = starting.attach(asked.record, force=asked.force)
+            except KeyboardInterrupt:
                 stay = " The running ranks were kept." if _running() else ""
                 raise interruption(f"The {noun} was interrupted.{stay}") from None
-            else:
-                _current, self._last = self, session
-                if not session.plan.settings.keep:
-                    atexit.register(self.stop)
-                first = f"{'Started' if noun == 'start' else 'Attached to'} {self.plan.headline}."
-                presenter.finish("\n".join([first, *self.plan.notes, *session.keeping_notes()]))
-            finally:
-                presenter.finish()
-            session.cells.take_up()
+            _current, self._last = self, session
+            if not session.plan.settings.keep:
+                atexit.register(self.stop)
+            first = f"{'Started' if noun == 'start' else 'Attached to'} {self.plan.headline}."
+            lines = [first, *self.plan.notes, *session.keeping_notes()]
+            presenter_for({}, RunningArea()).finish("\n".join(lines))
+            if noun == "attach":
+                session.client.begin(calls.take_up(), shows_later=True).result(interruptible=False)
         if interrupts.count:
             raise interruption("The ranks had already started.")
 

@@ -29,11 +29,20 @@ class JournalKeeper:
             self.plan = cluster.plan
             _session().keep_journal(self.journal)
 
-    @contextlib.contextmanager
-    def recording(self, step: Step, steering: str = "") -> Iterator[None]:
-        """Take a turn on the ranks, and record the step. `steering` is its command, under --now."""
+    def refresh(self) -> None:
+        """As `follow`, and learn how a cell in the background has ended."""
         self.follow()
-        with _session().recording(step, steering):
+        if running():
+            _session().refresh_journal()
+
+    @contextlib.contextmanager
+    def recording(self, step: Step, steering: str = "", *, advised: bool = False) -> Iterator[None]:
+        """Take a turn on the ranks, and record the step. `steering` is its command, under --now.
+
+        If a failed cell's report may have `advised` it, that cell's error is not raised for it.
+        """
+        self.follow()
+        with _session().recording(step, steering, advised=advised):
             yield
 
 
@@ -62,20 +71,29 @@ def turn(*, now: bool) -> Iterator[None]:
 
 def push_and_say(values: Mapping[str, Any], *, now: bool) -> None:
     """Push to all ranks, and print what was sent."""
-    session = _session()
-    session.push(values, session.rpc.ranks, now=now, say=True)
+    from ddp_notebook.cluster.push_pull import push
+
+    with (session := _session()).turn(now=now):
+        push(session, values, list(range(len(session.plan.placement.devices))), say=True)
+
+
+def wait() -> None:
+    """As `Cluster.wait`, without fetching the output a second time."""
+    from ddp_notebook.protocol import calls
+
+    _session().call(calls.wait(None, False))
 
 
 def describe(code: str, cursor: int, rank: int, detail: int) -> dict[str, str] | None:
     """Shift+Tab's help at `code[cursor]` by MIME type, or None on a busy rank."""
-    from ddp_notebook.records import requests
+    from ddp_notebook.protocol import calls
 
-    return _session().call_if_free(rank, requests.describe(code, cursor, detail))
+    return _session().call_if_quick(calls.describe(rank, code, cursor, detail))
 
 
 def changed_variables() -> list[str]:
     """The environment variables that the ranks have taken from the notebook since they started."""
-    return _session().follower.environment.since_start() if running() else []
+    return _session().changes.environment.since_start() if running() else []
 
 
 def kept_elsewhere() -> list[str]:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import threading
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -43,7 +42,6 @@ from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.jobs.abort import AbortHandler
 from ddp_notebook.engine.jobs.changes import ChangeApplier
 from ddp_notebook.engine.jobs.effects import EffectRecorder
-from ddp_notebook.engine.jobs.idleness import IdleWatcher
 from ddp_notebook.engine.jobs.main_thread import MainThreadCalls
 from ddp_notebook.engine.jobs.observer import Observer
 from ddp_notebook.engine.jobs.outcomes import OutcomeReader
@@ -211,9 +209,6 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     )
     pause = PauseController(jobs, interrupts, suspender, handle)
     server.on_disconnect = pause.resume
-    if spec.address.kept:
-        idleness = IdleWatcher(spec, lambda: server.link.attended, snapshots.if_working)
-        threading.Thread(target=idleness.watch, name="ddp_notebook-idle", daemon=True).start()
     syncing = StateSync(spec.rank, group, variables, objects, interrupts.guard)
     exchange = Exchange(variables, accelerator, aborts.before_read)
     drills = Drills(accelerator, tracker)
@@ -223,10 +218,21 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     shell.given = {**numbers, "device": device, **modules}
     shell.user_ns.update(shell.given)
 
+    last_cell: dict[int, Outcome[Any]] = {}  # by the number of its job
+
     async def run_job(job: int, changes: CatchUp, work: JobRequest[Any]) -> Outcome[Any]:
         call = functools.partial(handle, work)
         outcome = await runner.run(job, changes, call, keep_last_error=work.where == "utility")
-        return replace(outcome, effects=effects.take(failed=bool(outcome.failure)))
+        outcome = replace(outcome, effects=effects.take(failed=bool(outcome.failure)))
+        if work.where == "cell" and not jobs.current.in_pause:
+            last_cell.clear()
+            last_cell[job] = outcome
+        return outcome
+
+    async def outcome_of(job: int) -> Outcome[Any]:
+        if job in last_cell:
+            return last_cell[job]
+        return await runner.run(job, CatchUp(), lambda: None, keep_last_error=True)
 
     async def run_cell(cell: Cell) -> None:
         job = jobs.current
@@ -281,6 +287,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.ping.handled_by(lambda: None),
         r.missing_features.handled_by(features.missing_at_start),
         r.run_job.handled_by(run_job),
+        r.outcome_of.handled_by(outcome_of),
+        r.thread_trains.handled_by(lambda: jobs.threads.alive),
         r.run_cell.handled_by(run_cell),
         r.profile_cell.handled_by(profile_cell),
         r.wrap.handled_by(variables.wrap),

@@ -1,4 +1,4 @@
-"""Answers the notebook's requests, on the main thread and on a side thread."""
+"""Answers the coordinator's requests, on the main thread and on a side thread."""
 
 import asyncio
 import contextlib
@@ -43,9 +43,7 @@ class Server:
     async def answer_on_main_thread(self, payload: bytes) -> None:
         """Run a request. The reply goes through the nanny, and so follows the request's output."""
         request = channel.decode([payload])
-        if (
-            request.id in self._answered
-        ):  # sent again, since the controller died or a connection broke
+        if request.id in self._answered:  # sent again, since the controller may have lost it
             return
         self._answered.append(request.id)
         async with self._turn:

@@ -7,9 +7,9 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import ddp_notebook as dn  # its names load on first use, so `%load_ext` is instant
 from ddp_notebook.cluster import magic_api
+from ddp_notebook.cluster.keyboard import raised_interrupts
 from ddp_notebook.config import settings as config
 from ddp_notebook.config.settings import chosen_ranks, without_own_names
-from ddp_notebook.coordinator.rpc.keyboard import raised_interrupts
 from ddp_notebook.export.recording import with_push
 from ddp_notebook.magics import flags
 from ddp_notebook.magics.auto import AutoMode
@@ -74,7 +74,7 @@ class Commands:
     @command("%ddp wait")
     def wait(self) -> None:
         """Show the running or the last %%ddp cell here, and end as it does."""
-        dn.current().wait()
+        magic_api.wait()
 
     @command("%ddp interrupt")
     def interrupt(self) -> None:
@@ -87,7 +87,11 @@ class Commands:
         self._keeper.follow()
         if cluster := magic_api.running():
             cluster.stop()
-        print("Stopped the ranks." if cluster else "No ranks are running.")
+            print("Stopped the ranks.")
+        elif others := magic_api.kept_elsewhere():
+            print("Nothing was stopped, since this kernel has no ranks.", *others, sep="\n")
+        else:
+            print("No ranks are running.")
 
     @command("%ddp restart", *_START, Flag("--ranks R", "Replace only these ranks."))
     def restart(self, ranks: str | None, **settings: Any) -> None:
@@ -132,7 +136,8 @@ class Commands:
         A rank that has replaced a dead one then also gets every variable that it lacks.
         """
         cluster = dn.current()
-        with self._keeper.recording(Step("", command=" ".join(["%ddp sync", *names]))):
+        step = Step("", command=" ".join(["%ddp sync", *names]))
+        with self._keeper.recording(step, advised=True):
             cluster.sync(*names, source=source)
 
     @command(
@@ -176,7 +181,7 @@ class Commands:
         """Write the cells that run on the ranks as a script for torchrun."""
         from ddp_notebook.magics.exporting import export
 
-        self._keeper.follow()
+        self._keeper.refresh()
         journal, plan, changed = (
             self._keeper.journal,
             self._keeper.plan,

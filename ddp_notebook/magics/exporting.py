@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from ddp_notebook.cluster.transfer.environment_changes import is_followed
+from ddp_notebook.cluster.environment_changes import is_followed
 from ddp_notebook.config.environment import HASH_SEED
 from ddp_notebook.config.placement import CPU_RANKS, VISIBILITY
 from ddp_notebook.config.settings import checked

@@ -11,11 +11,11 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 
 from ddp_notebook import logs
 from ddp_notebook._compat import ipython
-from ddp_notebook.coordinator.rpc.keyboard import interruption, interrupts_after_imports
+from ddp_notebook.cluster.keyboard import interrupts_after_imports
 from ddp_notebook.export.recording import CellObserver, earlier_cells
 from ddp_notebook.magics import auto, completion, flags
 from ddp_notebook.magics.commands import Commands
-from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.records.errors import ArgumentError, interruption
 from ddp_notebook.records.journal import Journal, LocalCell
 from ddp_notebook.views.frontend import prompt_number
 

@@ -72,6 +72,7 @@ class Step:
     cell: str = field(default="", repr=False)  # the same for all runs of a cell
     paused: int = field(default=0, repr=False)  # with --now: the number of the step that it paused
     replaced_only: bool = field(default=False, repr=False)  # as an `Entry`'s
+    token: str = field(default="", repr=False)  # by which the coordinator knows its cell's run
 
     def end(self, ending: str, effects: RankEffects | None = None) -> None:
         self.ending, self.effects = ending, effects

@@ -7,13 +7,8 @@ from pathlib import Path
 from typing import Any
 
 DEVICE_VARIABLE = "DDP_NOTEBOOK_DEVICE"  # tells training code which device its rank was given
-BOOT_VARIABLE = "DDP_NOTEBOOK_BOOT"  # tells an agent, under MPI or Slurm, how to reach the notebook
+BOOT_VARIABLE = "DDP_NOTEBOOK_BOOT"  # tells an agent, under MPI or Slurm, whom to connect to
 HOST_LOST = -1000  # stands for the exit code of a rank whose host no longer answers
-
-
-def idle_file(folder: str, process: str) -> Path:
-    """The file that exists while a kept rank is idle and no notebook is attached."""
-    return Path(folder, f"{process}.idle")
 
 
 def backend_refusal(backend: str) -> str:
@@ -26,9 +21,9 @@ def backend_refusal(backend: str) -> str:
     )
 
 
-def software(files: str = "records/*.py") -> str:
-    """Python's version and a digest of these files. Hosts exchange pickles, so both must match."""
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].glob(files)))
+def software() -> str:
+    """Python's version and a digest of the records. Hosts exchange pickles, so both must match."""
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("records/*.py")))
     digest = hashlib.sha256(b"".join(sources)).hexdigest()[:8]
     return f"Python {sys.version_info.major}.{sys.version_info.minor} and ddp_notebook {digest}"
 
@@ -86,7 +81,7 @@ class Machine:
     software: str  # the versions of Python and of this package, which must be the notebook's
     cores: int
     folder: str  # for scratch files
-    ip: str  # from which it reaches the notebook
+    ip: str  # from which it reaches the coordinator
     interface: str  # which has that address
     environ: dict[str, str] = field(repr=False)
     limits: Limits = Limits()
@@ -105,11 +100,10 @@ class Placement:
 
 @dataclass(frozen=True)
 class Address:
-    """The notebook's side channel. Over TCP, its public key is the secret that admits a process."""
+    """The coordinator's side channel. Over TCP, its public key is the secret for joining."""
 
     url: str
     key: bytes = field(repr=False)
-    kept: bool = False  # the connection may break, and later be made again
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The messages between the notebook, the agents, the nannies and the ranks, apart from requests."""
+"""The messages between the coordinator, agents, nannies and ranks, apart from requests."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -45,32 +45,13 @@ class Heartbeat:
 
     log: str = ""
     gone: frozenset[str] = frozenset()  # the names of all its nannies that have ended
-    seconds_left: float | None = None  # until kept ranks end, if they are idle and unattended
 
 
 @dataclass(frozen=True)
 class Keep:
-    """A message that tells an agent to outlive the notebook, until its ranks are idle so long."""
+    """A message that tells an agent to outlive its launch, and its coordinator for so long."""
 
     seconds: float
-
-
-@dataclass(frozen=True)
-class Numbered:
-    """A kept rank's pickled message. Its nanny sends it until the notebook has received it."""
-
-    number: int
-    previous: int  # the number of the one that was sent before it
-    pickled: bytes = field(repr=False)
-
-
-@dataclass(frozen=True)
-class Received:
-    """A receipt for a nanny's messages up to `number`. Those up to `saved` are on disk."""
-
-    number: int
-    saved: int
-    notebook: int = 0  # differs from that of any earlier notebook
 
 
 @dataclass(frozen=True)
@@ -89,7 +70,7 @@ class NannyExited:
 
 @dataclass(frozen=True)
 class Quit:
-    """A message that ends an agent and all that it has started. A kept agent sends it back."""
+    """A message that ends an agent and all that it has started. The agent sends it back."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Every request that the notebook can make of a rank, declared as a function with no body.
+"""Every request that the coordinator can make of a rank, declared as a function with no body.
 
 Calling a declaration makes a `Request`, which `RpcClient` sends. On the rank, `handled_by` ties it
 to its handler. mypy checks both against the declared signature.
@@ -30,7 +30,8 @@ from ddp_notebook.records.usage import MemoryUse
 
 # Where a request runs. A job runs on the main thread under supervision, so it may use collectives.
 # A "cell" is a job of the user's code. A "utility" is one that keeps the last error for %ddp debug.
-Place = Literal["main", "side", "either", "nanny", "cell", "job", "utility"]
+# The last two are the coordinator's, for `protocol.calls`.
+Place = Literal["main", "side", "either", "nanny", "cell", "job", "utility", "quick", "coordinator"]
 Where = TypeVar("Where", bound=Place, covariant=True)
 W = TypeVar("W", bound=Place)
 T = TypeVar("T")
@@ -91,7 +92,7 @@ def missing_features() -> set[str]:
 
 @request("side")
 def resend(request: MainRequest[Any]) -> None:
-    """Queue a request for the main thread without the controller: it died, or the rank is kept."""
+    """Queue a request for the main thread without the controller, which has died."""
 
 
 @request("side")
@@ -122,6 +123,16 @@ def between_operations(request: MainRequest[T]) -> T:
 @request("main")
 def run_job(job: int, changes: CatchUp, work: JobRequest[Any]) -> Outcome[Any]:
     """Apply the notebook's changes, run `work`, and say how it ended."""
+
+
+@request("main")
+def outcome_of(job: int) -> Outcome[Any]:
+    """How a job has ended, for a coordinator that did not send it. An unknown one did nothing."""
+
+
+@request("side")
+def thread_trains() -> bool:
+    """Whether a thread of the user's is training."""
 
 
 @request("cell")
@@ -183,8 +194,8 @@ def send_signal(number: int) -> None:
 
 
 @request("nanny")
-def flush_messages() -> None:
-    """Answer, and so show that all of the nanny's earlier messages have arrived."""
+def flush_output() -> int | None:
+    """Answer behind all that the rank has printed so far, with its exit code if it has ended."""
 
 
 @request("nanny")

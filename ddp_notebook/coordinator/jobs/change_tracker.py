@@ -1,16 +1,12 @@
 """Keeps the ranks up to date with the notebook between cells, and with each other's loaders."""
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
-from ddp_notebook._compat import ipython
-from ddp_notebook.cluster.transfer.environment_changes import EnvironmentChanges
-from ddp_notebook.cluster.transfer.project_files import ProjectFiles
-from ddp_notebook.config.environment import cwd_and_path
-from ddp_notebook.records.jobs import Autoreload, CatchUp, Epoch, NextSteps
-from ddp_notebook.records.launch import Settings
-from ddp_notebook.views.frontend import any_shell
+from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
+from ddp_notebook.records.jobs import Autoreload, CatchUp, Epoch
 
 
 class ChangeTracker:
@@ -20,58 +16,51 @@ class ChangeTracker:
     changes are sent, so a rank's own `chdir` lasts.
     """
 
-    def __init__(self, settings: Settings, next_steps: Callable[[], NextSteps]) -> None:
-        self._remote, self._next_steps = bool(settings.launcher), next_steps
-        self.environment, self._files = EnvironmentChanges(settings), ProjectFiles()
-        self._sent: dict[int, tuple[str | None, tuple[str, ...]]] = {}
+    def __init__(self, workers: WorkerGroup) -> None:
+        self._workers, self._lock = workers, threading.Lock()
+        self._since_start = CatchUp()
+        self._unsent: dict[int, CatchUp] = {}
         self._epochs: dict[int, dict[str, Epoch]] = {}
-        self._job = ""
+        self._job, self._autoreload = "", Autoreload()
         self._unaware: set[int] = set()  # the ranks that have not heard of the last fault
-        self._autoreload, self._times = Autoreload(), dict[str, float]()
         self.moved: dict[str, tuple[int | None, int | None]] = {}  # see `reconcile`
+        self.started(workers.rpc.ranks)
 
     def started(self, ranks: Iterable[int]) -> None:
         """Note that these new processes have the notebook's directory and path, and no loaders."""
-        for rank in ranks:
-            self._sent[rank] = cwd_and_path(remote=self._remote)
-            self._epochs[rank] = {}
-            self.environment.started(rank)
-            self._files.started(rank)
+        with self._lock:
+            for rank in ranks:
+                self._unsent[rank] = replace(self._since_start, cwd=None, path=())
+                self._epochs[rank] = {}
 
-    @property
-    def known_of_ranks(self) -> Any:
-        """What a later notebook's follower has to be told."""
-        return self._epochs, self._unaware, self.moved
+    def note(self, changes: CatchUp) -> None:
+        """Take what the notebook says has changed."""
+        workers = self._workers
+        with self._lock:
+            self._since_start = _merged(self._since_start, changes)
+            self._unsent = {rank: _merged(own, changes) for rank, own in self._unsent.items()}
+        self._autoreload = changes.autoreload or self._autoreload
+        workers.cwd = changes.cwd or workers.cwd
+        workers.path = tuple(dict.fromkeys([*changes.path, *workers.path]))
 
-    @known_of_ranks.setter
-    def known_of_ranks(self, known: Any) -> None:
-        self._epochs, self._unaware, self.moved = known
-
-    def look(self, code: str = "") -> list[str]:
-        """Look at the notebook before the user's code runs on the ranks. Returns notes."""
-        self._job = secrets.token_hex(6)
-        self._autoreload = ipython.autoreload_of(any_shell(), self._times, self._autoreload)
-        if self._remote:
-            self._files.scan(code)
-        return list(self.environment.notes())
+    def begin(self) -> None:
+        """Note that the user's code is about to run on the ranks."""
+        self._job, self.moved = secrets.token_hex(6), {}
 
     def note_fault(self) -> None:
         """Have every rank reshard its FSDP models before it next uses one, so that all agree."""
-        self._unaware = set(self._sent)
+        self._unaware = set(self._unsent)
 
     def changes(self, rank: int, *, reload: bool) -> CatchUp:
         """What has changed since this rank's last job. A repair must not `reload` modules."""
-        old_cwd, old_path = self._sent[rank]
-        cwd, path = self._sent[rank] = cwd_and_path(remote=self._remote)
+        with self._lock:
+            unsent, self._unsent[rank] = self._unsent[rank], CatchUp()
         after_fault, self._unaware = rank in self._unaware, self._unaware - {rank}
-        return CatchUp(
-            cwd=None if cwd == old_cwd else cwd,
-            path=tuple(entry for entry in path if entry not in old_path),
+        return replace(
+            unsent,
             epochs=self._epochs[rank],
-            env=self.environment.for_rank(rank),
-            sources=self._files.for_rank(rank),
             autoreload=self._autoreload if reload else None,
-            next_steps=self._next_steps(),
+            next_steps=self._workers.rpc.transcripts.next_steps(),
             after_fault=after_fault,
             job=self._job,
         )
@@ -106,14 +95,21 @@ class ChangeTracker:
 class PauseTracker(ChangeTracker):
     """The tracker for a pause. Nothing may change under the paused job, so it sends nothing."""
 
-    def look(self, code: str = "") -> list[str]:
-        return []
-
     def changes(self, rank: int, *, reload: bool) -> CatchUp:
         return CatchUp()
 
     def reconcile(self, reported: Mapping[int, Mapping[str, Epoch]]) -> None:
         pass
+
+
+def _merged(earlier: CatchUp, later: CatchUp) -> CatchUp:
+    modules = earlier.sources.keys() | later.sources.keys()
+    return CatchUp(
+        cwd=later.cwd or earlier.cwd,
+        path=tuple(dict.fromkeys([*later.path, *earlier.path])),
+        env=earlier.env | later.env,
+        sources={m: earlier.sources.get(m, {}) | later.sources.get(m, {}) for m in modules},
+    )
 
 
 def _precedence(item: tuple[str, Epoch]) -> tuple[bool, int]:

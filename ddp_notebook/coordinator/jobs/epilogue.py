@@ -21,15 +21,15 @@ _WEIGHTS_SECONDS = 30.0
 _READ_SECONDS = 120.0  # for a rank to read its profiler's events
 
 
-def add_reports(rpc: RpcClient, run: AnyRun) -> Profile | None:
-    """Add them to a cell's run that has ended. Returns the profile, if it has measured one."""
+def add_reports(rpc: RpcClient, run: AnyRun) -> Overlap | None:
+    """Add them to a cell's run that has ended. Returns what a profile has measured."""
     run.warnings += _nonfinite_warning(rpc, run)
     profiled = run.work.name == requests.profile_cell.name
     measured = _measured(rpc, run) if profiled else None
     if profile := Profile(measured) if measured else None:
         run.reports.append({"text/plain": repr(profile), "text/html": profile._repr_html_()})
     if run.error or any(rpc.workers[rank].busy for rank in rpc.ranks):
-        return profile
+        return measured
     run.warnings += [_NO_STEPS] * (profiled and not measured)
     model = measured.model if measured and not measured.sharded else None
     earlier = (name for outcome in run.outcomes.values() for name in outcome.compiled[:-1] if name)
@@ -38,7 +38,7 @@ def add_reports(rpc: RpcClient, run: AnyRun) -> Profile | None:
             run.reports += _closing_line(rpc, name, only_with_news=True)
     if model or any(outcome.compiled for outcome in run.outcomes.values()):
         run.reports += _closing_line(rpc, model, only_with_news=False)
-    return profile
+    return measured
 
 
 def _closing_line(

@@ -1,19 +1,21 @@
 """Forwards the ranks' `input()` and `getpass()` calls to the user, one at a time."""
 
-import builtins
-import getpass
 import math
 import time
 from collections.abc import Collection
+from dataclasses import replace
 
+from ddp_notebook.coordinator import callers
 from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
 from ddp_notebook.coordinator.output.transcript import Transcript
-from ddp_notebook.coordinator.rpc.keyboard import InterruptCount, raised_interrupts
+from ddp_notebook.protocol.events import AskUser
 from ddp_notebook.records import requests
+from ddp_notebook.records.errors import InterruptCount
 from ddp_notebook.records.messages import Answer, Prompt
 
 # After an answer, other ranks' prompts wait this long, so that debuggers do not interleave.
 _TURN_SECONDS = 1.5
+_OUTPUT_SECONDS = 1.0
 
 
 class Prompter:
@@ -35,24 +37,27 @@ class Prompter:
         rank = min(waiting)
         if (prompt := self._workers.prompts.get(rank)) is None:  # another thread has refused it
             return 0.0
-        try:
-            refused = Answer(prompt.id, refusal="The cell was stopped.")
-            answer = refused if stopped else self._ask(rank, prompt)
-        except KeyboardInterrupt:
+        refused = Answer(prompt.id, refusal="The cell was stopped.")
+        answer = refused if stopped else self._ask(rank, prompt)
+        if answer and answer.id is None:
             interrupts.count += 1  # the prompt stays, to be refused once the cell has been stopped
-        else:
+        elif answer:
             self._workers.prompts.pop(rank, None)
-            self._workers.rpc.call_side([rank], requests.answer(answer))
+            self._workers.rpc.call_side([rank], requests.answer(replace(answer, id=prompt.id)))
         self._turn = rank, time.monotonic() + _TURN_SECONDS
         return time.monotonic() - began
 
-    def _ask(self, rank: int, prompt: Prompt) -> Answer:
-        self._workers.rpc.transcripts.break_off(self._transcript)
-        ask = getpass.getpass if prompt.secret else builtins.input
-        try:
-            with raised_interrupts():
-                return Answer(prompt.id, ask(f"[rank {rank}] {prompt.text}"))
-        except EOFError:
-            return Answer(prompt.id, refusal="The input has ended.")
-        except (NotImplementedError, OSError):
-            return Answer(prompt.id, refusal="This front end takes no input. Use a variable.")
+    def _ask(self, rank: int, prompt: Prompt) -> Answer | None:
+        """The user's answer. It has no id after an Interrupt, and is None with no kernel."""
+        rpc, caller = self._workers.rpc, callers.current()
+        if caller.client is None:
+            return None
+        # What the other ranks have printed so far belongs above the box.
+        rpc.call_nanny(rpc.living, requests.flush_output()).results_within(_OUTPUT_SECONDS)
+        rpc.transcripts.break_off(self._transcript)
+        text = f"[rank {rank}] {prompt.text}"
+        question = caller.client.ask(lambda n: AskUser(caller.call.id, n, text, prompt.secret))
+        while not (question.settled.wait(_OUTPUT_SECONDS) or rpc.closed):
+            pass
+        answer: Answer | None = question.value
+        return answer

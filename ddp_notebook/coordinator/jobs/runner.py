@@ -4,41 +4,39 @@ import functools
 import logging
 import math
 import signal
-import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 from ddp_notebook import logs
 from ddp_notebook.config.planning import Plan
+from ddp_notebook.coordinator import callers
 from ddp_notebook.coordinator.jobs.change_tracker import ChangeTracker
 from ddp_notebook.coordinator.jobs.job import Job, State
 from ddp_notebook.coordinator.jobs.runs import AnyRun, Run, error_of, show_verdict
 from ddp_notebook.coordinator.jobs.supervisor import Supervisor
 from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
-from ddp_notebook.coordinator.output.transcript import Transcript, View
+from ddp_notebook.coordinator.output.transcript import Transcript
 from ddp_notebook.coordinator.recovery.regrouping import CannotRegroup, Regrouping
 from ddp_notebook.coordinator.recovery.repair import Repairer
 from ddp_notebook.coordinator.recovery.replacements import Replacements
 from ddp_notebook.coordinator.rpc.client import Calls, RanksGone, RpcClient
-from ddp_notebook.coordinator.rpc.keyboard import InterruptCount, held_interrupts, interruption
 from ddp_notebook.coordinator.rpc.waiting import GaveUp, WaitLimit
 from ddp_notebook.diagnosis.mistakes import silent_mistakes
 from ddp_notebook.diagnosis.verdict import judge
 from ddp_notebook.records import requests
-from ddp_notebook.records.errors import ClusterError, Refusal
+from ddp_notebook.records.errors import ClusterError, InterruptCount, Refusal, interruption
 from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.replicas import Delivery
 from ddp_notebook.records.requests import JobRequest, T
+from ddp_notebook.records.roster import OpenCell
 from ddp_notebook.records.snapshots import Snapshot
 from ddp_notebook.records.usage import MemoryUse
 from ddp_notebook.records.verdicts import CellEnding, Evidence, Verdict
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.reports.rank_error import RankError
-from ddp_notebook.views.frontend import notebook_names
-from ddp_notebook.views.output.areas import OutputArea
 from ddp_notebook.views.verdict.text import earlier_fault_text, verdict_text
 from ddp_notebook.views.words import ranks_text, spans
 
@@ -63,10 +61,10 @@ class Runner:
         self,
         plan: Plan,
         workers: WorkerGroup,
-        follower: ChangeTracker,
+        tracker: ChangeTracker,
         idle: Mapping[int, Snapshot] | None = None,
     ) -> None:
-        self._plan, self._workers, self._rpc, self._follower = plan, workers, workers.rpc, follower
+        self._plan, self._workers, self._rpc, self._tracker = plan, workers, workers.rpc, tracker
         self._idle = dict(idle or {})
         self._jobs: list[Supervisor] = []  # a repair's copy is a job within another's recovery
         self._regrouping: Regrouping | None = None  # until the group has been formed again
@@ -76,6 +74,7 @@ class Runner:
         self.failed: list[int] = []  # the ranks on which the last cell raised, root causes first
         self.last_cell: CellEnding | None = None
         self.replacements = Replacements(self._rpc)
+        self.on_cell: Callable[[OpenCell | None], None] = lambda _: None  # as one begins or ends
 
     @property
     def unfinished(self) -> bool:
@@ -89,11 +88,6 @@ class Runner:
             each.job.aborted or each.job.state is State.RECOVERING for each in self._jobs
         )
 
-    def poll_afresh(self) -> None:
-        for supervisor in self._jobs:
-            supervisor.poll_afresh()
-
-    @logs.marking_bugs()
     def run(
         self,
         work: JobRequest[T],
@@ -104,9 +98,10 @@ class Runner:
     ) -> tuple[dict[int, Outcome[T]], list[RankOutput]]:
         """Run a job to its end and recover from it. Raises if it failed or was interrupted."""
         run = self.new_run(work, ranks, timeout, rank0_first=rank0_first)
-        with held_interrupts(self._rpc.wake) as interrupts:
-            self.drive(run, interrupts, self._rpc.transcripts.view(run.transcript, OutputArea()))
-        run.show_ending(OutputArea())
+        with (caller := callers.current()).held_interrupts() as interrupts:
+            self._rpc.transcripts.show(run.transcript, caller.area)
+            self.drive(run, interrupts)
+        run.show_ending(caller.area)
         if error := run.error:
             raise error
         return run.outcomes, run.transcript.outputs()
@@ -117,16 +112,20 @@ class Runner:
         """Get the ranks ready for this work, as `prepare` does. Nothing is sent until `advance`."""
         self.prepare(timeout)
         if work.where != "utility":
-            _warn(self._follower.look(work.args[0].code if work.where == "cell" else ""))
+            self._tracker.begin()
         self._rpc.logs.mark()
         turns = [ranks[:1], ranks[1:]] if rank0_first and len(ranks) > 1 else [ranks]
-        return Run(work, ranks, timeout, turns, Transcript(ranks))
+        return Run(work, ranks, timeout, turns, Transcript(ranks), moved=self._tracker.moved)
 
     def advance(self, run: AnyRun) -> Supervisor:
         """Send a run's next turn, unless one is under way."""
         if run.supervisor is None:
             self._rpc.transcripts.receive_into(run.transcript)
-            run.supervisor = self.begin(run.work, turn := run.turns.pop(0), run.timeout)
+            job = self._rpc.new_id()
+            if run.work.where == "cell":
+                cell = run.work.args[0]
+                self.on_cell(OpenCell(job, cell, run.token, run.ranks, run.turns, run.timeout))
+            run.supervisor = self.begin(run.work, turn := run.turns.pop(0), run.timeout, job)
             run.supervisor.job.evidence.out_of_turn = set(run.ranks) - set(turn)
             run.supervisor.job.evidence.is_cell = run.work.where == "cell"
         return run.supervisor
@@ -135,27 +134,27 @@ class Runner:
         self,
         run: AnyRun,
         interrupts: InterruptCount,
-        view: View | None,
         gate: AbstractContextManager[object] | None = None,
     ) -> None:
         """Take a run to its end, from wherever it is, and recover. The run then says how it ended.
 
-        Only the `view` shows anything, so any thread may do this. `gate` is `Supervisor.wait`'s.
+        Any thread may do this. `gate` is `Supervisor.wait`'s.
         """
-        with self._rpc.transcripts.driving(run.transcript, view):
+        with self._rpc.transcripts.driving(run.transcript):
             while True:
                 job = (supervisor := self.advance(run)).job
-                if self._jobs and (copy := self._jobs[-1]).id > supervisor.id:
-                    copy.wait(interrupts)  # an earlier notebook has left this repair half done
-                    self._conclude(copy.job, WaitLimit(interrupts))
                 supervisor.wait(interrupts, gate=gate)
                 run.verdict, notes = self._conclude(job, WaitLimit(interrupts, job.deadline))
                 run.outcomes, run.notes = run.outcomes | job.outcomes, run.notes + notes
                 run.supervisor = None
                 if run.verdict or interrupts.count or self.unfinished or not run.turns:
                     break
-        run.interrupted, run.ended = interrupts.count > 0, True
-        self._sum_up(run, job.evidence)
+            run.interrupted = interrupts.count > 0
+            self._sum_up(run, job.evidence)
+            with self._rpc.transcripts.lock:  # a kernel that attaches sees it running, or ended
+                run.ended = True
+        if run.work.where == "cell" and not self.unfinished:
+            self.on_cell(None)
 
     def _sum_up(self, run: AnyRun, evidence: Evidence) -> None:
         run.add_divergences()
@@ -178,44 +177,57 @@ class Runner:
             self.last_cell = CellEnding(run.label, verdict.kind if verdict else "finished", report)
 
     def begin(
-        self, work: JobRequest[Any], ranks: Sequence[int], timeout: float | None = None
+        self,
+        work: JobRequest[Any],
+        ranks: Sequence[int],
+        timeout: float | None = None,
+        number: int | None = None,
     ) -> Supervisor:
         """Send a job, and return without waiting for it."""
-        job_id = self._rpc.new_id()
-        changes = functools.partial(self._follower.changes, reload=work.where != "utility")
+        job_id = number or self._rpc.new_id()
+        changes = functools.partial(self._tracker.changes, reload=work.where != "utility")
         self._workers.prompts.clear()
         calls = self._rpc.call_main(ranks, lambda r: requests.run_job(job_id, changes(r), work))
         self._jobs.append(Supervisor(self._workers, job_id, calls, self._idle, timeout))
         return self._jobs[-1]
 
+    def take_over(self, job: int, ranks: Sequence[int], timeout: float | None) -> Supervisor:
+        """Supervise a cell's job that an earlier coordinator has sent. It may have ended."""
+        calls = self._rpc.call_main(ranks, requests.outcome_of(job))
+        self._rpc.send_queued(directly=True)  # a rank may have yet to join the controller
+        self._jobs.append(Supervisor(self._workers, job, calls, self._idle, timeout))
+        self._jobs[-1].job.evidence.is_cell = job >= 0
+        return self._jobs[-1]
+
     def rehearse(self, work: JobRequest[None], timeout: float) -> Verdict | None:
         """Run a job that is meant to fail, and recover from it without showing anything."""
         self.prepare()
-        with held_interrupts(self._rpc.wake) as interrupts:
+        with callers.current().held_interrupts() as interrupts:
             (supervisor := self.begin(work, self._rpc.ranks, timeout)).wait(interrupts)
             return self._conclude(supervisor.job, WaitLimit(interrupts))[0]
 
     def prepare(self, timeout: float | None = None) -> None:
         """Finish any earlier job or recovery, and replace dead ranks. Raises to report a death."""
         if warning := self._workers.controller_warning():
-            print(warning, file=sys.stderr)
+            _warn([warning])
         if self.unfinished or self._rpc.dead:
             verdict, notes, interrupted = self._resume(timeout)
             skipped = "What you have just asked for was not run."
             if verdict and verdict.kind == "died":
                 verdict = replace(verdict, repairs=(*verdict.repairs, skipped))
-                show_verdict(verdict, [], OutputArea())
+                show_verdict(verdict, [], callers.current().area)
                 raise error_of(verdict, interrupted=interrupted) or RankError(verdict)
             if interrupted:
                 raise interruption("\n".join([skipped, *notes]))
             if self.unfinished:
                 raise ClusterError("\n".join(notes))
-            show_verdict(None, notes, OutputArea())
+            self.on_cell(None)
+            show_verdict(None, notes, callers.current().area)
 
     def update(self, ranks: Sequence[int]) -> None:
         """Bring these ranks up to date with the notebook, without a job."""
-        _warn(self._follower.look())
-        changes = functools.partial(self._follower.changes, reload=True)
+        self._tracker.begin()
+        changes = functools.partial(self._tracker.changes, reload=True)
         notes = self._rpc.call_main(ranks, lambda rank: requests.catch_up(changes(rank))).results()
         _warn([note for own in notes.values() for note in own])
 
@@ -241,11 +253,9 @@ class Runner:
             self._jobs.append(Supervisor(self._workers, rpc.new_id(), Calls(rpc), self._idle))
         job = (supervisor := self._jobs[-1]).job
         ended = job.state is State.RECOVERING  # while another thread drove it
-        view = rpc.transcripts.view(Transcript([]), OutputArea())
-        with (
-            held_interrupts(rpc.wake) as interrupts,
-            rpc.transcripts.driving(view.transcript, view),
-        ):
+        caller, transcript = callers.current(), Transcript([])
+        with caller.held_interrupts() as interrupts, rpc.transcripts.driving(transcript):
+            rpc.transcripts.show(transcript, caller.area)
             if (on_ranks or (rpc.dead and not self._regrouping)) and not ended:
                 job.resume(time.monotonic(), _RESUME_SECONDS)
                 supervisor.wait(interrupts)
@@ -259,12 +269,12 @@ class Runner:
         rpc, verdict = self._rpc, self._judge(job)
         notes, deaths, job.judged = [], dict(job.evidence.deaths), True
         if verdict:
-            self._follower.note_fault()
+            self._tracker.note_fault()
         try:
             if job.state is State.STUCK:
                 notes.append(_stuck_note(rpc, job.holdouts))
             else:
-                self._follower.reconcile({r: each.epochs for r, each in job.outcomes.items()})
+                self._tracker.reconcile({r: each.epochs for r, each in job.outcomes.items()})
                 with rpc.limited(limit):
                     self._recover(job, verdict, notes)
         except RanksGone as error:
@@ -294,7 +304,8 @@ class Runner:
         with logs.contained("explain the failure"):
             if -signal.SIGKILL in evidence.deaths.values() and not (job.judged or job.busy):
                 evidence.memory = self._survivors_memory()
-            return judge(evidence, notebook_names())
+            lacks_names = any(f.type == "NameError" for f in evidence.failures.values())
+            return judge(evidence, callers.notebook_names() if lacks_names else ())
         return Verdict("died" if evidence.deaths else "raised", (), "the cell failed", ())
 
     def _survivors_memory(self) -> dict[int, MemoryUse]:
@@ -342,7 +353,7 @@ class Runner:
             regrouping.run(self._idle)
         finally:
             self._idle.clear()
-            self._follower.started(regrouping.deaths)
+            self._tracker.started(regrouping.deaths)
             self.replacements.add(regrouping.deaths)
             self._replaced |= regrouping.deaths
             job.evidence.deaths = regrouping.deaths | job.evidence.deaths
@@ -369,7 +380,7 @@ class Runner:
 
 def _warn(notes: Sequence[str]) -> None:
     for note in dict.fromkeys(notes):
-        print(note, file=sys.stderr)
+        callers.current().area.warn(note)
 
 
 def _advice_after_giving_up(rpc: RpcClient) -> str:

@@ -1,15 +1,15 @@
 """One call of `Runner.run`, with all that it takes to go on with it, or to show it again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
 from ddp_notebook.coordinator.jobs.supervisor import Supervisor
 from ddp_notebook.coordinator.output.transcript import Transcript
-from ddp_notebook.coordinator.rpc.keyboard import interruption
 from ddp_notebook.logs import contained
-from ddp_notebook.records.effects import RankEffects
-from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.protocol.events import CellState
+from ddp_notebook.records.effects import merged
+from ddp_notebook.records.errors import ArgumentError, interruption
 from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.requests import JobRequest, T
 from ddp_notebook.records.verdicts import Verdict
@@ -37,7 +37,8 @@ class Run(Generic[T]):
     interrupted: bool = False
     ended: bool = False
     error_is_owed: bool = False  # it failed in the background, and nothing has raised that yet
-    on_end: Callable[[str, RankEffects | None], None] | None = None  # told its `ending` first
+    token: str = ""  # the kernel's name for a cell's run
+    moved: dict[str, tuple[int | None, int | None]] = field(default_factory=dict)  # loaders' epochs
 
     @property
     def label(self) -> str:
@@ -50,6 +51,15 @@ class Run(Generic[T]):
         if not self.ended or self.interrupted:
             return "interrupted" if self.ended else "running"
         return "raised" if self.verdict or self.refusal else "finished"
+
+    @property
+    def state(self) -> CellState:
+        """What the kernel's journal records of a cell."""
+        if not self.ended:
+            return CellState(self.token, self.ending, None, {})
+        outcomes = map(self.outcomes.get, self.ranks)
+        effects = merged([each.effects if each else None for each in outcomes])
+        return CellState(self.token, self.ending, effects, dict(self.moved))
 
     @property
     def error(self) -> BaseException | None:
@@ -79,7 +89,7 @@ def show_verdict(verdict: Verdict | None, notes: Sequence[str], area: OutputArea
     """Show the grid of ranks where there is a front end for it, or with no verdict the notes."""
     if verdict is None and notes:
         area.warn("\n".join(notes))
-    if verdict and verdict.culprits and area.shell:
+    if verdict and verdict.culprits and area.is_notebook:
         from ddp_notebook.views.verdict import grid
 
         with contained("draw the grid of ranks"):

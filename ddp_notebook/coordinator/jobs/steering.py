@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ddp_notebook.coordinator import callers
 from ddp_notebook.coordinator.jobs.cells import Cells
 from ddp_notebook.coordinator.jobs.job import Job, State
 from ddp_notebook.coordinator.jobs.supervisor import Supervisor
 from ddp_notebook.coordinator.rpc.client import Calls, RpcClient
-from ddp_notebook.coordinator.rpc.keyboard import held_interrupts, interruption
 from ddp_notebook.coordinator.rpc.waiting import QUIET_SECONDS
 from ddp_notebook.records import requests
+from ddp_notebook.records.errors import interruption
 from ddp_notebook.records.messages import Paused
 from ddp_notebook.records.requests import T
 from ddp_notebook.views.output.presenters import presenter_for
@@ -39,7 +40,7 @@ def paused(rpc: RpcClient, cells: Cells) -> Iterator[Pause | None]:
     The job is supervised until all its ranks have paused, so a fault on the way is judged as usual.
     """
     run = cells.last
-    if not (cells.in_background and run and (supervisor := run.supervisor)):
+    if not (cells.running and run and (supervisor := run.supervisor)):
         yield None
         return
     job, request = supervisor.job, _Request(rpc, supervisor, run.label)
@@ -50,9 +51,8 @@ def paused(rpc: RpcClient, cells: Cells) -> Iterator[Pause | None]:
             answers = request.pause()
             stack.enter_context(cells.gate)
             request.check()
-            stack.callback(rpc.save_state)  # or an attach would take this output for the run's
             stack.callback(_take_up, supervisor, time.monotonic())
-            with held_interrupts():
+            with callers.current().held_interrupts():
                 for worker in workers:
                     stack.callback(vars(worker).update, in_pause=False, last_call=worker.last_call)
                     worker.in_pause, worker.last_call = True, None
@@ -75,7 +75,7 @@ class _Request:
     def __init__(self, rpc: RpcClient, supervisor: Supervisor, label: str) -> None:
         self._rpc, self._id, self._job, self._label = rpc, supervisor.id, supervisor.job, label
         self._ranks, self._token = supervisor.job.evidence.chosen, -1
-        self._presenter, self._began = presenter_for({}), time.monotonic()
+        self._presenter, self._began = presenter_for({}, callers.current().area), time.monotonic()
         self.granted = False
 
     def pause(self) -> dict[int, Paused]:

@@ -3,12 +3,12 @@
 import contextlib
 import math
 import signal
-import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ddp_notebook.coordinator import callers
 from ddp_notebook.coordinator.jobs.job import Job
 from ddp_notebook.coordinator.jobs.polling import SnapshotPoller
 from ddp_notebook.coordinator.jobs.prompts import Prompter
@@ -16,10 +16,10 @@ from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
 from ddp_notebook.coordinator.output.transcript import Transcript
 from ddp_notebook.coordinator.recovery.aborting import abort
 from ddp_notebook.coordinator.rpc.client import Calls
-from ddp_notebook.coordinator.rpc.keyboard import InterruptCount
 from ddp_notebook.coordinator.rpc.waiting import QUIET_SECONDS
 from ddp_notebook.logs import contained
 from ddp_notebook.records import requests
+from ddp_notebook.records.errors import InterruptCount
 from ddp_notebook.records.jobs import Failure, Outcome
 from ddp_notebook.records.snapshots import Snapshot
 from ddp_notebook.records.verdicts import Evidence
@@ -30,7 +30,6 @@ _FRAME_SECONDS = 0.1
 _SLEEP_SECONDS = 1.0
 _POLL_SECONDS = 0.25  # unless a verdict seems near
 _ANSWER_SECONDS = 1.0
-_SAVE_SECONDS = 30.0  # between saves for kept ranks, whose nannies hold all that came since
 
 
 class Supervisor:
@@ -51,10 +50,9 @@ class Supervisor:
 
     def poll_afresh(self) -> None:
         """Forget the earlier polls, as is due after a time in which nobody called `step`."""
-        self.job.began = min(self.job.began, time.monotonic())  # a reboot sets that clock back
         self._poller = SnapshotPoller(self._rpc, first_after=_POLL_SECONDS)
         self._interrupts, self._interrupted_at = Calls[None](self._rpc), math.inf
-        self._stops_sent = 0  # an earlier notebook may have died first. Ranks ignore a repeat.
+        self._stops_sent = 0  # ranks ignore a repeat
 
     def note_endings(self) -> None:
         """Tell the job which ranks have ended it, and which have died."""
@@ -95,11 +93,11 @@ class Supervisor:
         """Call `step`, show the output and serve `input()` prompts while the job is active.
 
         `stop_when` is given the seconds so far, and acts as an Interrupt once it returns True.
-        A job in the background has a `gate`, a lock that whoever pauses the job holds meanwhile.
+        A job that can be paused has a `gate`, a lock that whoever pauses the job holds meanwhile.
         """
         job, rpc, prompts = self.job, self._rpc, self._workers.prompts
         handled, undrawn, prompted = 0, False, False
-        transcript, saved_at = rpc.transcripts.driven, time.monotonic()
+        transcript, caller = rpc.transcripts.driven, callers.current()
         prompter = Prompter(self._workers, transcript)
 
         def has_event() -> bool:
@@ -115,22 +113,21 @@ class Supervisor:
             before, handled = handled, interrupts.count
             with gate or contextlib.nullcontext():
                 self.step(interrupt=handled > before)
-                if time.monotonic() - saved_at > _SAVE_SECONDS:
-                    saved_at = time.monotonic()
-                    rpc.save_state()
             if job.active:
                 stopped = bool(job.stops or job.aborted)
                 with contained("ask for input", "Interrupt the cell."):
-                    if stopped or not gate:  # in the background, it is `wait` that asks
+                    if stopped or caller.present:  # in the background, it is `wait` that asks
                         # The time that the user takes to answer does not count toward --timeout.
                         job.began += prompter.serve(job.busy, interrupts, stopped=stopped)
                 with contained("show the ranks' status", "The cell goes on."):
-                    rpc.transcripts.refresh(self._status(transcript, background=bool(gate)))
+                    rpc.transcripts.refresh(self._status(transcript, background=not caller.present))
                 undrawn, prompted = rpc.transcripts.has_undrawn_output, bool(prompts)
                 rpc.wait(has_event, self._pause(undrawn), tick=_SLEEP_SECONDS)
+        if job.evidence.troubled:
+            with contained("show the ranks' status"):
+                rpc.transcripts.refresh("The cell has stopped, and the ranks are being repaired …")
 
     def interrupt(self, ranks: Sequence[int], times: int) -> None:
-        self._rpc.save_state()
         self._poller.expect_news()
         self._interrupts = self._rpc.call_side(ranks, requests.interrupt(self.id, times))
         self._interrupted_at, self._stops_sent = time.monotonic(), times
@@ -143,14 +140,11 @@ class Supervisor:
         # Aborting new_group makes torch print a page of C++ frames. The log keeps them.
         kinds = (each.operation.kind for each in self.job.evidence.blockages)
         self._rpc.transcripts.driven.muted |= "new_group" in kinds
-        self._rpc.save_state()  # or a later notebook would blame the ranks that this frees
         abort(self._rpc, self.id, snapshots, working=working, silent=self.job.silent)
 
     def _pause(self, undrawn: bool) -> float:
         """How long to sleep if nothing happens. Each wake-up takes time from the ranks' cores."""
-        if self.job.stops or (
-            self._workers.prompts and threading.current_thread() is threading.main_thread()
-        ):
+        if self.job.stops or (self._workers.prompts and callers.current().present):
             return _TICK_SECONDS
         to_deadline = self.job.deadline - time.monotonic() if self.job.busy else math.inf
         frame = _FRAME_SECONDS if undrawn else _SLEEP_SECONDS
@@ -189,9 +183,7 @@ class Supervisor:
         for rank in job.silent:
             if self._rpc.workers[rank].stopped:
                 where[rank] = f"stopped by a signal: kill -CONT {self._rpc.workers[rank].pid}"
-            elif (host := self._rpc.workers[rank].host).out_of_reach:
-                where[rank] = f"out of reach, as all hosts are; it is kept on {host.name}"
-        status = status_text(now - job.began, evidence.failures, where, advice)
+        status = status_text(now - job.began, evidence.failures, where, advice, bool(troubled))
         return "\n".join(filter(None, [status, transcript.news]))
 
 

@@ -7,24 +7,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ddp_notebook import logs
-from ddp_notebook.cluster.keeping.kept import ClusterFolder
+from ddp_notebook import logs, own_copy
 from ddp_notebook.coordinator.launch import launchers
+from ddp_notebook.coordinator.launch.kernel_launch import KernelLaunch
 from ddp_notebook.coordinator.launch.launchers import Launch
-from ddp_notebook.coordinator.rpc.keyboard import delayed_interrupts
 from ddp_notebook.coordinator.rpc.transport import Transport
+from ddp_notebook.protocol import home as homes
+from ddp_notebook.protocol.home import Home
 from ddp_notebook.records.launch import Machine, Settings
 from ddp_notebook.records.messages import Heartbeat, Keep, Loaded, NannyExited, Quit
 
 SILENT_SECONDS = 20  # after which a host counts as lost
-_QUIET_SECONDS = 3  # after which a host that sends a heartbeat each second may be out of reach
 _QUIT_SECONDS = 15.0
-_ROOT = str(Path(__file__).parents[3])  # the folder that contains the package
 
 
 @dataclass(eq=False)
 class Host:
-    """The notebook's record of one host's agent."""
+    """The coordinator's record of one host's agent."""
 
     identity: str
     machine: Machine
@@ -33,8 +32,7 @@ class Host:
     gone: set[str] = field(default_factory=set)  # the names of nannies that have ended
     silence: int = 0  # seconds since its last message
     given_up: bool = False
-    ended: bool = False  # it is kept, and known to have ended rather than merely lost
-    out_of_reach: bool = False  # it is kept, and no host answers: the break is at our end
+    ended: bool = False  # it is known to have ended, rather than merely lost
 
     @property
     def name(self) -> str:
@@ -43,8 +41,8 @@ class Host:
     @property
     def lost(self) -> bool:
         """Whether the agent has ended, or is out of reach. Once true, this stays true."""
-        launch = None if self.group.detached else self.group.launch
-        if isinstance(launch, launchers.Command) and launch.failure():
+        launch = self.group.launch
+        if launch and not isinstance(launch, launchers.SlurmJob) and launch.failure():
             self.given_up = True
         return self.given_up
 
@@ -55,13 +53,8 @@ class AgentGroup:
 
     host: str  # if it is for one named host
     remote: bool
-    launch: Launch | None = None
+    launch: Launch | None = None  # None once they stand alone, or if they were taken over
     arrived: dict[int, Host] = field(default_factory=dict)
-    kept: bool = False  # they have been told to outlive the notebook
-    detached: bool = False  # and their launch has ended, as it is meant to
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "launch": None}
 
     @property
     def all_connected(self) -> bool:
@@ -72,22 +65,14 @@ class AgentGroup:
 class Hosts:
     """All of a session's agents."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        folder: Path,
-        transport: Transport,
-        kept: ClusterFolder | None = None,
-    ) -> None:
-        self._settings, self._folder, self._transport = settings, folder, transport
-        self._kept = kept
+    def __init__(self, settings: Settings, home: Home, folder: Path, transport: Transport) -> None:
+        self._settings, self._home = settings, home
+        self._folder, self._transport = folder, transport
         self.groups: dict[str, AgentGroup] = {}
 
     def launch(self, launcher: str | None, host: str = "") -> AgentGroup:
         """Start agents: one here, one on an SSH host, or all that MPI or Slurm give."""
         name, settings = f"agent-{len(self.groups)}", self._settings
-        # An agent that has only the controller is not kept: the next notebook starts its own.
-        kept = self._kept if launcher == settings.launcher else None
         group = self.groups[name] = AgentGroup(host, remote=bool(launcher))
         address = self._transport.public_address if launcher else self._transport.address
         boot = {
@@ -95,33 +80,33 @@ class Hosts:
             "launcher": launcher,
             "url": address.url,
             "key": address.key.decode(),
-            "kept": bool(kept),
-            "lock": str(kept.agent_lock) if kept and not launcher else None,
-            "home": _ROOT,  # for a host that shares our disk, but lacks the package
-            "notebook_pid": None if launcher else os.getpid(),
+            "kept": bool(settings.keep),
+            "home": own_copy.ROOT,  # for a host that shares our disk, but lacks the package
+            "coordinator": None if launcher else str(self._home.path),
+            "notebook_pid": None if launcher or settings.keep else os.getppid(),
             "folder": None if launcher else str(self._folder),
-            "path": None if launcher else list(dict.fromkeys([*map(os.fspath, sys.path), _ROOT])),
+            "path": None if launcher else sys.path,
         }
         log = self._folder / f"{name}.log"
         start = {"mpi": launchers.through_mpi, "slurm": launchers.through_slurm}
-        with delayed_interrupts():  # or a process might start without being recorded
-            if launcher == "ssh":
-                group.launch = launchers.over_ssh(boot, settings, host, log)
-            else:
-                group.launch = start.get(launcher or "", launchers.here)(boot, settings, log)
+        if launcher == "ssh" and settings.keep:
+            group.launch = KernelLaunch(boot, host)
+        elif launcher == "ssh":
+            group.launch = launchers.over_ssh(boot, settings, host, log)
+        else:
+            group.launch = start.get(launcher or "", launchers.here)(boot, settings, log)
         return group
 
     def send(self, host: Host, message: object) -> None:
         self._transport.send(host.identity, message)
 
     def keep(self, host: Host, seconds: float) -> None:
-        """Tell an agent to outlive this notebook."""
-        group = host.group
-        group.detached = self._settings.launcher in (None, "ssh")
+        """Tell an agent to outlive its launch."""
+        if isinstance(launch := host.group.launch, KernelLaunch):
+            host.group.launch = None
         self.send(host, Keep(seconds))
-        if group.detached and group.launch:
-            group.launch.stop()  # it ends by itself, once the agent stands alone
-        group.kept = True
+        if isinstance(launch, KernelLaunch):
+            launch.stop()  # it ends by itself, once the agent stands alone
 
     def receive(self, identity: str, message: Any) -> None:
         """Take an agent's message, on the transport's thread."""
@@ -147,26 +132,24 @@ class Hosts:
                     logs.append(self._folder / logs.FILE_NAME, message.log)
 
     def tick(self) -> None:
-        """Count a second of each remote host's silence. Time the notebook was frozen is skipped."""
-        living = [host for host in self.all() if not host.given_up]
-        remote = [host for host in living if host.group.remote and host.loaded]
-        cut_off = all(h.group.kept and h.silence >= _QUIET_SECONDS for h in remote)
-        for host in remote:
-            host.out_of_reach = cut_off
-            host.silence = _QUIET_SECONDS if cut_off else host.silence + 1
-            host.given_up |= host.silence > SILENT_SECONDS
-        for host in (each for each in living if each.group.kept):
-            self.send(host, Heartbeat())
-            if self._kept and not host.group.remote:
-                host.given_up = host.ended = host.ended or not self._kept.agent_lives
+        """Count a second of each remote host's silence. Time that we were frozen is skipped."""
+        for host in (each for each in self.all() if not each.given_up):
+            if host.group.remote and host.loaded:
+                host.silence += 1
+                host.given_up = host.silence > SILENT_SECONDS
+            elif not (host.group.remote or host.group.launch):
+                # A cleaner of /tmp may have removed the lock's file.
+                host.given_up = host.ended = self._home.agent_lock.exists() and not homes.is_held(
+                    self._home.agent_lock
+                )
 
     def close(self) -> bool:
         """End every agent, and with it all that it has started. False if a kept one may live on."""
         for host in self.all():
             self.send(host, Quit())
-        kept = [host for host in self.all() if host.group.kept]
+        alone = [host for host in self.all() if not (host.group.launch or host.given_up)]
         deadline = time.monotonic() + _QUIT_SECONDS
-        while time.monotonic() < deadline and not all(h.given_up or h.out_of_reach for h in kept):
+        while time.monotonic() < deadline and not all(host.given_up for host in alone):
             time.sleep(0.01)
         launches = [(group, group.launch) for group in self.groups.values() if group.launch]
         for group, launch in launches:
@@ -176,7 +159,7 @@ class Hosts:
                 launch.terminate()
         for _, launch in launches:
             launch.stop()
-        return all(host.ended for host in kept)
+        return not self._settings.keep or all(host.ended for host in alone)
 
     def all(self) -> list[Host]:
         return [h for group in list(self.groups.values()) for h in list(group.arrived.values())]

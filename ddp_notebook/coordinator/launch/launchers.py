@@ -34,7 +34,7 @@ _BOOT = (
     "import json, os, sys; "
     f'boot = json.loads(os.environ.pop("{BOOT_VARIABLE}", "") or sys.stdin.readline()); '
     'sys.path[:] = boot["path"] or [*sys.path, boot["home"]]; '
-    "from ddp_notebook.agent.agent import main; main(boot)"
+    "from ddp_notebook.agent.boot import main; main(boot)"
 )
 
 
@@ -58,7 +58,7 @@ class Launch(ABC):
 
 
 class Command(Launch):
-    """A launch that is a subprocess of the notebook, such as ssh or mpiexec."""
+    """A launch that is a subprocess, such as ssh or mpiexec."""
 
     def __init__(self, argv: Sequence[str], env: Mapping[str, str], stdin: str, log: Path) -> None:
         self._name, self._log = os.path.basename(argv[0]), log
@@ -84,6 +84,9 @@ class Command(Launch):
 
     def terminate(self) -> None:
         self._process.terminate()
+
+    def wait(self) -> None:
+        self._process.wait()
 
     def stop(self) -> None:
         try:
@@ -138,16 +141,20 @@ def here(boot: Mapping[str, Any], settings: Settings, log: Path) -> Launch:
     return Command(_program(sys.executable), env, _json_line(boot), log)
 
 
-def over_ssh(boot: Mapping[str, Any], settings: Settings, host: str, log: Path) -> Launch:
+def over_ssh(boot: Mapping[str, Any], settings: Settings, host: str, log: Path) -> Command:
     """Start an agent on one host, and stay attached so that its errors and its end are seen."""
+    return Command(ssh_command(settings, host, _BOOT), os.environ, _json_line(boot), log)
+
+
+def ssh_command(settings: Settings, host: str, code: str) -> list[str]:
+    """The command that runs Python code on a host."""
     from ipyparallel.cluster.launcher import SSHLauncher
 
     python = (settings.python or sys.executable).removeprefix("~/")  # ssh starts in the home folder
-    program = _remote_program(settings, python)
+    program = [*_remote_program(settings, python)[:-1], code]
     ssh = SSHLauncher(hostname=host, ssh_args=_ssh_arguments(settings), program=program)
     # Its own `start` detaches the remote process, and leaves a profile on the host.
-    argv = [*ssh.args, *ssh.ssh_args, "-T", "--", ssh.location, f"exec {shlex.join(ssh.program)}"]
-    return Command(argv, os.environ, _json_line(boot), log)
+    return [*ssh.args, *ssh.ssh_args, "-T", "--", ssh.location, f"exec {shlex.join(ssh.program)}"]
 
 
 def through_mpi(boot: Mapping[str, Any], settings: Settings, log: Path) -> Launch:
@@ -205,16 +212,29 @@ def through_slurm(boot: Mapping[str, Any], settings: Settings, log: Path) -> Lau
     return SlurmJob(launcher)
 
 
-def own_address(settings: Settings) -> str:
-    """The address at which the hosts will reach the notebook."""
-    if chosen := settings.launcher_options.get("address"):
+def advice(failure: str) -> str:
+    """The next step after a launch has failed with this text, on a line of its own."""
+    if "No answer from the notebook" in failure:
+        return "\nName an address that the hosts can reach, with --launcher-option address=IP."
+    if any(words in failure for words in ("No such file", "not found", "No module named")):
+        return "\nEach host needs a Python with ddp_notebook installed. Name it with --python PATH."
+    return ""
+
+
+def host_addresses(settings: Settings) -> list[str]:
+    """The hosts' names, as this machine's ssh resolves its aliases."""
+    names = [name for name, _ in settings.hosts or ()]
+    return [_resolve_ssh_alias(settings, n) for n in names] if settings.launcher == "ssh" else names
+
+
+def own_address(settings: Settings, peers: Sequence[str] | None) -> str:
+    """The address at which the hosts reach this machine. If it is one of them, it has `peers`."""
+    if peers is None and (chosen := settings.launcher_options.get("address")):
         with contextlib.suppress(OSError), socket.create_server((chosen, 0)) as listener:
             if (found := str(listener.getsockname()[0])) != "0.0.0.0":
                 return found
         raise ArgumentError(f"--launcher-option address={chosen}: give an address of this machine.")
-    names = [name for name, _ in settings.hosts or ()]
-    if settings.launcher == "ssh":
-        names = [_resolve_ssh_alias(settings, name) for name in names]
+    names = host_addresses(settings) if peers is None else peers
     routes = list(filter(None, map(_route_to, names)))
     if not routes:  # the hosts are unknown: take this machine's name, then the default route
         routes = list(filter(None, map(_route_to, [socket.gethostname(), "198.51.100.1"])))
@@ -237,7 +257,11 @@ def _ssh_arguments(settings: Settings) -> list[str]:
     """ssh takes an option's first value, so the user's come first."""
     defaults = [("BatchMode", "yes"), ("ConnectTimeout", "10"), ("ServerAliveInterval", "15")]
     pairs = [*_forwarded_options(settings), *defaults]
-    return [w for k, v in pairs for w in (("-F", v) if k == "config" else ("-o", f"{k}={v}"))]
+    return [
+        w
+        for k, v in pairs
+        for w in (("-F", os.path.abspath(v)) if k == "config" else ("-o", f"{k}={v}"))
+    ]
 
 
 def _forwarded_options(settings: Settings) -> list[tuple[str, str]]:

@@ -5,11 +5,13 @@ import secrets
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from ddp_notebook._compat import ipp_client
 from ddp_notebook.config import environment, nccl, planning
 from ddp_notebook.config.planning import Plan
 from ddp_notebook.config.settings import as_flags
+from ddp_notebook.coordinator.launch import launchers
 from ddp_notebook.coordinator.launch.hosts import AgentGroup, Host
 from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
 from ddp_notebook.coordinator.rpc.client import CONTROLLER, Calls, NoAnswer, RanksGone, RpcClient
@@ -38,7 +40,7 @@ def make_plan(settings: Settings, workers: WorkerGroup, progress: Progress, free
         groups += [workers.hosts.launch("ssh", name) for name, _ in settings.hosts or ()]
     elif settings.launcher:
         groups.append(workers.hosts.launch(settings.launcher))
-    local = start_controller(workers, groups[0], progress)
+    local = _start_controller(workers, groups[0], progress)
     hosts = _wait_for_agents(workers, groups[1:], progress) or [local]
     if settings.launcher == "slurm" and settings.hosts:  # Slurm has an order of its own
         wanted = {name: position for position, (name, _) in enumerate(settings.hosts)}
@@ -54,7 +56,7 @@ def make_plan(settings: Settings, workers: WorkerGroup, progress: Progress, free
     return planning.plan(settings, found, secrets.token_hex(8), freed)
 
 
-def start_controller(workers: WorkerGroup, group: AgentGroup, progress: Progress) -> Host:
+def _start_controller(workers: WorkerGroup, group: AgentGroup, progress: Progress) -> Host:
     """Have the agent on this machine start ipyparallel's controller. Returns its host."""
     [local] = _wait_for_agents(workers, [group], progress)
     env = {k: v for k, v in local.machine.environ.items() if not k.startswith("IPP_")}
@@ -66,17 +68,18 @@ def start_controller(workers: WorkerGroup, group: AgentGroup, progress: Progress
     return local
 
 
-def wait_for_controller(workers: WorkerGroup, ranks: Iterable[int] = ()) -> None:
+def _wait_for_controller(workers: WorkerGroup, ranks: Iterable[int] = ()) -> None:
     # The controller writes the engines' connection file after the client's.
     _wait(workers, lambda: bool(ipp_client.connection_info(workers.folder, "engine")), ranks)
-    workers.engine_info = ipp_client.connection_info(workers.folder, "engine") or {}
-    workers.transport.attach(ipp_client.connection_info(workers.folder, "client") or {})
+    kinds = ("engine", "client")
+    workers.use_controller(*(ipp_client.connection_info(workers.folder, k) or {} for k in kinds))
 
 
-def launch(plan: Plan, workers: WorkerGroup, progress: Progress) -> None:
+def launch(plan: Plan, workers: WorkerGroup, progress: Progress) -> Plan:
+    """Start the ranks. Returns the plan, with notes on the features that their torch lacks."""
     ranks = range(len(plan.placement.devices))
     spawn_ranks(plan, workers, ranks)
-    wait_for_controller(workers, ranks)
+    _wait_for_controller(workers, ranks)
     register(workers, ranks, progress)
     workers.reservation.close()
     progress(f"forming the {plan.placement.backend} group")
@@ -85,6 +88,8 @@ def launch(plan: Plan, workers: WorkerGroup, progress: Progress) -> None:
     except NoAnswer as error:
         advice = nccl.hang_advice(as_flags(plan.settings), plan.placement.backend, len(plan.nodes))
         raise ClusterError(f"The first collective hangs. {error}\n{advice}") from None
+    missing = workers.rpc.call_main(ranks, requests.missing_features()).results()
+    return replace(plan, notes=(*plan.notes, *sorted(set().union(*missing.values()))))
 
 
 def revive_hosts(plan: Plan, workers: WorkerGroup, progress: Progress) -> None:
@@ -127,7 +132,7 @@ def spawn_ranks(plan: Plan, workers: WorkerGroup, ranks: Iterable[int]) -> None:
         layout = [each.ranks for each in plan.nodes]
         own = environment.torchrun_variables(rank, layout, plan.store_host, plan.run_id)
         env = {**site.env, **own, DEVICE_VARIABLE: spec.device}
-        cwd, path = environment.cwd_and_path(remote=host.group.remote)
+        cwd, path = workers.cwd, workers.path
         module = "ddp_notebook.engine.main"
         workers.spawn(rank, host, ProcessSpec(spec.name, module, spec, env, cwd, path, site.fresh))
 
@@ -176,7 +181,9 @@ def _wait_for_agents(
             assert group.launch is not None
             where = f" on {group.host}" if group.host else ""
             if failure := group.launch.failure():
-                raise ClusterError(f"The ranks could not start{where}. {failure}{_advice(failure)}")
+                raise ClusterError(
+                    f"The ranks could not start{where}. {failure}{launchers.advice(failure)}"
+                )
             if queued := group.launch.queued():
                 deadline = time.monotonic() + _BOOT_SECONDS
             elif time.monotonic() > deadline:
@@ -197,21 +204,13 @@ def _wait_for_agents(
     return hosts
 
 
-def _advice(failure: str) -> str:
-    if "No answer from the notebook" in failure:
-        return "\nName an address that the hosts can reach, with --launcher-option address=IP."
-    if any(words in failure for words in ("No such file", "not found", "No module named")):
-        return "\nEach host needs a Python with ddp_notebook installed. Name it with --python PATH."
-    return ""
-
-
 def _load_torch(
     settings: Settings, workers: WorkerGroup, hosts: Sequence[Host], counts: Sequence[int | None]
 ) -> None:
     """Have these hosts import torch and look at their hardware."""
     for host, n in zip(hosts, counts, strict=True):
         env = environment.import_variables(settings, host.machine.environ, host.machine.cores, n)
-        workers.hosts.send(host, Load(env, *environment.cwd_and_path(remote=host.group.remote)))
+        workers.hosts.send(host, Load(env, workers.cwd, workers.path))
     workers.rpc.wait(
         lambda: all(h.loaded for h in hosts) or any(h.lost for h in hosts), _BOOT_SECONDS
     )

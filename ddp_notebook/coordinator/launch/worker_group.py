@@ -4,36 +4,32 @@ import functools
 import logging
 import shutil
 import signal
-import sys
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from ddp_notebook import channel
-from ddp_notebook.cluster.keeping.kept import ClusterFolder, Connection
 from ddp_notebook.config import resources
+from ddp_notebook.coordinator import callers
 from ddp_notebook.coordinator.launch import launchers
 from ddp_notebook.coordinator.launch.hosts import Host, Hosts
 from ddp_notebook.coordinator.output.log_files import Logs
 from ddp_notebook.coordinator.output.routing import Transcripts
-from ddp_notebook.coordinator.output.widget_relay import WidgetRelay
 from ddp_notebook.coordinator.rpc.client import CONTROLLER, RpcClient
 from ddp_notebook.coordinator.rpc.transport import Transport
 from ddp_notebook.coordinator.rpc.waiting import QUIET_SECONDS
 from ddp_notebook.coordinator.rpc.worker import Worker
+from ddp_notebook.protocol.events import Widget
+from ddp_notebook.protocol.home import Home
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import ClusterError
 from ddp_notebook.records.launch import ProcessSpec, Settings
 from ddp_notebook.records.messages import (
     Exited,
     Hello,
-    Numbered,
     Paused,
     Prompt,
-    Received,
     ReplicaSample,
     Reply,
     StopNanny,
@@ -52,34 +48,39 @@ class WorkerGroup:
     def __init__(
         self,
         settings: Settings,
-        kept: ClusterFolder | None = None,
-        earlier: Connection | None = None,
+        home: Home,
+        folder: Path,
+        public_ip: str | None,
+        earlier: channel.Endpoint | None = None,
     ) -> None:
-        """Nothing is received until `transport.start`. `earlier` is that of ranks to attach to."""
-        endpoint = channel.Endpoint(*earlier.endpoint) if earlier and earlier.endpoint else None
-        public = None
-        if settings.launcher:
-            public = (
-                urlsplit(endpoint.url).hostname if endpoint else launchers.own_address(settings)
-            )
-        self.ip, self.kept = public or "127.0.0.1", kept
-        self.folder = resources.scratch_folder() if public or not earlier else Path(earlier.folder)
+        """Nothing is received until `transport.start`. `earlier` is where the ranks connect."""
+        self.folder, self.public_ip, self.ip = folder, public_ip, public_ip or "127.0.0.1"
         resources.restore_folder(self.folder)
         self.reservation = resources.PortReservation(self.ip)
         self.engine_info: dict[str, Any] = {}  # how an engine reaches the controller
+        self.client_info: dict[str, Any] = {}
+        self.cwd: str | None = None  # these two are the notebook's, for new processes
+        self.path: tuple[str, ...] = ()
         self.prompts: dict[int, Prompt] = {}  # by rank, the `input()` calls that await an answer
         self.nodes: list[Host] = []  # the hosts that have ranks, in rank order
+        self.on_spawn: Callable[[], None] = lambda: None
         self._closed = self._controller_reported = False
-        self._began_ns = time.time_ns()
-        self._closing = threading.Lock()
-        self._relay = WidgetRelay()
         self._by_identity: dict[str, Worker] = {}
-        tick = self._tick if public or kept else None
-        self.transport = Transport(
-            self.folder, public, self._receive, tick, kept=bool(kept), earlier=endpoint
-        )
-        self.rpc = RpcClient(self.transport, Transcripts(), Logs(self.folder), kept=bool(kept))
-        self.hosts: Hosts = Hosts(settings, self.folder, self.transport, kept)
+        self.transport = Transport(folder, public_ip, self._receive, self._tick, earlier=earlier)
+        self.rpc = RpcClient(self.transport, Transcripts(), Logs(self.folder))
+        self.hosts: Hosts = Hosts(settings, home, self.folder, self.transport)
+
+    @classmethod
+    def new(cls, settings: Settings, home: Home, peers: Sequence[str] | None) -> "WorkerGroup":
+        """A group with no processes yet, which receives already."""
+        public_ip = launchers.own_address(settings, peers) if settings.launcher else None
+        folder = resources.scratch_folder() if settings.keep else home.path
+        (workers := cls(settings, home, folder, public_ip)).transport.start()
+        return workers
+
+    def use_controller(self, engine_info: dict[str, Any], client_info: dict[str, Any]) -> None:
+        self.engine_info, self.client_info = engine_info, client_info
+        self.transport.attach(client_info)
 
     def require_controller(self) -> None:
         """Raise if the controller has died, since no rank can be started then."""
@@ -108,7 +109,7 @@ class WorkerGroup:
     def spawn(self, rank: int, host: Host, spec: ProcessSpec) -> None:
         """Have a host's agent start a process, under a nanny."""
         self.add(Worker(spec.name, rank, host))
-        self.rpc.save_state()
+        self.on_spawn()
         self.hosts.send(host, spec)
 
     def add(self, worker: Worker) -> None:
@@ -141,74 +142,34 @@ class WorkerGroup:
             self._by_identity.pop(worker.name, None)
             self._by_identity.pop(channel.nanny_of(worker.name), None)
 
-    def close(self) -> None:
-        """End all the processes."""
-        with self._closing:
-            if not self._closed:
-                self._kill_the_busy(self.rpc.workers.values())
-                ended = self.hosts.close()
-                self._close_connections()
-                shutil.rmtree(self.folder, ignore_errors=True)
-                if self.kept:  # ranks that are out of reach must still be listed
-                    self.kept.remove() if ended else self.kept.release()
-                if self.kept and not ended:
-                    print(
-                        f"Some hosts did not answer, and may still run ranks. Once they can be "
-                        f"reached, run: python -m ddp_notebook stop {self.kept.name}",
-                        file=sys.stderr,
-                    )
-
-    def detach(self, why: str) -> None:
-        """Leave kept ranks running, for another process to attach to."""
-        with self.rpc.transcripts.lock:  # and so not within a save
-            self.rpc.closed = self.rpc.closed or why
-        self.rpc.wake()
-        with self._closing:
-            if self.kept and not self._closed:
-                self._close_connections()
-                self.kept.release()
-
-    def _close_connections(self) -> None:
+    def close(self) -> bool:
+        """End all the processes. False if kept ones may live on, since their host is silent."""
+        if self._closed:
+            return True
         self._closed = True
+        self._kill_the_busy(self.rpc.workers.values())
+        ended = self.hosts.close()
         for part in (self.reservation, self.transport, self.rpc.logs):
             part.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+        return ended
+
+    def send_to_widget(self, rank: int, message: WidgetMessage) -> None:
+        if not self._closed and rank in self.rpc.living:
+            self.rpc.call_main([rank], requests.widget(message))
 
     def _tick(self) -> None:
         self.hosts.tick()
-        if self.kept:
-            for worker in list(self.rpc.workers.values()):
-                progress = Received(worker.received, worker.saved, self._began_ns)
-                self.transport.send(channel.nanny_of(worker.name), progress)
-            if self.kept.is_wanted and not self.rpc.closed:
-                why = (
-                    f"Another process has taken the ranks that are kept as {self.kept.name}, "
-                    "to attach to them or to stop them. If %ddp status still lists them, take them "
-                    f"back with:\n    %ddp attach {self.kept.name} --force"
-                )
-                threading.Thread(target=self.detach, args=[why]).start()  # it ends this thread
 
     def _kill_the_busy(self, workers: Iterable[Worker]) -> None:
         busy = [worker.rank for worker in workers if worker.busy]  # they would not act on SIGTERM
         self.rpc.call_nanny(busy, requests.send_signal(signal.SIGKILL))
-
-    def _send_to_widget(self, worker: Worker, message: WidgetMessage) -> None:
-        if not self._closed and not worker.dead:
-            self.rpc.call_main([worker.rank], requests.widget(message))
-            self.rpc.send_queued(save=False)
 
     def _receive(self, identity: str, message: Any) -> None:
         """Route one message. This runs on the transport's thread."""
         rpc = self.rpc
         if (worker := self._by_identity.get(identity)) is None:
             self.hosts.receive(identity, message)
-        elif isinstance(message, Numbered):
-            with (
-                rpc.transcripts.lock
-            ):  # a save must have both its number and its effect, or neither
-                if message.previous == worker.received:
-                    worker.received = message.number
-                    self._receive(identity, channel.decode([message.pickled]))
-            return
         elif isinstance(message, Paused):
             worker.paused = message
         elif isinstance(message, Reply):
@@ -217,9 +178,7 @@ class WorkerGroup:
                 call.reply = message
         elif isinstance(message, Hello):
             worker.pid = message.pid
-            if identity == worker.name:
-                worker.listening = True
-                rpc.repeat_unanswered(worker)
+            worker.listening |= identity == worker.name
         elif isinstance(message, Exited):
             worker.exit_code = message.code
         elif isinstance(message, Prompt):
@@ -229,7 +188,8 @@ class WorkerGroup:
         elif isinstance(message, ReplicaSample):
             rpc.transcripts.compare(worker.rank, message)
         elif isinstance(message, WidgetMessage):
-            self._relay.take(message, functools.partial(self._send_to_widget, worker))
+            if (client := callers.attached) and client.present:
+                client.send(Widget(worker.rank, message))
         else:
             rpc.logs.write(worker.rank, message)
             if worker.rank == CONTROLLER or not rpc.transcripts.write(worker.rank, message):

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -74,20 +74,6 @@ class Logs:
             sections.append(f"{whose}, from {self.path(rank)}")
             sections += [text] if whole else [f"… this is only the end; {more} has more …", text]
         return "\n".join(sections)
-
-    def sizes(self, ranks: Iterable[int]) -> dict[int, int]:
-        found = {}
-        for rank in ranks:
-            with contextlib.suppress(OSError):
-                found[rank] = 0
-                found[rank] = self.path(rank).stat().st_size
-        return found
-
-    def cut_back(self, sizes: Mapping[int, int]) -> None:
-        """Drop what was written after the files had these sizes, since it will come again."""
-        for rank, size in self.sizes(sizes).items():
-            if size > sizes[rank]:
-                os.truncate(self.path(rank), sizes[rank])
 
     def mark(self) -> None:
         """Note that a job begins, for `tail(since_mark=True)`."""

@@ -114,6 +114,17 @@ class MetricStore:
             series.add(rank, zip(steps, values, [1] * len(steps), strict=True))
             series.downsample()
 
+    def restore(self, saved: Iterable[Series]) -> None:
+        """Take back what `read` gave in an earlier process. Each point counts as one value."""
+        for each in saved:
+            points = self._runs.setdefault(each.run, {}).setdefault(each.name, _Points())
+            points.width = each.steps_per_point
+            for rank, values in each.by_rank.items():
+                pairs = zip(each.steps, values, strict=True)
+                points.add(rank, ((step, value, 1) for step, value in pairs if value is not None))
+            if each.run is not None:
+                self._colours[each.run] = each.colour
+
     def next_steps(self) -> dict[str, dict[str, int]]:
         """For each named run, the step at which each of its metrics goes on."""
         named = ((run, self._runs[run]) for run in self._colours)

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from ddp_notebook.coordinator import callers
 from ddp_notebook.coordinator.output.metric_store import MetricStore
 from ddp_notebook.coordinator.output.transcript import Transcript, View, within_limit
 from ddp_notebook.logs import contained
@@ -19,10 +20,9 @@ _UPDATABLE_CELLS = 32  # how many finished cells keep displays that a later cell
 
 
 class _Driven(threading.local):
-    """The transcript of the job that this thread drives, and the view that it draws."""
+    """The transcript of the job that this thread drives."""
 
     transcript: Transcript | None = None
-    view: View | None = None
 
 
 class Transcripts:
@@ -46,16 +46,27 @@ class Transcripts:
     @property
     def has_undrawn_output(self) -> bool:
         """Whether `refresh` has something to draw on the calling thread."""
-        return any(view and view.stale for view in (self._driven.view, *self._earlier.copy()))
+        return any(view.stale for view in (*self.driven.shown, *self._earlier.copy()))
 
     def receive_into(self, transcript: Transcript) -> None:
         with self.lock:
             self._open += [transcript] * (transcript not in self._open)
 
     def view(self, transcript: Transcript, area: OutputArea, note: str = "") -> View:
-        """Begin to show a transcript, from its start."""
+        """Begin to show a transcript, from its start. Call `draw` and `finish` with the view."""
         with self.lock:
             return View(transcript, area, self._read_chart, note)
+
+    def show(self, transcript: Transcript, area: OutputArea, note: str = "") -> None:
+        """As `view`, but the thread that drives the transcript's job draws it."""
+        with self.lock:
+            transcript.shown.append(self.view(transcript, area, note))
+
+    def stop_showing(self, transcript: Transcript) -> None:
+        with self.lock:
+            while transcript.shown:
+                (view := transcript.shown.pop()).presenter.finish()
+                transcript.views.remove(view)
 
     def draw(self, view: View) -> None:
         with self.lock:
@@ -75,21 +86,20 @@ class Transcripts:
                 view.chart.finish()
 
     @contextlib.contextmanager
-    def driving(self, transcript: Transcript, view: View | None) -> Iterator[None]:
-        """Within the block the transcript gets its ranks' output, and this thread draws `view`."""
+    def driving(self, transcript: Transcript) -> Iterator[None]:
+        """Within the block the transcript gets its ranks' output, and this thread draws it."""
         self.receive_into(transcript)
-        outer = self._driven.transcript, self._driven.view
-        self._driven.transcript, self._driven.view = transcript, view
+        outer, self._driven.transcript = self._driven.transcript, transcript
         try:
             yield
         finally:
-            self._driven.transcript, self._driven.view = outer
+            self._driven.transcript = outer
             with self.lock:
                 self._open.remove(transcript)
-                transcript.status = ""
+                shown, transcript.shown, transcript.status = transcript.shown, [], ""
                 for earlier in self._earlier:
                     earlier.presenter.finish()
-            if view:
+            for view in shown:
                 self.finish(view, updatable=True)
 
     def write(self, rank: int, output: Output) -> bool:
@@ -146,7 +156,7 @@ class Transcripts:
             for earlier in self._earlier:
                 earlier.presenter.refresh()
             self.driven.status = status
-            if view := self._driven.view:
+            for view in self.driven.shown:
                 view.refresh()
 
     def break_off(self, transcript: Transcript) -> None:
@@ -156,12 +166,12 @@ class Transcripts:
     @contextlib.contextmanager
     def passing_status(self) -> Iterator[Callable[[str], None]]:
         """Yields a function that shows a status: below the cell's output, or else by itself."""
-        own = functools.cache(lambda: presenter_for({}))
+        own = functools.cache(lambda: presenter_for({}, callers.current().area))
 
         def show(status: str) -> None:
             if self._driven.transcript:
                 self.refresh(status)
-            elif threading.current_thread() is threading.main_thread():
+            else:
                 own().refresh(status)
 
         try:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from ddp_notebook.diagnosis.comparison import ReplicaComparison
 from ddp_notebook.logs import contained
@@ -25,6 +24,7 @@ class Transcript:
     def __init__(self, ranks: Iterable[int]) -> None:
         self.parts = [{rank: Screen() for rank in ranks}]  # each input box begins a new one
         self.views: list[View] = []
+        self.shown: list[View] = []  # those of them that its job's driver draws
         self.status = ""
         self.muted = self.charted = False
         self.last_output = 0.0
@@ -32,9 +32,6 @@ class Transcript:
         self._nonfinite: dict[
             int, tuple[StepNumber, str, float]
         ] = {}  # each rank's first such value
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "views": [], "last_output": 0.0}
 
     @property
     def screens(self) -> dict[int, Screen]:
@@ -98,15 +95,18 @@ class View:
         self.chart = LiveChart(read_chart, area)
         self.chart.stale = transcript.charted
         transcript.views.append(self)
-        if note and area.shell:
+        if note and area.is_notebook:
             self.presenter.draw_now(note)
 
     @property
     def stale(self) -> bool:
-        return self.presenter.stale or (self.chart.stale and bool(self.area.shell))
+        is_stale = self.presenter.stale or (self.chart.stale and self.area.is_notebook)
+        return is_stale and not self.area.is_behind
 
     def refresh(self) -> None:
-        self.presenter.refresh(self.transcript.status or (self._note if self.area.shell else ""))
+        self.presenter.refresh(
+            self.transcript.status or (self._note if self.area.is_notebook else "")
+        )
         with contained("draw the chart"):
             self.chart.refresh()
 

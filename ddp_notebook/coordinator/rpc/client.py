@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import Any, cast
 
 from ddp_notebook import channel
+from ddp_notebook.coordinator import callers
 from ddp_notebook.coordinator.output.log_files import Logs
 from ddp_notebook.coordinator.output.routing import Transcripts
-from ddp_notebook.coordinator.rpc.keyboard import held_count
 from ddp_notebook.coordinator.rpc.transport import Transport
 from ddp_notebook.coordinator.rpc.waiting import QUIET_SECONDS, GaveUp, WaitLimit
 from ddp_notebook.coordinator.rpc.worker import Call, Worker
@@ -106,20 +106,15 @@ class Calls(dict[int, Call[T]]):
 class RpcClient:
     """The sender of `records.requests`. Pass one request for all ranks, or a function of rank.
 
-    Several threads may use it. If the ranks are `kept`, requests for their main threads leave only
-    at the next wait, once `save_state` has put on disk that they were made.
+    Several threads may use it.
     """
 
-    def __init__(
-        self, transport: Transport, transcripts: Transcripts, logs: Logs, *, kept: bool = False
-    ) -> None:
+    def __init__(self, transport: Transport, transcripts: Transcripts, logs: Logs) -> None:
         self._transport, self.transcripts, self.logs = transport, transcripts, logs
-        self.kept = kept
-        self.save_state: Callable[[], None] = lambda: None
         self.closed = ""  # why no wait can end any more
         self.workers: dict[int, Worker] = {}
-        # From the time, so that a notebook which attaches later has higher ones.
-        self.new_id = itertools.count(time.time_ns() // 1000 if kept else 0).__next__
+        # From the time, so that a coordinator which takes over has higher ones.
+        self.new_id = itertools.count(time.time_ns() // 1000).__next__
         self._thread = _ThreadState()
         self._wakes: dict[object, queue.SimpleQueue[None]] = {}  # one for each wait
 
@@ -156,10 +151,9 @@ class RpcClient:
                 self.call_side([worker.rank], requests.in_pause(numbered))
                 continue
             worker.queued[numbered.id] = numbered
-            if not (self.kept or self.controller_died):
+            if not self.controller_died:
                 self._transport.send_to_engine(worker.name, numbered)
-        if not self.kept:
-            self.send_queued()
+        self.send_queued()
         return calls
 
     def call_side(
@@ -168,15 +162,8 @@ class RpcClient:
         """Call the ranks' side threads, which answer even during a cell."""
         calls = Calls[T](self)
         for worker, numbered in self._register(calls, ranks, request):
-            calls[worker.rank].to_repeat = numbered if self.kept else None
             self._transport.send(worker.name, numbered)
         return calls
-
-    def repeat_unanswered(self, worker: Worker) -> None:
-        """Send again what a side thread may have missed while its connection was broken."""
-        for call in list(worker.pending.values()):
-            if call.to_repeat:
-                self._transport.send(worker.name, call.to_repeat)
 
     def call_nanny(self, ranks: Iterable[int], request: NannyRequest[T]) -> Calls[T]:
         """Call the ranks' parent processes, which answer even for a dead rank."""
@@ -196,15 +183,17 @@ class RpcClient:
 
         `ready` is checked at each `tick` and after each message. A long wait shows `whom` it is
         for. Where Interrupts are held, a wait with no timeout raises `GaveUp` after one.
+        Elsewhere any wait raises KeyboardInterrupt.
         """
-        began, limit = time.monotonic(), self.limit
-        if limit is None and timeout is None and (interrupts := held_count()):
+        began, limit, caller = time.monotonic(), self.limit, callers.current()
+        if limit is None and timeout is None and (interrupts := caller.held):
             limit = WaitLimit(interrupts)
         with self.transcripts.passing_status() as show, self._woken() as wakes:
             self.send_queued()
             while not ready():
                 if self.closed:
                     raise Closed(self.closed)
+                caller.raise_if_interrupted()
                 waited = time.monotonic() - began
                 if (left := tick if timeout is None else timeout - waited) <= 0:
                     return False
@@ -212,7 +201,7 @@ class RpcClient:
                     who = whom() if whom else "the ranks"
                     raise GaveUp(f"No answer from {who} in {waited:.0f} s.")
                 if whom and waited > QUIET_SECONDS:
-                    end = " Interrupt stops waiting." if limit or not held_count() else ""
+                    end = " Interrupt stops waiting." if limit or not caller.held else ""
                     show(f"Waiting for {whom()}, for {waited:.0f} s now.{end}")
                 with contextlib.suppress(queue.Empty):
                     wakes.get(timeout=min(left, tick))
@@ -220,7 +209,7 @@ class RpcClient:
         return True
 
     def wake(self) -> None:
-        """Make `wait` check its condition now. Safe to call in a signal handler."""
+        """Make `wait` check its condition now."""
         for wakes in list(self._wakes.values()):
             if wakes.empty():
                 wakes.put(None)
@@ -264,16 +253,12 @@ class RpcClient:
             _log.debug("Request %d to rank %d: %s", numbered.id, rank, numbered.name)
             yield self.workers[rank], numbered
 
-    def send_queued(self, *, save: bool = True) -> None:
-        """Send by side thread what the controller will not deliver. Ranks drop repeats.
+    def send_queued(self, *, directly: bool = False) -> None:
+        """Once the controller has died, send what is unanswered by side thread instead.
 
-        That is all that is unanswered once it has died. Kept ranks never rely on it, since it may
-        end with the notebook.
+        Ranks drop repeats.
         """
-        bypassed = list(self.workers.values()) if self.kept or self.controller_died else []
-        if save and any(worker.queued for worker in bypassed):
-            self.save_state()
-        for worker in bypassed:
+        for worker in list(self.workers.values()) if directly or self.controller_died else []:
             for key in sorted(worker.queued):
                 if request := worker.queued.pop(key, None):
                     self.call_side([worker.rank], requests.resend(request))

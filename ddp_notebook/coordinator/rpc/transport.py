@@ -1,8 +1,4 @@
-"""The one thread that owns the notebook's sockets.
-
-Keeping them off the main thread means that an Interrupt cannot land inside a message, and that
-output and deaths are noticed between cells too.
-"""
+"""The one thread that owns the sockets to the agents, the nannies and the ranks."""
 
 import contextlib
 import os
@@ -10,7 +6,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +32,9 @@ class Transport:
         receive: Receive,
         tick: Callable[[], None] | None = None,
         *,
-        kept: bool = False,
         earlier: channel.Endpoint | None = None,
     ) -> None:
-        """Other hosts connect at `ip`, or at an `earlier` notebook's endpoint.
+        """Other hosts connect at `ip`, or at an `earlier` coordinator's endpoint.
 
         Nothing is received until `start`. Then `tick` is called at most once a second.
         """
@@ -52,7 +46,7 @@ class Transport:
             self._context.destroy(linger=0)
             raise
         tcp = self.endpoint and Address(self.endpoint.url, self.endpoint.public_key.encode())
-        self.address, self.public_address = (replace(a, kept=kept) for a in (local, tcp or local))
+        self.address, self.public_address = local, tcp or local
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._woken, self._wake = os.pipe()
         self._thread = threading.Thread(target=self._run, name="ddp_notebook", daemon=True)

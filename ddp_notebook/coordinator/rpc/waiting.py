@@ -3,8 +3,7 @@
 import math
 import time
 
-from ddp_notebook.coordinator.rpc.keyboard import InterruptCount
-from ddp_notebook.records.errors import ClusterError
+from ddp_notebook.records.errors import ClusterError, InterruptCount
 
 QUIET_SECONDS = 3.0  # a shorter wait shows no status, and cannot be interrupted
 GIVE_UP_SECONDS = 15.0  # after which a job that will not stop gives control back

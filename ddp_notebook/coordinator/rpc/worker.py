@@ -1,4 +1,4 @@
-"""The notebook's record of one process, and of the requests sent to it."""
+"""The coordinator's record of one process, and of the requests sent to it."""
 
 import contextlib
 import signal
@@ -10,7 +10,7 @@ import psutil
 from ddp_notebook._compat.psutil_process import process
 from ddp_notebook.records.launch import HOST_LOST
 from ddp_notebook.records.messages import Paused, Reply
-from ddp_notebook.records.requests import MainRequest, Request, T
+from ddp_notebook.records.requests import MainRequest, T
 
 if TYPE_CHECKING:
     from ddp_notebook.coordinator.launch.hosts import Host
@@ -18,10 +18,9 @@ if TYPE_CHECKING:
 
 @dataclass
 class Call(Generic[T]):
-    """A sent request. It is no `Future`, whose lock an Interrupt could leave held."""
+    """A sent request."""
 
     reply: Reply[T] | None = None
-    to_repeat: Request[Any, T] | None = None  # if a kept rank's side thread connects again
 
 
 @dataclass(eq=False)
@@ -39,8 +38,6 @@ class Worker:
     last_call: Call[Any] | None = None
     paused: Paused | None = None  # its answer to the last `pause_at`
     in_pause: bool = False  # requests for its main thread go to the paused job
-    received: int = 0  # the number of a kept nanny's last message
-    saved: int = 0  # and of the last one whose effect is on disk
 
     @property
     def busy(self) -> bool:

@@ -35,11 +35,6 @@ class Snapshots:
         issued = self.tracker.issued()
         return Snapshot(issued, may_be_stuck=True, activity="capturing a CUDA graph")
 
-    def if_working(self) -> Snapshot | None:
-        """A snapshot, unless neither a job nor a training thread is running."""
-        working = self.jobs.current.running or self.jobs.threads.alive
-        return self.take(False, True) if working else None
-
     def broken(self) -> str:
         """Why the group needs a recovery before its next collective, or nothing."""
         if self.tracker.failed or (self.group.on_device and self.tracker.errors()):

@@ -29,7 +29,8 @@ class LiveChart:
     def refresh(self) -> None:
         """Draw a frame, if there is something new and it is time for one."""
         now = time.monotonic()
-        if self._area.shell and self.stale and now >= self._next_frame:
+        is_due = now >= self._next_frame and not self._area.is_behind
+        if self._area.is_notebook and self.stale and is_due:
             shortest, longest = _FRAME_SECONDS
             self._next_frame = now + min(max((now - self._began) / 60, shortest), longest)
             self.stale, metrics = False, self._read()
@@ -39,8 +40,8 @@ class LiveChart:
         """Leave what a saved notebook will show, or in a terminal a table."""
         if not (metrics := self._read()):
             return
-        if not self._area.shell:
-            print(table(panels.rows(metrics)))
+        if not self._area.is_notebook:
+            self._area.say(table(panels.rows(metrics)))
             return
         from ddp_notebook.views.drawing import figures  # late, since matplotlib is slow to load
 

@@ -1,6 +1,8 @@
 """Where a cell's outputs go: to the running cell, to an earlier one, or to a terminal."""
 
+import shutil
 import sys
+from abc import ABC, abstractmethod
 from typing import Any
 
 from ddp_notebook._compat import ipython
@@ -9,46 +11,82 @@ from ddp_notebook.views.frontend import notebook_shell
 Bundle = dict[str, Any]  # by MIME type
 
 
-class OutputArea:
-    """The output area of the cell that is running. Outside a notebook it is the terminal."""
+class OutputArea(ABC):
+    """A cell's output area, or a terminal."""
 
-    def __init__(self) -> None:
-        self.shell = notebook_shell()
+    is_notebook: bool  # its displays can be updated
+    rows = 0  # of the terminal, if it is one whose lines can be erased
 
-    def publish(self, data: Bundle, metadata: Bundle, display_id: str, *, update: bool) -> None:
-        """Add a display that can be updated, or update it. This needs a notebook."""
-        transient = {"display_id": display_id}
-        self.shell.display_pub.publish(data, metadata, transient=transient, update=update)
+    @property
+    def is_behind(self) -> bool:
+        """Whether it has yet to show much of what it was given, so that frames should wait."""
+        return False
+
+    @abstractmethod
+    def publish(
+        self, data: Bundle, metadata: Bundle, display_id: str | None, *, update: bool
+    ) -> None:
+        """Add a display, or update the one with this id. This needs a notebook."""
+
+    @abstractmethod
+    def write(self, text: str, *, stderr: bool = False) -> None: ...
+
+    def show_error(self, error: BaseException) -> None:
+        """Show an error as IPython would have, had the cell raised it."""
+        self.warn("\n".join(ipython.rendered(error)))
 
     def show(self, data: Bundle) -> None:
-        if self.shell:
-            self.shell.display_pub.publish(data, {})
+        if self.is_notebook:
+            self.publish(data, {}, None, update=False)
         else:
-            print(data["text/plain"])
+            self.say(data["text/plain"])
+
+    def say(self, text: str) -> None:
+        self.write(f"{text}\n")
 
     def warn(self, text: str) -> None:
-        print(text, file=sys.stderr)
+        self.write(f"{text}\n", stderr=True)
+
+
+class RunningArea(OutputArea):
+    """The output area of this process's running cell. Outside a notebook it is the terminal."""
+
+    def __init__(self) -> None:
+        self._shell = notebook_shell()
+        self.is_notebook = bool(self._shell)
+        if not self.is_notebook and sys.stdout and sys.stdout.isatty():
+            self.rows = shutil.get_terminal_size().lines
+
+    def publish(
+        self, data: Bundle, metadata: Bundle, display_id: str | None, *, update: bool
+    ) -> None:
+        transient = {"display_id": display_id} if display_id else None
+        if self._shell:  # under %%capture, an earlier cell's display stays as it is
+            self._shell.display_pub.publish(data, metadata, transient=transient, update=update)
+
+    def write(self, text: str, *, stderr: bool = False) -> None:
+        print(text, end="", file=sys.stderr if stderr else sys.stdout, flush=True)
 
 
 class EarlierArea(OutputArea):
     """The output area of the notebook's cell that made this object, whichever cell runs later."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._send = ipython.cell_sender(self.shell)
+    is_notebook = True
 
-    def publish(self, data: Bundle, metadata: Bundle, display_id: str, *, update: bool) -> None:
-        content = {"data": data, "metadata": metadata, "transient": {"display_id": display_id}}
+    def __init__(self) -> None:
+        self._send = ipython.cell_sender(notebook_shell())
+
+    def publish(
+        self, data: Bundle, metadata: Bundle, display_id: str | None, *, update: bool
+    ) -> None:
+        transient = {"display_id": display_id} if display_id else {}
+        content = {"data": data, "metadata": metadata, "transient": transient}
         self._send("update_display_data" if update else "display_data", content)
 
-    def show(self, data: Bundle) -> None:
-        self._send("display_data", {"data": data, "metadata": {}, "transient": {}})
-
-    def warn(self, text: str) -> None:
-        self._send("stream", {"name": "stderr", "text": f"{text}\n"})
+    def write(self, text: str, *, stderr: bool = False) -> None:
+        self._send("stream", {"name": "stderr" if stderr else "stdout", "text": text})
 
     def show_error(self, error: BaseException) -> None:
-        """Show an error as IPython would have, had the cell raised it."""
         lines = ipython.rendered(error)
         content = {"ename": type(error).__name__, "evalue": str(error), "traceback": lines}
         self._send("error", content)

@@ -1,8 +1,6 @@
 """Shows the ranks' output while it grows, in a notebook or in a terminal."""
 
 import math
-import shutil
-import sys
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -24,16 +22,15 @@ _PIPED_STATUS_SECONDS = 30
 _HOLD_SECONDS = 1.0  # how long a terminal waits for the other ranks to print the same line
 
 
-def presenter_for(screens: Mapping[int, Screen], area: OutputArea | None = None) -> "Presenter":
-    area = area or OutputArea()
-    return NotebookPresenter(screens, area) if area.shell else TerminalPresenter(screens)
+def presenter_for(screens: Mapping[int, Screen], area: OutputArea) -> "Presenter":
+    return (NotebookPresenter if area.is_notebook else TerminalPresenter)(screens, area)
 
 
 class Presenter(ABC):
     """A drawer of the ranks' output and of a passing status, at a bounded frame rate."""
 
-    def __init__(self, screens: Mapping[int, Screen]) -> None:
-        self.screens = screens
+    def __init__(self, screens: Mapping[int, Screen], area: OutputArea) -> None:
+        self.screens, self._area = screens, area
         self.stale = False
         self._status = ""
         self._partial = False
@@ -42,7 +39,8 @@ class Presenter(ABC):
 
     def refresh(self, status: str = "") -> None:
         """Draw a frame, if there is something new and it is time for one."""
-        if (self.stale or status != self._status) and time.monotonic() >= self._next_frame:
+        is_due = time.monotonic() >= self._next_frame and not self._area.is_behind
+        if (self.stale or status != self._status) and is_due:
             self.stale, self._status, self._partial = False, status, True
             self._next_frame = time.monotonic() + _FRAME_SECONDS
             with contained("draw the output", "%ddp logs has it."):
@@ -73,8 +71,7 @@ class NotebookPresenter(Presenter):
     """
 
     def __init__(self, screens: Mapping[int, Screen], area: OutputArea) -> None:
-        super().__init__(screens)
-        self._area = area
+        super().__init__(screens, area)
         self._slots: list[tuple[str, str | bytes]] = []  # display id, and what it holds
         self._allowance = float(_BURST_BYTES)
         self._last_frame = time.monotonic()
@@ -120,8 +117,8 @@ class NotebookPresenter(Presenter):
 class TerminalPresenter(Presenter):
     """The presenter for a terminal. It prints settled lines, and on a tty redraws the rest."""
 
-    def __init__(self, screens: Mapping[int, Screen]) -> None:
-        super().__init__(screens)
+    def __init__(self, screens: Mapping[int, Screen], area: OutputArea) -> None:
+        super().__init__(screens, area)
         self._passing_lines = 0
         self._status_printed = -math.inf
         self._waiting_since: float | None = None
@@ -135,12 +132,13 @@ class TerminalPresenter(Presenter):
         text = self._erase() + (self._take(ready) if final or self._settled(ready) else "")
         if final:
             text += f"{self._status}\n" if self._status else ""
-        elif sys.stdout.isatty():
+        elif self._area.rows:
             rest = {r: [i for i in items if not i.shown] for r, items in fresh.items()}
             text += self._passing(self._text({r: _pieces(items) for r, items in rest.items()}))
         elif self._status_is_due():
             text += f"{self._status}\n"
-        print(text, end="", flush=True)
+        if text:
+            self._area.write(text)
 
     def _status_is_due(self) -> bool:
         """Whether to print the status. A file or a pipe keeps each one, so it gets few."""
@@ -186,7 +184,7 @@ class TerminalPresenter(Presenter):
         return f"\x1b[{lines}F\x1b[J" if lines else ""
 
     def _passing(self, text: str) -> str:
-        lines = (text + self._status).splitlines()[2 - shutil.get_terminal_size().lines :]
+        lines = (text + self._status).splitlines()[2 - self._area.rows :]
         self._passing_lines = len(lines)
         # With wrapping off each line takes one row, so that it can be erased again.
         return "\x1b[?7l" + "".join(f"{line}\n" for line in lines) + "\x1b[?7h" if lines else ""

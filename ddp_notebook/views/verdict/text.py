@@ -42,11 +42,16 @@ def earlier_fault_text(verdict: Verdict, dead: Collection[int]) -> str:
 
 
 def status_text(
-    seconds: float, failures: Mapping[int, Failure], where: Mapping[int, str], advice: str
+    seconds: float,
+    failures: Mapping[int, Failure],
+    where: Mapping[int, str],
+    advice: str,
+    has_failed: bool = False,
 ) -> str:
     """Errors so far, and where the other ranks are."""
     errors = alike({rank: failure.traceback for rank, failure in sorted(failures.items())})
-    lines = [f"Running for {seconds:.0f} s. {advice}", by_rank(where)]
+    state = "Failed, and waiting for the other ranks, after" if has_failed else "Running for"
+    lines = [f"{state} {seconds:.0f} s. {advice}", by_rank(where)]
     return "\n".join([*(f"On {ranks_text(r)}:\n{text}\n" for text, r in errors.items()), *lines])
 
 

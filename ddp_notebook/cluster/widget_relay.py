@@ -17,7 +17,7 @@ class WidgetRelay:
         self._proxies: dict[str, WidgetProxy] = {}
 
     def take(self, message: WidgetMessage, reply: Callable[[WidgetMessage], None]) -> None:
-        """Take a rank's message, on the transport's thread."""
+        """Take a rank's message, on the connection's thread."""
         if message.kind == "comm_open" and has_kernel():
             from ddp_notebook._compat.widget_proxy import WidgetProxy  # late: it loads ipywidgets
 

@@ -5,17 +5,11 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import FrameType
 
+from ddp_notebook.records.errors import InterruptCount
+
 _RETRY_SECONDS = 0.02
-
-
-@dataclass
-class InterruptCount:
-    """The number of Interrupts received so far."""
-
-    count: int = 0
 
 
 class _Counter:
@@ -38,22 +32,6 @@ def held_interrupts(wake: Callable[[], None] = lambda: None) -> Iterator[Interru
     counter = _Counter(wake)
     with _handled_by(counter):
         yield counter.interrupts
-
-
-def held_count() -> InterruptCount | None:
-    """The count of the innermost `held_interrupts` block, if the calling thread is in one."""
-    handler = signal.getsignal(signal.SIGINT)
-    on_main = threading.current_thread() is threading.main_thread()
-    return handler.interrupts if on_main and isinstance(handler, _Counter) else None
-
-
-@contextlib.contextmanager
-def delayed_interrupts() -> Iterator[None]:
-    """An Interrupt within the block is raised at its end."""
-    with held_interrupts() as interrupts:
-        yield
-    if interrupts.count:
-        raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
@@ -118,10 +96,3 @@ def _handled_by(handler: Callable[..., object]) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, previous)
-
-
-def interruption(text: str) -> KeyboardInterrupt:
-    """A KeyboardInterrupt that IPython shows as this text, with no frames of ours."""
-    error = KeyboardInterrupt(text)
-    vars(error)["_render_traceback_"] = lambda: [f"\x1b[31mKeyboardInterrupt\x1b[0m: {text}"]
-    return error

@@ -28,20 +28,19 @@ Changes = dict[str, str | None]  # None removes a variable
 
 
 class EnvironmentChanges:
-    """A record of the environment that each rank was sent. Other hosts' ranks are sent none."""
+    """A record of the environment that the ranks were sent. Other hosts' ranks are sent none."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._remote = settings, bool(settings.launcher)
-        self._at_start = self._noted = environ.snapshot()
-        self._sent: dict[int, Mapping[str, str]] = {}
+        self._at_start = self._noted = self._sent = environ.snapshot()
 
-    def started(self, rank: int) -> None:
-        self._sent[rank] = self._at_start
+    def forget_sent(self) -> None:
+        self._sent = self._at_start
 
-    def for_rank(self, rank: int) -> Changes:
-        """What has changed since the rank was last sent anything. So its own changes last."""
-        before, now = self._sent[rank], environ.snapshot()
-        self._sent[rank] = now
+    def unsent(self) -> Changes:
+        """What has changed since the last call. So a rank's own changes last."""
+        before, now = self._sent, environ.snapshot()
+        self._sent = now
         return {name: now.get(name) for name in self._followed(_changed(before, now))}
 
     def since_start(self) -> list[str]:

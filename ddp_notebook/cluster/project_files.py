@@ -29,10 +29,10 @@ class ProjectFiles:
     def __init__(self) -> None:
         self._imported: set[str] = set()
         self._found: dict[tuple[str, str], Stamp] = {}  # by top-level name and relative path
-        self._sent: dict[int, dict[tuple[str, str], Stamp]] = {}
+        self._sent: dict[tuple[str, str], Stamp] = {}
 
-    def started(self, rank: int) -> None:
-        self._sent[rank] = {}
+    def forget_sent(self) -> None:
+        self._sent = {}
 
     def scan(self, code: str) -> None:
         """Look at the disk again, before this code runs on the ranks."""
@@ -53,13 +53,13 @@ class ProjectFiles:
                     self._imported |= imports
                     names += [each.partition(".")[0] for each in imports]
 
-    def for_rank(self, rank: int) -> Sources:
-        """The files that are new or edited since this rank was last sent any."""
+    def unsent(self) -> Sources:
+        """The files that are new or edited since the last call."""
         sources: Sources = {}
-        for (name, relative), stamp in self._found.items() - self._sent[rank].items():
+        for (name, relative), stamp in self._found.items() - self._sent.items():
             with contextlib.suppress(OSError):
                 sources.setdefault(name, {})[relative] = Path(stamp[0]).read_bytes()
-        self._sent[rank] = self._found
+        self._sent = self._found
         return sources
 
     def _files_of(self, name: str, roots: list[str]) -> Iterator[tuple[Path, Path]]:

@@ -1,0 +1,133 @@
+"""Makes the kernel's calls, and handles what the coordinator sends outside of any."""
+
+import contextlib
+import math
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from ddp_notebook import own_copy
+from ddp_notebook.cluster import waiting
+from ddp_notebook.cluster.connection import Connection, Dial, Lost, Replaced
+from ddp_notebook.cluster.waiting import PendingCall
+from ddp_notebook.cluster.widget_relay import WidgetRelay
+from ddp_notebook.protocol import calls, events
+from ddp_notebook.records.errors import ClusterError
+from ddp_notebook.records.jobs import CatchUp
+from ddp_notebook.records.launch import Settings
+from ddp_notebook.records.requests import Request, T
+from ddp_notebook.views.frontend import notebook_names
+from ddp_notebook.views.output.areas import EarlierArea, OutputArea, RunningArea
+
+AnyCall = Request[Literal["quick", "coordinator"], T]
+
+
+class Client:
+    """The caller of a coordinator. `listener` hears of each `Standing`, `Closed` and `Replaced`."""
+
+    def __init__(
+        self, dial: Dial, listener: Callable[[Any], None], *, host: str = "", force: bool = False
+    ) -> None:
+        self.connection = Connection(dial, self._on_event, host=host, force=force)
+        self.settings = Settings()  # with which this kernel starts agents for the coordinator
+        self.in_pause = False
+        self._listener, self._widgets = listener, WidgetRelay()
+        self._background: tuple[int, OutputArea] | None = None  # a call that may show more later
+        self._end_launch: dict[int, Callable[[], None]] = {}
+
+    def call(self, request: AnyCall[T], changes: CatchUp | None = None) -> T:
+        return self.begin(request, changes).result()
+
+    def call_within(self, seconds: float, request: AnyCall[T]) -> T:
+        return self.begin(request, seconds=seconds).result(seconds)
+
+    def begin(
+        self,
+        request: AnyCall[T],
+        changes: CatchUp | None = None,
+        *,
+        seconds: float = math.inf,
+        shows_later: bool = False,
+    ) -> PendingCall[T]:
+        """Send a call. One that `shows_later` goes on showing under its cell after it has ended."""
+        area = RunningArea()
+
+        def keep_area(number: int) -> None:
+            if shows_later and area.is_notebook:
+                self._background = number, EarlierArea()
+
+        if self.connection.is_lost:
+            waiting.await_connection(self.connection, area, seconds)
+        how = {"is_notebook": area.is_notebook, "rows": area.rows, "in_pause": self.in_pause}
+        number, inbox = self.connection.send(request, keep_area, changes=changes, **how)
+        return PendingCall(self.connection, number, inbox, area)
+
+    def _on_event(self, event: Any) -> None:
+        if isinstance(event, events.Show | events.Write | events.ShowError | events.AskUser):
+            self._route(event)
+        elif isinstance(event, events.Widget):
+            notify, rank = self.connection.notify, event.rank
+            self._widgets.take(event.message, lambda reply: notify(calls.widget(rank, reply)))
+        elif isinstance(event, events.AskNames):
+            names = [name for name in notebook_names() if isinstance(name, str)]
+            self.connection.notify(calls.answer(event.question, names))
+        elif isinstance(event, events.Launch):
+            threading.Thread(target=self._launch, args=[event], daemon=True).start()
+        elif isinstance(event, events.EndLaunch):
+            self._end_launch.get(event.question, lambda: None)()
+        else:
+            self._listener(event)
+            self._tell_background(event)
+
+    def _route(self, event: events.Show | events.Write | events.ShowError | events.AskUser) -> None:
+        """Give an output to its own cell. An update or a warning may go through any other."""
+        number, background = self._background or (None, None)
+        fits_any = event.update if isinstance(event, events.Show) else not event.call
+        inbox = self.connection.inbox(event.call)
+        if isinstance(event, events.AskUser):
+            inbox.put(event) if inbox else None
+        elif background and event.call == number:
+            waiting.show(event, background)
+        elif inbox := inbox or (self.connection.inbox() if fits_any else None):
+            inbox.put(event)
+        elif background and fits_any:
+            waiting.show(event, background)
+        elif isinstance(event, events.Write) and fits_any:
+            sys.stderr.write(event.text)
+
+    def _tell_background(self, event: object) -> None:
+        """Say under a cell in the background why its output has stopped, or have it go on."""
+        if not (self._background and self.connection.standing.must_wait):
+            return
+        area, host = self._background[1], self.connection.host
+        if isinstance(event, Lost) and host:
+            area.warn(f"{host} is out of reach. The run goes on there, and its output will follow.")
+        elif isinstance(event, events.Closed):
+            self._background = None
+            area.warn(event.why)
+        elif isinstance(event, Replaced):
+
+            def move_area(number: int) -> None:
+                self._background = number, area
+
+            with contextlib.suppress(ClusterError):
+                number, _ = self.connection.send(calls.take_up(), move_area, is_notebook=True)
+                self.connection.forget(number)
+
+    def _launch(self, order: events.Launch) -> None:
+        from ddp_notebook.coordinator.launch import launchers
+
+        boot = order.boot | {"home": own_copy.ROOT}
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                command = launchers.over_ssh(boot, self.settings, order.host, Path(folder, "log"))
+                self._end_launch[order.question] = command.terminate
+                command.wait()
+                ending = command.failure()
+            except ClusterError as error:
+                ending = str(error)
+        self._end_launch.pop(order.question, None)
+        self.connection.notify(calls.answer(order.question, ending))

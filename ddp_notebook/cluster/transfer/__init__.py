@@ -1,1 +1,0 @@
-"""Copying variables: `push`, `pull` and `sync`."""

@@ -1,0 +1,60 @@
+"""What a coordinator keeps on disk, so that another can take over its ranks if it is killed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ddp_notebook.records.jobs import Cell
+from ddp_notebook.records.launch import Machine
+from ddp_notebook.records.messages import Loaded
+
+
+@dataclass(frozen=True)
+class HostEntry:
+    """One host's agent."""
+
+    identity: str
+    machine: Machine
+    loaded: Loaded | None
+    name: str  # that it was launched by, if any
+    remote: bool
+    lost: bool
+
+
+@dataclass(frozen=True)
+class WorkerEntry:
+    """One rank, or the controller."""
+
+    name: str
+    rank: int
+    host: str  # its agent's identity
+    pid: int | None
+
+
+@dataclass(frozen=True)
+class Roster:
+    """The processes of a cluster, and how they connect."""
+
+    plan: Any = field(repr=False)
+    folder: str
+    ip: str | None
+    endpoint: tuple[str, ...] | None = field(repr=False)
+    controller: dict[str, Any] = field(repr=False)  # how engines and clients reach it
+    cwd: str | None
+    path: tuple[str, ...]
+    hosts: tuple[HostEntry, ...]
+    nodes: tuple[str, ...]  # the identities of the hosts that have ranks, in rank order
+    workers: tuple[WorkerEntry, ...]
+    replaced: tuple[frozenset[int], ...]  # the ranks that ever were, are incomplete, and are empty
+
+
+@dataclass(frozen=True)
+class OpenCell:
+    """The cell that is running."""
+
+    job: int
+    cell: Cell
+    token: str
+    ranks: Sequence[int]
+    turns: list[Sequence[int]]  # the first is under way
+    timeout: float | None
