@@ -1,22 +1,26 @@
 """How time and memory grow with the work: python growth.py [NAME...]"""
 
 import contextlib
+import json
 import os
 import statistics
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 from real_kernel import START, Kernel, choose, duration
 
 
 def roles(kernel: Kernel) -> dict[str, psutil.Process]:
-    pids = kernel.value("{r: m.pid for r, m in dn.current()._session.rpc.workers.items()}")
+    roster = json.loads(Path(kernel.value("str(dn.current()._session.home.roster)")).read_text())
+    pids = {each["rank"]: each["pid"] for each in roster["workers"]["items"]}
     rank = psutil.Process(pids[0])
     controller = psutil.Process(pids[-1])
     return {
         "kernel": kernel.process,
+        "coordinator": rank.parent().parent().parent(),
         "controller": controller,
         "rank": rank,
         "nanny": rank.parent(),

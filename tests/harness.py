@@ -6,19 +6,34 @@ import json
 import os
 import queue
 import re
+import signal
 import tempfile
 import time
 import weakref
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 import pytest
 from jupyter_client.manager import KernelManager
 
 from ddp_notebook._compat import psutil_process
+from ddp_notebook.protocol import codec
 
 DEADLINE = int(os.environ.get("DDP_TEST_DEADLINE", 120))
 ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+PROBE = """
+import os, signal, sys, traceback
+names = {}
+def probe(_, frame):
+    while 'service' not in frame.f_locals: frame = frame.f_back
+    names.update(session=frame.f_locals['service']._session, result=None)
+    try: exec(open('probe.code').read(), names); answer = '', names['result']
+    except Exception: answer = traceback.format_exc(), None
+    with open('probe.partial', 'w') as file: file.write(repr(answer))
+    os.replace('probe.partial', 'probe.answer')
+signal.signal(signal.SIGUSR1, probe)
+"""
 
 
 def until(condition, what, seconds=DEADLINE):
@@ -179,6 +194,34 @@ class Kernel:
         code = f"print(repr({expression}))"
         texts = self.value(f"[output.text for output in _dn.current().run({code!r})]")
         return [ast.literal_eval(text.splitlines()[-1]) for text in texts]
+
+    def roster(self):
+        """What the coordinator has on disk of the running ranks' processes."""
+        path = self.value("str(_dn.current()._session.home.roster)")
+        return codec.loads(Path(path).read_text())
+
+    def coordinator(self):
+        """The coordinator's process, while the ranks are not kept."""
+        return psutil_process.process(self.value("_dn.current()._session.home.process.pid"))
+
+    def before_coordinator(self, code=""):
+        """Have later coordinators run this code first, and take `in_coordinator`."""
+        first = f"exec({PROBE + code!r}, {{}}); from ddp_notebook.coordinator.main"
+        self.run(
+            "from ddp_notebook.protocol import home as _home\n"
+            f"_home._BOOT = _home._BOOT.replace('from ddp_notebook.coordinator.main', {first!r})"
+        )
+
+    def in_coordinator(self, code):
+        """Run code in the coordinator, with its `session`. Returns the literal `result`."""
+        answer = self.cwd / "probe.answer"
+        answer.unlink(missing_ok=True)
+        (self.cwd / "probe.code").write_text(code)
+        self.coordinator().send_signal(signal.SIGUSR1)
+        until(answer.exists, "the coordinator's answer")
+        error, result = ast.literal_eval(answer.read_text())
+        assert not error, error
+        return result
 
     def pids(self):
         return self.value("[r['pid'] for r in _dn.current().status().to_dict()['ranks']]")

@@ -100,7 +100,8 @@ class Network(contextlib.ExitStack):
             "StrictModes": "no",
             "PidFile": "none",
             "PasswordAuthentication": "no",
-            "SetEnv": f"TMPDIR={folder / name} PYTHONDONTWRITEBYTECODE=1",
+            "SetEnv": f"TMPDIR={folder / name} JUPYTER_RUNTIME_DIR={folder / name}/runtime "
+            "PYTHONDONTWRITEBYTECODE=1",
         }
         setup = 'hostname "$0" && mount -t tmpfs none "$1" && mount -t tmpfs none /dev/shm && shift'
         sshd = [SSHD, "-D", "-f", os.devnull, *(f"-o{k}={v}" for k, v in options.items())]

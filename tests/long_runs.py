@@ -4,12 +4,17 @@ import contextlib
 import json
 import os
 import signal
+import socket
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
 import psutil
 from harness import DEADLINE, Kernel, until
+
+from ddp_notebook.protocol import codec
+from ddp_notebook.protocol.home import Home
 
 # `go_on` is true on every rank until the file "stop" exists on rank 0.
 LOOP = """
@@ -80,11 +85,21 @@ class Keeping(contextlib.ExitStack):
         paths = (folder / "connection.json" for folder in self.folders())
         return [json.loads(path.read_text()) for path in paths if path.exists()]
 
+    def roster(self):
+        [folder] = self.folders()
+        return codec.loads((folder / "roster.json").read_text())
+
+    def coordinator(self):
+        """The coordinator of the only kept ranks, as the system names their socket's owner."""
+        [folder] = self.folders()
+        with until(Home(folder).connect, "a coordinator") as connection:
+            owner = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        return psutil.Process(struct.unpack("3i", owner)[0])
+
     def processes(self):
-        """The agent of the only kept ranks, and all under it."""
-        [connection] = self.connections()
-        agent = psutil.Process(connection["agent_pid"])
-        return [agent, *agent.children(recursive=True)]
+        """The coordinator and the agent of the only kept ranks, and all under that."""
+        agent = psutil.Process(self.roster().hosts[0].machine.pid)
+        return [self.coordinator(), agent, *agent.children(recursive=True)]
 
     def await_steps(self, count):
         """Wait until the run has added so many more bytes to the file "steps"."""

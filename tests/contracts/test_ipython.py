@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import adapter_calls
 import pytest
-from harness import Kernel
+from harness import Kernel, until
 from IPython.core.completer import IPCompleter, provisionalcompleter
 from IPython.core.interactiveshell import InteractiveShell
 
@@ -126,3 +126,14 @@ def test_autoreloads_mode_and_its_reloads_can_be_read(kernel):
         kernel.value("ipython.reload(sys.modules['edited'], {}) or sys.modules['edited'].f()")
         == 333
     )
+
+
+def test_a_running_cell_can_tell_that_its_kernel_is_to_shut_down(tmp_path):
+    with Kernel(tmp_path) as kernel:
+        kernel.run("import time; from ddp_notebook._compat import ipython")
+        kernel.run(adapter_calls.IN_ANOTHER_PROCESS)
+        code = "assert not ipython.is_shutting_down(get_ipython()); print('waiting', flush=True)\n"
+        code += "while not ipython.is_shutting_down(get_ipython()): time.sleep(0.01)\n"
+        kernel.begin(code + "open('noticed', 'w').close()").wait_for("waiting")
+        kernel.manager.request_shutdown()
+        until((tmp_path / "noticed").exists, "the cell to notice")

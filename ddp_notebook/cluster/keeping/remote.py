@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ddp_notebook import own_copy
 from ddp_notebook.protocol import relay
@@ -36,7 +36,12 @@ class Relay:
 
         assert settings.hosts
         host, peers = settings.hosts[0][0], launchers.host_addresses(settings)
-        return cls(host, launchers.ssh_command(settings, host, relay.PROGRAM), None, peers=peers)
+        # A broken link costs nothing here, so ssh may give it up sooner than an agent's.
+        options = {
+            "ServerAliveInterval": f"{relay.HEARTBEAT_SECONDS:g}"
+        } | settings.launcher_options
+        own = replace(settings, launcher_options=options)
+        return cls(host, launchers.ssh_command(own, host, relay.PROGRAM), None, peers=peers)
 
     def dial(self) -> socket.socket:
         """A socket that leads to the coordinator. Raises OSError if the host is out of reach."""

@@ -51,6 +51,24 @@ def test_a_fault_is_repaired_at_once_and_raised_once(ranks):
     ranks.assert_trains_on()
 
 
+def test_the_lines_in_a_failed_cells_report_work_the_first_time(ranks):
+    in_background(ranks, "assert rank").later(lambda cell: cell.error)
+    cell = ranks.begin("%ddp debug")
+    ranks.answer("q")
+    assert cell.finish().error is None
+    failed = in_background(ranks, "step = rank; assert rank").later(lambda cell: cell.error)
+    assert "Running" not in failed.text
+    assert "Synced step" in ranks.run("%ddp sync step").text
+    ranks.assert_sums()
+
+
+def test_a_sync_that_has_waited_for_a_cell_which_fails_is_not_run(ranks):
+    in_background(ranks, "hold('fail now'); assert rank")
+    cell = ranks.begin("%ddp sync").wait_for("which runs in the background")
+    ranks.open("fail now")
+    assert "was not run" in cell.finish().traceback
+
+
 def test_wait_ends_as_the_cell_did_and_settles_its_error(ranks):
     in_background(ranks, "print('before')\nif rank: dist.barrier()")
     for _ in range(2):

@@ -232,8 +232,8 @@ def test_sockets_are_on_loopback_and_keys_stay_secret(pair):
     ]
     assert len(listening) > 10
     assert set(listening) == {"127.0.0.1"}
-    keys = pair.value("[_dn.current()._session.workers.engine_info['curve_serverkey']]")
-    side = pair.value("_dn.current()._session.workers.transport.address.url")
-    assert Path(side.removeprefix("ipc://")).parent.stat().st_mode & 0o077 == 0
+    keys = [pair.roster().controller["engine"]["curve_serverkey"]]
+    assert Path(pair.roster().folder, "side").is_socket()
+    assert Path(pair.roster().folder).stat().st_mode & 0o077 == 0
     exposed = repr(pair.values("dict(os.environ)")) + repr([p.cmdline() for p in descendants])
     assert not [key for key in keys if key in exposed]

@@ -131,7 +131,7 @@ def test_a_replacement_that_is_interrupted_goes_on_with_the_next_cell(trained):
 
 
 def test_a_rank_is_replaced_after_the_temporary_folder_has_gone(trained):
-    shutil.rmtree(trained.value("str(_dn.current()._session.workers.folder)"))
+    shutil.rmtree(trained.roster().folder)
     report = trained.fail("%%ddp\nif rank: os._exit(7)").traceback
     trained.run(re.search("%ddp sync .*", report)[0])
     assert_trains(trained)
@@ -165,7 +165,7 @@ def test_displays_have_a_size_limit(trained):
 def test_the_ranks_outlive_the_controller(kernel):
     kernel.run("%ddp start -n 2 --device cpu")
     kernel.ddp(MODEL)
-    controller = kernel.value("_dn.current()._session.rpc.workers[-1].pid")
+    [controller] = [each.pid for each in kernel.roster().workers if each.rank == -1]
     cell = kernel.begin(
         "%%ddp\nprint('ready')\nwhile not os.path.exists('go'): time.sleep(0.01)\nkept += 2"
     )

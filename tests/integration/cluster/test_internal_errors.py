@@ -4,6 +4,7 @@ import contextlib
 import re
 
 import pytest
+from harness import Kernel
 
 from ddp_notebook.logs import BUG
 
@@ -23,13 +24,21 @@ if rank == 1: raise ValueError("the user's own")
 dist.barrier()
 """
 UNATTENDED = """
-import threading, ddp_notebook
 from ddp_notebook.records import jobs, requests
-session = ddp_notebook.current()._session
 supervisor = session.runner.begin(requests.run_cell(jobs.Cell(%r, 'alone')), [0, 1])
 def ended(): supervisor.step(); return not supervisor.job.active
-driver = threading.Thread(target=session.rpc.wait, args=[ended, 60]); driver.start()
+session.rpc.wait(ended, 60)
+result = supervisor.job.state.name, [each.absent for each in supervisor.job.evidence.blockages]
 """
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    with Kernel(tmp_path_factory.mktemp("pair")) as started:
+        started.before_coordinator()
+        started.run("%ddp start -n 2 --device cpu")
+        started.ddp("import ddp_notebook as dn")
+        yield started
 
 
 @contextlib.contextmanager
@@ -58,8 +67,8 @@ def planted(run, target):
 )
 def test_a_job_is_recovered_though_a_view_or_a_handler_raises(pair, target):
     pair.ddp("finished = None")
-    pair.run("import ddp_notebook.logs; ddp_notebook.logs._reported.clear()")
-    with planted(pair.run, target):
+    pair.in_coordinator("import ddp_notebook.logs; ddp_notebook.logs._reported.clear()")
+    with planted(pair.in_coordinator, target):
         cell = pair.fail(f"%%ddp\n{BUSY_CELL}")
     assert "The group was formed again" in cell.traceback
     assert pair.values(f"(finished, {SUM})") == [(0, 2.0), (1, 2.0)]
@@ -67,20 +76,17 @@ def test_a_job_is_recovered_though_a_view_or_a_handler_raises(pair, target):
 
 
 def test_a_job_that_its_supervisor_drops_is_taken_up_by_the_next_cell(pair):
-    with planted(pair.run, "coordinator.jobs.job.Job.note_poll"):
-        cell = pair.fail("%%ddp\nkept = rank\nif rank == 0: dist.barrier()", "KeyError")
+    with planted(pair.in_coordinator, "coordinator.jobs.job.Job.note_poll"):
+        cell = pair.fail("%%ddp\nkept = rank\nif rank == 0: dist.barrier()", "ClusterError")
     assert "supervisor.py" in cell.traceback
     assert BUG in cell.traceback
     assert pair.values(f"(kept, {SUM})") == [(0, 2.0), (1, 2.0)]
 
 
-def test_a_job_can_be_begun_in_one_cell_and_driven_by_a_thread(pair):
-    pair.run(UNATTENDED % "if rank == 0: dist.barrier()")
-    pair.run("driver.join()")
-    job = "supervisor.job"
-    assert pair.value(f"({job}.state.name, {job}.evidence.blockages[0].absent)") == (
+def test_a_job_can_be_driven_by_any_thread(pair):
+    assert pair.in_coordinator(UNATTENDED % "if rank == 0: dist.barrier()") == (
         "RECOVERING",
-        (1,),
+        [(1,)],
     )
     assert pair.values(SUM) == [2.0, 2.0]
 
@@ -89,15 +95,14 @@ def test_a_job_that_ended_unattended_is_repaired_from_its_own_evidence(pair):
     pair.ddp("net = dn.wrap(torch.nn.Linear(2, 1), compile=False)")
     pair.ddp("opt = torch.optim.SGD(net.parameters(), lr=1)")
     code = "net(torch.ones(2)).sum().backward(); 1 / rank; opt.step(); dist.barrier()"
-    pair.run(UNATTENDED % code)
-    pair.run("driver.join()")
+    pair.in_coordinator(UNATTENDED % code)
     assert "Copied" in pair.ddp("pass").text
     first, second = pair.values("dn.unwrap(net).bias.item()")
     assert first == second
 
 
 def test_a_request_that_cannot_be_sent_is_an_error_and_no_wait(pair):
-    with planted(pair.run, "_compat.ipp_client.DirectQueue.send"):
+    with planted(pair.in_coordinator, "_compat.ipp_client.DirectQueue.send"):
         cell = pair.begin("%ddp pull rank").finish()
     assert "KeyError: 'planted'" in cell.traceback
     assert pair.values(SUM) == [2.0, 2.0]
@@ -142,7 +147,7 @@ def test_every_kind_of_process_logs_and_the_users_handlers_get_none_of_it(kernel
     shown += kernel.fail("%%ddp\nimport os\nif rank: os._exit(3)\ndist.barrier()").text
     assert "ddp_notebook." not in shown
     log = kernel.run("%ddp logs").text.partition("ddp_notebook's own log")[2]
-    for process in ("notebook", r"agent-\S+", r"rank-1-\d+/nanny", r"rank-0-\d+"):
+    for process in ("coordinator", r"agent-\S+", r"rank-1-\d+/nanny", r"rank-0-\d+"):
         assert re.search(rf"\d {process} ddp_notebook", log), log
     assert "RUNNING -> STOPPING" in log
 

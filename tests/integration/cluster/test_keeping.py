@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import stat
 import subprocess
@@ -12,6 +14,11 @@ import pytest
 from faults import MODEL, SETUP
 from harness import Kernel, alive, until
 from long_runs import COUNTING, LOOP, Keeping, finish, under_way
+
+from ddp_notebook import protocol
+from ddp_notebook.protocol import greeting
+
+SAMPLE = Path(__file__).parents[2] / "compatibility/samples/connection_1.json"
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +40,7 @@ def test_start_and_status_name_kept_ranks_and_only_their_owner_can_read_the_file
     assert "idle for 1h" in shared.kernel.run("%ddp status").text
     [folder] = shared.folders()
     assert {stat.S_IMODE(p.stat().st_mode) & 0o077 for p in [folder, *folder.iterdir()]} == {0}
-    assert json.loads((folder / "connection.json").read_text())["format"] == 1
+    assert json.loads((folder / "connection.json").read_text())["format"] == 2
     assert f"attached to process {shared.kernel.process.pid}" in shared.terminal("list").stdout
     assert "Keeping the running ranks" in shared.kernel.run("%ddp start --keep 1h").text
 
@@ -43,8 +50,12 @@ def test_training_goes_on_after_a_kill_and_attach_finds_all_that_was_missed(shar
     shared.kernel.begin(f"%%ddp {flags}\n{COUNTING}").later("under way")
     shared.kill_kernel()
     shared.await_steps(30)
-    assert "They are working now" in shared.terminal("status").stdout
+    status = shared.terminal("status").stdout
+    assert re.search(r"not attached; In\[\d+\] is running", status), status
+    assert re.search(r"^line \d+0$", status, re.MULTILINE), status
     assert "gpt: 2 ranks" in shared.kernel.run("%ddp status").text
+    assert "Nothing was stopped" in (text := shared.kernel.run("%ddp stop").text)
+    assert "gpt: 2 ranks" in text
     attached = shared.kernel.run("%ddp attach").later("line 30")
     assert "After step" in shared.kernel.ddp("dist.barrier()", "--now").text
     lines = [line for line in finish(shared.kernel).lines if "line" in line]
@@ -59,67 +70,80 @@ def test_training_goes_on_after_a_kill_and_attach_finds_all_that_was_missed(shar
     assert "dn.log(count=step)" in script
 
 
-def test_a_fault_waits_with_the_state_intact_and_is_reported_on_attach(shared):
-    under_way(shared.kernel, COUNTING)
+def await_status(keeping, words):
+    def said():
+        return words in (text := keeping.terminal("status").stdout) and text
+
+    return until(said, f"a status with {words!r}")
+
+
+@pytest.mark.parametrize("flags", ["--background", ""])
+def test_a_fault_is_repaired_with_no_kernel_and_status_names_it(shared, flags):
+    shared.kernel.begin(f"%%ddp {flags}\n{COUNTING}").later("under way")
     shared.kill_kernel()
     (shared.cwd / "fault").touch()
-    until((shared.cwd / "raised").exists, "the fault")
-    until(lambda: "idle or blocked" in shared.terminal("status", "gpt").stdout, "the status")
-    attached = shared.kernel.run("%ddp attach gpt").later(lambda cell: cell.error)
-    assert "rank 1 raised ZeroDivisionError" in attached.traceback
+    status = await_status(shared, "The group was formed again")
+    assert "rank 1 raised ZeroDivisionError" in status
+    assert "The ranks are idle, and end in 1h" in status
+    assert "] failed" in shared.terminal("list").stdout
+    assert "has failed: rank 1 raised" in shared.kernel.run("%ddp attach gpt").text
     assert "was not run" in shared.kernel.fail("%%ddp\npass").traceback
     assert len(set(shared.kernel.values("digest(model, opt)"))) == 1
     assert shared.kernel.ddp("train(model, opt, 2)").lines == []
 
 
-# Makes the kernel stand still in one function, so that it can be killed just there.
-HALT = """
-import threading
-from ddp_notebook.coordinator.jobs import runner, supervisor
-def halt(*_, **__): open('halted', 'w').close(); threading.Event().wait()
-{} = halt"""
-RAISES = "\nif rank: 1 / 0\ntrain(model, opt)", "raised", [1]
-SKIPS = "\nif rank: train(model, opt)", "deadlock", [0]
-OVERRUNS = "--timeout 1\nif rank == 0: hold('never')\ndist.barrier()", "timeout", [0]
-
-
-@pytest.mark.parametrize(
-    ("place", "cell", "kind", "culprits"),
-    [
-        ("runner.Runner._conclude", *SKIPS),
-        pytest.param("runner.Runner._conclude", *RAISES, marks=pytest.mark.slow),
-        pytest.param("runner.Runner._conclude", *OVERRUNS, marks=pytest.mark.slow),
-        pytest.param("supervisor.abort", *SKIPS, marks=pytest.mark.slow),
-        pytest.param("supervisor.requests.interrupt", *OVERRUNS, marks=pytest.mark.slow),
-    ],
-)
-def test_a_kill_while_a_cell_is_being_stopped_keeps_the_verdict(
-    shared, place, cell, kind, culprits
-):
-    shared.kernel.run(HALT.format(place))
-    shared.kernel.begin(f"%%ddp {cell}")
-    until((shared.cwd / "halted").exists, place)
-    (shared.cwd / "halted").unlink()
-    shared.kill_kernel()
-    shared.kernel.run("import sys\n%ddp attach")
-    report = shared.kernel.fail("%ddp wait").traceback
-    found = shared.kernel.value("(sys.last_value.kind, sys.last_value.culprits)")
-    assert found == (kind, culprits), report
-    assert "waited for" in report
-    assert shared.kernel.ddp("train(model, opt, 2)").lines == []
-    assert len(set(shared.kernel.values("digest(model, opt)"))) == 1
-
-
-@pytest.mark.slow
-def test_a_rank_that_died_meanwhile_is_replaced_on_attach(shared):
+def test_a_rank_that_dies_with_no_kernel_is_replaced_and_the_sync_line_works_at_once(shared):
     pid = shared.kernel.pids()[0]
     under_way(shared.kernel, COUNTING)
     shared.kill_kernel()
     os.kill(pid, signal.SIGKILL)
-    shared.kernel.run("%ddp attach")
-    assert "rank 0 died" in shared.kernel.fail("%ddp wait").traceback
-    shared.kernel.run("%ddp sync --from 1")
+    status = await_status(shared, "%ddp sync --from 1")
+    assert "rank 0 died" in status
+    shared.kernel.run("%ddp attach\n%ddp sync --from 1")
     assert len(set(shared.kernel.values("digest(model, opt)"))) == 1
+
+
+def test_a_timeout_passes_with_no_kernel(shared):
+    code = "print('under way')\nif rank == 0: hold('never')\ndist.barrier()"
+    under_way(shared.kernel, code, "--timeout 2")
+    shared.kill_kernel()
+    await_status(shared, "timeout after 2 s")
+    shared.kernel.run("%ddp attach")
+    shared.kernel.fail("%ddp wait")
+
+
+@pytest.mark.parametrize("restart", [True, False])
+def test_a_foreground_cell_goes_on_when_jupyter_ends_the_kernel(shared, restart):
+    shared.kernel.begin(f"%%ddp\n{COUNTING}").wait_for("under way")
+    shared.kernel.manager.shutdown_kernel(restart=restart)  # which interrupts it first
+    shared.kill_kernel()
+    shared.await_steps(30)
+    assert "goes on here" in shared.kernel.run("%ddp attach").text
+    finish(shared.kernel)
+
+
+def test_an_interrupt_still_stops_a_kept_cell(shared):
+    cell = shared.kernel.begin(f"%%ddp\n{COUNTING}").wait_for("under way")
+    shared.kernel.interrupt()
+    assert "the cell was interrupted" in cell.finish().traceback
+
+
+def test_a_killed_coordinator_is_replaced_with_no_kernel_and_its_cell_is_supervised(shared):
+    under_way(shared.kernel, COUNTING)
+    until((shared.folders()[0] / "journal.json").exists, "the journal")
+    shared.kill_kernel()
+    (first := shared.coordinator()).kill()
+    until(lambda: not alive([first]), "its end")
+    assert shared.coordinator() != first
+    shared.await_steps(30)
+    (shared.cwd / "fault").touch()
+    assert "rank 1 raised ZeroDivisionError" in await_status(shared, "The group was formed again")
+    shared.kernel.run("%ddp attach")
+    assert "coordinator was killed" in shared.kernel.fail("%ddp wait").text
+    assert len(set(shared.kernel.values("digest(model, opt)"))) == 1
+    assert "Started a new process" in shared.kernel.fail("%%ddp\nif rank: os._exit(3)").traceback
+    shared.kernel.run("%ddp sync --from 0\n%ddp export killed.py --force")
+    assert "class Net" in (shared.cwd / "killed.py").read_text()
 
 
 @pytest.mark.slow
@@ -133,23 +157,20 @@ def test_a_kill_during_a_pause_lets_the_run_go_on(shared):
     finish(shared.kernel)
 
 
-@pytest.mark.parametrize(
-    ("code", "ending"),
-    [("hold('never')", "interrupt"), ("hold('gone')\nif rank: dist.all_reduce(x)", "wait")],
-)
 @pytest.mark.slow
-def test_a_pause_that_a_kill_leaves_broken_ends_the_run_with_its_state(shared, code, ending):
+def test_a_pause_that_has_lost_its_kernel_is_still_supervised(shared):
     under_way(shared.kernel, COUNTING)
-    cell = shared.kernel.begin(f"%%ddp --now\nthen = digest(model, opt); print('ready')\n{code}")
-    cell.wait_for("ready")
+    code = "print('ready'); hold('gone')\nif rank: dist.all_reduce(x)"
+    shared.kernel.begin(f"%%ddp --now\n{code}").wait_for("ready")
     shared.kill_kernel()
     (shared.cwd / "gone").touch()
+    shared.await_steps(5)
     shared.kernel.run("%ddp attach")
-    cell = shared.kernel.begin(f"%ddp {ending}").finish()
-    assert "was interrupted" in cell.text or "deadlock" in cell.traceback
-    (shared.cwd / "gone").unlink()
-    assert shared.kernel.values("digest(model, opt) == then") == [True, True]
+    shared.kernel.begin("%%ddp --now\nprint('ready'); hold('never')").wait_for("ready")
+    shared.kill_kernel()
+    assert "was interrupted" in shared.kernel.run("%ddp attach\n%ddp interrupt").text
     assert shared.kernel.ddp("train(model, opt, 2)").lines == []
+    assert len(set(shared.kernel.values("digest(model, opt)"))) == 1
 
 
 def test_one_kernel_is_attached_at_a_time_and_taking_over_is_explicit(shared):
@@ -181,34 +202,70 @@ def test_a_with_block_leaves_kept_ranks_running(shared):
     finish(shared.kernel)
 
 
-def test_another_version_refuses_to_attach_and_harms_nothing(shared):
+def test_another_protocol_python_or_format_is_refused_and_harms_nothing(shared):
     shared.kill_kernel()
+    defaults = "from ddp_notebook.protocol.greeting import Hello\n"
+    defaults += "Hello.__init__.__defaults__ = (*Hello.__init__.__defaults__[:-2], %d, %r)"
+    for version, python in [(protocol.VERSION + 1, greeting.PYTHON), (protocol.VERSION, "3.9")]:
+        shared.kernel.run(defaults % (version, python))
+        text = shared.kernel.fail("%ddp attach", "ClusterError").traceback
+        assert f"this kernel has Python {python} with protocol {version}" in text
+        assert "not attached" in shared.kernel.run("%ddp status").text
+    shared.kernel.run(defaults % (protocol.VERSION, greeting.PYTHON))
     path = shared.folders()[0] / "connection.json"
-    whole = json.loads(path.read_text())
-    path.write_text(json.dumps(whole | {"software": "Python 3.9 and ddp_notebook 0"}))
-    assert (
-        "was started with Python 3.9" in shared.kernel.fail("%ddp attach", "ClusterError").traceback
-    )
-    path.write_text(json.dumps({"format": 2, "name": "gpt"}))
-    assert "has format 2" in shared.kernel.fail("%ddp attach", "ClusterError").traceback
-    assert "has format 2" in shared.terminal("list").stdout
-    path.write_text(json.dumps(whole))
+    whole = path.read_text()
+    path.write_text(json.dumps({"format": 3, "name": "gpt"}))
+    assert "has format 3" in shared.kernel.fail("%ddp attach", "ClusterError").traceback
+    assert "has format 3" in shared.terminal("list").stdout
+    path.write_text(whole)
     shared.kernel.run("%ddp attach")
     shared.kernel.ddp("train(model, opt)")
 
 
-def test_ranks_end_once_they_have_been_idle_for_long_enough_and_not_before(own):
+def test_an_upgrade_changes_nothing_for_kept_ranks_and_locks_nobody_out(own):
+    package = own.cwd / "site" / "ddp_notebook"
+    shutil.copytree(Path(protocol.__file__).parents[1], package)
+    with Kernel(own.cwd, own.env | {"PYTHONPATH": str(package.parent)}) as old:
+        old.run("%ddp start -n 2 --device cpu --keep 1h")
+        assert old.value("_dn.__file__") == str(package / "__init__.py")
+        old.ddp("kept = rank")
+    shutil.rmtree(package)
+    own.kernel.run("%ddp attach")
+    own.kernel.fail("%%ddp\nimport os\nif rank: os._exit(1)")
+    own.kernel.run("%ddp sync --from 0")
+    own.kernel.ddp("ddp_notebook.save('ckpt', kept=kept); ddp_notebook.log(loss=1)")
+    assert {Path(each).parents[2] for each in own.kernel.values("ddp_notebook.__file__")} == {
+        *own.folders()
+    }
+
+
+def test_ranks_end_once_they_have_been_idle_for_long_enough_and_leave_a_report(own):
     own.kernel.run("%ddp start -n 2 --device cpu --keep 1s")
     processes = own.processes()
     code = "import os, time\nprint('under way')\nbegan = time.time()\n"
-    code += "while time.time() - began < 5: time.sleep(0.1)\nopen(f'ended{rank}', 'w').close()\n"
+    code += "while time.time() - began < 4: time.sleep(0.1)\nopen(f'ended{rank}', 'w').close()\n"
+    code += "print(*['flood' * 20] * 50_000, 'last words', sep='\\n')\n"
+    code += "ddp_notebook.log(loss=2.5)\n"
     under_way(own.kernel, code + "if rank: dist.barrier()  # a fault does not hold them for good")
     own.kill_kernel()
     until(lambda: not alive(processes), "the ranks to end")
     assert sorted(path.name for path in own.cwd.glob("ended*")) == ["ended0", "ended1"]
-    assert own.terminal("list").stdout == "No ranks are kept.\n"
+    [folder] = own.folders()
+    assert {p.name: stat.S_IMODE(p.stat().st_mode) for p in folder.iterdir()} == {
+        "connection.json": 0o600,
+        "report.json": 0o600,
+    }
+    assert (folder / "report.json").stat().st_size < 100_000
+    assert re.search(r"ended \d{4}.*failed", own.terminal("list").stdout)
+    attached = own.kernel.fail("%ddp attach", "ClusterError")
+    assert "have ended" in attached.traceback
+    assert attached.bundles("image/png")
+    for text in (attached.text, own.terminal("status").stdout):
+        for words in ("last words", "2.5", "rank 0 never joined barrier"):
+            assert words in text
+    assert "kept ranks" not in own.kernel.run("%ddp status").text
+    assert "now removed" in own.terminal("stop").stdout
     assert own.folders() == []
-    assert "no kept ranks" in own.kernel.fail("%ddp attach", "ClusterError").traceback
 
 
 @pytest.mark.slow
@@ -228,13 +285,29 @@ def test_a_kernel_restart_leaves_them_and_a_terminal_stops_them(own):
     assert own.folders() == []
 
 
+def test_ranks_in_format_1_are_listed_and_stopped(own):
+    folder = Path(own.env["JUPYTER_RUNTIME_DIR"], "ddp_notebook", "kept-old")
+    folder.mkdir(parents=True)
+    agent = "import fcntl; fcntl.lockf(held := open('agent.lock', 'w'), 2); print(); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uc", agent], cwd=folder, **pipes) as process:
+        process.stdout.readline()
+        here = {"agent_pid": process.pid, "machine": os.uname()[1]}
+        (folder / "connection.json").write_text(json.dumps(json.loads(SAMPLE.read_text()) | here))
+        assert "run1: 1 rank on cpu" in own.terminal("list").stdout
+        assert "4322" in own.terminal("status").stdout
+        text = own.kernel.fail("%ddp attach", "ClusterError").traceback
+        assert own.terminal(*text.split()[-2:]).stdout == "Stopped run1.\n"
+        assert process.wait() == -signal.SIGTERM
+    assert own.folders() == []
+
+
 def test_a_stale_file_with_a_reused_pid_is_harmless(own):
-    sample = Path(__file__).parents[2] / "compatibility/samples/connection_1.json"
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
         folder = Path(own.env["JUPYTER_RUNTIME_DIR"], "ddp_notebook", "kept-stale")
         folder.mkdir(parents=True)
         pids = {"agent_pid": bystander.pid, "notebook_pid": bystander.pid}
-        stale = json.loads(sample.read_text()) | pids
+        stale = json.loads(SAMPLE.read_text()) | pids
         (folder / "connection.json").write_text(json.dumps(stale))
         assert "started from workstation" in own.terminal("list").stdout
         assert "so stop it there" in own.terminal("stop").stderr

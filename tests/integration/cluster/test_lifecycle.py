@@ -107,7 +107,7 @@ dist.barrier() if rank else ctypes.PyDLL(None).sleep(600)  # the second holds th
 @pytest.mark.parametrize("how", slow_but(["kill", "restart"], "kill"))
 def test_nothing_outlives_the_kernel(kernel, how):
     kernel.run("%ddp start -n 2 --device cpu")
-    folder = kernel.value("str(_dn.current()._session.workers.folder)")
+    folder = kernel.roster().folder
     kernel.begin(STUCK).wait_for("stuck")
     descendants = kernel.descendants()
     assert [p.name() for p in descendants].count("sleep") == 2

@@ -137,10 +137,7 @@ def test_a_total_after_fewer_batches_ends_no_rank(four):
 def test_what_the_notebook_listens_on_needs_a_key_that_no_command_line_has(four, network):
     import zmq.utils.monitor
 
-    keys = four.value(
-        "[(f := _dn.current()._session.workers).transport.public_address.key.decode(), "
-        "f.engine_info['curve_serverkey']]"
-    )
+    keys = [four.roster().endpoint[1], four.roster().controller["engine"]["curve_serverkey"]]
     descendants = [*four.descendants(), *network.processes("a"), *network.processes("b")]
     exposed = " ".join(word for p in descendants for word in (*p.cmdline(), *p.environ().values()))
     assert [len(key) for key in keys if key not in exposed] == [40, 40]
@@ -187,8 +184,16 @@ def test_a_cut_link_gives_a_verdict_and_the_work_is_kept(four, network):
     follow_the_report(four, four.fail("%%ddp\npass").traceback)
 
 
+def test_remote_ranks_outlive_their_coordinator(four):
+    four.ddp("kept = rank")
+    (first := four.coordinator()).kill()
+    until(lambda: four.coordinator() != first, "another coordinator")
+    assert four.values("kept") == [0, 1, 2, 3]
+    assert_works(four, 4)
+
+
 def test_remote_ranks_end_with_the_notebook(four, network):
-    folders = four.value("[host.machine.folder for host in _dn.current()._session.workers.nodes]")
+    folders = [host.machine.folder for host in four.roster().hosts if host.remote]
     assert list(map(os.path.exists, folders)) == [True, True]
     four.begin("%%ddp\nprint('ready'); time.sleep(600)").wait_for("ready")
     four.process.kill()
@@ -290,7 +295,7 @@ def test_hosts_without_a_shared_disk_are_told_why_they_cannot_save(network, tmp_
         assert kernel.values(f"ddp_notebook.load({shared})['n']") == [0, 1]
 
 
-LINK_DOWN_SECONDS = float(os.environ.get("LINK_DOWN_SECONDS", 50))  # past every timeout of ours
+LINK_DOWN_SECONDS = float(os.environ.get("LINK_DOWN_SECONDS", 35))  # past every timeout of ours
 
 
 @pytest.fixture
@@ -318,14 +323,36 @@ def assert_nothing_was_missed(kernel):
 def test_kept_ranks_on_hosts_outlive_the_kernel_and_a_dead_one_is_replaced(kept):
     kept.kill_kernel()
     kept.await_steps(20)
-    assert "They are working now" in kept.terminal("status").stdout
+    assert "is running" in kept.terminal("status").stdout
     kept.kernel.run("%ddp attach")
     assert_nothing_was_missed(kept.kernel)
     assert "rank 1 died" in kept.kernel.fail("%%ddp\nif rank: os._exit(3)").traceback
     kept.kernel.run("%ddp sync --from 0")
+    cell = kept.kernel.begin("%%ddp\nprint('ready'); hold('never')").wait_for("ready")
+    kept.network.kill("b")
+    kept.kernel.interrupt()
+    cell.finish()
+    until(lambda: kept.kernel.begin("%ddp sync --from 0").finish().error is None, "the host")
+    assert_trains_on(kept.kernel)
     kept.kill_kernel()
     assert kept.terminal("stop").stdout == "Stopped run1.\n"
     until(lambda: not kept.network.processes("a") + kept.network.processes("b"), "their end")
+    assert list(kept.network.folder.glob("a/runtime/ddp_notebook/*")) == []
+
+
+@pytest.mark.slow
+def test_ranks_on_hosts_that_expire_leave_their_report(tmp_path):
+    with Network(tmp_path) as network, Keeping(tmp_path) as keeping:
+        config = f"--launcher-option config={network.config}"
+        keeping.kernel.run(f"%ddp start --hosts a:1 --device cpu --keep 1s {config}")
+        keeping.kernel.fail("%%ddp\nprint('last words'); 1 / 0")
+        keeping.kill_kernel()
+        until(lambda: not network.processes("a"), "their end")
+        for _ in range(2):
+            text = keeping.kernel.fail("%ddp attach", "ClusterError").text
+            assert "last words" in text
+            assert "ZeroDivisionError" in text
+        until(lambda: not list(tmp_path.glob("a/runtime/ddp_notebook/*")), "its folder to go")
 
 
 @pytest.mark.slow

@@ -58,10 +58,8 @@ def test_doctor(kernel):
 
 def test_numpy_gets_the_ranks_share_of_the_cores(kernel):
     # The host imports NumPy before it knows how many ranks it will have, and guesses one thread.
-    kernel.run("""
-from ddp_notebook.config import placement
-placement.CPU_RANKS = 1
-%ddp start --device cpu""")
+    kernel.before_coordinator("from ddp_notebook.config import placement; placement.CPU_RANKS = 1")
+    kernel.run("%ddp start --device cpu")
     kernel.ddp("import numpy, os, threadpoolctl; pools = threadpoolctl.threadpool_info()")
     blas = "{pool['num_threads'] for pool in pools if pool['user_api'] == 'blas'}"
     [(threads, wanted)] = kernel.values(f"({blas}, int(os.environ['OMP_NUM_THREADS']))")
@@ -74,7 +72,9 @@ def test_a_first_collective_that_hangs(kernel):
         "import os, time\nif os.environ.get('RANK') == '1':\n    import torch.distributed as dist\n"
         "    dist.all_reduce = lambda *args, **kwargs: time.sleep(600)"
     )
-    kernel.run("import ddp_notebook.coordinator.launch.startup as launch; launch._JOIN_SECONDS = 1")
+    kernel.before_coordinator(
+        "import ddp_notebook.coordinator.launch.startup as s; s._JOIN_SECONDS = 1"
+    )
     flags = f"-n 2 --device cpu --env PYTHONPATH={kernel.cwd}"
     text = kernel.fail(f"%ddp start {flags}", "ClusterError").traceback
     assert "The first collective hangs" in text

@@ -81,8 +81,8 @@ def test_shared_splits_under_cuda_graphs(one, real):
 
 
 def test_the_recorder_sees_collectives(one):
-    one.ddp("dist.all_reduce(x)")
-    kinds = one.value("[op.kind for op in _dn.current()._session.runner._idle[0].operations]")
+    one.fail("%%ddp\ndist.all_reduce(x); x.sum().item(); 1 / 0")
+    kinds = one.value("[op.kind for op in sys.last_value._verdict.ranks[0].operations]")
     assert kinds[-1] == "all_reduce"
 
 

@@ -8,7 +8,7 @@ from ddp_notebook.views.output.screen import Screen
 
 
 def test_a_minute_of_small_displays_sends_a_bounded_number_of_messages(monkeypatch):
-    clock, area, screen = mock.Mock(), mock.Mock(), Screen()
+    clock, area, screen = mock.Mock(), mock.Mock(is_behind=False), Screen()
     monkeypatch.setattr(presenters, "time", clock)
     clock.monotonic.return_value = 0
     presenter = presenters.NotebookPresenter({0: screen}, area)
