@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 from faults import MODEL, SETUP
-from harness import Kernel, alive, until
+from harness import DEADLINE, Kernel, alive, until
 from long_runs import COUNTING, LOOP, finish, under_way
 
 
@@ -44,6 +44,7 @@ def test_a_stock_client_reaches_idle_ranks(kernel):
     import ipyparallel
 
     with ipyparallel.Client(connection_info=kernel.roster().controller["client"]) as client:
+        client.wait_for_engines(2, timeout=DEADLINE, interactive=False)
         assert sorted(client[:].pull("kept", block=True)) == [0, 1]
 
 
