@@ -204,6 +204,12 @@ class Kernel:
         """The coordinator's process, while the ranks are not kept."""
         return psutil_process.process(self.value("_dn.current()._session.home.process.pid"))
 
+    def kill_coordinator(self, number=signal.SIGKILL):
+        """Kill it, and wait until the kernel has started another."""
+        (first := self.coordinator()).send_signal(number)
+        pid = "_dn.current()._session.home.process.pid"
+        until(lambda: self.value(pid) != first.pid, "another coordinator")
+
     def before_coordinator(self, code=""):
         """Have later coordinators run this code first, and take `in_coordinator`."""
         first = f"exec({PROBE + code!r}, {{}}); from ddp_notebook.coordinator.main"

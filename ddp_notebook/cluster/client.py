@@ -65,6 +65,10 @@ class Client:
         number, inbox = self.connection.send(request, keep_area, changes=changes, **how)
         return PendingCall(self.connection, number, inbox, area)
 
+    def forget_background(self) -> None:
+        """Note that another cell begins, so that nothing more is for the one in the background."""
+        self._background = None
+
     def _on_event(self, event: Any) -> None:
         if isinstance(event, events.Show | events.Write | events.ShowError | events.AskUser):
             self._route(event)
@@ -100,7 +104,9 @@ class Client:
 
     def _tell_background(self, event: object) -> None:
         """Say under a cell in the background why its output has stopped, or have it go on."""
-        if not (self._background and self.connection.standing.must_wait):
+        standing = self.connection.standing
+        is_running = any(cell.ending == "running" for cell in standing.cells)
+        if not (self._background and (is_running or isinstance(event, Replaced))):
             return
         area, host = self._background[1], self.connection.host
         if isinstance(event, Lost) and host:

@@ -100,7 +100,10 @@ class Session:
     def run(self, order: calls.Order, *, now: bool) -> list[RankOutput]:
         order, step = replace(order, token=secrets.token_hex(6)), self._recorded_step
         with self.turn(now=now):
-            changes = None if self.client.in_pause else self.changes.look(order.cell.code)
+            changes = None
+            if not self.client.in_pause:
+                changes = self.changes.look(order.cell.code)
+                self.client.forget_background()
             if step:
                 step.end("finished")  # it counts as that for as long as it runs
                 step.token, self._unended[order.token] = order.token, step

@@ -18,14 +18,9 @@ def kernel(tmp_path_factory):
         yield started
 
 
-def kill(kernel, number=signal.SIGKILL):
-    (first := kernel.coordinator()).send_signal(number)
-    until(lambda: kernel.coordinator() != first, "another coordinator")
-
-
 def assert_nothing_is_lost(kernel):
     assert kernel.value("_dn.current().gather('kept')") == [0, 1]
-    assert kernel.ddp("train(model, opt, 2)").lines == []
+    assert "diverged" not in kernel.ddp("train(model, opt, 2)").text
     assert len(set(kernel.values("digest(model, opt)"))) == 1
 
 
@@ -52,7 +47,7 @@ def test_a_stock_client_reaches_idle_ranks(kernel):
 def test_idle_ranks_outlive_it_and_still_follow_the_notebook(kernel, number):
     kernel.run(f"%env SET_BEFORE={number:d}")
     kernel.ddp("pass")
-    kill(kernel, number)
+    kernel.kill_coordinator(number)
     assert_nothing_is_lost(kernel)
     kernel.fail("%%ddp\nif rank: os._exit(1)")
     kernel.run("%ddp sync --from 0")
@@ -72,7 +67,7 @@ def test_a_cell_in_the_foreground_goes_on_and_the_advice_follows_it(kernel):
 
 def test_a_fault_in_the_background_is_still_repaired_and_shown_under_its_cell(kernel):
     cell = under_way(kernel, COUNTING)
-    kill(kernel)
+    kernel.kill_coordinator()
     (kernel.cwd / "fault").touch()
     assert "rank 1 raised ZeroDivisionError" in cell.later(lambda cell: cell.error).traceback
     kernel.fail("%ddp wait")

@@ -168,7 +168,8 @@ def test_a_pause_that_has_lost_its_kernel_is_still_supervised(shared):
     shared.kernel.run("%ddp attach")
     shared.kernel.begin("%%ddp --now\nprint('ready'); hold('never')").wait_for("ready")
     shared.kill_kernel()
-    assert "was interrupted" in shared.kernel.run("%ddp attach\n%ddp interrupt").text
+    shared.kernel.run("%ddp attach")
+    assert "was interrupted" in shared.kernel.run("%ddp interrupt").text
     assert shared.kernel.ddp("train(model, opt, 2)").lines == []
     assert len(set(shared.kernel.values("digest(model, opt)"))) == 1
 

@@ -186,14 +186,13 @@ def test_a_cut_link_gives_a_verdict_and_the_work_is_kept(four, network):
 
 def test_remote_ranks_outlive_their_coordinator(four):
     four.ddp("kept = rank")
-    (first := four.coordinator()).kill()
-    until(lambda: four.coordinator() != first, "another coordinator")
+    four.kill_coordinator()
     assert four.values("kept") == [0, 1, 2, 3]
     assert_works(four, 4)
 
 
 def test_remote_ranks_end_with_the_notebook(four, network):
-    folders = [host.machine.folder for host in four.roster().hosts if host.remote]
+    folders = [h.machine.folder for h in four.roster().hosts if h.remote and not h.lost]
     assert list(map(os.path.exists, folders)) == [True, True]
     four.begin("%%ddp\nprint('ready'); time.sleep(600)").wait_for("ready")
     four.process.kill()
