@@ -80,6 +80,11 @@ class ThroughputMeter(StepListener):
         waited = (last.data_seconds - first.data_seconds) / seconds
         return Pace(steps / seconds, waited, self._load.peak or 0, self._load.gpu_percent)
 
+    def restart(self) -> None:
+        """Forget the samples, so that the time of a pause does not count as training."""
+        self._measuring = True
+        self._samples.clear()
+
     def around_data(self, fetch: Any, iterator: Any) -> Any:
         if self._in_loader or threading.get_ident() != self._main:
             return fetch(iterator)
@@ -108,7 +113,7 @@ class ThroughputMeter(StepListener):
             self._note_memory()
             record = memory_totals.most_ever(self._device)
             self._load.peak = record if record > self._record else self._most
-            self._samples.append(_Sample(now, self._clock.most_steps, self._data_seconds))
+            self._samples.append(_Sample(now, self._clock.rounds, self._data_seconds))
             self._load.read_gpu_while(self.pace)
         early = len(self._samples) < 8 and self._clock.steps(optimizer) < 3  # until memory settles
         self._measuring = early or now - self._samples[-1].time > _SAMPLE_SECONDS

@@ -28,6 +28,10 @@ class UndoLog(Protocol):
         """Log a change that goes with the work which is queued from here on."""
 
 
+def _nothing() -> None:
+    return None
+
+
 class _Undos(list[Undo]):
     """A list that can be referred to weakly."""
 
@@ -47,6 +51,7 @@ class OptimizerCounts:
 
     models: list[ModelCounts] = field(default_factory=list)
     steps: int = 0
+    round: int = 0  # of its last step
 
 
 class StepClock(StepListener):
@@ -54,12 +59,17 @@ class StepClock(StepListener):
 
     They differ where several models train in turn, as in a GAN. `iterations` is the loop's, and a
     pause lands between two. With a `log`, a rollback undoes the counts with the weights.
+
+    `rounds` rises with the busiest optimizer's steps, whichever that is at the time. Optimizers
+    that step in turn share a round.
     """
 
     def __init__(self, log: UndoLog | None = None) -> None:
         self.models = WeakKeyDictionary[Model, ModelCounts]()
         self.optimizers = WeakKeyDictionary[Optimizer, OptimizerCounts]()
         self.most_steps = 0  # of any one optimizer
+        self.rounds = 0
+        self._last_in_round: Callable[[], Optimizer | None] = _nothing
         self._log, self._main = log, threading.main_thread().ident
         self._last_undos: Callable[[], _Undos | None] = lambda: None  # while the log has them
         self.restart_iterations()
@@ -105,6 +115,9 @@ class StepClock(StepListener):
         if counts := self._set_stepping(optimizer, False):
             counts.steps += 1
             self.most_steps = max(self.most_steps, counts.steps)
+            if counts.round == self.rounds or self._last_in_round() is None:
+                self.rounds += 1
+            counts.round, self._last_in_round = self.rounds, ref(optimizer)
             for model in counts.models:
                 model.steps += not model.stepping
 
@@ -112,6 +125,8 @@ class StepClock(StepListener):
         """Count an iteration, and return true, if this optimizer's step was its last."""
         ends = threading.get_ident() == self._main and self.iteration.ends_with(optimizer)
         self.iterations += ends
+        if ends and self.iteration.has_models:
+            self._last_in_round = _nothing
         return ends
 
     def watch_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:

@@ -4,6 +4,7 @@ import random
 import threading
 import weakref
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ddp_notebook as dn
 from ddp_notebook._compat import patches
+from ddp_notebook.engine.features import throughput
 from ddp_notebook.training import model_records
 from ddp_notebook.training.data import passes
 from ddp_notebook.training.steps.batches import BatchTracker
@@ -195,3 +197,31 @@ def test_a_pass_counts_as_used_up_to_its_last_step_that_stands(hooks):
     assert batches.training.used[0] == 3
     log.undo_to(lengths[0])
     assert batches.training.used[0] == 1
+
+
+@pytest.mark.parametrize("wrapped", [True, False])
+@pytest.mark.parametrize("change", ["replaced once", "replaced always", "by turns", "two at once"])
+def test_the_pace_counts_each_step_whichever_optimizer_makes_it(
+    hooks, monkeypatch, change, wrapped
+):
+    clock, now = StepClock(), [0.0]
+    meter = throughput.ThroughputMeter(clock, throughput.DeviceLoad(torch.device("cpu")))
+    monkeypatch.setattr(throughput, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    hooks.attach(clock, [clock, meter])
+    model = Trainer().model if wrapped else nn.Linear(2, 1)
+    pair = [torch.optim.SGD([each], 0.1) for each in model.parameters()]
+    for step in range(150):
+        now[0] += 0.5
+        model(X).sum().backward()
+        if change == "replaced always" or (change == "replaced once" and step == 100):
+            pair[0] = torch.optim.SGD(model.parameters(), 0.1)
+        for n in {"by turns": [step >= 100], "two at once": [0, 1]}.get(change, [0]):
+            pair[n].step()
+    assert meter.pace().steps_per_second == pytest.approx(2, rel=0.05)
+    now[0] += 60  # a pause
+    meter.restart()
+    for _ in range(3):
+        now[0] += 0.5
+        model(X).sum().backward()
+        pair[0].step()
+    assert meter.pace().steps_per_second == 2
