@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from ddp_notebook._compat import cuda_calls, torch_nn
 from ddp_notebook._compat.patching import graph_break
 from ddp_notebook.records.series import Scalars, StepNumber
 from ddp_notebook.training import cuda_graphs, user_code
+from ddp_notebook.training.log_steps import Clock, Counts, LogSteps
 
 _GATHER_SECONDS = 0.25
 _PRINT_SECONDS = 1.0
@@ -44,47 +45,74 @@ class Recorder:
 
     def __init__(self) -> None:
         self.sink: Callable[[Scalars], None] | None = None
+        self._steps = LogSteps({})
+        self._paused_thread: int | None = None
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
         atexit.register(lambda: None if self.sink else self.flush())
 
     def _start_afresh(self) -> None:
         self._adding, self._flushing = threading.Lock(), threading.Lock()
-        self._gathering = False
+        self._gathering, self._drops = False, 0
         self.reset()
 
-    def reset(self, runs: Mapping[str, Mapping[str, int]] | None = None) -> None:
+    def reset(
+        self, runs: Mapping[str, Mapping[str, int]] | None = None, clock: Clock | None = None
+    ) -> None:
         """Drop what has not been sent, and count from 0, or from these `runs`' next steps."""
         with self._adding:
             self._entries: list[_Entry] = []
             self.latest: dict[str, StepNumber] = {}  # by name
-            self._next: dict[str | None, dict[str, int]] = {
-                run: dict(steps) for run, steps in (runs or {}).items()
-            }
+            earlier: Counts = {run: dict(steps) for run, steps in (runs or {}).items()}
+            self._steps = self._steps.following(earlier, clock)
+            self._drops += 1
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within the block, what this thread logs goes at the job's current step."""
+        latest, self._paused_thread = dict(self.latest), threading.get_ident()
+        try:
+            yield
+        finally:
+            self.latest, self._paused_thread = latest, None
+
+    def to_save(self, optimizers: Collection[torch.optim.Optimizer]) -> Counts:
+        """For a checkpoint of these optimizers, the next step of each name."""
+        with self._adding:
+            return self._steps.to_save(optimizers)
+
+    def resume(self, saved: Counts, optimizers: Collection[torch.optim.Optimizer]) -> None:
+        """Go on from a checkpoint of these optimizers. A paused job keeps its own count."""
+        with self._adding:
+            if self._paused_thread is None:
+                self._steps.resume(saved, optimizers)
 
     def discard(self) -> list[Any]:
         """Drop what has not been sent, and go on counting. Returns what was dropped."""
         with self._adding:
-            dropped, self._entries, self._next = self._entries, [], dict(self._next)
+            dropped, self._entries = self._entries, []
+            self._drops += 1
         return dropped
 
     def add(self, run: str | None, step: int | None, values: dict[str, tuple[Any, Any]]) -> None:
         own = user_code.step_number(sys._getframe(2)) if self.sink and step is None else None
         with self._adding:
-            if self.sink and run and run not in self._next and len(self._next) >= _RUNS:
+            steps, in_pause = self._steps, self._paused_thread == threading.get_ident()
+            if self.sink and run and not steps.has(run) and len(steps.runs()) >= _RUNS:
                 raise ValueError(
                     f"log keeps {_RUNS:,} runs, and {run!r} is one too many. Give all the steps "
                     "of a run the same name."
                 )
-            counts = self._next.setdefault(run, {})
-            if len(counts.keys() | values.keys()) > _NAMES:
+            if len(steps.names(run, in_pause=in_pause) | values.keys()) > _NAMES:
                 raise ValueError(
                     f"log keeps {_NAMES} names, and {list(values)[-1]!r} is one too many. "
                     "Use the same names at every step."
                 )
-            for name, (value, stream) in values.items():
-                at = counts.get(name, 0) if step is None else step
-                counts[name] = at + 1
+            for given, (value, stream) in values.items():
+                if in_pause:
+                    name, at = steps.in_pause(run, given, step)
+                else:
+                    name, at = given, steps.advance(run, given, step)
                 number = self.latest[name] = own or StepNumber(at)
                 self._entries.append(_Entry(run, name, at, number, value, stream))
             if not self._gathering:
@@ -99,9 +127,9 @@ class Recorder:
             if not allowed:
                 return
             with self._adding:
-                entries, self._entries, counts = self._entries, [], self._next
+                entries, self._entries, drops = self._entries, [], self._drops
             values = _read(entries)
-            if counts is not self._next:  # it was reset meanwhile
+            if drops != self._drops:  # it was reset meanwhile
                 return
             runs: dict[str | None, Scalars] = {}
             for entry, value in zip(entries, values, strict=True):
@@ -141,7 +169,8 @@ def log(
 
     Args:
         mapping: More values, for names such as "val/loss".
-        step: The position on the x axis. By default each name counts its own calls.
+        step: The position on the x axis. By default each name counts its own calls, and goes on
+            from a checkpoint that `load` has resumed.
         run: A string that names a line on the chart, which lasts across cells. A number is a value.
         scalars: Numbers or one-element tensors, by name.
 

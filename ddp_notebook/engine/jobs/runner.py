@@ -39,9 +39,9 @@ class JobRunner:
         if not keep_last_error:
             self.jobs.forget_last_error()
             self.collector.collect_if_due()
-        if not self.jobs.current.in_pause:
-            metrics.recorder.reset(changes.next_steps)
         job = self.jobs.begin(number)
+        if not job.in_pause:
+            metrics.recorder.reset(changes.next_steps, job.steps.clock)
         try:
             with self.console.watched():
                 outcome = await self._run(job, changes, work)

@@ -50,13 +50,14 @@ class JobSuspender:
         """Put the running job aside, and tell the notebook. Other jobs may run in the block."""
         self.aborts.await_device()
         metrics.recorder.flush()
-        with preserved(self.variables, self.device), self.jobs.paused():
+        with preserved(self.variables, self.device), self.jobs.paused(), metrics.recorder.paused():
             snapshot = self.snapshots.observer.at_rest(broken="", device_idle=True)
             nanny.send(Paused(token, step, snapshot))
             yield
             self.sharded.reshard()
             self.jobs.forget_last_error()  # the run needs the memory that its frames hold
             self._broken = self.snapshots.broken()
+        self.jobs.current.steps.throughput.restart()
         if (rollback := self.aborts.rollback) and not rollback.at_risk:
             rollback.reset()
 

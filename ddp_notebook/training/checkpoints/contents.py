@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ddp_notebook._compat import dcp_files, torch_nn, torch_storage
-from ddp_notebook.training import generators, process
+from ddp_notebook.training import generators, metrics, process
 from ddp_notebook.training.checkpoints import archives
 from ddp_notebook.training.checkpoints.objects import GivenObjects
 from ddp_notebook.training.checkpoints.plan import Offer
@@ -87,8 +87,11 @@ class Contents:
         for name, saved in self.saved.items():
             outline = placeholders.mapped_saved(saved, name, outlined)
             pickled[outline_key(rank, name)] = _pickled(outline, name)
-        states = generators.states(process.local_device())
-        return pickled | {outline_key(rank): _pickled({"generators": states}, "A generator")}
+        own: dict[str, Any] = {"generators": generators.states(process.local_device())}
+        optimizers = [each.value for each in self.given.handlers if each.stored_as == "optimizer"]
+        if logged := metrics.recorder.to_save(optimizers):
+            own["logged"] = logged
+        return pickled | {outline_key(rank): _pickled(own, "A generator")}
 
     def _note(self, owner: StateHandler, path: str, leaf: Any) -> None:
         if not placeholders.is_stored_apart(leaf):

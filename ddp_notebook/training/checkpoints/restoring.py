@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from ddp_notebook._compat.patching import graph_break
-from ddp_notebook.training import generators, process
+from ddp_notebook.training import generators, log_steps, metrics, process
 from ddp_notebook.training.checkpoints import folders, notes, safe_pickle
 from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
 from ddp_notebook.training.checkpoints.assignments import prepared, require_shapes
@@ -101,6 +101,9 @@ class _Loading(contextlib.ExitStack):
                 require_shapes(each, saved)
             chosen.append((each, saved))
         self._generators = self._outline(outline_key(rank), "a saved value")["generators"]
+        # In a script only rank 0 counts what is logged.
+        outlines = (self._outline(outline_key(each), "a saved value") for each in (0, rank))
+        self._logged = log_steps.merged(*(each.get("logged", {}) for each in outlines))
         self._all, self._given = prepared(chosen, self._reader), objects
         self._assigned = [
             part for each in self._all if each.handler.name in objects for part in each.parts()
@@ -128,6 +131,9 @@ class _Loading(contextlib.ExitStack):
                 each.assign()
         if self._same_ranks:
             generators.set_states(self._generators, process.local_device())
+        handlers = (each.handler for each in self._all if each.handler.name in self._given)
+        if optimizers := [each.value for each in handlers if each.stored_as == "optimizer"]:
+            metrics.recorder.resume(self._logged, optimizers)
 
     @property
     def nbytes(self) -> int:
