@@ -1,6 +1,5 @@
 """Assembles one rank: its components, and the handler of each request."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Collection
@@ -46,6 +45,7 @@ from ddp_notebook.engine.jobs.main_thread import MainThreadCalls
 from ddp_notebook.engine.jobs.observer import Observer
 from ddp_notebook.engine.jobs.outcomes import OutcomeReader
 from ddp_notebook.engine.jobs.pause import PauseController
+from ddp_notebook.engine.jobs.pause_settings import SettingKeeper
 from ddp_notebook.engine.jobs.runner import JobRunner
 from ddp_notebook.engine.jobs.snapshots import Snapshots
 from ddp_notebook.engine.jobs.state import JobStack, JobState, StepRecords
@@ -160,6 +160,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         rollback=rollback,
     )
     effects = EffectRecorder(jobs, variables, accelerator)
+    settings = SettingKeeper(variables.own, registry.everything)
 
     def before_statement() -> None:
         effects.before_statement()
@@ -239,7 +240,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         effects.begin(cell)
         counting = counters.during(job.number, cell.code, job.steps.clock)
         guarding = guard.during(cell.finite, job.steps.clock)
-        with guarding, contextlib.nullcontext() if job.in_pause else counting:
+        with guarding, settings.during(jobs.outermost.extra) if job.in_pause else counting:
             await shell.run_user_cell(cell)
 
     profilers: dict[str, Profiler] = {}  # by the label of a cell that has ended

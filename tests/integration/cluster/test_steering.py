@@ -299,3 +299,36 @@ def test_a_death_in_a_pause_ends_the_run_and_costs_the_others_nothing(ranks):
     assert "rank 1 died" in cell.later(lambda cell: cell.error).traceback
     ranks.follow(ranks.fail("%%ddp\npass").traceback, "%ddp sync")
     assert ranks.values("digest(model, opt) == kept") == [True] * ranks.n
+
+
+SCHEDULED = """
+clear('stop'); net = DDP(Net(4).to(device)); sgd = torch.optim.SGD(net.parameters(), 1e-3)
+run = dict(net=net, sgd=sgd, plan=torch.optim.lr_scheduler.LambdaLR(sgd, lambda _: 1))
+made = dn.load('steered', **run)['made'] if %s else 0
+while go_on():
+    train(net, sgd, width=4); run['plan'].step(); made += 1
+    sgd.param_groups[0]['weight_decay'] = 0
+    dn.log(rate=sgd.param_groups[0]['lr'])
+    if made == 3: print('under way')
+    if %s: break
+"""
+
+
+def test_a_new_rate_and_the_charts_step_last_through_a_pause_and_a_checkpoint(ranks):
+    def charted():
+        return ranks.value("_dn.current().metrics().to_dict()")
+
+    under_way(ranks, SCHEDULED % (False, False))
+    change = "sgd.param_groups[0]['lr'] /= 2; sgd.param_groups[0]['weight_decay'] = 0.1"
+    cell = ranks.ddp(f"{change}; dn.log(accuracy=1)", "--now")
+    assert 'schedule of sgd.param_groups[0]["lr"] by 0.5.' in cell.text
+    ranks.ddp("pass", "--now")
+    ranks.ddp("pass", "--now")
+    assert 'The run has set sgd.param_groups[0]["weight_decay"] to 0,' in finish(ranks).text
+    chart, made = charted(), ranks.assert_equal("made")
+    assert chart["accuracy"]["steps"] == [step_of(cell) - 1]
+    assert (chart["rate"]["steps"][-1], chart["rate"]["mean"][-1]) == (made - 1, 5e-4)
+    ranks.ddp("dn.save('steered', **run, made=made)")
+    ranks.ddp(SCHEDULED % (True, True))
+    assert (charted()["rate"]["steps"], charted()["rate"]["mean"]) == ([made], [5e-4])
+    ranks.ddp("del net, sgd, run")
