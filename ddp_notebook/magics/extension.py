@@ -14,6 +14,7 @@ from ddp_notebook._compat import ipython
 from ddp_notebook.cluster.keyboard import interrupts_after_imports
 from ddp_notebook.export.recording import CellObserver, earlier_cells
 from ddp_notebook.magics import auto, completion, flags
+from ddp_notebook.magics.batch import BatchGuard
 from ddp_notebook.magics.commands import Commands
 from ddp_notebook.records.errors import ArgumentError, interruption
 from ddp_notebook.records.journal import Journal, LocalCell
@@ -47,6 +48,7 @@ class DDPMagics(Magics):
             self._journal.history += earlier_cells(shell.history_manager.input_hist_raw)
         shell.events.register("pre_run_cell", self._begin_cell)
         shell.events.register("post_run_cell", self._end_cell)
+        shell.events.register("post_run_cell", BatchGuard(shell).end_cell)
         shell.input_transformers_cleanup.append(auto.without_local_line)
         completion.register(shell, self._auto)
         ipython.make_autoreload_importable()
