@@ -35,6 +35,12 @@ class BatchGuard:
         self._shell, self._pid = shell, os.getpid()
         self._notebook: BatchNotebook | None = None
 
+    def is_in_last_cell(self) -> bool:
+        """Whether a run that begins now would be waited for at once, and so be shown twice."""
+        if not self._is_batch() or (magic_api.running() and not _mortal_cluster()):
+            return False
+        return bool(self._find().has_ended(self._history()))
+
     def end_cell(self, result: ExecutionResult | None) -> None:
         """IPython's `post_run_cell` event. The kernel reads `result` afterwards, for its reply."""
         if not (result and result.info and result.info.store_history and self._is_batch()):
@@ -42,16 +48,12 @@ class BatchGuard:
         starts = bool(_IN_BACKGROUND.search(result.info.raw_cell or "")) and result.success
         if not (starts or self._notebook) or not (cluster := _mortal_cluster()):
             return
-        assert self._shell.history_manager
-        history = self._shell.history_manager.input_hist_raw
         if starts:
-            from ddp_notebook.magics.batch_notebook import BatchNotebook
-
-            self._notebook = BatchNotebook(Path(self._shell.starting_dir), history)
+            self._notebook = self._find()
             atexit.unregister(self._report_loss)
             atexit.register(self._report_loss)  # so it comes before the ranks are stopped
         assert self._notebook
-        has_ended = self._notebook.has_ended(history)
+        has_ended = self._notebook.has_ended(self._history())
         if has_ended and result.success:  # a failure has ended the notebook already
             try:
                 _finish(cluster)
@@ -60,6 +62,15 @@ class BatchGuard:
                 self._shell.showtraceback()
         elif has_ended is None and starts and (label := _running_label(cluster)):
             print(_NOT_FOUND.format(label), file=sys.stderr)
+
+    def _find(self) -> "BatchNotebook":
+        from ddp_notebook.magics.batch_notebook import BatchNotebook
+
+        return BatchNotebook(Path(self._shell.starting_dir), self._history())
+
+    def _history(self) -> list[str]:
+        manager = self._shell.history_manager
+        return list(manager.input_hist_raw) if manager else []
 
     def _is_batch(self) -> bool:
         if os.environ.get("SERVER_SOFTWARE", "").startswith("voila"):  # its kernel lives on

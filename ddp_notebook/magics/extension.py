@@ -43,12 +43,13 @@ class DDPMagics(Magics):
         own["run"].__doc__, own["stay"].__doc__ = helps.pop("%%ddp"), helps.pop("%%local")
         own["manage"].__doc__ = "\n".join([flags.overview(), "", *helps.values()])
         self._commands = Commands(shell, self._auto, self._journal)
+        self._batch = BatchGuard(shell)
         self._observed: list[tuple[Any, int, CellObserver]] = []  # a cell may run another
         if shell.history_manager:
             self._journal.history += earlier_cells(shell.history_manager.input_hist_raw)
         shell.events.register("pre_run_cell", self._begin_cell)
         shell.events.register("post_run_cell", self._end_cell)
-        shell.events.register("post_run_cell", BatchGuard(shell).end_cell)
+        shell.events.register("post_run_cell", self._batch.end_cell)
         shell.input_transformers_cleanup.append(auto.without_local_line)
         completion.register(shell, self._auto)
         ipython.make_autoreload_importable()
@@ -79,6 +80,8 @@ class DDPMagics(Magics):
             self._commands.help(command.prog)
             return
         keywords = command.parse(words)
+        if keywords.get("background") and self._batch.is_in_last_cell():
+            keywords["background"] = False
         runs_here = command.prog == "%%local" or keywords.get("local")  # it runs the user's code
         marking = contextlib.nullcontext() if runs_here else logs.marking_bugs()
         try:

@@ -45,3 +45,11 @@ def test_only_an_error_that_no_cell_has_raised_fails_the_last_cell(pair):
         for code in between:
             run(code)
         assert bool(run("last = 1").error) == raises
+
+
+def test_a_last_cell_with_the_flag_fails_and_is_shown_once(pair):
+    last = "%%ddp --background\nprint('trained'); 1 / 0"
+    ran = pair.value("get_ipython().history_manager.input_hist_raw")
+    write(pair.cwd / "run.ipynb", *ran, last)
+    cell = pair.begin(last, allow_stdin=False).finish()
+    assert (cell.error["ename"], cell.text.count("trained")) == ("RankError", 1)
