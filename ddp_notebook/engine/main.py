@@ -15,7 +15,6 @@ import torch
 from ddp_notebook._compat import ipp_engine
 from ddp_notebook.engine import rank
 from ddp_notebook.engine.ipython.shell import RankShell
-from ddp_notebook.engine.runtime import backends
 from ddp_notebook.engine.runtime.nanny_link import nanny
 from ddp_notebook.engine.server import Server
 from ddp_notebook.records.launch import RankSpec
@@ -41,7 +40,6 @@ def main(spec: RankSpec) -> None:
 
     def attach(shell: RankShell, schedule: Callable[[bytes], object]) -> None:
         server.handlers.update(rank.assemble(spec, shell, server))
-        backends.install()
         server.schedule.set_result(schedule)
 
     info = server.connection_info.result()

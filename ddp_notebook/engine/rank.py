@@ -59,6 +59,7 @@ from ddp_notebook.engine.recovery.replica_samples import ReplicaSampler, SampleS
 from ddp_notebook.engine.recovery.rollback import Rollback
 from ddp_notebook.engine.recovery.sharded_models import ShardedModels
 from ddp_notebook.engine.recovery.summaries import Summarizer
+from ddp_notebook.engine.runtime import backends
 from ddp_notebook.engine.runtime.device import Accelerator
 from ddp_notebook.engine.runtime.interrupts import Interrupts
 from ddp_notebook.engine.runtime.nanny_link import nanny
@@ -109,6 +110,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         ]
         interrupts.after_release = rollback.restore
     shapes.install(on_gloo=not on_device)
+    backends.install()  # after every other patch of `new_group`
     threads, main_thread_calls = TrainingThreads(), MainThreadCalls(interrupts)
     sharded, history, load = ShardedModels(threads), OptimizerHistory(), DeviceLoad(device)
     locator, counters = Locator(variables, device), Counters(variables, queued=on_device)

@@ -19,9 +19,10 @@ from typing import Any
 import torch.distributed as dist
 
 from ddp_notebook._compat import c10d, flight_recorder, patches
+from ddp_notebook.engine.distributed import stream_operations
+from ddp_notebook.engine.distributed.call_log import Call, CallLog
 from ddp_notebook.engine.distributed.rendezvous import call_on_new_thread
 from ddp_notebook.engine.distributed.scripts import FORKED
-from ddp_notebook.engine.distributed.stream_calls import Call, CallLog
 from ddp_notebook.engine.runtime import tracebacks
 from ddp_notebook.engine.runtime.device import ANSWER_SECONDS, Accelerator
 from ddp_notebook.engine.runtime.device_thread import DriverBlocked
@@ -114,12 +115,14 @@ class OperationTracker:
             self._accelerator.progress.update()
             return on_device + self._recorder.entries(queried, stacks=places)
 
+        queued: list[Operation] = []
         try:
-            read = self._accelerator.ask(read_device, patience) if streamed else []
-            queued = self.calls.operations(read, self.errors(), _LATEST) if streamed else []
+            if streamed:
+                read = self._accelerator.ask(read_device, patience)
+                queued = stream_operations.recorded(self.calls, read, self.errors(), _LATEST)
         except DriverBlocked:
             issued = {comm: count for comm, count in self.issued().items() if comm in streamed}
-            queued = self.calls.unread_operations(issued, self.errors())
+            queued = stream_operations.unread(self.calls, issued, self.errors())
         return (
             *(on_host[i].operation(tracebacks.users_place) for i in sorted(kept)),
             *queued,

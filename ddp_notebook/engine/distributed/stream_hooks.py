@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 from ddp_notebook._compat import c10d, patches, torch_ddp
+from ddp_notebook.engine.distributed.call_log import BACKWARD, Call
 from ddp_notebook.engine.distributed.collectives import OperationTracker
-from ddp_notebook.engine.distributed.stream_calls import BACKWARD, Call
 from ddp_notebook.engine.runtime.device import Accelerator
 from ddp_notebook.records.snapshots import Comm
 from ddp_notebook.training.model_records import DDPRecord, Model, sharded

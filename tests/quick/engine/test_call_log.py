@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddp_notebook.diagnosis import deadlock
-from ddp_notebook.engine.distributed.stream_calls import BACKWARD, CallLog
+from ddp_notebook.engine.distributed import stream_operations
+from ddp_notebook.engine.distributed.call_log import BACKWARD, CallLog
 from ddp_notebook.records.snapshots import Comm, Snapshot, Wait
 
 COMMS = [Comm("0", (0, 1)), Comm("1", (0, 1))]
@@ -33,7 +34,7 @@ def snapshot(program, local_backwards=()):
                 call.kind, call.comm, comms = "all_reduce", comms[0], comms[:1]
             issued.update(comms)
     return Snapshot(
-        dict(issued), operations=tuple(log.unread_operations(issued, {})), wait=Wait(())
+        dict(issued), operations=tuple(stream_operations.unread(log, issued, {})), wait=Wait(())
     )
 
 

@@ -1,0 +1,160 @@
+"""Records what the flight recorder leaves out about operations on a device's stream.
+
+NCCL's calls return before their work is done, so a rank waits at some later line, and a later
+operation may be queued behind a stuck one. To judge that, each call notes its time, its line and
+whether the stream waits for it.
+"""
+
+import contextlib
+import math
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from ddp_notebook._compat import c10d
+from ddp_notebook.engine.runtime import tracebacks
+from ddp_notebook.engine.runtime.device import Accelerator
+from ddp_notebook.engine.runtime.stream_progress import Mark
+from ddp_notebook.records.snapshots import Comm, Operation
+
+_KEPT_CALLS = 1024  # about as many as a stream's launch queue holds
+_UNKNOWN = object()  # stands for a stream
+BACKWARD = "backward"  # stands for the thread of operations that autograd issues
+
+
+@dataclass(eq=False)
+class Call:
+    """A call from Python that queues collectives. Times are `time.time_ns`, like the recorder's."""
+
+    thread: str
+    began: int
+    stack: list[tuple[CodeType, int | None]]  # innermost first
+    stream: Any
+    mark: Mark | None  # on that stream, as the call began
+    before: Mapping[Comm, int]  # how many collectives had been issued as it began
+    after: Mapping[Comm, int] | None = None  # and as it ended
+    kind: str = ""
+    comm: Comm | None = None  # if it is for one alone
+    ended: float = math.inf
+    holds_from: float = 0  # when its stream began to wait for it: never, if asynchronous
+    waiter: Any = None  # the stream that waits for it, if that is another
+    root: int | None = None
+    timeout: float | None = None  # its group's, if it is asynchronous
+    transfers: list[Operation] = field(default_factory=list)  # its sends and receives
+
+
+class CallLog:
+    """A log of the latest calls that queued collectives on the present groups.
+
+    `issued` counts the collectives of each communicator. `guard` raises once the job is aborted.
+    """
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        issued: Callable[[], Mapping[Comm, int]],
+        guard: Callable[[], None],
+    ) -> None:
+        self._accelerator, self._issued, self._guard = accelerator, issued, guard
+        self._calls: deque[Call] = deque(maxlen=_KEPT_CALLS)
+        self._by_work: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()
+        self.all_done_at = 0  # all that was issued before this time has ended
+        self.all_done: Mapping[Comm, int] = {}  # the counts at that time
+        self._backward: Call | None = None
+        self._awaited: Call | None = None
+
+    def begin(self, thread: str | None = None) -> Call:
+        """Note that the calling thread enters a call."""
+        stack = [(each.f_code, each.f_lineno) for each in tracebacks.frames(sys._getframe(1))]
+        # On autograd's thread, as in FSDP's hooks, the user's line is that of the backward.
+        if self._backward and self._backward.ended == math.inf:
+            stack += self._backward.stack
+        mark = self._accelerator.mark()
+        stream = mark.stream if mark else self._accelerator.note_stream()
+        name = thread or str(threading.get_ident())
+        call = Call(name, time.time_ns(), stack, stream, mark, self._issued())
+        self._calls.append(call)
+        if thread == BACKWARD:
+            self._backward = call
+        return call
+
+    def ran_backward(self, since: int) -> bool:
+        return self._backward is not None and self._backward.began > since
+
+    @contextlib.contextmanager
+    def during(self, call: Call) -> Iterator[Call]:
+        try:
+            yield call
+        except BaseException as error:
+            call.holds_from = math.inf  # a backward that fails has not waited for its all-reduces
+            if isinstance(error, RuntimeError):  # as from an aborted group
+                self._guard()  # the weights are put back before the user's handlers run
+            raise
+        finally:
+            call.after, call.ended = self._issued(), time.time_ns()
+
+    @contextlib.contextmanager
+    def awaited(self, backward: Call) -> Iterator[None]:
+        """Note that within the block, the cell's thread queues nothing but this backward."""
+        self._awaited = backward
+        try:
+            yield
+        finally:
+            self._awaited = None
+
+    def only_backward_is_queued(self) -> bool:
+        """Whether all the work that is left is known to belong to an `awaited` backward."""
+        call = self._awaited
+        return bool(call and call.mark and self._accelerator.progress.has_passed(call.mark))
+
+    def in_progress(self) -> bool:
+        """Whether a thread may be inside NCCL."""
+        return any(call.ended == math.inf for call in list(self._calls))
+
+    def note_asynchronous(self, call: Call, work: Any, group: Any) -> None:
+        """Note that the stream does not wait for this call until someone waits for its `work`."""
+        call.holds_from, call.timeout = math.inf, c10d.timeout_of(group)
+        if work is not None:
+            self._by_work[work] = call
+
+    def call_of(self, work: Any) -> Call | None:
+        """The asynchronous call that returned `work`, until someone has waited for it."""
+        return self._by_work.get(work)
+
+    def left_open(self) -> bool:
+        """Whether an asynchronous call may be pending that nobody has waited for yet."""
+        return any(
+            call.holds_from == math.inf and not self.has_passed(call) for call in list(self._calls)
+        )
+
+    def note_wait(self, work: Any) -> None:
+        """Note that the stream now waits for the call that returned `work`."""
+        if self._by_work and (call := self._by_work.pop(work, None)):
+            call.holds_from, call.waiter = time.time_ns(), self._accelerator.note_stream()
+
+    def note_future(self, work: Any) -> None:
+        """Note that an unknown stream may now wait for the call that returned `work`."""
+        if call := self._by_work.get(work):
+            call.holds_from, call.waiter = time.time_ns(), _UNKNOWN
+
+    @contextlib.contextmanager
+    def synchronizing(self) -> Iterator[None]:
+        """Unless the block raises, note that all that was issued before it is done."""
+        before = time.time_ns(), self._issued()
+        yield
+        self.all_done_at, self.all_done = before
+
+    def latest(self) -> list[Call]:
+        """The calls, oldest first."""
+        return list(self._calls)
+
+    def has_passed(self, call: Call) -> bool:
+        """Whether a call's work is known to have ended. This makes no call to the driver."""
+        reached = self._accelerator.progress.reached(call.waiter or call.stream)
+        return max(call.ended, call.holds_from) < reached or call.ended < self.all_done_at
