@@ -156,3 +156,12 @@ def ranks(_shared_ranks, request):
     yield started
     if started.busy or request.session.testsfailed > failures:  # do not fail the others too
         _shared_ranks.cache_clear()
+
+
+@pytest.fixture
+def run_ahead(ranks):
+    """Lets the ranks queue steps behind a collective on NCCL, so that a fault has to undo them."""
+    ranks.ddp("import os; os.environ['DDP_NOTEBOOK_RUN_AHEAD'] = '1'")
+    yield
+    if not ranks.busy:
+        ranks.ddp("import os; os.environ.pop('DDP_NOTEBOOK_RUN_AHEAD', None);")

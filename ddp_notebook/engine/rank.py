@@ -105,9 +105,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         cuda_graphs.install()
         device_waits.install(accelerator, tracker, interrupts.after_wait)
         rollback = Rollback(accelerator, DeviceState(variables, registry, device))
-        streamed = [
-            StreamedCalls(tracker, accelerator, interrupts.guard, rollback.note_new_objects)
-        ]
+        before, running = rollback.note_new_objects, lambda: jobs.current.number
+        streamed = [StreamedCalls(tracker, accelerator, interrupts.guard, before, running)]
         interrupts.after_release = rollback.restore
     shapes.install(on_gloo=not on_device)
     backends.install()  # after every other patch of `new_group`

@@ -157,8 +157,8 @@ def _unprotected(left: Iterable[tuple[int, LeftGroups]]) -> list[str]:
         return []
     return [
         f"On {ranks_text(ranks)}, the GPU's state could not be saved before the abort. What was "
-        "computed from the aborted collective there is suspect. With --nccl-errors block, no step "
-        "is queued behind a collective."
+        "computed from the aborted collective there is suspect. Unless a peer's state has replaced "
+        "it, %ddp sync from there would copy suspect values: load a checkpoint instead."
     ]
 
 

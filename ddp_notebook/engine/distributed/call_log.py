@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ddp_notebook._compat import c10d
 from ddp_notebook.engine.runtime import tracebacks
@@ -49,6 +49,13 @@ class Call:
     transfers: list[Operation] = field(default_factory=list)  # its sends and receives
 
 
+class SoleCall(NamedTuple):
+    """The only call whose work an abort can spoil."""
+
+    began: int
+    operands: Any  # a collective's arguments. A backward has none, since it writes only gradients.
+
+
 class CallLog:
     """A log of the latest calls that queued collectives on the present groups.
 
@@ -67,7 +74,8 @@ class CallLog:
         self.all_done_at = 0  # all that was issued before this time has ended
         self.all_done: Mapping[Comm, int] = {}  # the counts at that time
         self._backward: Call | None = None
-        self._awaited: Call | None = None
+        self._awaited: tuple[Call, Any] | None = None  # with its operands
+        self._finished: dict[Comm, int] = {}  # how many collectives a thread has waited for
 
     def begin(self, thread: str | None = None) -> Call:
         """Note that the calling thread enters a call."""
@@ -100,18 +108,41 @@ class CallLog:
             call.after, call.ended = self._issued(), time.time_ns()
 
     @contextlib.contextmanager
-    def awaited(self, backward: Call) -> Iterator[None]:
-        """Note that within the block, the cell's thread queues nothing but this backward."""
-        self._awaited = backward
+    def awaited(self, call: Call, operands: Any = ()) -> Iterator[None]:
+        """Note that within the block, the cell's thread queues nothing but this call."""
+        self._awaited = call, operands
         try:
             yield
         finally:
             self._awaited = None
 
-    def only_backward_is_queued(self) -> bool:
-        """Whether all the work that is left is known to belong to an `awaited` backward."""
-        call = self._awaited
-        return bool(call and call.mark and self._accelerator.progress.has_passed(call.mark))
+    def sole_call(self) -> SoleCall | None:
+        """The `awaited` call, if nothing that was queued before it can be behind a collective.
+
+        This makes no call to the driver.
+        """
+        if (awaited := self._awaited) is None:
+            return None
+        call, operands = awaited
+        reached = call.mark and self._accelerator.progress.has_passed(call.mark)
+        transfers = any(each.transfers and not self.has_passed(each) for each in self.latest())
+        if reached or (self.have_finished(call.before) and not transfers):
+            return SoleCall(call.began, operands)
+        return None
+
+    def note_finished(self, call: Call) -> None:
+        """Note that a call's collectives have ended, and so all earlier ones of their groups."""
+        for comm, count in (call.after or {}).items():
+            if call.comm in (None, comm) and count > call.before.get(comm, 0):
+                self._finished[comm] = max(count, self._finished.get(comm, 0))
+
+    def have_finished(self, counts: Mapping[Comm, int]) -> bool:
+        """Whether so many of each communicator's collectives on the device are known to be done."""
+        groups = c10d.live_groups()
+        return all(
+            counts.get(comm, 0) <= max(self._finished.get(comm, 0), self.all_done.get(comm, 0))
+            for comm in (Comm(*groups[group]) for group in filter(c10d.is_streamed, groups))
+        )
 
     def in_progress(self) -> bool:
         """Whether a thread may be inside NCCL."""

@@ -1,6 +1,9 @@
 """Wrappers round the calls that put collectives on a device's stream.
 
-They note each call in `CallLog`. Under `--nccl-errors block` they also wait for the work.
+They note each call in `CallLog`. In a job that trains they also wait for its work, so that no
+update of the weights is queued behind a collective that may never end. Such an update could be
+undone only from a copy, and any later call of the user's may hold the driver's lock, which the copy
+needs. `DDP_NOTEBOOK_RUN_AHEAD=1` turns those waits off. Under `--nccl-errors block` all jobs wait.
 """
 
 import contextlib
@@ -8,15 +11,15 @@ import math
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim import Optimizer
 
-from ddp_notebook._compat import c10d, patches, torch_ddp
+from ddp_notebook._compat import c10d, patches
 from ddp_notebook.engine.distributed.call_log import BACKWARD, Call
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.runtime.device import Accelerator
@@ -24,6 +27,7 @@ from ddp_notebook.records.snapshots import Comm
 from ddp_notebook.training.model_records import DDPRecord, Model, sharded
 from ddp_notebook.training.steps.listener import StepListener
 
+RUN_AHEAD_VARIABLE = "DDP_NOTEBOOK_RUN_AHEAD"
 _POLL_SECONDS = 0.0002
 _MARGIN_SECONDS = 0.05
 
@@ -31,6 +35,10 @@ _MARGIN_SECONDS = 0.05
 def _setting(name: str) -> str:
     """The value of an NCCL variable. torch also reads the older names, which lack the prefix."""
     return (os.environ.get(f"TORCH_{name}") or os.environ.get(name, "")).lower()
+
+
+def _runs_ahead() -> bool:
+    return os.environ.get(RUN_AHEAD_VARIABLE) == "1"
 
 
 def nccl_aborts_by_itself() -> bool:
@@ -43,25 +51,26 @@ class StreamedCalls(StepListener):
     """The wrappers of torch's calls that queue collectives. The constructor installs them.
 
     `guard` raises once the job is aborted. `before` is called before each collective that the
-    cell's own thread makes.
+    cell's own thread makes. `job` gives the running job's number.
     """
 
     _tracker: OperationTracker
     _accelerator: Accelerator
     _guard: Callable[[], None]
     _before: Callable[[], None]
+    _job: Callable[[], int]
 
     def __post_init__(self) -> None:
         self._blocks = _setting("NCCL_BLOCKING_WAIT") in ("1", "y", "yes", "t", "true")
-        self._awaits_backward = False
-        self._reducers = weakref.WeakKeyDictionary[DDPRecord, int]()  # ids, as last trained with
+        self._training: tuple[int, torch.Stream] | None = None  # the last job that has, and where
+        self._sharded_forward = False  # an FSDP2 model has run since the last awaited backward
+        self._backwards: set[Call] = set()  # in progress
         patches.collectives.wrap(self._collective)
         patches.batch_start.wrap(self._start_batch)
         patches.batch_end.wrap(self._end_batch)
-        patches.buffer_broadcast.wrap(self._collective)
+        patches.buffer_broadcast.wrap(self._broadcast_buffers)
         patches.work_future.wrap(self._future)
-        if self._blocks:
-            patches.work_wait.wrap(self._blocking_work_wait)
+        patches.work_wait.wrap(self._blocking_work_wait if self._blocks else self._work_wait)
 
     def _collective(self, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
         if not c10d.is_streamed(group) or threading.get_ident() in self._tracker.batches:
@@ -75,12 +84,28 @@ class StreamedCalls(StepListener):
         call.comm = Comm(name, members)
         if 0 <= (root := getattr(options, "rootRank", -1)) < len(members):
             call.root = members[root]
-        work = self._enter(call, lambda: original(group, *args, **kwargs))
-        if work is not None and getattr(options, "asyncOp", True):
-            self._tracker.calls.note_asynchronous(call, work, group)
-        elif self._blocks:
-            self._await_stream(group)
+        with self._alone(call, (args, kwargs)):
+            work = self._enter(call, lambda: original(group, *args, **kwargs))
+            if work is not None and getattr(options, "asyncOp", True):
+                self._tracker.calls.note_asynchronous(call, work, group)
+            elif self._blocks:
+                self._await_stream(group)
+            elif self._trains_here():
+                self._finish(call)
         return work
+
+    def _broadcast_buffers(self, original: Any, group: Any, *args: Any, **kwargs: Any) -> None:
+        """It writes into the model, so it is waited for even in a job that only evaluates."""
+        self._collective(original, group, *args, **kwargs)
+        if c10d.is_streamed(group) and not (self._blocks or _runs_ahead() or self._trains_here()):
+            self._finish(None)
+
+    def _work_wait(self, original: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
+        call = self._tracker.calls.call_of(work)
+        result = original(work, *args, **kwargs)
+        if call and self._trains_here():
+            self._finish(call)
+        return result
 
     def _future(self, original: Any, work: Any) -> Any:
         """Note the future, on which a caller may wait unseen, as DDP does for a hook's."""
@@ -98,6 +123,8 @@ class StreamedCalls(StepListener):
         work = self._enter(call, lambda: original(group, *args, **kwargs))
         if work is not None:
             self._tracker.calls.note_asynchronous(call, work, group)
+        elif self._trains_here():
+            self._finish(call)
         return work
 
     def _enter(self, call: Call, issue: Callable[[], Any]) -> Any:
@@ -111,42 +138,63 @@ class StreamedCalls(StepListener):
     def on_forward(self, model: Model) -> None:
         if isinstance(model, DDPRecord):
             self._tracker.raise_errors()
-            ddp = model.ddp
-            if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
-                is_first = self._reducers.get(model) != id(ddp.reducer)
-                self._awaits_backward |= is_first or torch_ddp.hook_module(ddp) is not None
-                self._reducers[model] = id(ddp.reducer)
-        elif torch.is_grad_enabled():
-            self._awaits_backward = True
+        if torch.is_grad_enabled():
+            self._sharded_forward |= not isinstance(model, DDPRecord)
+            if not self._backwards:  # FSDP2 may run a forward again within one
+                self._training = self._job(), self._accelerator.note_stream()
 
     def around_backward(self, backward: Any, *args: Any, **kwargs: Any) -> Any:
         calls = self._tracker.calls
-        waits = self._awaits_backward and threading.current_thread() is threading.main_thread()
         call = calls.begin(BACKWARD)
+        if not self._backwards:
+            self._training = self._job(), call.stream
+        # An operation on DTensors holds the GIL. If its launch found the queue full behind a stuck
+        # collective, no thread could abort that, so under FSDP2 a rank never runs ahead.
+        must_wait = self._sharded_forward and self._may_wait()
         # Under FSDP2, a backward may compute buffers from an all-gather's garbage.
-        with calls.awaited(call) if waits and not sharded else contextlib.nullcontext():
-            with calls.during(call):
-                result = backward(*args, **kwargs)
+        with contextlib.nullcontext() if sharded else self._alone(call):
+            self._backwards.add(call)
+            try:
+                with calls.during(call):
+                    result = backward(*args, **kwargs)
+            finally:
+                self._backwards.discard(call)
             if self._blocks and dist.is_initialized():
                 self._await_stream(dist.group.WORLD)
-            elif waits:
-                self._await_gradients()
-        self._awaits_backward &= not waits
+            elif must_wait or (call.after != call.before and not _runs_ahead()):
+                self._finish(call)
+        self._sharded_forward &= not must_wait
         return result
 
-    def _await_gradients(self) -> None:
-        """Wait for a step's collectives, before its gradients are clipped or its optimizer runs.
+    def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
+        """Wait for the collectives that no wrapper has: native ones, and those of other streams."""
+        if not (_runs_ahead() or self._tracker.calls.have_finished(self._tracker.issued())):
+            self._finish(None)
 
-        Under FSDP2 every step does: an operation on DTensors holds the GIL, so if its launch found
-        the queue full behind a stuck collective, no thread could abort that. Under DDP the first
-        does: what follows it loads kernels and rebuilds the buckets, with the driver's lock held,
-        so no thread could save the weights. With a communication hook every step does: each of its
-        callbacks takes another stream, so no hardware queue might be left to save them on.
-        """
-        if not self._accelerator.is_capturing():
+    def _trains_here(self) -> bool:
+        """Whether the job trains on the caller's stream. Others overlap with it, as FSDP2's do."""
+        if _runs_ahead() or self._training is None:
+            return False
+        return self._training == (self._job(), self._accelerator.current_stream())
+
+    def _may_wait(self) -> bool:
+        """Autograd's thread may not, since its collectives are to overlap with the backward."""
+        in_hook = self._backwards and threading.current_thread() is not threading.main_thread()
+        return not (in_hook or self._accelerator.is_capturing())
+
+    def _alone(self, call: Call, operands: Any = ()) -> contextlib.AbstractContextManager[None]:
+        if threading.current_thread() is threading.main_thread() and not self._backwards:
+            return self._tracker.calls.awaited(call, operands)
+        return contextlib.nullcontext()
+
+    def _finish(self, call: Call | None) -> None:
+        """Wait for the caller's stream, and so for `call`, with no lock held."""
+        if self._may_wait():
             with self._tracker.waiting_for(None):
                 self._accelerator.note_stream().synchronize()
             self._guard()
+            if call:
+                self._tracker.calls.note_finished(call)
 
     def _blocking_work_wait(self, original: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
         # On a timeout torch's own wait would abort at once, before any rank had saved its weights.

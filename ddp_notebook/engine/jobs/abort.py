@@ -52,8 +52,8 @@ class AbortHandler:
         if self.rollback:
             # In these modes torch aborts by itself, before anything can be saved.
             by_torch = self._faulted and nccl_aborts_by_itself()
-            only_backward = self.tracker.calls.only_backward_is_queued()
-            self.rollback.close(trusted=in_time and not by_torch, only_backward=only_backward)
+            sole = self.tracker.calls.sole_call()
+            self.rollback.close(trusted=in_time and not by_torch, sole=sole)
             if self.rollback.at_risk:  # its values that are not read yet will be garbage
                 dropped = metrics.recorder.discard()
         self.group.abort()

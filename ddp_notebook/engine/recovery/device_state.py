@@ -107,6 +107,13 @@ class DeviceState:
         trained |= {id(storage): storage for _, storage in self._on_device(state)}
         return list(trained.values()), [valid[key] for key in valid.keys() - trained], whole
 
+    def is_among(self, operands: Any, reached: int) -> bool:
+        """Whether any state is among these tensors, which may be in lists and dictionaries."""
+        if not (given := {id(storage) for _, storage in self._on_device(_leaves(operands))}):
+            return False
+        trained, others, whole = self.storages(reached)
+        return not whole or not given.isdisjoint(map(id, (*trained, *others)))
+
     def unsaved_names(self, saved: Iterable[Any]) -> list[str]:
         """The variables that hold state which is not among these storages."""
         known = set(map(id, saved))
@@ -164,6 +171,14 @@ class DeviceState:
 
 def _reached(variables: dict[str, Any]) -> list[Any]:
     return [value for _, value in search.walk(variables, for_tensors=True)]
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return _leaves(list(value.values()))
+    if isinstance(value, list | tuple):
+        return [leaf for each in value for leaf in _leaves(each)]
+    return [value]
 
 
 def _loose_tensors(objects: list[Any]) -> list[torch.Tensor]:

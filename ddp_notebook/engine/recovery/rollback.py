@@ -1,12 +1,12 @@
 """Keeps the last good step when a collective on a device is aborted.
 
-The CPU runs ahead of the device. Behind a stuck all-reduce it may have queued several optimizer
-steps, and the abort lets them run on garbage. But until the abort, the device's memory still holds
-the last good step. So it is copied to the host first, and copied back afterwards.
+An aborted collective writes garbage, perhaps into the model, and the work behind it then runs.
+If the CPU runs ahead, that may be several optimizer steps. But until the abort, the device's memory
+still holds the last good step. So it is copied to the host first, and copied back afterwards.
 
 What the queued steps changed on the CPU, such as step counts and learning rates, is undone from a
 log. Each record in it has a mark, which tells whether the device got that far. A healthy step
-only adds records, and never waits.
+only adds records.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from torch.optim import Optimizer
 
 from ddp_notebook import limits
 from ddp_notebook._compat import torch_storage
+from ddp_notebook.engine.distributed.call_log import SoleCall
 from ddp_notebook.engine.recovery.device_state import DeviceState
 from ddp_notebook.engine.runtime.device import Accelerator, bytes_of
 from ddp_notebook.engine.runtime.stream_progress import Mark
@@ -131,17 +132,17 @@ class Rollback:
             return True
         return self._accelerator.is_blocked(_DRIVER_SECONDS)
 
-    def close(self, *, trusted: bool, only_backward: bool) -> None:
+    def close(self, *, trusted: bool, sole: SoleCall | None) -> None:
         """Stop saving, since the abort is next. Unless `trusted`, no copy is used.
 
-        If `only_backward` is queued, and it runs no optimizer, the weights need no copy.
+        The weights need no copy if the abort can spoil a `sole` call, and that leaves them alone.
         """
         with self._lock:
             if self._opened and not self._closed.is_set():
                 self._distrusted = not trusted or not self._saver or self._saver.is_alive()
                 self.lost = self._distrusted or bool(self._saved and not self._saved.whole)
-                if trusted and only_backward and not any(each.begins_step for each in self._log):
-                    self.lost = False
+                if self.lost and trusted and sole:
+                    self.lost = self._may_change_state(sole)
                 self._closed.set()
 
     @property
@@ -184,6 +185,14 @@ class Rollback:
                     undo()
                 self.undone |= record.begins_step
             self.lost, self.unsaved = lost, saved.unsaved if saved.whole else ()
+
+    def _may_change_state(self, call: SoleCall) -> bool:
+        """Whether an optimizer has run within a call, or its operands are part of the state."""
+        if any(each.begins_step and each.mark.time > call.began for each in self._log):
+            return True
+        with contextlib.suppress(Exception):  # the abort must come in any case
+            return self._state.is_among(call.operands, self._count)
+        return True
 
     def _position(self) -> int:
         """The number of the last record that the device has come to."""

@@ -75,16 +75,19 @@ class Accelerator:
         """Give torch's cached memory back, since NCCL allocates outside it. This waits for work."""
         torch.get_device_module(self.device).empty_cache()
 
+    def current_stream(self) -> torch.Stream:
+        return torch.accelerator.current_stream(self.device.index)
+
     def note_stream(self) -> torch.Stream:
         """Return the calling thread's stream, and have `is_busy` watch it."""
-        stream = self._stream()
+        stream = self.current_stream()
         if not (stream == self._cells_stream or self.is_capturing()):
             self._cells_stream = stream
         return stream
 
     def mark(self) -> Mark | None:
         """A mark on the calling thread's stream, or None during a graph capture."""
-        stream = self._stream()
+        stream = self.current_stream()
         if cuda_calls.is_capturing(stream):
             return None
         self._cells_stream = stream
@@ -119,7 +122,7 @@ class Accelerator:
 
     def is_capturing(self) -> bool:
         """Whether the calling thread is capturing a graph, during which events are not read."""
-        return self.device.type == "cuda" and cuda_calls.is_capturing(self._stream())
+        return self.device.type == "cuda" and cuda_calls.is_capturing(self.current_stream())
 
     def free_stream(self) -> torch.Stream:
         """A stream whose copies do not wait for the stuck one. This calls the driver.
@@ -143,13 +146,10 @@ class Accelerator:
         with stream:
             self._probe[0].copy_(self._probe[1], non_blocking=True)
 
-    def _stream(self) -> torch.Stream:
-        return torch.accelerator.current_stream(self.device.index)
-
     def _is_idle(self) -> bool:
         if self.device.type == "cpu":
             return True
-        streams = (self._stream(), self._cells_stream)
+        streams = (self.current_stream(), self._cells_stream)
         return all(cuda_calls.stream_is_done(stream) for stream in streams if stream)
 
 

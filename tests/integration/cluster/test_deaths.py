@@ -24,7 +24,6 @@ def _definitions_everywhere(ranks):
         (1, "import ctypes; ctypes.string_at(0)", "SIGSEGV"),
     ],
 )
-@pytest.mark.needs_driver
 def test_training_goes_on_from_the_survivors_step(ranks, victim, death, named):
     ranks.ddp("sched = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9); mine = rank")
     survivor = 1 - victim

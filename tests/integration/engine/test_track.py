@@ -66,7 +66,7 @@ raise KeyError""").traceback
     assert ranks.assert_equal("counts['step']") == 4
 
 
-def test_steps_that_were_not_taken_everywhere_leave_no_trace(ranks):
+def test_steps_that_were_not_taken_everywhere_leave_no_trace(ranks, run_ahead):
     ranks.ddp("steps(12); then = shared()")
     text = ranks.fault("if rank == 0: 1 / 0\nsteps(1000)", "raised", [0])
     assert ("have been undone" in text) == (ranks.backend == "nccl")

@@ -124,7 +124,14 @@ def timed(one, cuda):
         second = int(10**9 / (time.perf_counter() - began))""")
 
 
-def test_a_stream_that_is_really_stuck(one, timed):
+@pytest.fixture
+def run_ahead(one):
+    one.ddp("os.environ['DDP_NOTEBOOK_RUN_AHEAD'] = '1'")
+    yield
+    one.ddp("del os.environ['DDP_NOTEBOOK_RUN_AHEAD']")
+
+
+def test_a_stream_that_is_really_stuck(one, timed, run_ahead):
     one.ddp("train(model, opt, 3); then = digest(model, opt)")
     # The launch queue fills behind the kernel, and the rank must still answer and save its state.
     cell = one.begin("""%%ddp
@@ -139,7 +146,7 @@ def test_a_stream_that_is_really_stuck(one, timed):
     one.ddp("train(model, opt, 3)")
 
 
-def test_the_weights_are_saved_while_a_new_triton_kernel_is_loaded(one, real, timed):
+def test_the_weights_are_saved_while_a_new_triton_kernel_is_loaded(one, real, timed, run_ahead):
     one.ddp("""
         import triton, triton.language as tl
         @triton.jit

@@ -5,6 +5,7 @@ from faults import MODEL, ON_NCCL, SETUP
 
 pytestmark = ON_NCCL
 simulated = pytest.mark.simulated
+runs_ahead = pytest.mark.usefixtures("run_ahead")
 
 PLAIN = """
 own = DDP(Net().to(device)); own_opt = torch.optim.RMSprop(own.parameters())
@@ -37,6 +38,7 @@ def test_a_rank_that_raises_in_its_first_step(ranks):
         "x.nextafter_(x); x.sum().item()",
     ],
 )
+@runs_ahead
 def test_the_weights_are_saved_during_a_copy_or_a_first_launch(ranks, waiting):
     cell = ranks.begin(f"%%ddp\n{AHEAD}{waiting}")
     assert "have been undone" in ranks.judged(cell, "raised", [0])
@@ -45,6 +47,7 @@ def test_the_weights_are_saved_during_a_copy_or_a_first_launch(ranks, waiting):
 
 
 @simulated
+@runs_ahead
 def test_the_weights_are_saved_while_triton_waits_to_load_a_kernel(ranks):
     ranks.ddp("""
 from triton.compiler import CompiledKernel
@@ -63,7 +66,58 @@ def test_the_wrapped_copy_to_the_host_compiles_and_takes_a_lazy_module(ranks):
     assert ranks.assert_equal("(moved(x).tolist(), moved(x).is_cpu)") == ([4, 4, 4], True)
 
 
+LOOP = """
+from ddp_notebook._compat.cuda_calls import load_a_kernel
+import torch.distributed._functional_collectives as fc
+net = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).to(device)
+own, own_opt = DDP(net, broadcast_buffers={buffers}), torch.optim.Adam(net.parameters())
+def forward(model=own): net.zero_grad(); return model(batch(8)).square().mean()
+def state(): return digest(net, own_opt), all(b.isfinite().all().item() for b in net.buffers())
+train(own, own_opt, 12, 8)"""
+BY_HAND = "forward(net).backward()\nfor p in net.parameters(): "
+LOCKED_STEPS = {
+    "copy": "forward().backward(); own_opt.step(); x.to('cpu')",
+    "load after the step": "forward().backward(); own_opt.step(); load_a_kernel()",
+    "load in backward": "hook = net[0].weight.register_post_accumulate_grad_hook(lambda _: "
+    "torch.autograd.Variable._execution_engine.queue_callback(load_a_kernel))\n"
+    "try: loss = forward(); torch.cuda._sleep(10**8); loss.backward(); own_opt.step()\n"
+    "finally: hook.remove()",
+    "buffers": "torch.as_tensor(forward(), device='cpu')",
+    "metric": "forward(net).backward(); dist.all_reduce(x); torch.empty(3)[0] = x[0]",
+    "averaged weights": f"{BY_HAND}dist.all_reduce(p.data)\nx.to('cpu')",
+    "update by hand": f"{BY_HAND}dist.all_reduce(p.grad, async_op=True).wait(); p.data -= p.grad\n"
+    "x.to('cpu')",
+    "functional": f"{BY_HAND}p.grad = fc.all_reduce(p.grad, 'sum', dist.group.WORLD) / 2\n"
+    "own_opt.step(); x.to('cpu')",
+}
+
+
+def step_with_the_lock(name, fault):
+    """A cell with a good step, a fault on rank 0, and a step that would hold the driver's lock."""
+    good = "train(own, own_opt, 1, 8); then = state(); dist.barrier()"
+    return f"{good}\nif rank == 0: {fault}\n{LOCKED_STEPS[name]}"
+
+
 @simulated
+def test_the_survivor_of_a_death_keeps_its_weights_though_it_would_hold_the_lock(ranks):
+    ranks.ddp(LOOP.format(buffers=False))
+    text = ranks.fault(step_with_the_lock("copy", "os._exit(1)"), "died", [0])
+    ranks.ddp(SETUP + MODEL)
+    ranks.ddp("assert state() == then", "--ranks 1")
+    assert "suspect" not in text
+
+
+@simulated
+@pytest.mark.parametrize("name", list(LOCKED_STEPS)[1:])
+def test_a_rank_that_would_hold_the_lock_needs_no_peers_weights(ranks, name):
+    ranks.ddp(LOOP.format(buffers=name == "buffers"))
+    text = ranks.fault(step_with_the_lock(name, "1 / 0"), "raised", [0])
+    assert "suspect" not in text
+    assert ranks.values("state() == then") == [True] * ranks.n
+
+
+@simulated
+@runs_ahead
 def test_a_rank_that_holds_the_drivers_lock_gets_a_peers_weights(ranks):
     ranks.ddp("""
 import copy
@@ -129,9 +183,12 @@ def test_a_verdict_and_an_abort_need_no_cuda_call(blocking, code, kind, culprits
     text = blocking.fault(code, kind, named.get(str(culprits), culprits))
     if "train" in code and kind == "raised":
         assert blocking.assert_equal("digest(model, opt) == then")
-    elif "train" in code and "The weights of model are suspect" not in text:
-        assert kind == "died"  # its abort may come before the collective counts as stuck
+    elif kind == "died":
         blocking.ddp("assert digest(model, opt) == then", "--ranks 1")
+    elif "train" in code:
+        blocking.assert_equal()
+    if "train" in code:
+        assert "suspect" not in text
 
 
 def test_a_group_that_is_destroyed_behind_its_stuck_collective(ranks):
@@ -161,6 +218,7 @@ waited = slept.query()""")
     assert ranks.value("_dn.current().metrics().to_dict()['slow']['mean']") == [3, 3]
 
 
+@runs_ahead
 def test_many_tensors_are_saved_though_streams_share_the_stuck_queue(ranks):
     ranks.ddp("""
 own = DDP(nn.Sequential(*(nn.Linear(8, 8) for _ in range(20))).to(device))
@@ -181,6 +239,7 @@ train(own, own_opt, 12, 8); then = digest(own)""")
     assert ranks.assert_equal("digest(own) == then")
 
 
+@runs_ahead
 def test_an_overwritten_output_of_a_cuda_graph_does_not_stop_the_save(ranks):
     ranks.ddp("kept = torch.zeros(512, device=device)  # of a parameter's shape, as an EMA is")
     code = """train(model, opt); then = digest(model, opt)
@@ -208,6 +267,7 @@ def fill_cache():
 def test_weights_that_were_not_saved_are_named_before_a_lost_context_is_replaced(ranks):
     """It comes last, since it leaves the ranks without a group."""
     text = ranks.fail("""%%ddp
+os.environ['DDP_NOTEBOOK_RUN_AHEAD'] = '1'
 if rank == 0: x[torch.tensor([99], device=device)].cpu()
 train(model, opt, 2); x.to('cpu')""").traceback
     assert "The GPU context of rank 0 is lost" in text

@@ -71,7 +71,7 @@ def test_block_waits_in_the_call_and_raises_on_a_timeout(tmp_path):
             assert "--collective-timeout" in cell.finish().traceback
             assert ranks.value("sys.last_value.kind") == "raised"
             assert ranks.values("passed") == [False] * ranks.n
-        # The doctor advises this mode where such a copy holds the driver's lock.
+        # Such a copy would hold the driver's lock.
         text = ranks.fault("if rank == 0: 1 / 0\ntrain(model, opt, 2); x.to('cpu')", "raised", [0])
         assert "could not be saved" not in text
         assert (ranks.pids(), ranks.assert_equal()) == (pids, before)

@@ -184,7 +184,6 @@ if rank: dist.all_reduce(x.clone())"""
     assert ranks.ddp(code).lines == []
 
 
-@pytest.mark.needs_driver
 def test_a_deadlock_after_an_uneven_all_gather(ranks):
     code = """
 parts = [x.new_zeros(size + 1) for size in range(world_size)]
@@ -254,7 +253,6 @@ def test_a_death_aborts_a_wait_that_is_not_recognised_and_a_worker_goes_on(ranks
     ranks.ddp(SETUP + MODEL)
 
 
-@pytest.mark.needs_driver
 def test_a_device_side_assert_on_one_rank(ranks):
     ranks.ddp("sub = dist.new_group([0, 1]); history = [rank]")
     before = ranks.assert_equal()

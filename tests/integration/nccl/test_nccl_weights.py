@@ -4,6 +4,7 @@ import pytest
 from faults import MODEL, ON_NCCL, SETUP
 
 pytestmark = ON_NCCL
+runs_ahead = pytest.mark.usefixtures("run_ahead")
 
 WHOLE = """
 import copy
@@ -34,11 +35,13 @@ def whole(ranks):
     return ranks
 
 
-@pytest.mark.parametrize("good_steps", [0, 3, 12])
-def test_steps_behind_a_stuck_all_reduce_are_undone(whole, good_steps):
+@pytest.mark.parametrize(("good_steps", "ahead"), [(0, False), (3, True), (12, True)])
+def test_steps_behind_a_stuck_all_reduce_are_undone(whole, good_steps, ahead, request):
+    if ahead:
+        request.getfixturevalue("run_ahead")
     whole.ddp(f"steps({good_steps}); then = state()")
     text = whole.fault("if rank == 0: 1 / 0\nsteps(1000)", "raised", [0])
-    assert ("have been undone" in text) == bool(good_steps)  # the first backward waits
+    assert ("have been undone" in text) == ahead
     assert "suspect" not in text
     assert "Copied" not in text
     assert "not put back" not in text
@@ -47,6 +50,7 @@ def test_steps_behind_a_stuck_all_reduce_are_undone(whole, good_steps):
     whole.assert_equal("state()")
 
 
+@runs_ahead
 def test_survivors_of_a_death_keep_their_last_good_step(whole):
     code = "steps(3); then = state(); dist.barrier()\nif rank == 0: os._exit(1)\nsteps(1000)"
     assert "suspect" not in whole.fault(code, "died", [0])
@@ -57,6 +61,7 @@ def test_survivors_of_a_death_keep_their_last_good_step(whole):
     whole.ddp(SETUP + MODEL)
 
 
+@runs_ahead
 def test_a_checkpoint_that_is_written_on_the_way_out_holds_the_last_good_step(whole):
     whole.ddp("steps(3); then = digest(net)")
     code = """
@@ -84,6 +89,7 @@ def test_a_copy_that_is_made_behind_the_stuck_collective_is_left_alone(whole):
     assert whole.values("digest(later) == digest(net)") == [True] * whole.n
 
 
+@runs_ahead
 def test_state_that_only_a_function_holds_is_kept(ranks):
     code = """
 import copy
@@ -107,6 +113,7 @@ main()"""
     assert ranks.values("seen == then") == [True] * ranks.n
 
 
+@runs_ahead
 def test_data_parallelism_by_hand_keeps_its_weights(ranks):
     code = """
 torch.manual_seed(0); by_hand = Net().to(device)
@@ -117,6 +124,7 @@ for step in range(4 if rank else 2):
     ranks.assert_equal("digest(by_hand)")
 
 
+@runs_ahead
 def test_an_average_that_is_assigned_anew_is_named(ranks):
     code = """
 average = {name: p.detach().clone() for name, p in model.named_parameters()}
@@ -147,6 +155,7 @@ odd = Listed(plain.parameters()); step = odd.step""",
 
 
 @pytest.mark.parametrize("kind", UNUSUAL)
+@runs_ahead
 def test_the_state_of_an_unusual_optimizer_is_kept(ranks, kind):
     ranks.ddp(f"""
 import copy
@@ -169,6 +178,7 @@ go(12); seen = then = held()""")
     ranks.ddp("del plain, odd, step, parts")
 
 
+@runs_ahead
 def test_with_no_room_on_the_host_the_weights_are_called_suspect(whole):
     share = "sys.modules['ddp_notebook.engine.recovery.rollback']._HOST_MEMORY_SHARE"
     whole.ddp(f"steps(2); then = digest(own, own_opt); usual = {share}; {share} = 0")
@@ -179,12 +189,15 @@ def test_with_no_room_on_the_host_the_weights_are_called_suspect(whole):
     whole.ddp("ema.load_state_dict(net.state_dict()); steps(2)")
     text = whole.fault("if rank == 0: os._exit(1)\nsteps(5)", "died", [0])
     assert "The weights of own are suspect" in text
+    assert "would copy suspect values" in text.partition("    %ddp sync --from 1")[0]
+    assert "--finite" not in text
     whole.ddp(f"{share} = usual", f"--ranks 1-{whole.last}")
     whole.ddp(SETUP + MODEL)
 
 
 @pytest.mark.simulated
-def test_a_healthy_step_never_waits_for_the_device(ranks):
+@runs_ahead
+def test_a_step_that_runs_ahead_never_waits_for_the_device(ranks):
     code = """
 torch.cuda._sleep(3 * 10**9); slept = torch.cuda.Event(); slept.record()
 train(model, opt, 2)
@@ -192,6 +205,18 @@ waited = slept.query()"""
     ranks.ddp("train(model, opt, 12)")  # DDP itself waits, to time its first ten steps
     ranks.ddp(code)
     assert ranks.values("waited") == [False] * ranks.n
+
+
+@pytest.mark.simulated
+def test_a_step_does_not_wait_for_a_side_stream_or_without_a_collective(ranks):
+    ranks.ddp("""
+train(model, opt, 10)  # DDP itself waits, to time its first ten steps
+side = torch.cuda.Stream(); torch.cuda._sleep(2 * 10**9); slept = torch.cuda.Event(); slept.record()
+with model.no_sync(): model(batch()).sum().backward()
+with torch.cuda.stream(side): side.wait_event(slept); dist.all_reduce(x)
+waited = [slept.query()]
+train(model, opt); waited.append(slept.query())""")
+    assert ranks.values("waited") == [[False, True]] * ranks.n
 
 
 LIMIT = """

@@ -94,7 +94,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", slow_but(FAULTS, "mid-pass", "first batch", "between passes"))
-def test_after_a_fault_the_loader_is_saved_at_the_last_good_step(ranks, tmp_path, name):
+def test_after_a_fault_the_loader_is_saved_at_the_last_good_step(ranks, run_ahead, tmp_path, name):
     """On NCCL the other ranks' CPUs have run ahead, perhaps into a later epoch."""
     place, steps, barrier, trained = FAULTS[name]
     ranks.fault(FAULTY_LOOP % (place, steps, barrier), "raised", [ranks.last])

@@ -8,6 +8,7 @@ import torch
 
 from ddp_notebook._compat import cuda_calls
 from ddp_notebook.engine.distributed.collectives import OperationTracker
+from ddp_notebook.engine.distributed.stream_hooks import RUN_AHEAD_VARIABLE
 from ddp_notebook.engine.features.doctor.stuck_stream import Launch, Observation, observe
 from ddp_notebook.engine.runtime.device import Accelerator
 from ddp_notebook.records.checkup import Check
@@ -15,7 +16,7 @@ from ddp_notebook.views.words import ending, listed
 
 _SPARE_BYTES = 64 << 20
 _BATCH_BYTES = 16 << 20
-_BLOCK = "To wait for each collective instead, start with --nccl-errors block."
+_RISK = f"With {RUN_AHEAD_VARIABLE}=1, a rank that waits there may lose its weights in a fault."
 
 
 class Drills:
@@ -76,10 +77,7 @@ class Drills:
         holding = [n for n, call in calls.items() if not self._observe(f"was in {n}", call).saved]
         if not holding:
             return f"other threads go on during {listed(calls)}"
-        return (
-            f"it is held during {listed(holding)}. A rank that waits there behind a failed "
-            f"collective gets a verdict, but needs a peer's weights. {_BLOCK}"
-        )
+        return f"it is held during {listed(holding)}. {_RISK}"
 
     def _inductor(self) -> str:
         compiled = torch.compile(lambda x: x.mul_(2).add_(1))
@@ -107,6 +105,6 @@ class Drills:
     def _must_save(self, doing: str, launch: Launch, *, fill: bool = False) -> Observation:
         if not (seen := self._observe(doing, launch, fill=fill)).saved:
             lazy = os.environ.get("CUDA_MODULE_LOADING") != "EAGER" and "new kernel" in doing
-            advice = "Start with --env CUDA_MODULE_LOADING=EAGER." if lazy else _BLOCK
+            advice = "Start with --env CUDA_MODULE_LOADING=EAGER." if lazy else _RISK
             raise RuntimeError(f"While the rank {doing}, its state could not be saved. {advice}")
         return seen

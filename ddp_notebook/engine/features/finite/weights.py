@@ -12,6 +12,8 @@ from ddp_notebook.training.wrapping import unwrap
 
 def nonfinite(progress: ProgressTracker, variables: Variables) -> list[str]:
     """The name of the first such parameter of each model that has one."""
+    if progress.lost:  # the report calls them suspect, and `--finite` would find no cause
+        return []
     trained = [p for watched in progress.touched() for p in watched.parameters]
     trained += [p for optimizer in progress.clock.stepped() for p in optimized(optimizer)]
     bad = [p for p in {id(p): p for p in trained}.values() if not is_finite(p)]
