@@ -1,4 +1,4 @@
-"""One rank on one GPU: python gpu.py [steps] [launches] [module_loading]
+"""One rank on one GPU: python gpu.py [steps] [waits] [launches] [module_loading]
 
 It needs no package beyond ddp_notebook's own. On the CPU or the simulator it uses a small model,
 and only shows that the script works.
@@ -111,6 +111,20 @@ def steps() -> None:
         compare("A step", contenders, ROUNDS or 10)
 
 
+def waits() -> None:
+    """What a step loses because `backward` waits for the device."""
+    with Contender() as kernel:
+        kernel.start()
+        kernel.run(f"import os\n{MODEL}{EAGER}; steps(10)")  # DDP waits in its first ten steps
+
+        def step(ahead: int) -> float:
+            kernel.run(f"os.environ['DDP_NOTEBOOK_RUN_AHEAD'] = '{ahead}'")
+            return kernel.measure("steps(10)")
+
+        contenders = {"waiting": lambda: step(0), "running ahead": lambda: step(1)}
+        compare("An eager step", contenders, ROUNDS or 10)
+
+
 def launches() -> None:
     """What a `--profile` cell costs the cells after it."""
     if SIMULATED:
@@ -156,4 +170,4 @@ def module_loading() -> None:
 
 
 if __name__ == "__main__":
-    choose({f.__name__: f for f in (steps, launches, module_loading)})
+    choose({f.__name__: f for f in (steps, waits, launches, module_loading)})

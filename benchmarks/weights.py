@@ -181,6 +181,7 @@ class Trial:
         self.cluster.run(f"reset({optimizer!r}); train([0] * {draw.choice([0, 11])}, 1, None)")
         # Without the barrier, one rank's fault could stop another halfway through `reset`.
         code = (
+            f"os.environ['DDP_NOTEBOOK_RUN_AHEAD'] = '{draw.choice([0, 1])}'; "
             f"reset({optimizer!r}); dist.barrier(); "
             f"train(range({STEPS}), {micro}, {habit!r}, {fault}, {lag})"
         )

@@ -81,7 +81,7 @@ def all_parts(simulated):
         *files("nccl_verdicts verdicts repair deaths training_state changed_models sharded"),
         *files("checkpoints memory nans background steering hints advice mistakes loaders"),
         *files("nccl_modes"),
-        *map(measurement, ("steps", "launches", "module_loading")),
+        *map(measurement, ("steps", "waits", "launches", "module_loading")),
         *files("divergence track loop_state shapes data_agreement loader_checkpoints"),
     ]
 
