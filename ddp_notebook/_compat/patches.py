@@ -71,6 +71,10 @@ monitored_barrier = Patch("record a monitored barrier", f"{_GROUP}.monitored_bar
 batch_start = Patch("record a batch of sends and receives", f"{_GROUP}._start_coalescing")
 batch_end = Patch("record a batch of sends and receives", f"{_GROUP}._end_coalescing")
 buffer_broadcast = Patch("see DDP broadcast its buffers", "torch.distributed:_broadcast_coalesced")
+bucket_rebuild = Patch(
+    "keep the weights while DDP rebuilds its buckets",
+    "torch._C._distributed_c10d:Reducer._rebuild_buckets",
+)
 model_verification = Patch(
     "see DDP compare the ranks' models", "torch.distributed:_verify_params_across_processes"
 )

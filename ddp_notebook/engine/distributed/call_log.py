@@ -92,6 +92,10 @@ class CallLog:
             self._backward = call
         return call
 
+    def unlogged(self) -> Call:
+        """A call that begins now, and is left out of the log since it seldom issues anything."""
+        return Call(str(threading.get_ident()), time.time_ns(), [], None, None, self._issued())
+
     def ran_backward(self, since: int) -> bool:
         return self._backward is not None and self._backward.began > since
 

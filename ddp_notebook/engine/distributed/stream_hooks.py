@@ -69,6 +69,7 @@ class StreamedCalls(StepListener):
         patches.batch_start.wrap(self._start_batch)
         patches.batch_end.wrap(self._end_batch)
         patches.buffer_broadcast.wrap(self._broadcast_buffers)
+        patches.bucket_rebuild.wrap(self._rebuild_buckets)
         patches.work_future.wrap(self._future)
         patches.work_wait.wrap(self._blocking_work_wait if self._blocks else self._work_wait)
 
@@ -99,6 +100,16 @@ class StreamedCalls(StepListener):
         self._collective(original, group, *args, **kwargs)
         if c10d.is_streamed(group) and not (self._blocks or _runs_ahead() or self._trains_here()):
             self._finish(None)
+
+    def _rebuild_buckets(self, original: Any, reducer: Any) -> bool:
+        """DDP broadcasts the new order and reads it at once, which may hold the driver's lock."""
+        call = self._tracker.calls.unlogged()
+        with self._alone(call):
+            rebuilt: bool = original(reducer)
+        if rebuilt:
+            call.after = self._tracker.issued()
+            self._tracker.calls.note_finished(call)
+        return rebuilt
 
     def _work_wait(self, original: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
         call = self._tracker.calls.call_of(work)

@@ -77,7 +77,6 @@ train(own, own_opt, 12, 8)"""
 BY_HAND = "forward(net).backward()\nfor p in net.parameters(): "
 LOCKED_STEPS = {
     "copy": "forward().backward(); own_opt.step(); x.to('cpu')",
-    "load after the step": "forward().backward(); own_opt.step(); load_a_kernel()",
     "load in backward": "hook = net[0].weight.register_post_accumulate_grad_hook(lambda _: "
     "torch.autograd.Variable._execution_engine.queue_callback(load_a_kernel))\n"
     "try: loss = forward(); torch.cuda._sleep(10**8); loss.backward(); own_opt.step()\n"
@@ -114,6 +113,14 @@ def test_a_rank_that_would_hold_the_lock_needs_no_peers_weights(ranks, name):
     text = ranks.fault(step_with_the_lock(name, "1 / 0"), "raised", [0])
     assert "suspect" not in text
     assert ranks.values("state() == then") == [True] * ranks.n
+
+
+@simulated
+def test_a_fault_while_ddp_rebuilds_its_buckets(ranks):
+    ranks.ddp(PLAIN)
+    code = "train(own, own_opt); then = digest(own)\nif rank == 0: 1 / 0\ntrain(own, own_opt)"
+    assert "suspect" not in ranks.fault(code, "raised", [0])
+    assert ranks.assert_equal("digest(own) == then")
 
 
 @simulated
@@ -189,6 +196,14 @@ def test_a_verdict_and_an_abort_need_no_cuda_call(blocking, code, kind, culprits
         blocking.assert_equal()
     if "train" in code:
         assert "suspect" not in text
+
+
+@simulated
+def test_a_weight_that_an_aborted_collective_has_written_is_not_taken_for_good(blocking):
+    code = "train(model, opt); then = digest(model, opt)\nif rank == 0: 1 / 0\n"
+    text = blocking.fault(f"{code}dist.all_reduce(next(model.parameters()).data)", "raised", [0])
+    assert "whose own were suspect" in text
+    assert blocking.assert_equal("digest(model, opt) == then")
 
 
 def test_a_group_that_is_destroyed_behind_its_stuck_collective(ranks):

@@ -80,7 +80,8 @@ def test_uneven_batches_and_then_a_metric(whole):
 
 def test_buffers_survive_an_aborted_broadcast(whole):
     whole.ddp("steps(2); own.eval(); then = [b.tolist() for b in net.buffers()]")
-    whole.fault("with torch.no_grad(): own(batch())", "deadlock", [0], f"--ranks 1-{whole.last}")
+    code = "with torch.no_grad(): own(batch()).to('cpu')"
+    whole.fault(code, "deadlock", [0], f"--ranks 1-{whole.last}")
     assert whole.values("then == [b.tolist() for b in net.buffers()]") == [True] * whole.n
 
 
