@@ -198,14 +198,6 @@ def test_a_verdict_and_an_abort_need_no_cuda_call(blocking, code, kind, culprits
         assert "suspect" not in text
 
 
-@simulated
-def test_a_weight_that_an_aborted_collective_has_written_is_not_taken_for_good(blocking):
-    code = "train(model, opt); then = digest(model, opt)\nif rank == 0: 1 / 0\n"
-    text = blocking.fault(f"{code}dist.all_reduce(next(model.parameters()).data)", "raised", [0])
-    assert "whose own were suspect" in text
-    assert blocking.assert_equal("digest(model, opt) == then")
-
-
 def test_a_group_that_is_destroyed_behind_its_stuck_collective(ranks):
     code = (
         "g = dist.new_group()\nif rank: dist.all_reduce(x, group=g); dist.destroy_process_group(g)"

@@ -179,10 +179,21 @@ go(12); seen = then = held()""")
     ranks.ddp("del plain, odd, step, parts")
 
 
+SHARE = "sys.modules['ddp_notebook.engine.recovery.rollback']._HOST_MEMORY_SHARE"
+
+
+def test_without_a_copy_only_a_collective_on_the_state_makes_it_suspect(ranks):
+    ranks.ddp(f"usual = {SHARE}; {SHARE} = 0")
+    code = "train(model, opt); then = digest(model, opt)\nif rank == 0: 1 / 0\ndist.all_reduce({})"
+    for tensor, suspect in [("x", False), ("next(model.parameters()).data", True)]:
+        assert ("suspect" in ranks.fault(code.format(tensor), "raised", [0])) == suspect
+        assert ranks.assert_equal("digest(model, opt) == then")
+    ranks.ddp(f"{SHARE} = usual")
+
+
 @runs_ahead
 def test_with_no_room_on_the_host_the_weights_are_called_suspect(whole):
-    share = "sys.modules['ddp_notebook.engine.recovery.rollback']._HOST_MEMORY_SHARE"
-    whole.ddp(f"steps(2); then = digest(own, own_opt); usual = {share}; {share} = 0")
+    whole.ddp(f"steps(2); then = digest(own, own_opt); usual = {SHARE}; {SHARE} = 0")
     text = whole.fault("if rank == 0: 1 / 0\nsteps(5)", "raised", [0])
     assert "could not be saved" in text
     assert "Copied own, own_opt, sched from rank 0" in text
@@ -192,7 +203,7 @@ def test_with_no_room_on_the_host_the_weights_are_called_suspect(whole):
     assert "The weights of own are suspect" in text
     assert "would copy suspect values" in text.partition("    %ddp sync --from 1")[0]
     assert "--finite" not in text
-    whole.ddp(f"{share} = usual", f"--ranks 1-{whole.last}")
+    whole.ddp(f"{SHARE} = usual", f"--ranks 1-{whole.last}")
     whole.ddp(SETUP + MODEL)
 
 
