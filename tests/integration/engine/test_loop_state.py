@@ -151,7 +151,7 @@ while True:
     assert ranks.assert_equal("(step, counts['step'])") == (4, 4)
 
 
-def test_the_advice_gives_the_count_of_the_steps_that_were_kept(ranks):
+def test_the_advice_gives_the_count_of_the_steps_that_were_kept(ranks, run_ahead):
     ranks.ddp("for _ in range(12): learn(torch.ones(1) + rank)\nstep, inputs = 0, x[:1] + rank")
     text = ranks.fault(
         """
