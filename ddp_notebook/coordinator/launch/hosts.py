@@ -61,6 +61,10 @@ class AgentGroup:
         hosts = list(self.arrived.values())
         return bool(hosts) and len(hosts) == hosts[0].machine.peers
 
+    @property
+    def all_listening(self) -> bool:
+        return self.all_connected and all(h.loaded and not h.given_up for h in self.arrived.values())
+
 
 class Hosts:
     """All of a session's agents."""
@@ -145,19 +149,17 @@ class Hosts:
 
     def close(self) -> bool:
         """End every agent, and with it all that it has started. False if a kept one may live on."""
+        groups = [group for group in self.groups.values() if group.launch]
+        deaf = [group for group in groups if not (group.remote and group.all_listening)]
+        alone = [host for host in self.all() if not (host.group.launch or host.given_up)]
         for host in self.all():
             self.send(host, Quit())
-        alone = [host for host in self.all() if not (host.group.launch or host.given_up)]
+        for launch in filter(None, (group.launch for group in deaf)):
+            launch.terminate()
         deadline = time.monotonic() + _QUIT_SECONDS
         while time.monotonic() < deadline and not all(host.given_up for host in alone):
             time.sleep(0.01)
-        launches = [(group, group.launch) for group in self.groups.values() if group.launch]
-        for group, launch in launches:
-            hosts = list(group.arrived.values())
-            listening = group.all_connected and all(h.loaded and not h.given_up for h in hosts)
-            if not (group.remote and listening):
-                launch.terminate()
-        for _, launch in launches:
+        for launch in filter(None, (group.launch for group in groups)):
             launch.stop()
         return not self._settings.keep or all(host.ended for host in alone)
 

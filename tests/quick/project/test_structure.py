@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import ddp_notebook as dn
+from ddp_notebook.protocol import calls
 from ddp_notebook.records import requests
 
 PACKAGE = Path(dn.__file__).parent
@@ -15,11 +16,18 @@ FUNCTIONS = [getattr(dn, name) for name in dn.__all__ if inspect.isfunction(geta
 METHODS = [f for name, f in inspect.getmembers(dn.Cluster, inspect.isfunction) if name[0] != "_"]
 
 
-def test_every_request_has_a_handler_and_a_caller():
-    declared = {k for k, each in vars(requests).items() if isinstance(each, requests.Method)}
-    handled = set(re.findall(r"(\w+)\.handled_by\(", "".join(SOURCES.values())))
-    callers = "".join(text for path, text in SOURCES.items() if "cluster" in path.parts)
-    assert declared == handled == declared & set(re.findall(r"requests\.(\w+)", callers))
+@pytest.mark.parametrize(
+    ("module", "callers", "handlers"),
+    [(requests, {"coordinator"}, {"engine", "agent"}), (calls, {"cluster"}, {"coordinator"})],
+)
+def test_every_request_has_a_handler_and_a_caller(module, callers, handlers):
+    def found(pattern, folders):
+        texts = (text for path, text in SOURCES.items() if folders & set(path.parts))
+        return set(re.findall(pattern, "".join(texts)))
+
+    declared = {k for k, each in vars(module).items() if isinstance(each, requests.Method)}
+    called = found(rf"{module.__name__.rpartition('.')[2]}\.(\w+)", callers)
+    assert declared == found(r"(\w+)\.handled_by\(", handlers) == declared & called
 
 
 def unexplained(function):
