@@ -198,6 +198,7 @@ class Cluster:
         background: bool = False,
         now: bool = False,
         finite: bool = False,
+        retries: int = 0,
     ) -> list[RankOutput]:
         """Run IPython code on the ranks, show their output live, and return it in rank order.
 
@@ -211,6 +212,7 @@ class Cluster:
             background: Return an empty list at once. `wait` gives the result.
             now: Run it between two optimizer steps of the cell in the background, if there is one.
             finite: Stop before an optimizer applies a gradient that is not finite.
+            retries: How often to run it again after a rank's death or a transient error.
 
         Raises:
             RankError: A rank raised, died or could never finish, or the timeout passed.
@@ -222,10 +224,10 @@ class Cluster:
         session, chosen = self._session, chosen_ranks(ranks, self.world_size)
         if not isinstance(code, str):
             raise ArgumentError(f"run takes code as text, not {code!r:.60}.")
-        config.refuse_with_now(now, background=background, profile=profile)
+        config.refuse_with_now(now, background=background, profile=profile, retries=retries)
         first_line = config.integer(first_line, "first_line")
         timeout = config.seconds(timeout, "--timeout")
-        cell = Cell(code, self._label(), first_line, finite)
+        cell = Cell(code, self._label(), first_line, finite, config.retry_count(retries))
         work = requests.profile_cell(cell) if profile else requests.run_cell(cell)
         with session.turn(now=now) as runner:
             run = runner.new_run(work, chosen, timeout, rank0_first=rank0_first)

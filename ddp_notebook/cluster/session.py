@@ -248,6 +248,8 @@ class Session:
         """Kill these ranks and start others in their place. Returns what to tell the user."""
         if self.cells.in_background and (run := self.cells.last):  # its thread sees to the deaths
             self.workers.require_controller()
+            if run.retries:
+                run.retries.refusal = "%ddp restart has replaced a rank"
             self.workers.kill(ranks)
             with contextlib.suppress(RankError):
                 self.cells.wait_for_turn()

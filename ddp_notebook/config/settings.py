@@ -216,6 +216,13 @@ def integer(value: Any, flag: str) -> int:
     return operator.index(value)
 
 
+def retry_count(value: Any) -> int:
+    """Check that `value` is a number of retries."""
+    if (count := integer(value, "--retries")) < 0:
+        raise ArgumentError(f"--retries {count}: give 0 or more.")
+    return count
+
+
 def _span(part: str, text: str, flag: str) -> range:
     ends = [end.strip() for end in part.split("-")]
     if len(ends) <= 2 and all(end.isdecimal() and len(end) < 10 for end in ends):

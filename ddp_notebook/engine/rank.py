@@ -30,6 +30,7 @@ from ddp_notebook.engine.features.finite.locator import Locator
 from ddp_notebook.engine.features.memory.garbage import Collector
 from ddp_notebook.engine.features.memory.meter import Meter
 from ddp_notebook.engine.features.profiling import Profiler
+from ddp_notebook.engine.features.retries.attempts import Attempts
 from ddp_notebook.engine.features.throughput import DeviceLoad, ThroughputMeter
 from ddp_notebook.engine.features.transfer import spawning
 from ddp_notebook.engine.features.transfer.exchange import Exchange
@@ -216,6 +217,14 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         threading.Thread(target=idleness.watch, name="ddp_notebook-idle", daemon=True).start()
     syncing = StateSync(spec.rank, group, variables, objects, interrupts.guard)
     exchange = Exchange(variables, accelerator, aborts.before_read)
+    attempts = Attempts(
+        spec=spec,
+        variables=variables,
+        registry=registry,
+        sharded=sharded,
+        transform=shell.transform_cell,
+        check=interrupts.check,
+    )
     drills = Drills(accelerator, tracker)
     numbers = {"rank": spec.rank, "local_rank": spec.local_rank, "world_size": spec.world_size}
     # Hints name our package in full, however the user has imported it.
@@ -230,10 +239,13 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
 
     async def run_cell(cell: Cell) -> None:
         job = jobs.current
+        if not job.in_pause:
+            attempts.begin(cell)
         effects.begin(cell)
         counting = counters.during(job.number, cell.code, job.steps.clock)
         guarding = guard.during(cell.finite, job.steps.clock)
-        with guarding, contextlib.nullcontext() if job.in_pause else counting:
+        noting = attempts.noting_progress(cell, job.steps.clock)
+        with noting, guarding, contextlib.nullcontext() if job.in_pause else counting:
             await shell.run_user_cell(cell)
 
     profilers: dict[str, Profiler] = {}  # by the label of a cell that has ended
@@ -307,6 +319,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.prepare_sync.handled_by(syncing.prepare),
         r.sync.handled_by(marking_bugs()(syncing.sync)),
         r.repair.handled_by(marking_bugs()(syncing.sync)),
+        r.prepare_retry.handled_by(attempts.prepare),
+        r.forget_attempts.handled_by(attempts.forget),
         r.catch_up.handled_by(changes.apply),
         r.holdings.handled_by(exchange.holdings),
         r.expect.handled_by(exchange.expect),

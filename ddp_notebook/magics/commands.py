@@ -208,6 +208,9 @@ class Commands:
         Flag(
             "--finite", "Stop before a NaN or infinite gradient is applied, and say where it began."
         ),
+        Flag(
+            "--retries N", "Run it again after a death or a transient error.", type=int, default=0
+        ),
         Flag("--background", "Return at once. The output goes on under this cell."),
         _NOW,
     )
@@ -223,6 +226,7 @@ class Commands:
         timeout: float | None,
         profile: bool,
         finite: bool,
+        retries: int,
         background: bool,
         now: bool,
     ) -> None:
@@ -236,7 +240,8 @@ class Commands:
         if ranks is not None and 0 not in config.numbers(ranks, "--ranks") and rank0_first:
             raise ArgumentError(f"--rank0-first needs rank 0, and --ranks {ranks} leaves it out.")
         config.seconds(timeout, "--timeout")
-        config.refuse_with_now(now, background=background, profile=profile)
+        config.refuse_with_now(now, background=background, profile=profile, retries=retries)
+        config.retry_count(retries)
         if background and pull:
             raise ArgumentError(
                 "--pull needs the cell's end, which --background does not wait for. Put this in "
@@ -255,6 +260,7 @@ class Commands:
         first_line = 1 if code == self._auto.taken else 2
         how: dict[str, Any] = {"rank0_first": rank0_first, "profile": profile, "timeout": timeout}
         how |= {"finite": finite, "background": background, "first_line": first_line}
+        how |= {"retries": retries}
         with magic_api.turn(now=now):  # one pause for all of it
             with self._keeper.recording(step, "%%ddp --now" * now):
                 if values:

@@ -6,6 +6,7 @@ from typing import Generic, Literal, TypeVar
 
 from ddp_notebook.records.effects import RankEffects
 from ddp_notebook.records.replicas import Replica, Samples
+from ddp_notebook.records.retries import Attempt, RaisedError
 from ddp_notebook.records.series import StepNumber
 from ddp_notebook.records.snapshots import Snapshot
 from ddp_notebook.records.usage import MemoryUse
@@ -24,6 +25,8 @@ class Cell:
     label: str  # "In[3]"
     first_line: int = 1  # 2 under a %%ddp line
     finite: bool = False  # stop before a non-finite gradient is applied
+    retries: int = 0
+    attempt: Attempt | None = None  # the coordinator sets it, if there are retries
 
     @property
     def filename(self) -> str:
@@ -109,6 +112,7 @@ class Failure:
     hidden_attribute: str = ""  # what was looked for on a wrapper, and is on its module
     nonfinite: NonFinite | None = None
     memory: MemoryUse | None = None  # if it ran out
+    chain: tuple[RaisedError, ...] = ()  # itself, and then the errors that led to it
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from ddp_notebook.records.replicas import (
     Variable,
     WholeNumbers,
 )
+from ddp_notebook.records.retries import Readiness
 from ddp_notebook.records.snapshots import LeftGroups, Snapshot, Subgroup
 from ddp_notebook.records.transfers import Holdings, Manifest
 from ddp_notebook.records.usage import MemoryUse
@@ -290,6 +291,16 @@ def sync(source: int, deliveries: Mapping[int, Delivery]) -> dict[str, str]:
 @request("utility")
 def repair(source: int, deliveries: Mapping[int, Delivery]) -> dict[str, str]:
     """As `sync`, after a fault."""
+
+
+@request("utility")
+def prepare_retry(key: int, new: Collection[int]) -> Readiness:
+    """Say whether a cell can begin again. The `new` ranks load the state that it began with."""
+
+
+@request("main")
+def forget_attempts(key: int) -> None:
+    """Free the state that a cell with retries began with."""
 
 
 @request("main")

@@ -41,3 +41,4 @@ class Series:
     steps_per_point: int
     run: str | None = None
     colour: int = 0  # its run's number, in the order they began
+    retries: tuple[int, ...] = ()  # the last step that was logged before each retry of its cell

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from ddp_notebook.records.usage import Pace
 
+CONTEXT_LOST = "a GPU's context was lost"  # as a snapshot's `broken`
+
 
 class ShapeMismatchError(RuntimeError):
     """The error of a rank whose tensors for a collective do not match those of a peer."""

@@ -59,6 +59,7 @@ def _points(series: Series) -> dict[str, Any]:
         "max": _plain(series.high),
         "ranks": {str(rank): _plain(values) for rank, values in series.by_rank.items()},
         "steps_per_point": series.steps_per_point,
+        "retries": list(series.retries),
     }
 
 

@@ -55,6 +55,15 @@ class ChangeTracker:
             self._files.scan(code)
         return list(self.environment.notes())
 
+    def epochs(self) -> dict[int, dict[str, Epoch]]:
+        """The loaders' next epochs on each rank, for `go_back`."""
+        return {rank: dict(own) for rank, own in self._epochs.items()}
+
+    def go_back(self, epochs: Mapping[int, dict[str, Epoch]]) -> None:
+        """Note that a cell begins again, with the epochs that it first had."""
+        self._job, self._epochs = secrets.token_hex(6), dict(epochs)
+        self.moved.clear()
+
     def note_fault(self) -> None:
         """Have every rank reshard its FSDP models before it next uses one, so that all agree."""
         self._unaware = set(self._sent)

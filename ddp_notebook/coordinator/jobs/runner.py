@@ -15,6 +15,7 @@ from ddp_notebook import logs
 from ddp_notebook.config.planning import Plan
 from ddp_notebook.coordinator.jobs.change_tracker import ChangeTracker
 from ddp_notebook.coordinator.jobs.job import Job, State
+from ddp_notebook.coordinator.jobs.retries import Retrier
 from ddp_notebook.coordinator.jobs.runs import AnyRun, Run, error_of, show_verdict
 from ddp_notebook.coordinator.jobs.supervisor import Supervisor
 from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
@@ -76,6 +77,7 @@ class Runner:
         self.failed: list[int] = []  # the ranks on which the last cell raised, root causes first
         self.last_cell: CellEnding | None = None
         self.replacements = Replacements(self._rpc)
+        self._retrier = Retrier(self, workers, follower)
 
     @property
     def unfinished(self) -> bool:
@@ -125,6 +127,7 @@ class Runner:
     def advance(self, run: AnyRun) -> Supervisor:
         """Send a run's next turn, unless one is under way."""
         if run.supervisor is None:
+            self._retrier.prepare(run)
             self._rpc.transcripts.receive_into(run.transcript)
             run.supervisor = self.begin(run.work, turn := run.turns.pop(0), run.timeout)
             run.supervisor.job.evidence.out_of_turn = set(run.ranks) - set(turn)
@@ -152,8 +155,11 @@ class Runner:
                 run.verdict, notes = self._conclude(job, WaitLimit(interrupts, job.deadline))
                 run.outcomes, run.notes = run.outcomes | job.outcomes, run.notes + notes
                 run.supervisor = None
+                if self._retrier.retry(run, job, interrupts):
+                    continue
                 if run.verdict or interrupts.count or self.unfinished or not run.turns:
                     break
+            self._retrier.finish(run)
         run.interrupted, run.ended = interrupts.count > 0, True
         self._sum_up(run, job.evidence)
 
@@ -187,6 +193,26 @@ class Runner:
         calls = self._rpc.call_main(ranks, lambda r: requests.run_job(job_id, changes(r), work))
         self._jobs.append(Supervisor(self._workers, job_id, calls, self._idle, timeout))
         return self._jobs[-1]
+
+    def carry_out(
+        self, work: JobRequest[Any], ranks: Sequence[int], stop: InterruptCount, limit: WaitLimit
+    ) -> tuple[Job, list[str]]:
+        """Run one of our own jobs within `drive`, and recover. Returns it with the notes."""
+        (supervisor := self.begin(work, ranks)).wait(stop)
+        return supervisor.job, self._conclude(supervisor.job, limit)[1]
+
+    def finish_recovery(self, limit: WaitLimit) -> tuple[Job, list[str]]:
+        """Within `drive`, replace dead ranks and go on with a recovery, unless a job is STUCK."""
+        for each in self._jobs:
+            if each.job.state is State.RECOVERING:
+                each.job.enter(State.DONE)
+        if self.unfinished:
+            return self._jobs[-1].job, []
+        supervisor = Supervisor(self._workers, self._rpc.new_id(), Calls(self._rpc), self._idle)
+        self._jobs.append(supervisor)
+        supervisor.note_endings()
+        supervisor.job.enter(State.RECOVERING)
+        return supervisor.job, self._conclude(supervisor.job, limit)[1]
 
     def rehearse(self, work: JobRequest[None], timeout: float) -> Verdict | None:
         """Run a job that is meant to fail, and recover from it without showing anything."""

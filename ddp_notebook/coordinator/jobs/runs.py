@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
+from ddp_notebook.coordinator.jobs.retries import RetryHistory
 from ddp_notebook.coordinator.jobs.supervisor import Supervisor
 from ddp_notebook.coordinator.output.transcript import Transcript
 from ddp_notebook.coordinator.rpc.keyboard import interruption
@@ -33,6 +34,7 @@ class Run(Generic[T]):
     warnings: list[str] = field(default_factory=list)
     reports: list[Bundle] = field(default_factory=list)  # to show after the output
     verdict: Verdict | None = None
+    retries: RetryHistory | None = None  # if its cell has any
     refusal: str = ""
     interrupted: bool = False
     ended: bool = False

@@ -19,6 +19,8 @@ class _Points:
 
     def __init__(self) -> None:
         self.width, self.next_step = 1, 0
+        self.retries: list[int] = []  # the last step before each
+        self.goes_back = False  # its next values are a retry's first
         self._steps: MutableSequence[int] = array("q")
         self._ranks: dict[int, tuple[array[float], array[int]]] = {}
 
@@ -83,6 +85,7 @@ class _Points:
             low=list(map(min, rows)),
             high=list(map(max, rows)),
             steps_per_point=self.width,
+            retries=tuple(self.retries),
         )
 
 
@@ -108,11 +111,22 @@ class MetricStore:
             self._colours.setdefault(run, len(self._colours))
         for name, (steps, values) in scalars.series.items():
             series = metrics.setdefault(name, _Points())
-            if (run, name) not in self._of_cell and steps[0] < series.next_step:
+            is_new = (run, name) not in self._of_cell
+            if (is_new or series.goes_back) and steps[0] < series.next_step:
                 series.drop_from(steps[0])  # the run has begun again, or gone back to a checkpoint
+            if is_new:
+                series.retries = [step for step in series.retries if step < steps[0]]
+            series.goes_back = False
             self._of_cell.add((run, name))
             series.add(rank, zip(steps, values, [1] * len(steps), strict=True))
             series.downsample()
+
+    def mark_retry(self) -> None:
+        """Mark where the cell's metrics end. The steps that it logs again replace the lost ones."""
+        for run, name in self._of_cell:
+            series = self._runs[run][name]
+            series.retries.append(series.next_step - 1)
+            series.goes_back = True
 
     def next_steps(self) -> dict[str, dict[str, int]]:
         """For each named run, the step at which each of its metrics goes on."""

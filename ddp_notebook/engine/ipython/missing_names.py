@@ -5,7 +5,7 @@ import builtins
 import dis
 import linecache
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -26,15 +26,23 @@ def missing_names(error: BaseException) -> tuple[str, ...]:
         cell = compile("".join(source), "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     except SyntaxError:  # IPython compiles statement by statement, and had not come that far
         cell = frames[0].f_code
+    names = needed_names(cell, namespace, [frame.f_code for frame in frames[1:]])
+    return tuple(name for name in names if name not in namespace and name not in vars(builtins))
+
+
+def needed_names(
+    cell: CodeType, namespace: dict[str, Any], called: Sequence[CodeType] = ()
+) -> list[str]:
+    """The globals that a cell reads before it assigns them, also through code from other cells."""
     names = global_names.needed(cell)
     own = {each.argval for each in dis.get_instructions(cell) if each.opname.startswith(_STORES)}
-    pieces = [frame.f_code for frame in frames[1:]]
+    pieces = list(called)
     for name in names:  # it grows
         pieces += _code_of(namespace.get(name), namespace)
         more = (each for code in pieces for each in global_names.needed(code))
         names += [each for each in dict.fromkeys(more) if each not in {*names, *own}]
         pieces = []
-    return tuple(name for name in names if name not in namespace and name not in vars(builtins))
+    return names
 
 
 def _code_of(value: Any, namespace: dict[str, Any]) -> Iterator[CodeType]:

@@ -38,7 +38,8 @@ class EffectRecorder(StepListener):
             with _recording():
                 self._comparison = StateComparison(self._variables, cell.code)
         elif not job.began_with_a_thread:  # whose steps belong to the cell that started it
-            self._run = RunId(job.number, cell.label)
+            # Each attempt begins from the same state, so all are one run.
+            self._run = RunId(cell.attempt.key if cell.attempt else job.number, cell.label)
             self._steps, self._statements, self._at_statement = 0, 0, None
             with _recording():
                 self._lineage.sample_ends()

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import re
 import traceback
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch.distributed as dist
@@ -16,6 +17,7 @@ from ddp_notebook.engine.runtime import tracebacks
 from ddp_notebook.logs import observing
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.jobs import Failure
+from ddp_notebook.records.retries import RaisedError
 from ddp_notebook.training import model_records
 
 _TRANSPORT_ERROR = re.compile(r"gloo[/\\]transport|NCCL (error|communicator)|by peer")
@@ -23,6 +25,7 @@ _OUT_OF_MEMORY = re.compile(
     r"OutOfMemoryError|out of memory|can(?:'t|not) allocate memory|_ALLOC_FAILED", re.IGNORECASE
 )
 _ON_WRAPPER = re.compile(r"'(?:DistributedDataParallel|CompiledDDP)' .* attribute '(\w+)'")
+_CHAIN_LENGTH = 10
 _log = logging.getLogger(__name__)
 
 
@@ -41,6 +44,8 @@ def describe(error: BaseException, meter: Meter) -> Failure:
             failure = replace(failure, parameters=names, changes=changes)
     with observing("the cell's names"):
         failure = replace(failure, missing=missing_names(error))
+    with observing("an error's causes"):
+        failure = replace(failure, chain=tuple(_chain(error)))
     if isinstance(error, NonFiniteGradient):
         failure = replace(failure, nonfinite=error.found)
     if is_out_of_memory(error):
@@ -52,6 +57,16 @@ def describe(error: BaseException, meter: Meter) -> Failure:
     transport = isinstance(error, RuntimeError) and _TRANSPORT_ERROR.search(failure.message)
     from_backend = bool(transport) or isinstance(error, dist.DistError)
     return replace(failure, refused=isinstance(error, ArgumentError), transport=from_backend)
+
+
+def _chain(error: BaseException | None) -> Iterator[RaisedError]:
+    """An error, and then those that led to it, as its traceback would show them."""
+    for _ in range(_CHAIN_LENGTH):
+        if error is None:
+            return
+        yield RaisedError(tuple(kind.__name__ for kind in type(error).__mro__), str(error))
+        context = None if error.__suppress_context__ else error.__context__
+        error = error.__cause__ or next(iter(getattr(error, "exceptions", ())), context)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

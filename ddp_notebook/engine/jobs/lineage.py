@@ -88,7 +88,8 @@ class Lineage:
     def mark(self, parameters: Iterable[torch.Tensor], run: RunId) -> None:
         """Note that a run has trained these."""
         tensors, weights = list(_plain(parameters)), _Weights(run)
-        weights.builds_on = {self._weights[each].run for each in tensors if each in self._weights}
+        for earlier in {self._weights[each] for each in tensors if each in self._weights}:
+            weights.builds_on |= earlier.builds_on if earlier.run == run else {earlier.run}
         (weights.start, weights.afresh), self._start = self._start, (None, False)
         for each in tensors:
             self._weights[each] = weights

@@ -15,7 +15,7 @@ from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.features.memory.meter import Meter
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.jobs import failures
-from ddp_notebook.engine.jobs.snapshots import CONTEXT_LOST, Snapshots
+from ddp_notebook.engine.jobs.snapshots import Snapshots
 from ddp_notebook.engine.jobs.state import JobState
 from ddp_notebook.engine.recovery.summaries import Summarizer, unreduced_parameters
 from ddp_notebook.engine.runtime import tracebacks
@@ -23,7 +23,7 @@ from ddp_notebook.engine.runtime.interrupts import Aborted, Interrupts
 from ddp_notebook.logs import marking_bugs
 from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.replicas import Samples
-from ddp_notebook.records.snapshots import Snapshot
+from ddp_notebook.records.snapshots import CONTEXT_LOST, Snapshot
 from ddp_notebook.training import model_records
 from ddp_notebook.training.state.objects import TrainingObjects
 

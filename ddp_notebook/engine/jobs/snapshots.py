@@ -9,10 +9,8 @@ from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.jobs.observer import Observer
 from ddp_notebook.engine.jobs.state import JobStack
 from ddp_notebook.engine.runtime import memory_totals
-from ddp_notebook.records.snapshots import Snapshot
+from ddp_notebook.records.snapshots import CONTEXT_LOST, Snapshot
 from ddp_notebook.training import cuda_graphs
-
-CONTEXT_LOST = "a GPU's context was lost"
 
 
 @dataclass(eq=False, kw_only=True)

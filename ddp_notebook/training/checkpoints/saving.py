@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from ddp_notebook._compat.dcp_files import Chunk, StoredTensor
 from ddp_notebook._compat.patching import graph_break
-from ddp_notebook.training import process
+from ddp_notebook.training import metrics, process
 from ddp_notebook.training.checkpoints import archives, folders, notes, spoiled, writer
 from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
 from ddp_notebook.training.checkpoints.contents import Contents
@@ -51,6 +51,10 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     """
     began = time.monotonic()
     process.ensure_group()
+    if (
+        metrics.recorder.sink
+    ):  # a retry does not log these steps again, so a death must not lose them
+        metrics.recorder.flush()
 
     def stage(work: Callable[[], T]) -> list[T]:
         return on_every_rank("save", work, "Any earlier checkpoint is as it was.")

@@ -152,11 +152,11 @@ class ModuleHandler(NamedTensorsHandler):
 
     def settle_buckets(self) -> None:
         """Have DDP choose its final buckets now. This is a collective."""
-        if self.record and self._buckets_matter:
+        if self.record and self.buckets_matter:
             torch_ddp.rebuild_buckets(self.record.ddp)
 
     def saved(self, names: Mapping[int, str]) -> Saved:
-        record = self.record if self._buckets_matter else None
+        record = self.record if self.buckets_matter else None
         buckets = record and (record.rebuilt_layout() or record.layout)
         saved = {"state": self._plain_state, "buckets": buckets}
         return saved | ({"hook": self._hook.saved(names)} if self._hook else {})
@@ -237,7 +237,7 @@ class ModuleHandler(NamedTensorsHandler):
         return HookHandler.of(self.record.ddp) if self.record else None
 
     @property
-    def _buckets_matter(self) -> bool:
+    def buckets_matter(self) -> bool:
         """Whether results depend on where a gradient lies in its bucket.
 
         That decides the order in which three or more are summed, and a hook may keep state for it.

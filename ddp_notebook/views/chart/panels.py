@@ -20,6 +20,8 @@ def caption(metrics: Sequence[Series]) -> str:
     more = f" The first {_PANELS} of {n} names are drawn." if n > _PANELS else ""
     if len({each.run for each in metrics} - {None}) > RUNS:
         more += f" The latest {RUNS} runs are drawn."
+    if any(each.retries for each in metrics):
+        more += " Dashed: a retry."
     return f"By step. Line: the mean over ranks. Band: the lowest to the highest rank.{more}"
 
 
@@ -77,6 +79,9 @@ def _chart(lines: Sequence[Series], legend: dict[str, str], most_points: float) 
     marks.sort(key=lambda mark: mark.kind != "area")
     steps = [step for mark in marks for step, _ in mark.points]
     values = [value for mark in marks for _, value in mark.points if not math.isnan(value)]
+    retries = sorted({step for series in lines for step in series.retries})
+    marks += [Mark("rule", [(s, 0)], RED, tooltip=f"A retry after step {s:,}") for s in retries]
+    steps += retries
     x, y = (min(steps), max(steps)), (max(values, default=0), min(values, default=0))
     title = _short(lines[0].name) + (f"  {lines[0].mean[-1]:.4g}" if len(lines) == 1 else "")
     ticks = {step: f"{step:,}" for step in x}, {value: f"{value:.3g}" for value in y if values}

@@ -85,6 +85,8 @@ def _draw(axes: Axes, mark: Mark) -> None:
         axes.fill(xs, ys, fill=False, hatch="///", edgecolor=colour, linewidth=0)
     elif mark.kind in ("line", "dots"):
         axes.plot(xs, ys, "-" if mark.kind == "line" else ".", color=colour, lw=1.2, markersize=4)
+    elif mark.kind == "rule":
+        axes.axvline(xs[0], color=colour, lw=1, linestyle=(0, (3, 3)))
     if mark.text:
         x, y = sum(xs) / len(xs), sum(ys) / len(ys)
         align = {"start": "left", "end": "right"}.get(mark.kind, "center")

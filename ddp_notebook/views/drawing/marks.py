@@ -11,9 +11,12 @@ Point = tuple[float, float]
 
 @dataclass(frozen=True)
 class Mark:
-    """A shape or a text. A box has two opposite corners, and a text has one point."""
+    """A shape or a text. A box has two opposite corners, and a text has one point.
 
-    kind: Literal["box", "area", "hatched", "line", "dots", "start", "middle", "end"]
+    A rule is a dashed line from the top of the chart to its bottom, at its point's x.
+    """
+
+    kind: Literal["box", "area", "hatched", "line", "dots", "rule", "start", "middle", "end"]
     points: Sequence[Point]
     colour: str = ""  # the default is that of the page's text
     text: str = ""  # inside a box, or for the last three kinds, aligned so at the point

@@ -40,7 +40,10 @@ def svg(chart: Chart, attributes: Mapping[str, object]) -> str:
             f'patternTransform="rotate(45)"><rect width="3" height="7" fill="{colour}"/></pattern>'
         )
     for mark, shown in fitted(chart):
-        if points := [pixel(x, y) for x, y in mark.points if math.isfinite(y)]:
+        points = [pixel(x, y) for x, y in mark.points if math.isfinite(y)]
+        if mark.kind == "rule":
+            points = [(points[0][0], top), (points[0][0], bottom)]
+        if points:
             parts.append(_shape(replace(mark, attributes=_extras(mark, shown)), points, hatch))
     for value, label in chart.y_ticks.items():
         y = pixel(chart.x[0], value)[1] + 4
@@ -105,6 +108,9 @@ def _shape(mark: Mark, points: list[Pixel], hatch: Mapping[str, str]) -> str:
         case "line":
             style |= {"fill": "none", "stroke": colour, "stroke-width": 1.5}
             return _element("polyline", {**style, "stroke-linejoin": "round", **mark.attributes})
+        case "rule":
+            style |= {"stroke": colour, "stroke-dasharray": "3 3"}
+            return _element("polyline", {**style, **mark.attributes}, tooltip)
         case "dots":
             return "".join(f'<circle cx="{x}" cy="{y}" r="2" fill="{colour}"/>' for x, y in points)
     return _text(x, y + 4, mark.text, mark.kind, mark.attributes)

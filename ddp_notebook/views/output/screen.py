@@ -136,6 +136,14 @@ class Screen:
         if (line := self._cursors[0].rows[-1]) and not line.redrawn:
             self._newline(self._cursors[0])  # later text belongs below the display
 
+    def add_line(self, text: str) -> None:
+        """Add a whole line of our own. What the rank writes later begins below it."""
+        for cursor in self._cursors:
+            for line in filter(None, cursor.rows):
+                line.closed = True
+        self._cursors, self._carry, self._on_stderr = (_Cursor(), _Cursor()), "", False
+        self._append(Line(text, closed=True))
+
     def update(self, display: Display) -> bool:
         """Replace the content of the displays with this id. Returns whether there were any."""
         targets = [rich for rich in self.displays() if rich.display_id == display.display_id]

@@ -64,6 +64,7 @@ class Context(NamedTuple):
     target: int
     with_globals: bool  # whether a cell's function brings the variables that it uses
     essential: Collection[str]  # values that must travel, even if some parts of them cannot
+    to_itself: bool = False  # the target replaces this very rank, so it gets what is its own
 
 
 class Arrival(NamedTuple):
@@ -97,6 +98,8 @@ class _Packer(Pickler):
         own = declarations.per_rank_objects()
         self._declared = own | {id(each): each for each in declarations.live()}
         self.per_rank = own.keys() - self._references.keys()  # that the target has none of
+        if context.to_itself:
+            self.per_rank = set()
 
     def persistent_id(self, item: Any) -> Reference | None:
         plain = type(item) is torch.Tensor and item.layout == torch.strided and not item.is_meta
@@ -118,7 +121,8 @@ class _Packer(Pickler):
         if torch_nn.is_instance(item, "DeviceMesh") or torch_nn.is_shard(item):
             raise TypeError(f"each rank has its own {type(item).__name__}")
         if torch_nn.is_instance(item, "PowerSGDState"):  # its own pickle would lose its group
-            return _by_attributes(item, {**search.attributes(item), "error_dict": {}})
+            errors: dict[str, Any] = {} if self._context.to_itself else {"error_dict": {}}
+            return _by_attributes(item, search.attributes(item) | errors)
         if self.per_rank and not self.per_rank.isdisjoint(map(id, _indispensable(item))):
             raise TypeError("a tensor or a layer of it is tracked with per_rank=True")
         if key := self._context.key_of(item):

@@ -1,0 +1,1 @@
+"""Keeping the state that a cell began with, so that `--retries` can begin from it again."""
