@@ -31,6 +31,7 @@ def test_log_draws_while_the_cell_runs_and_leaves_a_figure(pair):
         "max": [2, 4, 6],
         "ranks": {"0": [1, 2, 3], "1": [2, 4, 6]},
         "steps_per_point": 1,
+        "retries": [],
     }
     assert (found["<b>$odd"]["steps"], found["<b>$odd"]["mean"]) == ([7], [None])
     assert pair.run("_dn.current().metrics().plot()").bundles("image/png")
