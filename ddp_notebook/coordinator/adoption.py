@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from ddp_notebook import channel, logs
+from ddp_notebook.coordinator.jobs.retries import RetryHistory
 from ddp_notebook.coordinator.jobs.runs import Run
 from ddp_notebook.coordinator.launch.hosts import SILENT_SECONDS, AgentGroup, Host
 from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
@@ -80,6 +81,8 @@ def _run_of(cell: OpenCell) -> Run[None]:
     work, transcript = requests.run_cell(cell.cell), Transcript(cell.ranks)
     run = Run(work, cell.ranks, cell.timeout, cell.turns[1:], transcript, token=cell.token)
     run.warnings.append(_GAP)
+    if left := cell.retries:
+        run.retries = RetryHistory(left.key, left.count, left.epochs, left.replacements)
     return run
 
 

@@ -84,7 +84,16 @@ class Session:
         return self._pause[0]
 
     def pause(self) -> bool:
+        """Pause the running cell. If its job ends first and a retry follows, pause that."""
         self._await_tidying()
+        while self.cells.running and (run := self.cells.last) and not run.ended:
+            tried = run.supervisor
+            if self._try_to_pause():
+                return True
+            self.cells.await_next_job(tried)
+        return False
+
+    def _try_to_pause(self) -> bool:
         with contextlib.ExitStack() as stack:
             if pause := stack.enter_context(steering.paused(self.rpc, self.cells)):
                 idle = {rank: each.snapshot for rank, each in pause.ranks.items()}
@@ -152,6 +161,8 @@ class Session:
     def replace(self, ranks: Sequence[int]) -> list[str]:
         if self.cells.running and (run := self.cells.last):  # its thread sees to the deaths
             self.workers.require_controller()
+            if run.retries:
+                run.retries.refusal = "%ddp restart has replaced a rank"
             self.workers.kill(ranks)
             with contextlib.suppress(RankError):
                 self.wait_for_turn()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ddp_notebook.records.jobs import Cell
+from ddp_notebook.records.jobs import Cell, Epoch
 from ddp_notebook.records.launch import Machine
 from ddp_notebook.records.messages import Loaded
 
@@ -49,6 +49,16 @@ class Roster:
 
 
 @dataclass(frozen=True)
+class RetriesLeft:
+    """How often a cell may still run again, and what was known of the ranks as it began."""
+
+    key: int
+    count: int
+    epochs: dict[int, dict[str, Epoch]]
+    replacements: tuple[set[int], set[int], set[int]]
+
+
+@dataclass(frozen=True)
 class OpenCell:
     """The cell that is running."""
 
@@ -58,3 +68,4 @@ class OpenCell:
     ranks: Sequence[int]
     turns: list[Sequence[int]]  # the first is under way
     timeout: float | None
+    retries: RetriesLeft | None

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ddp_notebook.coordinator import callers
@@ -12,6 +12,7 @@ from ddp_notebook.coordinator.jobs import epilogue
 from ddp_notebook.coordinator.jobs.prompts import Prompter
 from ddp_notebook.coordinator.jobs.runner import Runner
 from ddp_notebook.coordinator.jobs.runs import AnyRun
+from ddp_notebook.coordinator.jobs.supervisor import Supervisor
 from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
 from ddp_notebook.coordinator.output.transcript import View
 from ddp_notebook.coordinator.rpc.client import Closed
@@ -132,6 +133,16 @@ class Cells:
                 replace(verdict, repairs=(*verdict.repairs, f"{line}run: run it again."))
             )
 
+    def await_next_job(self, ending: Supervisor | None) -> None:
+        """Wait until the last cell has another job than this one, or has ended."""
+        if (run := self.last) is None:
+            return
+        self._await_end(
+            f"Waiting for {run.label} to end or to begin again. Interrupt stops waiting.",
+            f"{run.label} goes on, and nothing was done.",
+            lambda: run.supervisor not in (None, ending),
+        )
+
     def wait(self, timeout: float | None, with_output: bool) -> list[Output]:
         """Show the last cell from its start, follow it, and end as it did."""
         if (run := self.last) is None:
@@ -179,7 +190,9 @@ class Cells:
             self._area = area
             self._rpc.transcripts.show(run.transcript, area, _IN_BACKGROUND)
 
-    def _await_end(self, status: str, if_interrupted: str) -> None:
+    def _await_end(
+        self, status: str, if_interrupted: str, or_until: Callable[[], bool] = lambda: False
+    ) -> None:
         if not self.running:
             return
         presenter, began = presenter_for({}, callers.current().area), time.monotonic()
@@ -188,7 +201,7 @@ class Cells:
             if self.running and time.monotonic() - began > _SILENT_SECONDS:
                 asks = " It asks for input: %ddp wait shows the box." * bool(self._workers.prompts)
                 presenter.refresh(status + asks)
-            return not self.running
+            return not self.running or or_until()
 
         try:
             self._rpc.wait(ended, tick=_FRAME_SECONDS)

@@ -47,6 +47,15 @@ class ChangeTracker:
         """Note that the user's code is about to run on the ranks."""
         self._job, self.moved = secrets.token_hex(6), {}
 
+    def epochs(self) -> dict[int, dict[str, Epoch]]:
+        """The loaders' next epochs on each rank, for `go_back`."""
+        return {rank: dict(own) for rank, own in self._epochs.items()}
+
+    def go_back(self, epochs: Mapping[int, dict[str, Epoch]]) -> None:
+        """Note that a cell begins again, with the epochs that it first had."""
+        self._job, self._epochs = secrets.token_hex(6), dict(epochs)
+        self.moved.clear()
+
     def note_fault(self) -> None:
         """Have every rank reshard its FSDP models before it next uses one, so that all agree."""
         self._unaware = set(self._unsent)

@@ -15,6 +15,7 @@ from ddp_notebook.config.planning import Plan
 from ddp_notebook.coordinator import callers
 from ddp_notebook.coordinator.jobs.change_tracker import ChangeTracker
 from ddp_notebook.coordinator.jobs.job import Job, State
+from ddp_notebook.coordinator.jobs.retries import Retrier
 from ddp_notebook.coordinator.jobs.runs import AnyRun, Run, error_of, show_verdict
 from ddp_notebook.coordinator.jobs.supervisor import Supervisor
 from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
@@ -75,6 +76,7 @@ class Runner:
         self.last_cell: CellEnding | None = None
         self.replacements = Replacements(self._rpc)
         self.on_cell: Callable[[OpenCell | None], None] = lambda _: None  # as one begins or ends
+        self._retrier = Retrier(self, workers, tracker)
 
     @property
     def unfinished(self) -> bool:
@@ -120,11 +122,14 @@ class Runner:
     def advance(self, run: AnyRun) -> Supervisor:
         """Send a run's next turn, unless one is under way."""
         if run.supervisor is None:
+            self._retrier.prepare(run)
             self._rpc.transcripts.receive_into(run.transcript)
             job = self._rpc.new_id()
             if run.work.where == "cell":
-                cell = run.work.args[0]
-                self.on_cell(OpenCell(job, cell, run.token, run.ranks, run.turns, run.timeout))
+                cell, left = run.work.args[0], run.retries.left if run.retries else None
+                self.on_cell(
+                    OpenCell(job, cell, run.token, run.ranks, run.turns, run.timeout, left)
+                )
             run.supervisor = self.begin(run.work, turn := run.turns.pop(0), run.timeout, job)
             run.supervisor.job.evidence.out_of_turn = set(run.ranks) - set(turn)
             run.supervisor.job.evidence.is_cell = run.work.where == "cell"
@@ -147,8 +152,11 @@ class Runner:
                 run.verdict, notes = self._conclude(job, WaitLimit(interrupts, job.deadline))
                 run.outcomes, run.notes = run.outcomes | job.outcomes, run.notes + notes
                 run.supervisor = None
+                if self._retrier.retry(run, job, interrupts):
+                    continue
                 if run.verdict or interrupts.count or self.unfinished or not run.turns:
                     break
+            self._retrier.finish(run)
             run.interrupted = interrupts.count > 0
             self._sum_up(run, job.evidence)
             with self._rpc.transcripts.lock:  # a kernel that attaches sees it running, or ended
@@ -198,6 +206,26 @@ class Runner:
         self._jobs.append(Supervisor(self._workers, job, calls, self._idle, timeout))
         self._jobs[-1].job.evidence.is_cell = job >= 0
         return self._jobs[-1]
+
+    def carry_out(
+        self, work: JobRequest[Any], ranks: Sequence[int], stop: InterruptCount, limit: WaitLimit
+    ) -> tuple[Job, list[str]]:
+        """Run one of our own jobs within `drive`, and recover. Returns it with the notes."""
+        (supervisor := self.begin(work, ranks)).wait(stop)
+        return supervisor.job, self._conclude(supervisor.job, limit)[1]
+
+    def finish_recovery(self, limit: WaitLimit) -> tuple[Job, list[str]]:
+        """Within `drive`, replace dead ranks and go on with a recovery, unless a job is STUCK."""
+        for each in self._jobs:
+            if each.job.state is State.RECOVERING:
+                each.job.enter(State.DONE)
+        if self.unfinished:
+            return self._jobs[-1].job, []
+        supervisor = Supervisor(self._workers, self._rpc.new_id(), Calls(self._rpc), self._idle)
+        self._jobs.append(supervisor)
+        supervisor.note_endings()
+        supervisor.job.enter(State.RECOVERING)
+        return supervisor.job, self._conclude(supervisor.job, limit)[1]
 
     def rehearse(self, work: JobRequest[None], timeout: float) -> Verdict | None:
         """Run a job that is meant to fail, and recover from it without showing anything."""

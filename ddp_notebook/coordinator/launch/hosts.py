@@ -63,7 +63,9 @@ class AgentGroup:
 
     @property
     def all_listening(self) -> bool:
-        return self.all_connected and all(h.loaded and not h.given_up for h in self.arrived.values())
+        return self.all_connected and all(
+            h.loaded and not h.given_up for h in self.arrived.values()
+        )
 
 
 class Hosts:

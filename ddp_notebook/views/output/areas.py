@@ -5,7 +5,6 @@ import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
-from ddp_notebook._compat import ipython
 from ddp_notebook.views.frontend import notebook_shell
 
 Bundle = dict[str, Any]  # by MIME type
@@ -33,7 +32,7 @@ class OutputArea(ABC):
 
     def show_error(self, error: BaseException) -> None:
         """Show an error as IPython would have, had the cell raised it."""
-        self.warn("\n".join(ipython.rendered(error)))
+        self.warn(f"{type(error).__name__}: {error}")
 
     def show(self, data: Bundle) -> None:
         if self.is_notebook:
@@ -74,7 +73,9 @@ class EarlierArea(OutputArea):
     is_notebook = True
 
     def __init__(self) -> None:
-        self._send = ipython.cell_sender(notebook_shell())
+        from ddp_notebook._compat import ipython  # late, since the coordinator needs no IPython
+
+        self._send, self._render = ipython.cell_sender(notebook_shell()), ipython.rendered
 
     def publish(
         self, data: Bundle, metadata: Bundle, display_id: str | None, *, update: bool
@@ -87,6 +88,6 @@ class EarlierArea(OutputArea):
         self._send("stream", {"name": "stderr" if stderr else "stdout", "text": text})
 
     def show_error(self, error: BaseException) -> None:
-        lines = ipython.rendered(error)
+        lines = self._render(error)
         content = {"ename": type(error).__name__, "evalue": str(error), "traceback": lines}
         self._send("error", content)
