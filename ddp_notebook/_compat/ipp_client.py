@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import zmq
-from jupyter_client.session import Session
 
 from ddp_notebook import channel
 from ddp_notebook.records.launch import Address
@@ -34,6 +33,8 @@ class DirectQueue:
     """The controller's queue to each engine, on which `Client`'s direct views also send."""
 
     def __init__(self, context: channel.Context, client_info: dict[str, Any]) -> None:
+        from jupyter_client.session import Session  # late, since it takes long to load
+
         url = f"{client_info['interface']}:{client_info['mux']}"
         address = Address(url, client_info["curve_serverkey"].encode())
         self._socket = channel.connect(context, address, "notebook")

@@ -33,6 +33,7 @@ def main(boot_file: str, descriptor: str) -> None:
         home.keep_only("connection.json", home.report.name)
         os._exit(0)
     gc.freeze()
+    gc.enable()  # it was off for the imports, which make little garbage
     sys.stderr, server = callers.KernelStderr(), Server(service)
     server.serve(first)
     if listener:

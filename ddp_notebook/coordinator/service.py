@@ -6,18 +6,16 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from ddp_notebook import logs
 from ddp_notebook.config.planning import Plan
-from ddp_notebook.coordinator import adoption, callers
+from ddp_notebook.coordinator import callers
 from ddp_notebook.coordinator.callers import Caller
-from ddp_notebook.coordinator.handlers import handlers_of
 from ddp_notebook.coordinator.launch import startup
 from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
-from ddp_notebook.coordinator.reporting import Reporter
 from ddp_notebook.coordinator.rpc.waiting import WaitLimit
-from ddp_notebook.coordinator.session import Session
 from ddp_notebook.protocol import calls, events
 from ddp_notebook.protocol.home import Home
 from ddp_notebook.records.errors import ClusterError
@@ -25,6 +23,12 @@ from ddp_notebook.records.jobs import CatchUp
 from ddp_notebook.records.launch import Settings
 from ddp_notebook.views.output.presenters import presenter_for
 
+if TYPE_CHECKING:
+    from ddp_notebook.coordinator.reporting import Reporter
+    from ddp_notebook.coordinator.session import Session
+
+# What only running ranks need. It is imported while the agent starts, and so delays nothing.
+_LATER = ("jupyter_client.session", "ddp_notebook.coordinator.handlers")
 _log = logging.getLogger(__name__)
 
 
@@ -63,7 +67,9 @@ class Service:
 
     def adopt(self) -> bool:
         """Take over the ranks of a coordinator that was killed. False if none of them lives."""
-        if (session := adoption.adopt(self._home)) is None:
+        from ddp_notebook.coordinator.adoption import adopt
+
+        if (session := adopt(self._home)) is None:
             return False
         self._workers, self._plan = session.workers, session.plan
         with logs.contained("read the journal"):
@@ -136,7 +142,7 @@ class Service:
                 self._home.remove()
             return ended
 
-    def _save(self, session: Session, reporter: Reporter) -> None:
+    def _save(self, session: "Session", reporter: "Reporter") -> None:
         session.save_roster()
         reporter.save_if_due()
         if not self._journal_is_saved:
@@ -147,11 +153,16 @@ class Service:
         workers = self._workers = WorkerGroup.new(settings, self._home, peers)
         workers.cwd, workers.path = self._notebook.cwd, self._notebook.path
         logs.write_to(workers.folder, "coordinator")
+        groups = startup.launch_agents(settings, workers)
+        for name in _LATER:
+            import_module(name)
         self._plan = self._starting(
-            lambda progress: startup.make_plan(settings, workers, progress, freed)
+            lambda progress: startup.make_plan(settings, workers, groups, progress, freed)
         )
 
     def _launch(self) -> Plan:
+        from ddp_notebook.coordinator.session import Session
+
         plan, workers = self._plan, self._workers
         assert plan
         assert workers
@@ -182,7 +193,10 @@ class Service:
             raise KeyboardInterrupt
         return plan
 
-    def _serve(self, session: Session) -> None:
+    def _serve(self, session: "Session") -> None:
+        from ddp_notebook.coordinator.handlers import handlers_of
+        from ddp_notebook.coordinator.reporting import Reporter
+
         self.handlers = self.handlers | handlers_of(session)
         self._session, self._reporter = session, Reporter(session, self._home)
 

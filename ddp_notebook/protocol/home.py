@@ -20,7 +20,7 @@ from ddp_notebook import own_copy
 from ddp_notebook.records.errors import ClusterError
 
 _BOOT = (
-    "import json, sys; boot = json.load(open(sys.argv[1])); sys.path[:] = boot['path']; "
+    "import gc, json, sys; gc.disable(); sys.path[:] = json.load(open(sys.argv[1]))['path']; "
     "from ddp_notebook.coordinator.main import main; main(*sys.argv[1:])"
 )
 _LONGEST_SOCKET_PATH = 100

@@ -29,17 +29,28 @@ _JOIN_SECONDS = 120.0
 _PING_SECONDS = 0.02
 
 
-def make_plan(settings: Settings, workers: WorkerGroup, progress: Progress, freed: int) -> Plan:
-    """Start the controller and each host's agent, and plan for what they find.
-
-    `freed` is the memory of the ranks that these will replace.
-    """
-    progress("loading torch and looking at the hardware")
+def launch_agents(settings: Settings, workers: WorkerGroup) -> list[AgentGroup]:
+    """Start the agent on this machine, which comes first, and those on the hosts."""
     groups = [workers.hosts.launch(None)]
     if settings.launcher == "ssh":
         groups += [workers.hosts.launch("ssh", name) for name, _ in settings.hosts or ()]
     elif settings.launcher:
         groups.append(workers.hosts.launch(settings.launcher))
+    return groups
+
+
+def make_plan(
+    settings: Settings,
+    workers: WorkerGroup,
+    groups: Sequence[AgentGroup],
+    progress: Progress,
+    freed: int,
+) -> Plan:
+    """Start the controller, and plan for what these agents find.
+
+    `freed` is the memory of the ranks that these will replace.
+    """
+    progress("loading torch and looking at the hardware")
     local = _start_controller(workers, groups[0], progress)
     hosts = _wait_for_agents(workers, groups[1:], progress) or [local]
     if settings.launcher == "slurm" and settings.hosts:  # Slurm has an order of its own
