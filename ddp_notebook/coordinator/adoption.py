@@ -11,6 +11,7 @@ from ddp_notebook.coordinator.jobs.runs import Run
 from ddp_notebook.coordinator.launch.hosts import SILENT_SECONDS, AgentGroup, Host
 from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
 from ddp_notebook.coordinator.output.transcript import Transcript
+from ddp_notebook.coordinator.roster import RosterFiles
 from ddp_notebook.coordinator.rpc.client import Calls, RpcClient
 from ddp_notebook.coordinator.rpc.worker import Worker
 from ddp_notebook.coordinator.session import Session
@@ -45,7 +46,7 @@ def adopt(home: Home) -> Session | None:
         workers.rpc.transcripts.store.restore(report.metrics)
         if report.label and report.outcome != "running":
             session.runner.last_cell = CellEnding(report.label, report.outcome, report.report)
-    cell: OpenCell | None = codec.loads(home.job.read_text()) if home.job.exists() else None
+    cell = RosterFiles(home).noted_cell()
     run = cell and _run_of(cell)
     if run:  # first, so that it gets the output that has been waiting
         run.transcript.charted = bool(report and report.outcome == "running" and report.metrics)

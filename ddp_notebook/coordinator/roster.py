@@ -1,8 +1,10 @@
 """Writes the files from which another coordinator can take over the ranks."""
 
 import contextlib
+import os
 import threading
 from dataclasses import replace
+from typing import cast
 
 from ddp_notebook.config.planning import Plan
 from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
@@ -30,11 +32,17 @@ class RosterFiles:
 
     def note_cell(self, cell: OpenCell | None) -> None:
         """A full disk must not stop the cell. A later coordinator then only waits for its end."""
-        with contextlib.suppress(OSError):
-            if cell:
-                self._home.write(self._home.job, codec.dumps(cell))
-            else:
-                self._home.job.unlink()
+        with contextlib.suppress(OSError):  # in place, since making a file would slow each cell
+            descriptor = os.open(self._home.job, os.O_WRONLY | os.O_CREAT, 0o600)
+            try:
+                os.write(descriptor, f"{codec.dumps(cell)}\n".encode())
+            finally:
+                os.close(descriptor)
+
+    def noted_cell(self) -> OpenCell | None:
+        with contextlib.suppress(OSError, ValueError), self._home.job.open() as file:
+            return cast(OpenCell | None, codec.loads(file.readline()))
+        return None
 
 
 def _roster(plan: Plan, workers: WorkerGroup, new: Replacements) -> Roster:
