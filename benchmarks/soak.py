@@ -280,7 +280,8 @@ class BackgroundSoak(Soak):
 
     def processes(self) -> list[psutil.Process]:
         agent = psutil.Process(self.pids()[0]).parent().parent()
-        return [psutil.Process(), agent, *agent.children(recursive=True)]
+        coordinator = agent.parent()
+        return [psutil.Process(), coordinator, *coordinator.children(recursive=True)]
 
     def in_cell(self, kind: str, victim: int) -> str:
         rng, cluster = self.random, self.cluster
