@@ -23,6 +23,8 @@ from ddp_notebook.views.frontend import notebook_names
 from ddp_notebook.views.output.areas import EarlierArea, OutputArea, RunningArea
 
 AnyCall = Request[Literal["quick", "coordinator"], T]
+# Gives what has changed in the notebook, once. So it is called only when that will be sent.
+Look = Callable[[], CatchUp | None]
 
 
 class Client:
@@ -38,8 +40,8 @@ class Client:
         self._background: tuple[int, OutputArea] | None = None  # a call that may show more later
         self._end_launch: dict[int, Callable[[], None]] = {}
 
-    def call(self, request: AnyCall[T], changes: CatchUp | None = None) -> T:
-        return self.begin(request, changes).result()
+    def call(self, request: AnyCall[T], look: Look | None = None) -> T:
+        return self.begin(request, look).result()
 
     def call_within(self, seconds: float, request: AnyCall[T]) -> T:
         return self.begin(request, seconds=seconds).result(seconds)
@@ -47,7 +49,7 @@ class Client:
     def begin(
         self,
         request: AnyCall[T],
-        changes: CatchUp | None = None,
+        look: Look | None = None,
         *,
         seconds: float = math.inf,
         shows_later: bool = False,
@@ -62,6 +64,7 @@ class Client:
         if self.connection.is_lost:
             waiting.await_connection(self.connection, area, seconds)
         how = {"is_notebook": area.is_notebook, "rows": area.rows, "in_pause": self.in_pause}
+        changes = look() if look and not self.in_pause else None
         number, inbox = self.connection.send(request, keep_area, changes=changes, **how)
         return PendingCall(self.connection, number, inbox, area)
 

@@ -1,6 +1,7 @@
 """The kernel's side of one set of ranks: its calls take turns, and go into the journal."""
 
 import contextlib
+import functools
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
@@ -74,7 +75,7 @@ class Session:
     def call_after_changes(self, request: AnyCall[T], *, advised: bool = False) -> T:
         """Take a turn, tell the coordinator what has changed in the notebook, and make the call."""
         with self.turn(now=False, advised=advised):
-            return self.client.call(request, None if self.client.in_pause else self.changes.look())
+            return self.client.call(request, self.changes.look)
 
     @contextlib.contextmanager
     def turn(self, *, now: bool, advised: bool = False) -> Iterator[None]:
@@ -93,16 +94,16 @@ class Session:
             yield
         finally:
             client.in_pause = False
-            if now:
+            if now and self.connection.is_lost:
+                self.connection.notify(calls.resume())  # it is sent once the connection is back
+            elif now:
                 with held_interrupts(), contextlib.suppress(ClusterError, KeyboardInterrupt):
                     client.call_within(_ANSWER_SECONDS, calls.resume())
 
     def run(self, order: calls.Order, *, now: bool) -> list[RankOutput]:
         order, step = replace(order, token=secrets.token_hex(6)), self._recorded_step
         with self.turn(now=now):
-            changes = None
             if not self.client.in_pause:
-                changes = self.changes.look(order.cell.code)
                 self.client.forget_background()
             if step:
                 step.end("finished")  # it counts as that for as long as it runs
@@ -110,7 +111,8 @@ class Session:
                 self._hand_on_journal()
             try:
                 request = calls.run(order, not step)
-                call = self.client.begin(request, changes, shows_later=order.background)
+                look = functools.partial(self.changes.look, order.cell.code)
+                call = self.client.begin(request, look, shows_later=order.background)
                 outputs = call.result(is_kept_cell=bool(self.plan.settings.keep))
             finally:
                 self._note_unsent()

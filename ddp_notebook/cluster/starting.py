@@ -46,12 +46,15 @@ def start(
     with contextlib.ExitStack() as on_error:
         on_error.callback(home.remove)
         relay = (
-            remote.Relay.for_new(settings) if settings.keep and settings.launcher == "ssh" else None
+            remote.Relay.for_new(settings, ClusterFolder(home.path).store_report)
+            if settings.keep and settings.launcher == "ssh"
+            else None
         )
         session = _new_session(settings, home, relay)
         on_error.callback(stop, session)
         session.client.call(
-            calls.plan(settings, freed, relay.peers if relay else None), session.changes.at_start
+            calls.plan(settings, freed, relay.peers if relay else None),
+            lambda: session.changes.at_start,
         )
         if interrupts.count:
             raise KeyboardInterrupt

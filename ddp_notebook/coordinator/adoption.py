@@ -19,8 +19,11 @@ from ddp_notebook.protocol import codec
 from ddp_notebook.protocol.home import Home
 from ddp_notebook.protocol.report import RunReport
 from ddp_notebook.records import requests
-from ddp_notebook.records.roster import OpenCell, Roster
+from ddp_notebook.records.jobs import Cell
+from ddp_notebook.records.messages import Text
+from ddp_notebook.records.roster import EndedCell, OpenCell, Roster
 from ddp_notebook.records.verdicts import CellEnding
+from ddp_notebook.views.verdict.text import verdict_text
 
 _log = logging.getLogger(__name__)
 _ASK_SECONDS = 0.1
@@ -42,20 +45,20 @@ def adopt(home: Home) -> Session | None:
     session = Session(roster.plan, workers, home)
     new = session.runner.replacements
     new.ever, new.incomplete, new.empty = map(set, roster.replaced)
-    if report := RunReport.read(home.report):
-        workers.rpc.transcripts.store.restore(report.metrics)
-        if report.label and report.outcome != "running":
-            session.runner.last_cell = CellEnding(report.label, report.outcome, report.report)
-    cell = RosterFiles(home).noted_cell()
-    run = cell and _run_of(cell)
+    session.tracker.take_over(roster.changes)
+    report, cell = RunReport.read(home.report) or RunReport(), RosterFiles(home).noted_cell()
+    workers.rpc.transcripts.store.restore(report.metrics)
+    if isinstance(cell, EndedCell):
+        _recall(session, cell, report)
+    run = _run_of(cell) if isinstance(cell, OpenCell) else None
     if run:  # first, so that it gets the output that has been waiting
-        run.transcript.charted = bool(report and report.outcome == "running" and report.metrics)
+        run.transcript.charted = report.outcome == "running" and bool(report.metrics)
         workers.rpc.transcripts.receive_into(run.transcript)
     workers.transport.start()
     if not _greet(workers):
         workers.close()
         return None
-    if cell and run:
+    if run and isinstance(cell, OpenCell):
         run.supervisor = session.runner.take_over(cell.job, cell.turns[0], cell.timeout)
         session.cells.start(run)
     else:
@@ -87,6 +90,23 @@ def _run_of(cell: OpenCell) -> Run[None]:
     return run
 
 
+def _recall(session: Session, cell: EndedCell, report: RunReport) -> None:
+    """Make the cell that has ended the last one again, with as much output as the report has."""
+    work, transcript = requests.run_cell(Cell("", cell.label)), Transcript(cell.ranks)
+    for screen in transcript.screens.values() if report.label == cell.label else ():
+        screen.write(Text(report.output))
+    run = session.cells.last = Run(work, cell.ranks, None, [], transcript, token=cell.token)
+    run.verdict, run.interrupted, run.error_is_owed = (
+        cell.verdict,
+        cell.interrupted,
+        cell.error_is_owed,
+    )
+    run.effects, run.moved, run.ended = cell.effects, cell.moved, True
+    verdict, session.runner.failed = cell.verdict, list(cell.failed)
+    ending = (verdict.kind, verdict_text(verdict)) if verdict else ("finished", "")
+    session.runner.last_cell = CellEnding(cell.label, *ending)
+
+
 def _greet(workers: WorkerGroup) -> bool:
     """Wait for the nannies to connect, and learn which ranks have died. False if all have."""
     rpc = workers.rpc
@@ -98,6 +118,8 @@ def _greet(workers: WorkerGroup) -> bool:
             worker.host.gone.add(worker.name)
     rpc.wait(lambda: all(rpc.workers[rank].listening for rank in rpc.living), _SIDE_SECONDS)
     rpc.call_side(rpc.living, requests.register(workers.engine_info))
+    asking = rpc.call_side(rpc.living, requests.open_prompt()).results_within(_SIDE_SECONDS)
+    workers.prompts |= {rank: prompt for rank, prompt in asking.items() if prompt}
     return bool(rpc.living)
 
 

@@ -36,6 +36,7 @@ class Client:
         self.name, self.pid, self.link = name, pid, Link()
         self.closed = False
         self.callers: dict[int, Caller] = {}  # of its calls that have not ended
+        self.on_return: list[Callable[[], None]] = []  # for when it connects again
         self.standing = events.Standing()  # as it knows it
         self._questions: dict[int, Question] = {}
         self._new_number = itertools.count().__next__
@@ -98,7 +99,8 @@ class Caller:
 
     def __init__(self, client: Client | None, call: events.Call) -> None:
         self.client, self.call, self.area = client, call, CallArea(client, call)
-        self.outlives_kernel = False  # it runs a cell, which goes on if the kernel goes away
+        self.outlives_kernel = False  # it runs a cell, which goes on if another kernel attaches
+        self.is_orphan = False  # its kernel has lost its connection since it was made
         self.interrupts_taken = 0
         self._pending = 0
         self._held: list[InterruptCount] = []

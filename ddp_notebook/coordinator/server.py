@@ -19,6 +19,7 @@ _log = logging.getLogger(__name__)
 _THREADS = 64
 _FLUSH_SECONDS = 5.0
 _LEAVING_SECONDS = 0.5  # for a kernel that was just killed to be noticed
+_ONLY_WAIT = (calls.wait.name, calls.wait_for_turn.name, calls.interrupt.name)
 _TAKEN = (
     "Another process has taken the ranks that are kept as {0}. To take them back, run:\n"
     "    %ddp attach {0} --force"
@@ -98,6 +99,8 @@ class Server:
                 client.link.unplug()
                 greeting.send(connection, Welcome(received=client.link.received))
                 client.link.plug(connection, hello.received)
+                while client.on_return:
+                    client.on_return.pop()()
             else:
                 self._close_client(_TAKEN.format(self._service.name))
                 greeting.send(connection, Welcome())
@@ -130,12 +133,12 @@ class Server:
         )
 
     def _note_absence(self, client: Client) -> None:
-        """End what only a kernel could finish. Its cells go on."""
+        """End the kernel's pause and transfer. Its calls go on, since it may come back for them."""
         _log.info("Process %d has gone", client.pid)
         client.drop_questions()
-        for caller in (left := list(client.callers.values())):
-            if not caller.outlives_kernel:
-                caller.interrupt()
+        left = [c for c in list(client.callers.values()) if c.call.name not in _ONLY_WAIT]
+        for caller in left:
+            caller.is_orphan = True
         self._service.tidy_up_after(lambda: [c for c in left if c.call.id in client.callers])
 
     def _close_client(self, why: str) -> None:
@@ -147,6 +150,10 @@ class Server:
             client.closed, callers.attached = True, None
             client.link.flush(_FLUSH_SECONDS)
             client.link.unplug()
+            for caller in list(client.callers.values()):
+                if not caller.outlives_kernel:
+                    caller.interrupt()
+            self._service.wake()
             if was_present:
                 self._note_absence(client)
 

@@ -46,7 +46,7 @@ class Session:
         self._tidying: set[threading.Thread] = set()
 
     def save_roster(self) -> None:
-        self._files.save(self.plan, self.workers, self.runner.replacements)
+        self._files.save(self.plan, self.workers, self.runner.replacements, self.tracker.so_far)
 
     def stop(self, why: str) -> None:
         """End every wait, and with it the running cell's supervision."""
@@ -207,7 +207,7 @@ class Session:
         return self.runner.last_cell
 
     def _await_tidying(self) -> None:
-        if self._tidying:
+        if self._tidying and not callers.current().is_orphan:  # the tidying waits for those
             self.rpc.wait(lambda: not self._tidying, whom=lambda: "an earlier kernel's last call")
 
     def _save_quietly(self) -> None:

@@ -66,7 +66,10 @@ class Transfers:
     def begin_pull(self, names: list[str], rank: int, ours: Holdings) -> tuple[Manifest, bool]:
         rpc, runner = self._rpc, self._turn()
         # When no cell can run, the survivors' work can still be saved.
-        if not (rescue := runner.unfinished and rank in rpc.living):
+        held_up = (
+            runner.left_broken or bool(rpc.dead) or any(rpc.workers[r].busy for r in rpc.ranks)
+        )
+        if not (rescue := runner.unfinished and held_up and rank in rpc.living):
             runner.prepare()
         send: Send = rpc.call_side if rescue else rpc.call_main
         self._open, self._is_pull = ([rank], send), True

@@ -68,6 +68,7 @@ from ddp_notebook.engine.runtime.training_threads import TrainingThreads
 from ddp_notebook.engine.server import Server
 from ddp_notebook.logs import contained, marking_bugs
 from ddp_notebook.records import requests as r
+from ddp_notebook.records.errors import ClusterError
 from ddp_notebook.records.jobs import CatchUp, Cell, Outcome
 from ddp_notebook.records.launch import RankSpec
 from ddp_notebook.records.profiles import RankProfile
@@ -241,9 +242,13 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         return outcome
 
     async def outcome_of(job: int) -> Outcome[Any]:
+        def refuse_unknown() -> None:
+            if job >= 0:
+                raise ClusterError("this process has not run the cell. Run it again.")
+
         if job in last_cell:
             return last_cell[job]
-        return await runner.run(job, CatchUp(), lambda: None, keep_last_error=True)
+        return await runner.run(job, CatchUp(), refuse_unknown, keep_last_error=True)
 
     async def run_cell(cell: Cell) -> None:
         job = jobs.current
@@ -355,6 +360,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         ),
         r.snapshot.handled_by(snapshots.take),
         r.interrupt.handled_by(interrupts.interrupt),
+        r.open_prompt.handled_by(lambda: console.open_prompt),
         r.answer.handled_by(console.answer),
         r.prepare_abort.handled_by(aborts.prepare),
         r.abort.handled_by(aborts.abort),

@@ -4,6 +4,7 @@ A record's field that the reader does not know is skipped, and one that the writ
 takes its default. Reading makes nothing but containers and the package's own records.
 """
 
+import base64
 import dataclasses
 import functools
 import json
@@ -31,16 +32,15 @@ def decode(parts: Sequence[bytes]) -> Any:
 
 
 def dumps(value: object) -> str:
-    """The text alone, of a value that holds no bytes."""
-    [text] = encode(value)
-    return bytes(text).decode()
+    """One text, for a file. Any bytes are in it."""
+    return json.dumps(_plain(value, None), separators=(",", ":"))
 
 
 def loads(text: str) -> Any:
     return decode([text.encode()])
 
 
-def _plain(value: Any, parts: list[Buffer]) -> Any:
+def _plain(value: Any, parts: list[Buffer] | None) -> Any:
     kind: Any = type(value)
     if kind in _PLAIN:
         return value
@@ -52,6 +52,8 @@ def _plain(value: Any, parts: list[Buffer]) -> Any:
             return {key: _plain(each, parts) for key, each in value.items()}
         return {_KIND: "dict", "items": [_members(item, parts) for item in value.items()]}
     if isinstance(value, Buffer):
+        if parts is None:
+            return {_KIND: "bytes", "base64": base64.b64encode(value).decode()}
         parts.append(value)
         return {_KIND: "bytes", "part": len(parts) - 1}
     if kind is range:
@@ -62,11 +64,11 @@ def _plain(value: Any, parts: list[Buffer]) -> Any:
     return _members(value, parts) if kind is list else _foreign(value, parts)
 
 
-def _members(values: Iterable[Any], parts: list[Buffer]) -> list[Any]:
+def _members(values: Iterable[Any], parts: list[Buffer] | None) -> list[Any]:
     return [each if type(each) in _PLAIN else _plain(each, parts) for each in values]
 
 
-def _foreign(value: Any, parts: list[Buffer]) -> Any:
+def _foreign(value: Any, parts: list[Buffer] | None) -> Any:
     """What else a display may hold, such as a date or NumPy's numbers, as Jupyter would send it."""
     if isinstance(value, str):
         return str.__str__(value)
@@ -84,7 +86,7 @@ def _layout(kind: Any) -> tuple[str, tuple[str, ...]] | None:
     name = name.removeprefix("ddp_notebook.")
     if dataclasses.is_dataclass(kind):
         return name, tuple(each.name for each in dataclasses.fields(kind))
-    return (name, kind._fields) if hasattr(kind, "_fields") else None
+    return (name, kind._fields) if issubclass(kind, tuple) else None
 
 
 @functools.cache
@@ -101,7 +103,7 @@ def _restored(parts: Sequence[bytes], found: dict[str, Any]) -> Any:
     if (name := found.get(_KIND)) is None:
         return found
     if name == "bytes":
-        return parts[found["part"]]
+        return parts[found["part"]] if "part" in found else base64.b64decode(found["base64"])
     if name == "range":
         return range(*found["items"])
     if collection := dict if name == "dict" else _COLLECTIONS.get(name):

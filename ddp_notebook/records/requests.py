@@ -13,7 +13,7 @@ from ddp_notebook.records.checkup import Check, RankInfo
 from ddp_notebook.records.graphs import ModelSplits
 from ddp_notebook.records.jobs import CatchUp, Cell, Completions, Outcome
 from ddp_notebook.records.launch import Memory
-from ddp_notebook.records.messages import Answer, WidgetMessage
+from ddp_notebook.records.messages import Answer, Prompt, WidgetMessage
 from ddp_notebook.records.profiles import RankProfile
 from ddp_notebook.records.replicas import (
     Delivery,
@@ -128,7 +128,7 @@ def run_job(job: int, changes: CatchUp, work: JobRequest[Any]) -> Outcome[Any]:
 
 @request("main")
 def outcome_of(job: int) -> Outcome[Any]:
-    """How a job has ended, for a coordinator that did not send it. An unknown one did nothing."""
+    """How a job has ended, for a coordinator that did not send it. Job -1 does nothing."""
 
 
 @request("side")
@@ -169,6 +169,11 @@ def snapshot(full: bool, thorough: bool = False) -> Snapshot:
 @request("side")
 def interrupt(job: int, times: int) -> None:
     """Raise KeyboardInterrupt in a job. The first of its `times` waits for a safe moment."""
+
+
+@request("side")
+def open_prompt() -> Prompt | None:
+    """The question of an `input()` that is waiting."""
 
 
 @request("side")

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ddp_notebook.records.jobs import Cell, Epoch
+from ddp_notebook.records.effects import RankEffects
+from ddp_notebook.records.jobs import CatchUp, Cell, Epoch
 from ddp_notebook.records.launch import Machine
 from ddp_notebook.records.messages import Loaded
+from ddp_notebook.records.verdicts import Verdict
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Roster:
     controller: dict[str, Any] = field(repr=False)  # how engines and clients reach it
     cwd: str | None
     path: tuple[str, ...]
+    changes: CatchUp = field(repr=False)  # in the notebook since the start
     hosts: tuple[HostEntry, ...]
     nodes: tuple[str, ...]  # the identities of the hosts that have ranks, in rank order
     workers: tuple[WorkerEntry, ...]
@@ -69,3 +72,18 @@ class OpenCell:
     turns: list[Sequence[int]]  # the first is under way
     timeout: float | None
     retries: RetriesLeft | None
+
+
+@dataclass(frozen=True)
+class EndedCell:
+    """The last cell, once it has ended and the ranks have been repaired."""
+
+    label: str
+    token: str
+    ranks: Sequence[int]
+    verdict: Verdict | None
+    interrupted: bool
+    error_is_owed: bool
+    failed: Sequence[int]  # the ranks on which it raised, root causes first
+    effects: RankEffects | None
+    moved: dict[str, tuple[int | None, int | None]]

@@ -135,7 +135,7 @@ class ClusterFolder:
     def dial(self) -> socket.socket:
         """A socket to the coordinator. Raises ClusterError if the ranks have ended."""
         if (own := self.connection).relay:
-            return Relay(own.relay_host, own.relay, own.folder, self._store_report).dial()
+            return Relay(own.relay_host, own.relay, own.folder, self.store_report).dial()
         if connection := self.home.reach():
             return connection
         raise ClusterError(f"The ranks of {own.name} have ended.")
@@ -169,7 +169,7 @@ class ClusterFolder:
                 return self.ask(Hello("summary"), connection, _SUMMARY_SECONDS).text
         return ""
 
-    def _store_report(self, text: str) -> None:
+    def store_report(self, text: str) -> None:
         self.home.write(self.home.report, text)
 
 

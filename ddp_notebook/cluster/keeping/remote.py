@@ -21,17 +21,17 @@ _LONGEST_LINE = 64 << 20
 class Relay:
     """The way to one coordinator. With no `folder`, the first `dial` starts one.
 
-    `on_ended` is given the text of its report if its ranks have ended, and then raises.
+    `on_ended` is given the text of its report if its ranks have ended. The host then removes it.
     """
 
     host: str
     command: list[str]
     folder: str | None
-    on_ended: Callable[[str], None] = lambda _: None
+    on_ended: Callable[[str], None]
     peers: list[str] | None = None  # the addresses of all the hosts, for a new coordinator
 
     @classmethod
-    def for_new(cls, settings: Settings) -> "Relay":
+    def for_new(cls, settings: Settings, on_ended: Callable[[str], None]) -> "Relay":
         from ddp_notebook.coordinator.launch import launchers
 
         assert settings.hosts
@@ -41,7 +41,7 @@ class Relay:
             "ServerAliveInterval": f"{relay.HEARTBEAT_SECONDS:g}"
         } | settings.launcher_options
         own = replace(settings, launcher_options=options)
-        return cls(host, launchers.ssh_command(own, host, relay.PROGRAM), None, peers=peers)
+        return cls(host, launchers.ssh_command(own, host, relay.PROGRAM), None, on_ended, peers)
 
     def dial(self) -> socket.socket:
         """A socket that leads to the coordinator. Raises OSError if the host is out of reach."""

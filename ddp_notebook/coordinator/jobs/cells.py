@@ -126,7 +126,8 @@ class Cells:
             "To act between two of its steps instead, add --now.",
             f"{run.label} goes on in the background. What you have just asked for was not run.",
         )
-        owed, run.error_is_owed = run.error_is_owed, False
+        owed = run.error_is_owed
+        self._settle(run)
         if owed and not spared and (verdict := run.verdict):
             line = f"That was {run.label}, in the background. What you have just asked for was not "
             raise RankError(
@@ -162,7 +163,7 @@ class Cells:
             raise TimeoutError(f"It has not ended in {timeout:g} s. {goes_on}")
         if self._bug:
             raise self._bug
-        run.error_is_owed = False
+        self._settle(run)
         return self._result(run, with_output)
 
     def interrupt(self) -> str:
@@ -176,13 +177,27 @@ class Cells:
             f"Stopping {run.label} …",
             f"{run.label} is still being stopped. Another %ddp interrupt does not wait for a step.",
         )
-        run.error_is_owed = False
+        self._settle(run)
         return f"{run.label}: {run.error or 'the cell had already ended'}"
 
     def _begin(self, run: AnyRun, interrupts: InterruptCount, driver: Caller | None) -> None:
         self._idle.clear()
         self.last, self._last_in_pause, self._bug = run, None, None
         self._interrupts, self._driver, self._area = [interrupts], driver, None
+
+    def _settle(self, run: AnyRun) -> None:
+        """Note that this call's result tells of a cell's error, once the kernel can get that."""
+
+        def settle() -> None:
+            run.error_is_owed = False
+            self._note_end(run)
+
+        if run.error_is_owed and (caller := callers.current()).client:
+            settle() if caller.present else caller.client.on_return.append(settle)
+
+    def _note_end(self, run: AnyRun) -> None:
+        if run is self.last and not self._runner.unfinished:
+            self._runner.on_cell(run.as_ended(self._runner.failed))
 
     def _show_here(self, run: AnyRun) -> None:
         """In a terminal nothing shows until `wait`."""
@@ -245,6 +260,8 @@ class Cells:
         else:
             unseen = not (self._driver and self._driver.present)
             run.error_is_owed = unseen and run.verdict is not None and not run.interrupted
+            self._note_end(run)
+            self._settle(run)
             if area := self._area:
                 run.show_ending(area)
                 if failure := run.error:

@@ -43,6 +43,15 @@ class ChangeTracker:
         workers.cwd = changes.cwd or workers.cwd
         workers.path = tuple(dict.fromkeys([*changes.path, *workers.path]))
 
+    @property
+    def so_far(self) -> CatchUp:
+        """All that has changed since the start, for `take_over`."""
+        return replace(self._since_start, autoreload=self._autoreload)
+
+    def take_over(self, so_far: CatchUp) -> None:
+        """Go on from another coordinator's tracker. The present ranks have had those changes."""
+        self._since_start, self._autoreload = so_far, so_far.autoreload or Autoreload()
+
     def begin(self) -> None:
         """Note that the user's code is about to run on the ranks."""
         self._job, self.moved = secrets.token_hex(6), {}

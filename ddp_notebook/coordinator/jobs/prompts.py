@@ -50,7 +50,7 @@ class Prompter:
     def _ask(self, rank: int, prompt: Prompt) -> Answer | None:
         """The user's answer. It has no id after an Interrupt, and is None with no kernel."""
         rpc, caller = self._workers.rpc, callers.current()
-        if caller.client is None:
+        if not (caller.client and caller.present):
             return None
         # What the other ranks have printed so far belongs above the box.
         rpc.call_nanny(rpc.living, requests.flush_output()).results_within(_OUTPUT_SECONDS)

@@ -28,11 +28,12 @@ from ddp_notebook.coordinator.rpc.waiting import GaveUp, WaitLimit
 from ddp_notebook.diagnosis.mistakes import silent_mistakes
 from ddp_notebook.diagnosis.verdict import judge
 from ddp_notebook.records import requests
+from ddp_notebook.records.effects import merged
 from ddp_notebook.records.errors import ClusterError, InterruptCount, Refusal, interruption
 from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.replicas import Delivery
 from ddp_notebook.records.requests import JobRequest, T
-from ddp_notebook.records.roster import OpenCell
+from ddp_notebook.records.roster import EndedCell, OpenCell
 from ddp_notebook.records.snapshots import Snapshot
 from ddp_notebook.records.usage import MemoryUse
 from ddp_notebook.records.verdicts import CellEnding, Evidence, Verdict
@@ -75,7 +76,7 @@ class Runner:
         self.failed: list[int] = []  # the ranks on which the last cell raised, root causes first
         self.last_cell: CellEnding | None = None
         self.replacements = Replacements(self._rpc)
-        self.on_cell: Callable[[OpenCell | None], None] = lambda _: None  # as one begins or ends
+        self.on_cell: Callable[[OpenCell | EndedCell | None], None] = lambda _: None
         self._retrier = Retrier(self, workers, tracker)
 
     @property
@@ -161,8 +162,6 @@ class Runner:
             self._sum_up(run, job.evidence)
             with self._rpc.transcripts.lock:  # a kernel that attaches sees it running, or ended
                 run.ended = True
-        if run.work.where == "cell" and not self.unfinished:
-            self.on_cell(None)
 
     def _sum_up(self, run: AnyRun, evidence: Evidence) -> None:
         run.add_divergences()
@@ -181,6 +180,8 @@ class Runner:
             raised = sorted(evidence.failures, key=lambda rank: (rank not in culprits, rank))
             self.failed = raised + sorted(evidence.consequences)
         if where == "cell":
+            outcomes = map(run.outcomes.get, run.ranks)
+            run.effects = merged([each.effects if each else None for each in outcomes])
             report = verdict_text(verdict) if verdict else "\n".join(run.notes)
             self.last_cell = CellEnding(run.label, verdict.kind if verdict else "finished", report)
 

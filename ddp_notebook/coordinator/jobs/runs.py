@@ -9,10 +9,11 @@ from ddp_notebook.coordinator.jobs.supervisor import Supervisor
 from ddp_notebook.coordinator.output.transcript import Transcript
 from ddp_notebook.logs import contained
 from ddp_notebook.protocol.events import CellState
-from ddp_notebook.records.effects import merged
+from ddp_notebook.records.effects import RankEffects
 from ddp_notebook.records.errors import ArgumentError, interruption
 from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.requests import JobRequest, T
+from ddp_notebook.records.roster import EndedCell
 from ddp_notebook.records.verdicts import Verdict
 from ddp_notebook.reports.rank_error import RankError
 from ddp_notebook.views.output.areas import Bundle, OutputArea
@@ -39,6 +40,7 @@ class Run(Generic[T]):
     interrupted: bool = False
     ended: bool = False
     error_is_owed: bool = False  # it failed in the background, and nothing has raised that yet
+    effects: RankEffects | None = None  # of a cell that has ended
     token: str = ""  # the kernel's name for a cell's run
     moved: dict[str, tuple[int | None, int | None]] = field(default_factory=dict)  # loaders' epochs
 
@@ -57,11 +59,12 @@ class Run(Generic[T]):
     @property
     def state(self) -> CellState:
         """What the kernel's journal records of a cell."""
-        if not self.ended:
-            return CellState(self.token, self.ending, None, {})
-        outcomes = map(self.outcomes.get, self.ranks)
-        effects = merged([each.effects if each else None for each in outcomes])
-        return CellState(self.token, self.ending, effects, dict(self.moved))
+        moved = dict(self.moved) if self.ended else {}
+        return CellState(self.token, self.ending, self.effects, moved)
+
+    def as_ended(self, failed: Sequence[int]) -> EndedCell:
+        ending = self.verdict, self.interrupted, self.error_is_owed, failed
+        return EndedCell(self.label, self.token, self.ranks, *ending, self.effects, self.moved)
 
     @property
     def error(self) -> BaseException | None:

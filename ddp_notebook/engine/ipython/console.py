@@ -22,6 +22,7 @@ class Console:
         self._answers: queue.Queue[Answer] = queue.Queue()
         self._turn = threading.Lock()
         self._watched_pid: int | None = None
+        self.open_prompt: Prompt | None = None
         builtins.input = self._input
         getpass.getpass = self._getpass
 
@@ -49,10 +50,13 @@ class Console:
         if self._watched_pid != os.getpid():
             raise EOFError("A rank can ask for input only in its own process, during a cell.")
         with self._turn:
-            prompt = Prompt(next(self._ids), text, secret)
-            nanny.send(prompt)
-            while (answer := self._answers.get()).id not in (prompt.id, None):
-                pass  # to a question that was interrupted
+            try:
+                prompt = self.open_prompt = Prompt(next(self._ids), text, secret)
+                nanny.send(prompt)
+                while (answer := self._answers.get()).id not in (prompt.id, None):
+                    pass  # to a question that was interrupted
+            finally:
+                self.open_prompt = None
         if answer.refusal:
             raise EOFError(answer.refusal)
         return answer.text

@@ -87,6 +87,34 @@ def test_a_kill_during_a_recovery_loses_nothing(kernel, place):
     assert_nothing_is_lost(kernel)
 
 
+def test_a_failed_cell_is_remembered_and_its_error_is_still_owed(kernel):
+    kernel.ddp("1 / rank", "--background").later(lambda cell: cell.error)
+    until(lambda: "ZeroDivisionError" in kernel.run("%ddp status").text, "the cell's end")
+    kernel.kill_coordinator()
+    assert "rank 0 raised ZeroDivisionError" in kernel.fail("%%ddp\nran = True").traceback
+    cell = kernel.begin("%ddp debug")
+    kernel.answer("q")
+    assert cell.finish().error is None
+    assert kernel.values("'ran' in dir()") == [False, False]
+
+
+def test_an_input_box_is_shown_again(kernel):
+    kernel.ddp("name = input('Name? ')", "--background --ranks 0").later("shows its input box")
+    kernel.kill_coordinator()
+    cell = kernel.begin("%ddp wait")
+    assert kernel.answer("me") == ["[rank 0] Name? "]
+    assert cell.finish().error is None
+    assert kernel.value("_dn.current().pull('name')") == "me"
+
+
+def test_a_sharded_model_can_be_pulled_at_once(kernel):
+    kernel.ddp("from torch.distributed.fsdp import fully_shard")
+    kernel.ddp("sharded = fully_shard(torch.nn.Linear(4, 4))")
+    kernel.kill_coordinator()
+    assert kernel.value("list(_dn.current().pull('sharded').weight.shape)") == [4, 4]
+    kernel.ddp("del sharded")
+
+
 def test_an_interrupt_gives_control_back_when_it_is_frozen(kernel):
     coordinator = kernel.coordinator()
     cell = kernel.begin("%%ddp\nprint('ready'); hold('never')").wait_for("ready")

@@ -129,8 +129,10 @@ def test_an_interrupt_still_stops_a_kept_cell(shared):
 
 
 def test_a_killed_coordinator_is_replaced_with_no_kernel_and_its_cell_is_supervised(shared):
+    shared.kernel.run("%env SET_LATE=yes")
     under_way(shared.kernel, COUNTING)
     until((shared.folders()[0] / "journal.json").exists, "the journal")
+    until(lambda: "SET_LATE" in shared.roster().changes.env, "the roster")
     shared.kill_kernel()
     (first := shared.coordinator()).kill()
     until(lambda: not alive([first]), "its end")
@@ -144,6 +146,22 @@ def test_a_killed_coordinator_is_replaced_with_no_kernel_and_its_cell_is_supervi
     assert "Started a new process" in shared.kernel.fail("%%ddp\nif rank: os._exit(3)").traceback
     shared.kernel.run("%ddp sync --from 0\n%ddp export killed.py --force")
     assert "class Net" in (shared.cwd / "killed.py").read_text()
+    assert shared.kernel.values("os.environ['SET_LATE']") == ["yes", "yes"]
+
+
+def test_retries_go_on_with_no_kernel_and_under_another_coordinator(shared):
+    code = "print('under way'); hold('unattended')\nif rank and not os.path.exists('died'):\n"
+    code += "    open('died', 'w').close(); os._exit(3)\ndist.barrier(); print('got', own)"
+    shared.kernel.ddp("own = 10 * rank")
+    under_way(shared.kernel, code, "--retries 1")
+    shared.kill_kernel()
+    (first := shared.coordinator()).kill()
+    until(lambda: not alive([first]), "its end")
+    (shared.cwd / "unattended").touch()
+    status = await_status(shared, "] finished")
+    assert "Retry 1 of 1" in status
+    assert "[rank 1] got 10" in status
+    shared.kernel.run("%ddp attach")
 
 
 @pytest.mark.slow

@@ -345,13 +345,18 @@ def test_ranks_on_hosts_that_expire_leave_their_report(tmp_path):
         config = f"--launcher-option config={network.config}"
         keeping.kernel.run(f"%ddp start --hosts a:1 --device cpu --keep 1s {config}")
         keeping.kernel.fail("%%ddp\nprint('last words'); 1 / 0")
-        keeping.kill_kernel()
-        until(lambda: not network.processes("a"), "their end")
+        keeping.kernel.process.suspend()  # as a laptop that sleeps, and loses its link
+        try:
+            for ssh in keeping.kernel.descendants():
+                ssh.kill()
+            until(lambda: not network.processes("a"), "their end")
+        finally:
+            keeping.kernel.process.resume()
+        until(lambda: not list(tmp_path.glob("a/runtime/ddp_notebook/*")), "its folder to go")
         for _ in range(2):
             text = keeping.kernel.fail("%ddp attach", "ClusterError").text
             assert "last words" in text
             assert "ZeroDivisionError" in text
-        until(lambda: not list(tmp_path.glob("a/runtime/ddp_notebook/*")), "its folder to go")
 
 
 @pytest.mark.slow
@@ -359,6 +364,7 @@ def test_ranks_on_hosts_that_expire_leave_their_report(tmp_path):
 @pytest.mark.parametrize("asleep", [False, True])
 def test_kept_ranks_survive_a_notebook_that_loses_its_link_or_sleeps(kept, asleep):
     network, frozen = kept.network, [kept.kernel.process, *kept.kernel.descendants()] * asleep
+    waiting = kept.kernel.begin("%ddp wait").wait_for("Following") if asleep else None
     drop = ["ip", "route", "add", "blackhole"]
     for host in "ab":  # the notebook's packets to the hosts, and not theirs to each other
         sh(*drop, network.ip[host])
@@ -375,5 +381,9 @@ def test_kept_ranks_survive_a_notebook_that_loses_its_link_or_sleeps(kept, aslee
             process.resume()
         for host in "ab":
             sh("ip", "route", "del", "blackhole", network.ip[host])
-    assert "After step" in kept.kernel.ddp("dist.barrier()", "--now").text
+    if waiting:
+        (kept.cwd / "stop").touch()
+        assert waiting.finish().error is None
+    else:
+        assert "After step" in kept.kernel.ddp("dist.barrier()", "--now").text
     assert_nothing_was_missed(kept.kernel)

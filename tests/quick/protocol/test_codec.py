@@ -37,6 +37,7 @@ def round_trip(value):
 def test_a_value_comes_back_equal_and_of_its_type(value):
     assert (back := round_trip(value)) == value
     assert type(back) is type(value)
+    assert codec.loads(codec.dumps(value)) == value
 
 
 def test_what_a_display_may_hold():
