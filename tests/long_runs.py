@@ -89,17 +89,22 @@ class Keeping(contextlib.ExitStack):
         [folder] = self.folders()
         return codec.loads((folder / "roster.json").read_text())
 
-    def coordinator(self):
-        """The coordinator of the only kept ranks, as the system names their socket's owner."""
+    def coordinator_pid(self):
+        """That of the only kept ranks' coordinator, as the system names their socket's owner."""
         [folder] = self.folders()
         with until(Home(folder).connect, "a coordinator") as connection:
             owner = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        return psutil.Process(struct.unpack("3i", owner)[0])
+        return struct.unpack("3i", owner)[0]
+
+    def kill_coordinator(self):
+        """Kill it, and wait until another listens."""
+        os.kill(first := self.coordinator_pid(), signal.SIGKILL)
+        until(lambda: self.coordinator_pid() != first, "another coordinator")
 
     def processes(self):
         """The coordinator and the agent of the only kept ranks, and all under that."""
         agent = psutil.Process(self.roster().hosts[0].machine.pid)
-        return [self.coordinator(), agent, *agent.children(recursive=True)]
+        return [psutil.Process(self.coordinator_pid()), agent, *agent.children(recursive=True)]
 
     def await_steps(self, count):
         """Wait until the run has added so many more bytes to the file "steps"."""

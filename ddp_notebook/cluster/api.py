@@ -417,7 +417,7 @@ class Cluster:
             if not session.plan.settings.keep:
                 atexit.register(self.stop)
             first = f"{'Started' if noun == 'start' else 'Attached to'} {self.plan.headline}."
-            lines = [first, *self.plan.notes, *session.keeping_notes()]
+            lines = [first, *self.plan.notes, *session.keeping_notes(has_attached=noun == "attach")]
             presenter_for({}, RunningArea()).finish("\n".join(lines))
             if noun == "attach":
                 session.client.begin(calls.take_up(), shows_later=True).result(interruptible=False)

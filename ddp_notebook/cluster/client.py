@@ -21,6 +21,7 @@ from ddp_notebook.records.launch import Settings
 from ddp_notebook.records.requests import Request, T
 from ddp_notebook.views.frontend import notebook_names
 from ddp_notebook.views.output.areas import EarlierArea, OutputArea, RunningArea
+from ddp_notebook.views.output.presenters import STATUS_CHARS
 
 AnyCall = Request[Literal["quick", "coordinator"], T]
 # Gives what has changed in the notebook, once. So it is called only when that will be sent.
@@ -38,6 +39,7 @@ class Client:
         self.in_pause = False
         self._listener, self._widgets = listener, WidgetRelay()
         self._background: tuple[int, OutputArea] | None = None  # a call that may show more later
+        self._with_status: events.Show | None = None  # that call's latest display, if it has one
         self._end_launch: dict[int, Callable[[], None]] = {}
 
     def call(self, request: AnyCall[T], look: Look | None = None) -> T:
@@ -98,12 +100,26 @@ class Client:
             inbox.put(event) if inbox else None
         elif background and event.call == number:
             waiting.show(event, background)
+            self._note_status(event)
         elif inbox := inbox or (self.connection.inbox() if fits_any else None):
             inbox.put(event)
         elif background and fits_any:
             waiting.show(event, background)
         elif isinstance(event, events.Write) and fits_any:
             sys.stderr.write(event.text)
+
+    def _note_status(self, event: object) -> None:
+        if isinstance(event, events.Show) and STATUS_CHARS in event.metadata:
+            self._with_status = event
+        elif isinstance(event, events.Show) and (last := self._with_status):
+            self._with_status = None if event.display_id == last.display_id else last
+
+    def _erase_status(self, area: OutputArea) -> None:
+        """Take away the line that says a cell is running, since its coordinator never will."""
+        last, self._with_status = self._with_status, None
+        if last:
+            text = last.data["text/plain"][: -last.metadata[STATUS_CHARS]].rstrip("\n")
+            area.publish({"text/plain": text}, {}, last.display_id, update=True)
 
     def _tell_background(self, event: object) -> None:
         """Say under a cell in the background why its output has stopped, or have it go on."""
@@ -116,8 +132,10 @@ class Client:
             area.warn(f"{host} is out of reach. The run goes on there, and its output will follow.")
         elif isinstance(event, events.Closed):
             self._background = None
+            self._erase_status(area)
             area.warn(event.why)
         elif isinstance(event, Replaced):
+            self._erase_status(area)
 
             def move_area(number: int) -> None:
                 self._background = number, area

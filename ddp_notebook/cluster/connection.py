@@ -30,8 +30,8 @@ _RETRY_SECONDS = 0.2
 _REDIAL_SECONDS = 2.0
 _REPLACED = (
     "The coordinator was killed, and another has taken over. The ranks have kept their variables. "
-    "A cell that was running goes on in the background, where %ddp wait follows it. Run anything "
-    "else again."
+    "A cell that was running goes on in the background, where %ddp wait follows it. So does a "
+    "--now cell, with its output there: do not run it again. Run any other command again."
 )
 
 _open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()

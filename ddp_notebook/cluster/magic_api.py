@@ -103,6 +103,13 @@ def kept_elsewhere() -> list[str]:
     return others_note()
 
 
+def last_ended() -> list[str]:
+    """The lines that tell of the kept ranks that have ended last."""
+    from ddp_notebook.cluster.keeping.kept import ended_note
+
+    return ended_note()
+
+
 def diagnosis() -> object:
     """The report of `%ddp doctor`."""
     from ddp_notebook.cluster.doctor import diagnose

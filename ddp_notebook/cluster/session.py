@@ -131,14 +131,15 @@ class Session:
         how = placement.backend, placement.reason
         return Status(found.ranks, *how, notes, found.last_cell, unsynced)
 
-    def keeping_notes(self) -> list[str]:
+    def keeping_notes(self, *, has_attached: bool = False) -> list[str]:
         """What there is to say of kept ranks: these, and any others."""
         settings, own = self.plan.settings, []
         if settings.keep:
             own.append(
                 f"They are kept as {settings.name}: they outlive this kernel, until they have been "
-                f"idle for {duration(settings.keep)}.\n%ddp attach joins them, and %ddp stop ends "
-                "them."
+                f"idle for {duration(settings.keep)}.\n"
+                + "%ddp attach joins them, and " * (not has_attached)
+                + "%ddp stop ends them."
             )
         return [*own, *kept.others_note()]
 

@@ -10,7 +10,7 @@ from ddp_notebook.protocol.report import TEXT_CHARS, RunReport
 from ddp_notebook.records.verdicts import CellEnding
 from ddp_notebook.views.output.merge import blocks, merge
 from ddp_notebook.views.output.screen import without_colour
-from ddp_notebook.views.words import duration, ranks_text, table
+from ddp_notebook.views.words import duration, table
 
 _SAVE_SECONDS = 30.0  # between saves, unless a cell of kept ranks has ended
 
@@ -50,8 +50,7 @@ class Reporter:
         rows = [[r.rank, r.host, r.pid, r.device, r.state] for r in session.overview().ranks]
         parts = [table([["rank", "host", "pid", "device", "state"], *rows])]
         parts += self._report().sections()
-        if asking := sorted(session.workers.prompts):
-            parts.append(f"The cell waits for input on {ranks_text(asking)}.")
+        parts += session.reminders()
         if session.is_working():
             parts += ["A thread of yours is training."] * (not session.cells.running)
         elif not (client and client.present):

@@ -199,7 +199,13 @@ class Session:
             state = "busy" if worker.busy else "idle"
             state = f"died: {ending(worker.exit_code)}" if worker.dead else state
             rows.append(RankStatus(rank, host, worker.pid, device, state, memory.get(rank)))
-        return calls.Overview(rows, self.last_cell(), self.runner.replacements.reminder())
+        return calls.Overview(rows, self.last_cell(), self.reminders())
+
+    def reminders(self) -> list[str]:
+        """What the ranks are waiting for the user to do."""
+        asking = sorted(self.workers.prompts) if self.cells.running else []
+        line = f"The cell waits for input on {ranks_text(asking)}. %ddp wait shows the box."
+        return [line] * bool(asking) + self.runner.replacements.reminder()
 
     def last_cell(self) -> CellEnding | None:
         if (run := self.cells.last) and self.cells.running and not run.ended:

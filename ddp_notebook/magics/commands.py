@@ -59,7 +59,7 @@ class Commands:
         if cluster := magic_api.running():
             show(cluster.status())
         else:
-            print(NOT_RUNNING, *magic_api.kept_elsewhere(), sep="\n")
+            print(NOT_RUNNING, *(magic_api.kept_elsewhere() or magic_api.last_ended()), sep="\n")
 
     @command(
         "%ddp attach",

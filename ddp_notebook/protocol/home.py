@@ -83,7 +83,7 @@ class Home:
     def connect(self) -> socket.socket | None:
         """A connection to the coordinator, if it is kept and alive."""
         connection = socket.socket(socket.AF_UNIX)
-        with contextlib.suppress(FileNotFoundError, ConnectionRefusedError), self._socket() as path:
+        with contextlib.suppress(FileNotFoundError, ConnectionError), self._socket() as path:
             connection.connect(path)
             return connection
         connection.close()

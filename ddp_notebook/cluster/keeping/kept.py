@@ -210,6 +210,12 @@ def others_note() -> list[str]:
     return ["\n".join(["These kept ranks hold their devices:", *lines, advice])] * bool(lines)
 
 
+def ended_note() -> list[str]:
+    """A note on the kept ranks that have ended last, or no note."""
+    last = next((each for each in everything() if each.has_ended), None)
+    return [f"{last.summary()}\n%ddp attach {last.name} shows what is left."] if last else []
+
+
 def find(name: str | None) -> ClusterFolder:
     """The kept ranks with this name, or with no name the only ones. Else the last to have ended."""
     known = everything()

@@ -21,7 +21,8 @@ def status(folder: ClusterFolder) -> str:
     try:
         if welcome := _ask(folder, Hello("status")):
             state, _, rest = welcome.text.partition("\n")
-            advice = f"Join them in a notebook with: %ddp attach {own.name}"
+            force = " --force" * state.startswith("attached")
+            advice = f"Join them in a notebook with: %ddp attach {own.name}{force}"
             return f"{folder.summary(state)}\n{rest}\n\n{advice}"
     except OSError as error:
         return f"{folder.summary()}\n{error}"

@@ -65,6 +65,8 @@ class ShardedLoader(DataLoader[Any]):
         # Frameworks rebuild a loader's class round a sampler of their own.
         if not isinstance(sampler, Share):
             return super().__iter__()
+        if _is_asked_in_advance():
+            return _begun_at_first_batch(self)
         own = generators_of(self)
         start = self._begin(record := sampler.start(self.batch_size or 1), own)
         padding = None
@@ -147,6 +149,15 @@ class _Batches:
         return getattr(object.__getattribute__(self, "_iterator"), name)
 
 
+def _is_asked_in_advance() -> bool:
+    """Whether `tqdm.auto` is calling `__iter__`. It keeps that iterator, and loops over another."""
+    return sys._getframe(2).f_globals.get("__name__") == "tqdm.asyncio"
+
+
+def _begun_at_first_batch(batches: ShardedLoader) -> Iterator[Any]:
+    yield from batches
+
+
 def _make_last(owner: Callable[[], ShardedLoader | None], record: Pass) -> None:
     if (batches := owner()) is not None:
         batches._last_pass = record  # noqa: SLF001
@@ -164,6 +175,8 @@ class StreamLoader(ShardedLoader):
         return DataLoader.__len__(copy.copy(self) if self.persistent_workers else self)
 
     def __iter__(self) -> Any:
+        if _is_asked_in_advance():
+            return _begun_at_first_batch(self)
         counter, stream = self.counter, self.dataset
         counter.watch(stream.with_epochs)
         own = generators_of(self)

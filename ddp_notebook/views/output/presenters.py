@@ -11,6 +11,7 @@ from ddp_notebook.views.output.areas import OutputArea
 from ddp_notebook.views.output.merge import blocks, merge
 from ddp_notebook.views.output.screen import Item, Piece, Rich, Screen, left_out
 
+STATUS_CHARS = "ddp_notebook_status_chars"  # in a text's metadata: how much of its end is a status
 _FRAME_SECONDS = 0.1
 _LIVE_CHARS = 32_000  # of text in one frame, over all ranks
 _FINAL_CHARS = 800_000
@@ -90,13 +91,14 @@ class NotebookPresenter(Presenter):
             last = [pieces.pop()] if pieces and isinstance(pieces[-1], str) else []
             pieces.append("\n\n".join(map(str, [*last, self._status])))
         for index in range(max(len(pieces), len(self._slots))):
-            self._fill(index, pieces[index] if index < len(pieces) else "")
+            has_status = bool(self._status) and not final and index == len(pieces) - 1
+            self._fill(index, pieces[index] if index < len(pieces) else "", has_status=has_status)
         if self._allowance < 0:
             pause = min(-self._allowance / _BYTES_PER_SECOND, _LONGEST_PAUSE_SECONDS)
             self._allowance = -pause * _BYTES_PER_SECOND
             self._next_frame = now + pause
 
-    def _fill(self, index: int, piece: Piece) -> None:
+    def _fill(self, index: int, piece: Piece, *, has_status: bool) -> None:
         content = piece if isinstance(piece, str) else piece.key
         update = index < len(self._slots)
         if update and self._slots[index][1] == content:
@@ -104,7 +106,10 @@ class NotebookPresenter(Presenter):
         display_id = self._slots[index][0] if update else uuid.uuid4().hex
         self._slots[index : index + 1] = [(display_id, content)]
         if isinstance(piece, str):
-            data, metadata = {"text/plain": piece}, {}
+            data, metadata = (
+                {"text/plain": piece},
+                {STATUS_CHARS: len(self._status)} if has_status else {},
+            )
             self._allowance -= len(piece.encode(errors="replace"))
         else:
             data, metadata = piece.data, piece.metadata

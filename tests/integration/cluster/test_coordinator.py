@@ -70,6 +70,8 @@ def test_a_fault_in_the_background_is_still_repaired_and_shown_under_its_cell(ke
     kernel.kill_coordinator()
     (kernel.cwd / "fault").touch()
     assert "rank 1 raised ZeroDivisionError" in cell.later(lambda cell: cell.error).traceback
+    assert "under way" in cell.text
+    assert "Running" not in cell.text
     kernel.fail("%ddp wait")
     assert_nothing_is_lost(kernel)
 

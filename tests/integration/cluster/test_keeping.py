@@ -134,9 +134,7 @@ def test_a_killed_coordinator_is_replaced_with_no_kernel_and_its_cell_is_supervi
     until((shared.folders()[0] / "journal.json").exists, "the journal")
     until(lambda: "SET_LATE" in shared.roster().changes.env, "the roster")
     shared.kill_kernel()
-    (first := shared.coordinator()).kill()
-    until(lambda: not alive([first]), "its end")
-    assert shared.coordinator() != first
+    shared.kill_coordinator()
     shared.await_steps(30)
     (shared.cwd / "fault").touch()
     assert "rank 1 raised ZeroDivisionError" in await_status(shared, "The group was formed again")
@@ -155,8 +153,7 @@ def test_retries_go_on_with_no_kernel_and_under_another_coordinator(shared):
     shared.kernel.ddp("own = 10 * rank")
     under_way(shared.kernel, code, "--retries 1")
     shared.kill_kernel()
-    (first := shared.coordinator()).kill()
-    until(lambda: not alive([first]), "its end")
+    shared.kill_coordinator()
     (shared.cwd / "unattended").touch()
     status = await_status(shared, "] finished")
     assert "Retry 1 of 1" in status
@@ -282,7 +279,8 @@ def test_ranks_end_once_they_have_been_idle_for_long_enough_and_leave_a_report(o
     for text in (attached.text, own.terminal("status").stdout):
         for words in ("last words", "2.5", "rank 0 never joined barrier"):
             assert words in text
-    assert "kept ranks" not in own.kernel.run("%ddp status").text
+    assert "hold their devices" not in (text := own.kernel.run("%ddp status").text)
+    assert "%ddp attach run1 shows what is left" in text
     assert "now removed" in own.terminal("stop").stdout
     assert own.folders() == []
 

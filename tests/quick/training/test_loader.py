@@ -328,6 +328,17 @@ def test_a_peek_changes_no_later_epoch(make):
         del held
 
 
+@every_kind
+def test_tqdm_auto_changes_no_epoch_and_loses_no_place(make):
+    from tqdm.asyncio import tqdm  # what tqdm.auto gives, outside of a notebook's own process
+
+    plain, first, second = (make(14, 2, seed=0) for _ in range(3))
+    assert [flat(tqdm(first, disable=True)) for _ in range(2)] == [flat(plain), flat(plain)]
+    assert len(list(itertools.islice(held := iter(first), 3))) == 3
+    loaders.resume_at(second, loaders.position_of(first))
+    assert flat(tqdm(second, disable=True)) == flat(held)
+
+
 def test_a_loop_of_peeks_goes_through_the_epochs():
     plain, batches = (KINDS["shuffled"](6, 2, seed=0) for _ in range(2))
     assert flat(next(iter(batches)) for _ in range(6)) == flat(plain) + flat(plain)
