@@ -50,7 +50,10 @@ class Reporter:
         rows = [[r.rank, r.host, r.pid, r.device, r.state] for r in session.overview().ranks]
         parts = [table([["rank", "host", "pid", "device", "state"], *rows])]
         parts += self._report().sections()
+        last = session.cells.last
         parts += session.reminders()
+        if last and last.ended:
+            session.cells.join()  # it is only being summed up
         if session.is_working():
             parts += ["A thread of yours is training."] * (not session.cells.running)
         elif not (client and client.present):
