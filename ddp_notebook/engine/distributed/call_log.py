@@ -6,6 +6,7 @@ whether the stream waits for it.
 """
 
 import contextlib
+import itertools
 import math
 import sys
 import threading
@@ -47,6 +48,16 @@ class Call:
     root: int | None = None
     timeout: float | None = None  # its group's, if it is asynchronous
     transfers: list[Operation] = field(default_factory=list)  # its sends and receives
+
+    @property
+    def only_sends(self) -> bool:
+        """Then it writes nothing, so an abort leaves no garbage for later work to read."""
+        return bool(self.transfers) and all(each.kind == "send" for each in self.transfers)
+
+    def issued(self) -> dict[Comm, int]:
+        """For each communicator on which it has issued collectives, the count as it ended."""
+        counts = (self.after or {}).items()
+        return {c: n for c, n in counts if self.comm in (None, c) and n > self.before.get(c, 0)}
 
 
 class SoleCall(NamedTuple):
@@ -128,17 +139,36 @@ class CallLog:
         if (awaited := self._awaited) is None:
             return None
         call, operands = awaited
+        if any(self._may_run_beside(each, call) for each in self.latest() if each is not call):
+            return None
         reached = call.mark and self._accelerator.progress.has_passed(call.mark)
         transfers = any(each.transfers and not self.has_passed(each) for each in self.latest())
         if reached or (self.have_finished(call.before) and not transfers):
             return SoleCall(call.began, operands)
         return None
 
+    def _may_run_beside(self, other: Call, call: Call) -> bool:
+        """Whether another call may still write, although `call`'s stream has not waited for it."""
+        waiter = other.waiter if other.began < call.began else None  # DDP waits for its hook's
+        elsewhere = waiter is _UNKNOWN or (waiter is not None and waiter != call.stream)
+        if not (other.holds_from == math.inf or elsewhere):
+            return False
+        if other.only_sends or self.has_passed(other):
+            return False
+        return bool(other.transfers) or not self.have_finished(other.issued())
+
     def note_finished(self, call: Call) -> None:
-        """Note that a call's collectives have ended, and so all earlier ones of their groups."""
-        for comm, count in (call.after or {}).items():
-            if call.comm in (None, comm) and count > call.before.get(comm, 0):
-                self._finished[comm] = max(count, self._finished.get(comm, 0))
+        """Note that the stream has passed a call, and so all earlier collectives of its groups.
+
+        That leaves out the last ones within it, if they are asynchronous and not waited for.
+        """
+        counts = call.issued()
+        for inner in itertools.takewhile(lambda c: c.began > call.began, reversed(self.latest())):
+            for comm, count in inner.issued().items() if inner.holds_from == math.inf else ():
+                if counts.get(comm) == count:
+                    counts[comm] = inner.before.get(comm, 0)
+        for comm, count in counts.items():
+            self._finished[comm] = max(count, self._finished.get(comm, 0))
 
     def have_finished(self, counts: Mapping[Comm, int]) -> bool:
         """Whether so many of each communicator's collectives on the device are known to be done."""

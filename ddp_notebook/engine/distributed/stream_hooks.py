@@ -114,7 +114,7 @@ class StreamedCalls(StepListener):
     def _work_wait(self, original: Any, work: Any, *args: Any, **kwargs: Any) -> Any:
         call = self._tracker.calls.call_of(work)
         result = original(work, *args, **kwargs)
-        if call and self._trains_here():
+        if call and not call.only_sends and self._trains_here():
             self._finish(call)
         return result
 
@@ -134,7 +134,7 @@ class StreamedCalls(StepListener):
         work = self._enter(call, lambda: original(group, *args, **kwargs))
         if work is not None:
             self._tracker.calls.note_asynchronous(call, work, group)
-        elif self._trains_here():
+        elif not call.only_sends and self._trains_here():
             self._finish(call)
         return work
 
