@@ -17,6 +17,7 @@ from ddp_notebook.engine.jobs import schedules
 from ddp_notebook.engine.jobs.summaries import is_a, summary
 from ddp_notebook.logs import contained, observing
 from ddp_notebook.training import cuda_graphs, search
+from ddp_notebook.training.checkpoints.listeners import before_save
 from ddp_notebook.training.steps.listener import StepListener
 
 _SMALL_CHANGE = 0.2  # the share by which a loop may change a setting in one step, unremarked
@@ -195,13 +196,21 @@ class SettingKeeper:
     @contextlib.contextmanager
     def during(self, listeners: list[StepListener]) -> Iterator[None]:
         """Run the cell in the block. The paused job's `listeners` may get a `SettingWatcher`."""
-        before, failed = [], True
-        with _comparing():
-            before = [_Settings(each, *found) for each, found in self._optimizers().items()]
+        before, failed = list[_Settings](), True
+
+        def keep_so_far() -> None:  # a checkpoint must have the scaled schedule
+            with _comparing():
+                earlier, before[:] = list(before), []
+                self._keep(earlier, listeners, from_device=True)
+                before.extend(_Settings(each, *found) for each, found in self._optimizers().items())
+
+        keep_so_far()
+        before_save.append(keep_so_far)
         try:
             yield
             failed = False
         finally:
+            before_save.remove(keep_so_far)
             with _comparing():
                 self._keep(before, listeners, from_device=not failed)  # the device may be stuck
             before.clear()  # an error's frames must not hold a replaced optimizer

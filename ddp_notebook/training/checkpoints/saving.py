@@ -16,7 +16,7 @@ import torch.distributed as dist
 from ddp_notebook._compat.dcp_files import Chunk, StoredTensor
 from ddp_notebook._compat.patching import graph_break
 from ddp_notebook.training import metrics, process
-from ddp_notebook.training.checkpoints import archives, folders, notes, spoiled, writer
+from ddp_notebook.training.checkpoints import archives, folders, listeners, notes, spoiled, writer
 from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
 from ddp_notebook.training.checkpoints.contents import Contents
 from ddp_notebook.training.checkpoints.plan import Offer, Plan, file_of
@@ -51,9 +51,9 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     """
     began = time.monotonic()
     process.ensure_group()
-    if (
-        metrics.recorder.sink
-    ):  # a retry does not log these steps again, so a death must not lose them
+    listeners.announce_save()
+    # A retry does not log these steps again, so a death must not lose them.
+    if metrics.recorder.sink:
         metrics.recorder.flush()
 
     def stage(work: Callable[[], T]) -> list[T]:

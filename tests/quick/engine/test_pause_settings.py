@@ -9,6 +9,7 @@ import torch
 from torch.optim import lr_scheduler as lrs
 
 from ddp_notebook.engine.jobs.pause_settings import SettingKeeper
+from ddp_notebook.training.checkpoints import listeners
 
 
 class Own(lrs.LRScheduler):
@@ -147,3 +148,16 @@ def test_a_changed_optimizer_is_not_kept_alive():
     del run
     gc.collect()
     assert (len(listeners), optimizer()) == (1, None)
+
+
+def test_a_checkpoint_in_the_same_cell_has_the_scaled_schedule():
+    def save():
+        listeners.announce_save()
+        resumed.opt.load_state_dict(copy.deepcopy(run.opt.state_dict()))
+        resumed.sched.load_state_dict(copy.deepcopy(run.sched.state_dict()))
+
+    plain, run, resumed = (Run(SCALED["lambda"]) for _ in range(3))
+    run.names["save"] = save
+    run.now("opt.param_groups[0]['lr'] /= 10; save()")
+    assert run.train(5) == resumed.train(5) == pytest.approx([r / 10 for r in plain.train(5)])
+    assert not listeners.before_save
