@@ -3,16 +3,19 @@
 import ast
 import builtins
 import dis
+import functools
 import linecache
 import traceback
 from collections.abc import Iterator, Sequence
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from ddp_notebook import global_names
 from ddp_notebook.records.jobs import CELL_FILE
+from ddp_notebook.training import search
 
 _STORES = ("STORE_NAME", "STORE_GLOBAL")
+_METHODS = (FunctionType, staticmethod, classmethod, property)
 
 
 def missing_names(error: BaseException) -> tuple[str, ...]:
@@ -47,8 +50,39 @@ def needed_names(
 
 def _code_of(value: Any, namespace: dict[str, Any]) -> Iterator[CodeType]:
     """The code from cells that calling this value may run. It runs no property."""
+    waiting, seen = [value], dict[int, Any]()
+    while waiting:
+        if id(each := waiting.pop()) in seen:
+            continue
+        seen[id(each)], kind = each, type(each)
+        if kind is FunctionType and each.__globals__ is namespace:
+            yield each.__code__
+        waiting += _wrapped_by(each)
+        if each is value or (callable(each) and kind is not FunctionType):
+            waiting += _members(each)
+        if kind is MethodType:
+            waiting += _members(each.__self__)
+
+
+def _members(value: Any) -> list[Any]:
+    """The methods of a class, or of an object's class."""
     kind = value if issubclass(type(value), type) else type(value)
     members = (member for owner in kind.__mro__ for member in vars(owner).values())
-    for each in (value, *members):
-        if type(each) is FunctionType and each.__globals__ is namespace:
-            yield each.__code__
+    return [each for each in members if type(each) in _METHODS or _wrapped(each) is not None]
+
+
+def _wrapped_by(value: Any) -> list[Any]:
+    """What a decorator, a partial or a method calls."""
+    kind = type(value)
+    if kind in (MethodType, staticmethod, classmethod):
+        return [value.__func__]
+    if kind is property:
+        return [value.fget, value.fset]
+    if kind is functools.partial:
+        return [value.func, *filter(callable, (*value.args, *value.keywords.values()))]
+    closure = search.members(value) if kind is FunctionType else ()
+    return [_wrapped(value), *(each for _, each in closure if callable(each))]
+
+
+def _wrapped(value: Any) -> Any:
+    return search.attributes(value).get("__wrapped__") if callable(value) else None
