@@ -116,6 +116,25 @@ def _module_hooks(ddp: Any) -> dict[str, dict[int, Any]]:
     return {name: v for name, v in vars(ddp).items() if name.startswith(kinds) and "hooks" in name}
 
 
+def note_hooks(ddp: Any) -> tuple[list[dict[int, Any]], Callable[[], None]]:
+    """A wrapper's dicts of module hooks, and a function that takes back any other later hook.
+
+    A communication hook can be taken back only while the reducer is released.
+    """
+    count, builtin, full = len(ddp._comm_hooks), _builtin_hook(ddp), ddp._is_full_backward_hook
+    buffer_hook = {name: v for name, v in vars(ddp).items() if name == "buffer_hook"}
+
+    def undo() -> None:
+        ddp._is_full_backward_hook = full
+        vars(ddp).pop("buffer_hook", None)
+        vars(ddp).update(buffer_hook)
+        if not has_reducer(ddp):
+            ddp._comm_hooks = ddp._comm_hooks[:count]
+            ddp._comm_hook_name = None if builtin is None else str(builtin)
+
+    return [*_module_hooks(ddp).values(), ddp._load_state_dict_pre_hooks], undo
+
+
 def copy_plain_hooks(old: Any, new: Any) -> None:
     """Give a new wrapper the hooks that need no copy of a state: module, buffer and built-in."""
     for name, hooks in _module_hooks(old).items():

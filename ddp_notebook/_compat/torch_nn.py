@@ -1,7 +1,7 @@
 """Adapters for the private parts of modules, tensors, schedulers and gradient scalers."""
 
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, cast
 
 import torch
@@ -22,6 +22,7 @@ LazyClass = Literal[
 CUDNN_LAYERS = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
 
 NORM_LAYERS = torch.nn.modules.batchnorm._NormBase  # which keep running statistics
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def uncompiled(module: Any) -> Any:
@@ -83,6 +84,40 @@ def plain_parts(tensor: Any) -> list[torch.Tensor] | None:
     own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     plain = not own_dispatch and tensor.layout == torch.strided and torch._C._has_storage(tensor)
     return [tensor] if plain and torch_storage.is_readable(tensor) else None
+
+
+def sparse_parts(tensor: Any) -> tuple[list[torch.Tensor], Callable[[], torch.Tensor]] | None:
+    """A sparse tensor's present indices and values, and a function that makes one of them."""
+    tensor, keywords = tensor.detach(), {"size": tensor.shape, "check_invariants": False}
+    make: Callable[..., torch.Tensor] = torch.sparse_compressed_tensor
+    if tensor.layout == torch.sparse_coo:
+        make, parts = torch.sparse_coo_tensor, [tensor._indices(), tensor._values()]
+        keywords["is_coalesced"] = tensor.is_coalesced()
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    else:
+        return None
+    keywords |= {"device": tensor.device} | ({} if tensor.is_sparse else {"layout": tensor.layout})
+    parts = [each.detach() for each in parts]  # an operation in place may resize the originals
+    return parts, lambda: make(*(each.detach() for each in parts), **keywords)
+
+
+def tensor_hooks(tensor: torch.Tensor) -> dict[str, dict[int, Any]]:
+    """The dicts, by kind, from which autograd reads a tensor's hooks. Handles refer to them."""
+    return {kind: hooks for kind in _TENSOR_HOOKS if (hooks := getattr(tensor, kind)) is not None}
+
+
+def set_tensor_hooks(tensor: torch.Tensor, hooks: Mapping[str, dict[int, Any]]) -> None:
+    """Give a tensor that has no hooks those that `tensor_hooks` gave."""
+    for kind, own in hooks.items():
+        setattr(tensor, kind, own)
+
+
+def is_torchs(tensor: torch.Tensor, attribute: str) -> bool:
+    """Whether an attribute of a tensor is a note of Dynamo's or FSDP's."""
+    return attribute.startswith(("_dynamo", "_fsdp")) or type(tensor).__name__ == "FlatParameter"
 
 
 def is_overwritten(value: Any) -> bool:

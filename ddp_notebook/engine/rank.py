@@ -248,7 +248,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     async def run_cell(cell: Cell) -> None:
         job = jobs.current
         if not job.in_pause:
-            attempts.begin(cell)
+            attempts.begin(cell, job.steps.clock)
         effects.begin(cell)
         counting = counters.during(job.number, cell.code, job.steps.clock)
         guarding = guard.during(cell.finite, job.steps.clock)

@@ -26,6 +26,14 @@ class _Last(NamedTuple):
     keeps_pace: bool  # its step has risen by one for each iteration since the value before
 
 
+class Carried(NamedTuple):
+    """What a job's steps take from earlier jobs, as plain data. Optimizers are given by keys."""
+
+    resumed: Counts
+    loaded: list[str]
+    ended: dict[str, Counts]
+
+
 class LogSteps:
     """One job's positions on the chart. `earlier` has those at which the named runs go on.
 
@@ -50,6 +58,20 @@ class LogSteps:
             after.resume(self._resumed, self._loaded)
         after._ended = self._ended
         return after
+
+    def carried(self, optimizers: Mapping[str, Optimizer]) -> Carried:
+        """What earlier jobs have left for these optimizers. Call it before the job trains."""
+        loaded = [key for key, each in optimizers.items() if each in self._loaded]
+        ended = {key: self._ended[each] for key, each in optimizers.items() if each in self._ended}
+        return Carried(self._resumed, loaded, ended)
+
+    def carry(self, carried: Carried, optimizers: Mapping[str, Optimizer]) -> None:
+        """Go on from what `carried` gave, in this process or in another."""
+        self._resumed = carried.resumed
+        self._loaded = weakref.WeakSet(v for k, v in optimizers.items() if k in carried.loaded)
+        self._ended = weakref.WeakKeyDictionary(
+            {each: carried.ended[key] for key, each in optimizers.items() if key in carried.ended}
+        )
 
     def runs(self) -> set[str | None]:
         return {*self._earlier, *self._logged, *self._in_pauses}

@@ -19,7 +19,7 @@ from ddp_notebook._compat import cuda_calls, torch_nn
 from ddp_notebook._compat.patching import graph_break
 from ddp_notebook.records.series import Scalars, StepNumber
 from ddp_notebook.training import cuda_graphs, user_code
-from ddp_notebook.training.log_steps import Clock, Counts, LogSteps
+from ddp_notebook.training.log_steps import Carried, Clock, Counts, LogSteps
 
 _GATHER_SECONDS = 0.25
 _PRINT_SECONDS = 1.0
@@ -86,6 +86,16 @@ class Recorder:
         with self._adding:
             if self._paused_thread is None:
                 self._steps.resume(saved, optimizers)
+
+    def carried(self, optimizers: Mapping[str, torch.optim.Optimizer]) -> Carried:
+        """What the job's steps take from earlier jobs, for `carry`."""
+        with self._adding:
+            return self._steps.carried(optimizers)
+
+    def carry(self, carried: Carried, optimizers: Mapping[str, torch.optim.Optimizer]) -> None:
+        """After `reset`, have the job count as the one did that `carried` was called in."""
+        with self._adding:
+            self._steps.carry(carried, optimizers)
 
     def discard(self) -> list[Any]:
         """Drop what has not been sent, and go on counting. Returns what was dropped."""

@@ -249,3 +249,21 @@ def test_the_rebuild_can_come_before_the_second_forward(ddp):
     assert torch_ddp.has_rebuilt_buckets(ddp)
     train(ddp, 3)
     assert layout(ddp) == early
+
+
+@pytest.mark.parametrize("builtin", [False, True])
+def test_a_wrapper_can_lose_the_hooks_that_it_was_given(arguments, ddp, builtin):
+    made_from = torch_ddp.reducer_arguments(ddp)
+    held, undo = torch_ddp.note_hooks(ddp)
+    handle = ddp.register_forward_hook(print)
+    assert any(handle.id in each for each in held)
+    handle.remove()
+    if builtin:
+        ddp._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+    else:
+        ddp.register_comm_hook(None, default_hooks.allreduce_hook)
+    torch_ddp.release_reducer(ddp, lambda: ddp)
+    undo()
+    torch_ddp.build_reducer(ddp, made_from)
+    assert not torch_ddp.has_hooks(ddp)
+    ddp.register_comm_hook(None, default_hooks.allreduce_hook)

@@ -167,3 +167,32 @@ def test_a_lazy_parameter_takes_a_wrapped_method_once_it_is_allowed(monkeypatch)
         torch.nn.LazyLinear(3).cpu()
     torch_nn.allow_on_lazy_parameters(torch.Tensor.cpu)
     assert torch.nn.LazyLinear(3).cpu().has_uninitialized_params()
+
+
+def test_a_tensors_hooks_can_be_moved_to_another():
+    old, new, calls = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1)), []
+    assert torch_nn.tensor_hooks(old) == {}
+    handle = old.register_hook(lambda gradient: 2 * gradient)
+    old.register_post_accumulate_grad_hook(calls.append)
+    torch_nn.set_tensor_hooks(new, torch_nn.tensor_hooks(old))
+    new.backward()
+    handle.remove()
+    new.backward()
+    assert (new.grad.item(), len(calls)) == (3, 2)
+
+
+def test_dynamos_marks_are_not_among_a_tensors_own_attributes():
+    tensor = torch.ones(2)
+    torch._dynamo.mark_static_address(tensor)
+    tensor.ema = 1
+    assert [name for name in vars(tensor) if not torch_nn.is_torchs(tensor, name)] == ["ema"]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
+def test_a_sparse_tensor_can_be_made_from_its_parts(layout):
+    tensor = torch.eye(2).to_sparse(layout=layout)
+    parts, remake = torch_nn.sparse_parts(tensor)
+    parts[-1].mul_(2)
+    assert remake().to_dense().tolist() == tensor.to_dense().tolist() == [[2, 0], [0, 2]]
+    assert torch_nn.sparse_parts(torch.eye(2)) is None

@@ -61,7 +61,7 @@ for epoch in range(at["epoch"], 3):
         loss.backward(); sgd.step(); sgd.zero_grad(); schedule.step()
         totals["loss"] += loss.item(); own.sums += x.sum()
         own.seen.append(step); own.array *= 0.99
-        dn.log(loss=loss, step=step)
+        dn.log(loss=loss)
         step += 1
         if step % every == 0:
             dn.save(ckpt, **run, epoch=epoch, step=step)
@@ -133,6 +133,32 @@ def test_with_no_checkpoint_it_begins_again_and_keeps_the_compiled_code(ranks, c
     assert found == expected
     assert len(RETRY.findall(output.text)) == 2
     assert ranks.values("compiles()")[0] == compiles[0]
+
+
+def test_the_logs_count_and_the_wrappers_hooks_are_as_the_cell_began(ranks, cell):
+    code = """
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+net, calls = dn.wrap(nn.Linear(2, 1), compile=False), []
+sgd = torch.optim.SGD(net.parameters(), 0.01)
+def train(steps):
+    for step in steps:
+        inject(step)
+        net(torch.ones(2, device=device)).sum().backward(); sgd.step(); dn.log(loss=step)
+train(range(3)); dn.save(f"{folder}/ckpt", net=net, sgd=sgd)
+"""
+    cell("{5: ([last], 'kill')}", code)
+    ranks.ddp("dn.load(f'{folder}/ckpt', net=net, sgd=sgd)")
+    hooks = "net.register_comm_hook(None, allreduce_hook)\n"
+    hooks += "net.register_forward_hook(lambda *_: calls.append(1))\n"
+    chart = "_dn.current().metrics().to_dict()['loss']"
+    ranks.ddp(f"{hooks}train(range(3, 7))", "--retries 1")
+    assert ranks.value(f"{chart}['steps']") == [3, 4, 5, 6]
+    assert ranks.values("len(calls)") == [4] * ranks.n
+    ranks.ddp("train([7]); dn.save(f'{folder}/ckpt', net=net, sgd=sgd)", "--retries 1")
+    assert ranks.value(f"{chart}['steps']") == [0]
+    ranks.ddp("dn.load(f'{folder}/ckpt', net=net, sgd=sgd); train([8])", "--retries 1")
+    ranks.ddp("train([9])")
+    assert ranks.value(f"{chart}['steps']") == [0]
 
 
 def test_when_no_rank_survives_each_gets_its_own_and_the_rest_is_named(ranks, cell):

@@ -26,6 +26,7 @@ from ddp_notebook.records.jobs import Cell
 from ddp_notebook.records.launch import RankSpec
 from ddp_notebook.records.retries import Attempt, Progress, Readiness
 from ddp_notebook.training import generators, metrics, model_records, user_code
+from ddp_notebook.training.log_steps import Carried
 from ddp_notebook.training.model_records import DDPRecord
 from ddp_notebook.training.state.checksums import Checksum
 from ddp_notebook.training.state.modules import ModuleHandler, live_models
@@ -41,6 +42,7 @@ class _ProcessState(NamedTuple):
     settings: dict[str, Any]
     threads: int
     grad_enabled: bool
+    logged: Carried
 
 
 class _Start(NamedTuple):
@@ -74,7 +76,7 @@ class Attempts:
         self._loaded: Loaded | None = None
         self._progress: Progress | None = None
 
-    def begin(self, cell: Cell) -> None:
+    def begin(self, cell: Cell, clock: StepClock) -> None:
         """Keep the state before a cell's first attempt, and put it back before a later one."""
         attempt, self._progress = cell.attempt, None
         if self._start and not (attempt and attempt.key == self._start.key):
@@ -83,13 +85,13 @@ class Attempts:
         if attempt is None:
             return
         self.sharded.reshard()
+        metrics.recorder.reset(attempt.next_steps, clock)
         if self._start:
             self._go_back(self._start, attempt)
         elif loaded:
             self._take_over(attempt.key, loaded)
         else:
             self._keep(cell, attempt)
-        metrics.recorder.reset(attempt.next_steps)
 
     @contextlib.contextmanager
     def noting_progress(self, cell: Cell, clock: StepClock) -> Iterator[None]:
@@ -136,9 +138,10 @@ class Attempts:
             torch_settings.read(),
             torch.get_num_threads(),
             torch.is_grad_enabled(),
+            metrics.recorder.carried(self._optimizers()),
         )
         blobs, needed = Blobs(self._folder(attempt.key), self.check), self._needed(cell)
-        heap = Heap(self.variables.own(), self.variables.namespace, blobs)
+        heap = Heap(self.variables.own(), self.variables.namespace, blobs, needed)
         contents = self._file(attempt.key).write(heap, blobs, needed, process)
         self._hold(attempt.key, heap, process, needed)
         if problem := _stuck(heap, needed):
@@ -159,11 +162,14 @@ class Attempts:
         for name in self.variables.own().keys() - start.heap.variables.keys():
             del self.variables.namespace[name]
         self.variables.namespace.update(start.heap.variables)
+        wrappers = {record: record.reference() for record in start.layouts}
+        renewed = [r for r, ddp in wrappers.items() if ddp is not None and _is_within(ddp, attempt)]
+        for record in renewed:  # first, since a reducer cannot lose a hook that the attempt gave it
+            record.release_reducer()
         start.heap.put_back(Blobs(self._folder(start.key)))
-        for record, layout in start.layouts.items():
-            if (wrapper := record.reference()) is not None and _is_within(wrapper, attempt):
-                record.replaced, record.layout = False, layout
-                record.renew_reducer()
+        for record in renewed:
+            record.replaced, record.layout = False, start.layouts[record]
+            record.build_reducer()
         self._set(start.process)
 
     def _load(self, key: int) -> Readiness:
@@ -184,8 +190,9 @@ class Attempts:
     def _take_over(self, key: int, loaded: Loaded) -> None:
         process = self._file(key).assign(loaded)
         self._set(process)
-        heap = Heap(self.variables.own(), self.variables.namespace, Blobs(self._folder(key)))
-        self._hold(key, heap, process, loaded.contents.needed)
+        blobs, needed = Blobs(self._folder(key)), loaded.contents.needed
+        heap = Heap(self.variables.own(), self.variables.namespace, blobs, needed)
+        self._hold(key, heap, process, needed)
 
     def _set(self, process: _ProcessState) -> None:
         if "numpy" in process.generators:
@@ -195,6 +202,13 @@ class Attempts:
         if torch.get_num_threads() != process.threads:
             torch.set_num_threads(process.threads)
         torch.set_grad_enabled(process.grad_enabled)
+        metrics.recorder.carry(process.logged, self._optimizers())
+
+    def _optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        """By their keys, which a new rank's copies have too."""
+        made = self.registry.with_keys()
+        found = (each for each in made if issubclass(type(each), torch.optim.Optimizer))
+        return {key: each for each in found if (key := self.registry.key(each))}
 
     def _needed(self, cell: Cell) -> set[str]:
         try:

@@ -15,6 +15,7 @@ from ddp_notebook.records.retries import LIMIT_VARIABLE
 from ddp_notebook.views.words import size
 
 _DEFAULT_GIB = 32.0
+_HOST = torch.device("cpu")
 _CHUNK_BYTES = 16 << 20
 _SMALL_BYTES = 4096  # so few stay in memory
 
@@ -47,8 +48,12 @@ class Blobs:
         return self._known[place][0]
 
     def count(self, length: int) -> None:
+        self.check_room(length)
         self._used += length
-        if self._used > self._limit:
+
+    def check_room(self, length: int, at: int | None = None) -> None:
+        """Raise if so many more bytes pass the limit, unless those `at` this address are kept."""
+        if self._used + length > self._limit and (_HOST, at, length) not in self._known:
             raise ClusterError(
                 f"The cell was not run. --retries keeps a copy of the variables, and they have "
                 f"more than {size(self._limit)}. Delete those that it does not need, or raise the "

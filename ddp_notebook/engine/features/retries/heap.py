@@ -4,6 +4,7 @@ The objects keep their identity, so compiled code, hooks and outside references 
 """
 
 import argparse
+import array as arrays
 import contextlib
 import copy
 import functools
@@ -14,7 +15,7 @@ import sys
 import types
 import warnings
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from ddp_notebook._compat import torch_ddp, torch_nn
+from ddp_notebook.engine.features.retries import memory
 from ddp_notebook.engine.features.retries.blobs import Blob, Blobs
 from ddp_notebook.engine.runtime.device import bytes_of
 from ddp_notebook.serialization import definitions
@@ -33,6 +35,7 @@ _ATOMS = frozenset([int, float, complex, bool, str, bytes, type(None)])
 _TRAINING = (torch.nn.Module, torch.optim.Optimizer, DataLoader, Dataset, Sampler)
 _WRAPPERS_OWN = ("training", "require_forward_param_sync", "require_backward_grad_sync")
 _HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
+_OURS = "ddp_notebook."
 _LOADERS_PARTS = ShardedLoader.__module__.rpartition(".")[0]
 
 
@@ -41,22 +44,31 @@ class Heap:
 
     The bytes of tensors and arrays go to `blobs`. A library's object that cannot be pickled, such
     as a file, a lock or a logger's connection, is left as it is, apart from the models, optimizers
-    and loaders in it.
+    and loaders in it. What several variables hold is listed under one: a `needed` one, if any is.
     """
 
-    def __init__(self, variables: Mapping[str, Any], namespace: object, blobs: Blobs) -> None:
+    def __init__(
+        self,
+        variables: Mapping[str, Any],
+        namespace: object,
+        blobs: Blobs,
+        needed: Collection[str] = (),
+    ) -> None:
         self.variables = dict(variables)
         self.stuck: dict[str, str] = {}  # by variable: what it holds that cannot be put back
         self.opaque: set[str] = set()  # the variables with a library's object that is left as it is
-        self.arrays: list[Any] = []  # NumPy's
+        self.arrays: list[tuple[str, Any]] = []  # NumPy's, each with its variable
+        self.buffers: list[tuple[str, torch.Tensor]] = []  # the bytes of bytearrays and the like
+        self.storages: list[torch.Tensor] = []  # the bytes of tensors
+        self.hooked: dict[str, list[torch.Tensor]] = {}  # by variable: tensors with hooks
         self.gradients: list[tuple[torch.Tensor, torch.Tensor]] = []  # until `let_go`
         self.blobs: list[Blob] = []
         self._writer: Blobs | None = blobs
         self._undo: list[Callable[[Blobs], object]] = []
         self._seen: dict[int, Any] = {id(namespace): None}
         self._plain: dict[type, bool] = {}
-        for name, value in self.variables.items():
-            self._name, waiting = name, [value]
+        for name in sorted(self.variables, key=lambda name: name not in needed):
+            self._name, waiting = name, [self.variables[name]]
             while waiting:
                 if type(item := waiting.pop()) not in _ATOMS and id(item) not in self._seen:
                     self._seen[id(item)] = item
@@ -65,6 +77,7 @@ class Heap:
     def let_go(self) -> None:
         """Release what was held only for the file, so that training can free its gradients."""
         self.arrays, self.gradients, self._seen, self._writer = [], [], {}, None
+        self.buffers, self.storages, self.hooked = [], [], {}
 
     def put_back(self, blobs: Blobs) -> None:
         with torch.no_grad():
@@ -75,13 +88,21 @@ class Heap:
         """Record how to put one object back. Returns what it holds."""
         kind = type(item)
         if issubclass(kind, torch.Tensor):
-            return self._tensor(item)
+            return [*self._tensor(item), *self._tensors_attributes(item)]
         if (numpy := sys.modules.get("numpy")) and issubclass(kind, numpy.ndarray):
             return self._array(item)
+        if issubclass(kind, bytearray | arrays.array):
+            self._buffer(item)
+            return self._attributes(item)
+        if kind is memoryview:
+            with contextlib.suppress(ValueError):  # it has been released
+                return [item.obj]
         if issubclass(kind, DistributedDataParallel):  # the rest belongs to its reducer and group
             own = {name: vars(item)[name] for name in _WRAPPERS_OWN}
             self._undo.append(lambda _: vars(item).update(own))
-            return [item.module, torch_ddp.hook_state(item)]
+            hooks, take_back = torch_ddp.note_hooks(item)
+            self._undo.append(lambda _: take_back())
+            return [item.module, *hooks, *torch_ddp.comm_hooks(item)]
         if issubclass(kind, type):
             return self._class(item) if definitions.from_cell(item) else ()
         if kind is types.FunctionType:
@@ -196,7 +217,9 @@ class Heap:
         if torch.nn.parameter.is_lazy(tensor):
             self.stuck.setdefault(self._name, "a lazy parameter")
             return []
-        parts = [] if tensor.is_meta else torch_nn.plain_parts(tensor) or []
+        parts = [] if tensor.is_meta else torch_nn.plain_parts(tensor)
+        if parts is None:
+            parts = self._sparse(tensor)
         for part in parts:
             self._storage(part.untyped_storage())
         if not tensor.is_leaf or tensor.is_inference():
@@ -217,7 +240,80 @@ class Heap:
                 tensor.grad = remake(blobs)
 
         self._undo.append(put_back)
-        return [gradient]
+        return [gradient, *self._hooks(tensor)]
+
+    def _sparse(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        """The parts of a tensor that is not dense. If it is not sparse either, it is named."""
+        if torch_nn.is_overwritten(tensor):
+            return []
+        if (found := torch_nn.sparse_parts(tensor)) is None:
+            self.opaque.add(self._name)
+            return []
+        parts, remake = found
+        mode = functools.partial(torch.inference_mode, tensor.is_inference())
+
+        def put_back(_: Blobs) -> None:  # an operation in place may have given it other parts
+            now = torch_nn.sparse_parts(tensor)
+            if now and tensor.shape == shape and all(map(_same_place, now[0], parts)):
+                return
+            with mode(), torch.no_grad():
+                if tensor.is_sparse:
+                    tensor.data = remake()
+                else:
+                    tensor.resize_as_sparse_(before := remake().clone()).copy_(before)
+
+        shape = tensor.shape
+        for part in parts:  # their values go back first
+            self._storage(part.untyped_storage())
+        self._undo.append(put_back)
+        return parts
+
+    def _hooks(self, tensor: torch.Tensor) -> list[Any]:
+        """The user's hooks on a tensor. Our own come and go by themselves."""
+        before = {
+            kind: {key: hook for key, hook in hooks.items() if not _is_ours(hook)}
+            for kind, hooks in torch_nn.tensor_hooks(tensor).items()
+        }
+
+        def put_back(_: Blobs) -> None:
+            for kind, hooks in torch_nn.tensor_hooks(tensor).items():
+                ours = {key: hook for key, hook in hooks.items() if _is_ours(hook)}
+                _refill(OrderedDict, hooks, dict(sorted((before.get(kind, {}) | ours).items())))
+
+        self._undo.append(put_back)
+        for hooks in torch_nn.tensor_hooks(tensor).values():
+            self._seen[id(hooks)] = hooks
+        if held := [hook for hooks in before.values() for hook in hooks.values()]:
+            self.hooked.setdefault(self._name, []).append(tensor)
+        return held
+
+    def _tensors_attributes(self, tensor: torch.Tensor) -> list[Any]:
+        def own() -> dict[str, Any]:
+            return {k: v for k, v in vars(tensor).items() if not torch_nn.is_torchs(tensor, k)}
+
+        def put_back(_: Blobs) -> None:
+            for name in own().keys() - before.keys():
+                del vars(tensor)[name]
+            vars(tensor).update(before)
+
+        before = own()
+        self._undo.append(put_back)
+        return list(before.values())
+
+    def _buffer(self, item: Any) -> None:
+        data = torch.frombuffer(item, dtype=torch.uint8) if len(item) else None
+        blob = None if data is None else self._put(data)
+        self.buffers += [] if data is None else [(self._name, data)]
+
+        def put_back(blobs: Blobs) -> None:
+            before = bytearray(blob.length if blob else 0)
+            if blob:
+                blobs.fill(torch.frombuffer(before, dtype=torch.uint8), blob)
+            if before or len(item):
+                is_array = isinstance(item, arrays.array)
+                item[:] = arrays.array(item.typecode, before) if is_array else before
+
+        self._undo.append(put_back)
 
     def _gradient(self, gradient: torch.Tensor) -> Callable[[Blobs], torch.Tensor]:
         """A function that makes the gradient anew. Holding it would cost the device its memory."""
@@ -229,21 +325,25 @@ class Heap:
     def _storage(self, storage: Any) -> None:
         if id(storage) not in self._seen and len(storage):
             self._seen[id(storage)] = storage
-            blob = self._put(bytes_of(storage))
+            self.storages.append(bytes_of(storage))
+            blob = self._put(self.storages[-1])
             self._undo.append(lambda blobs: blobs.fill(bytes_of(storage)[: blob.length], blob))
 
     def _array(self, array: Any) -> list[Any]:
-        self.arrays.append(array)
-        if is_mapped(array) or not array.size or not array.flags.writeable:
+        self.arrays.append((self._name, array))
+        if memory.mapping_of(array) is not None or not (array.size and array.flags.writeable):
             return []
+        assert self._writer
+        self._writer.check_room(array.nbytes, at=array.ctypes.data)  # before any copy is made
         if array.dtype.hasobject:
             before = array.copy()
             self._undo.append(lambda _: array.__setitem__(..., before))
             return list(before.flat)
-        blob = self._put(array_bytes(array))
+        array = array.T if array.flags.f_contiguous else array
+        blob = self._put(_array_bytes(array))
 
         def put_back(blobs: Blobs) -> None:
-            blobs.fill(data := array_bytes(array), blob)
+            blobs.fill(data := _array_bytes(array), blob)
             if not array.flags.c_contiguous:  # then that was a copy
                 array[...] = data.numpy().view(array.dtype).reshape(array.shape)
 
@@ -256,12 +356,25 @@ class Heap:
         return self.blobs[-1]
 
 
-def is_mapped(array: Any) -> bool:
-    """Whether an array is a view of a file, whose contents are not the rank's to put back."""
-    return getattr(array, "filename", None) is not None and array.mode != "c"
+@contextlib.contextmanager
+def without_our_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Within the block these tensors have only the user's hooks."""
+    before = [(own, dict(own)) for each in tensors for own in torch_nn.tensor_hooks(each).values()]
+    for hooks, pairs in before:
+        _refill(OrderedDict, hooks, {key: v for key, v in pairs.items() if not _is_ours(v)})
+    try:
+        yield
+    finally:
+        for hooks, pairs in before:
+            _refill(OrderedDict, hooks, pairs)
 
 
-def array_bytes(array: Any) -> torch.Tensor:
+def _is_ours(hook: Any) -> bool:
+    function = hook.func if type(hook) is functools.partial else hook
+    return type(function) is types.FunctionType and str(function.__module__).startswith(_OURS)
+
+
+def _array_bytes(array: Any) -> torch.Tensor:
     """An array's bytes: the same memory, if it is contiguous."""
     numpy = sys.modules["numpy"]
     with warnings.catch_warnings(action="ignore"):  # of an array that is read-only
