@@ -89,12 +89,14 @@ test-architectures: $(CUDA_VENV)/.ready
 soak: $(READY)
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/soak.py --background
+	$(BIN)/python benchmarks/overnight.py
 	$(BIN)/python benchmarks/weights.py --fsdp --backend gloo --ranks 2 3
 	$(BIN)/python tests/drawn_programs.py 0 2800
 
 soak-nccl: $(CUDA_VENV)/.ready
 	$(CUDA_VENV)/bin/python -m tests.simulator 4 $(CUDA_VENV)/bin/python benchmarks/weights.py --ranks 2 4
 	$(CUDA_VENV)/bin/python -m tests.simulator 4 $(CUDA_VENV)/bin/python benchmarks/weights.py --ranks 2 4 --fsdp
+	$(CUDA_VENV)/bin/python -m tests.simulator 2 $(CUDA_VENV)/bin/python benchmarks/overnight.py
 
 bundle:
 	$(PYTHON) tests/bundle.py download $(BUNDLE) $(BUNDLE_PYTHON)

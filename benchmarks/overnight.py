@@ -3,7 +3,7 @@
     python benchmarks/overnight.py --faults 300 --ranks 2 3 --seed 0
     python -m tests.simulator 2 python benchmarks/overnight.py --ranks 2
 
-The ranks are kept, and nothing is attached to them while the faults happen, unless `--attached`.
+The ranks are kept, and nothing is attached to them while the faults happen.
 Each run trains with dropout, shuffling, BatchNorm, a scheduler and data of each rank's own, and
 follows the manual's `load` pattern. Its final state must equal the clean run's, bit for bit.
 """
@@ -174,17 +174,16 @@ def soak(options: argparse.Namespace, ranks: int, faults: int, root: Path) -> Co
             expected, _ = result(cluster, seconds)
 
             began, folder = time.monotonic(), root / f"faulty-{ranks}-{number}"
-            with contextlib.nullcontext() if options.attached else cluster:  # leaving detaches
+            with cluster:  # leaving detaches
                 begin(cluster, folder, plan, seed, epochs)
             (folder / "go").touch()
-            if not options.attached:
-                while not (folder / "done").exists() and time.monotonic() < began + seconds:
-                    time.sleep(0.05)
-                unattended = (folder / "done").exists()
-                cluster = dn.attach(name)
-                if not unattended:
-                    cluster.wait(SECONDS_PER_FAULT)  # which raises the report, if there is one
-                    raise AssertionError("The run ended only once a kernel was attached.")
+            while not (folder / "done").exists() and time.monotonic() < began + seconds:
+                time.sleep(0.05)
+            unattended = (folder / "done").exists()
+            cluster = dn.attach(name)
+            if not unattended:
+                cluster.wait(SECONDS_PER_FAULT)  # which raises the report, if there is one
+                raise AssertionError("The run ended only once a kernel was attached.")
             found, text = result(cluster, seconds)
             fired = {path.name.split("-")[1] for path in folder.glob("fired-*")}
             assert fired == set(plan), f"These faults never came: {set(plan) - fired}"
@@ -208,7 +207,6 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 3])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--per-run", type=int, default=15, help="the faults in one cell")
-    parser.add_argument("--attached", action="store_true", help="stay attached during the faults")
     options, counts = parser.parse_args(), Counter[str]()
     if simulated := os.environ.get("SIMULATED_GPUS"):
         options.ranks = [n for n in options.ranks if n <= int(simulated)] or [int(simulated)]

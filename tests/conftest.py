@@ -23,7 +23,7 @@ LONGEST = [
     *("examples", "multihost", "soak", "keeping", "splits", "cuts", "browser", "explorer"),
     *("tuning", "real_code", "reuse", "control", "transfer", "nccl_weights", "nccl_verdicts"),
     *("nccl_modes", "steering", "checkpoints", "loaders", "background", "deaths", "verdicts"),
-    *("training_state", "nccl_driver", "shared_splits", "pip_install"),
+    *("training_state", "nccl_driver", "shared_splits", "pip_install", "retries", "coordinator"),
 ]
 
 

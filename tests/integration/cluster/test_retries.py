@@ -168,7 +168,7 @@ def test_when_no_rank_survives_each_gets_its_own_and_the_rest_is_named(ranks, ce
     assert f"Not restored on ranks 0-{ranks.last}: lock." in output.text
     found = ranks.values("(mine.sum().item(), made, 'lock' in dir())")
     assert found == [(5000 * (rank + 2), [1], False) for rank in ranks.all]
-    assert not list(Path(ranks.value("str(_dn.current()._last.workers.folder)")).glob("retries-*"))
+    assert not list(Path(ranks.roster().folder).glob("retries-*"))
 
 
 @pytest.mark.parametrize(
@@ -299,7 +299,5 @@ if rank == 0: print('weights', model.module.weight.tolist())
 @pytest.mark.slow
 def test_the_overnight_soak_passes(tmp_path):
     command = [sys.executable, ROOT / "benchmarks/overnight.py", "--faults", "4", "--ranks", "2"]
-    ran = subprocess.run(
-        [*command, "--attached"], cwd=tmp_path, capture_output=True, text=True, timeout=DEADLINE
-    )
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=DEADLINE)
     assert '"faults": 4' in ran.stdout, ran.stderr
