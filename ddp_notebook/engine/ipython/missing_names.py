@@ -12,6 +12,7 @@ from typing import Any
 
 from ddp_notebook import global_names
 from ddp_notebook.records.jobs import CELL_FILE
+from ddp_notebook.serialization import definitions
 from ddp_notebook.training import search
 
 _STORES = ("STORE_NAME", "STORE_GLOBAL")
@@ -49,8 +50,11 @@ def needed_names(
 
 
 def _code_of(value: Any, namespace: dict[str, Any]) -> Iterator[CodeType]:
-    """The code from cells that calling this value may run. It runs no property."""
-    waiting, seen = [value], dict[int, Any]()
+    """The code from cells that this value, or one that it holds, may run. It runs no property."""
+    held = (each for _, each in search.walk({"": value}))
+    holders = [each for each in held if type(each) is not FunctionType]
+    inside = (member for each in holders for _, member in search.members(each))
+    waiting, seen = [value, *filter(_may_have_code, inside)], dict[int, Any]()
     while waiting:
         if id(each := waiting.pop()) in seen:
             continue
@@ -58,10 +62,14 @@ def _code_of(value: Any, namespace: dict[str, Any]) -> Iterator[CodeType]:
         if kind is FunctionType and each.__globals__ is namespace:
             yield each.__code__
         waiting += _wrapped_by(each)
-        if each is value or (callable(each) and kind is not FunctionType):
+        if each is value or (_may_have_code(each) and kind is not FunctionType):
             waiting += _members(each)
         if kind is MethodType:
             waiting += _members(each.__self__)
+
+
+def _may_have_code(value: Any) -> bool:
+    return callable(value) or definitions.from_cell(type(value))
 
 
 def _members(value: Any) -> list[Any]:

@@ -136,3 +136,13 @@ def test_stop_leaves_no_process_after_it_was_replaced(kernel):
     kernel.run("%ddp stop")
     until(lambda: not alive(processes), "every process to end")
     assert kernel.descendants() == []
+
+
+def test_another_coordinator_repairs_a_fault_on_any_backend(ranks):
+    ranks.ddp(LOOP)
+    cell = under_way(ranks, COUNTING)
+    ranks.kill_coordinator()
+    (ranks.cwd / "fault").touch()
+    assert "The group was formed again" in cell.later(lambda cell: cell.error).traceback
+    ranks.fail("%ddp wait")
+    ranks.assert_trains_on()
