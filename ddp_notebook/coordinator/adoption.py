@@ -28,6 +28,7 @@ from ddp_notebook.views.verdict.text import verdict_text
 _log = logging.getLogger(__name__)
 _ASK_SECONDS = 0.1
 _SIDE_SECONDS = 2.0  # a rank that holds the GIL has connected by then, though it cannot say so
+_IDLE_SECONDS = 10.0
 _GAP = (
     "The coordinator was killed during this cell, and another has taken over. %ddp logs has the "
     "earlier output. The chart may have a gap."
@@ -62,7 +63,10 @@ def adopt(home: Home) -> Session | None:
         run.supervisor = session.runner.take_over(cell.job, cell.turns[0], cell.timeout)
         session.cells.start(run)
     else:
-        session.runner.take_over(-1, workers.rpc.living, None)
+        rpc = workers.rpc
+        session.runner.take_over(-1, rpc.living, None)
+        # Until they have answered, a pull would take idle ranks for busy ones.
+        rpc.wait(lambda: not any(rpc.workers[rank].busy for rank in rpc.living), _IDLE_SECONDS)
     return session
 
 
