@@ -105,7 +105,7 @@ def judge_tests(part, status, entries, log):
 
 def judge_output(part, status, log, excused=()):
     """Fill in the result of the doctor or a measurement. `excused` drills are expected to fail."""
-    without_progress = re.sub(r"(?m)^Running for .*\n(  .*\n)*", "", log)
+    without_progress = re.sub(r"(?m)^(Running for|Failed, and waiting) .*\n(  .*\n)*", "", log)
     part.output = "" if status else without_progress.strip()
     failed = re.findall(r"(?m)^(FAILED +([^:]+):.*)", log)
     part.failures = [line for line, drill in failed if drill not in excused]

@@ -153,7 +153,7 @@ if rank == 0:
 else:
     dist.barrier(other)
     dist.all_reduce(x)""")
-    cell.wait_for("Running for")
+    cell.wait_for("Interrupt stops the cell")
     ranks.open("overlap")
     assert cell.finish().error is None
 
@@ -183,7 +183,7 @@ saving = dcp.async_save(
 )""")
     ranks.assert_sums()
     assert "formed again" not in ranks.fault("typo", "raised", ranks.all)
-    cell = ranks.begin("%%ddp\nif rank: dist.barrier()").wait_for("Running for")
+    cell = ranks.begin("%%ddp\nif rank: dist.barrier()").wait_for("Interrupt stops the cell")
     ranks.open("disk")
     ranks.judged(cell, "deadlock", [0])
     ranks.ddp("saving.result();")
@@ -223,7 +223,7 @@ hook = opt.register_step_pre_hook(pause)""")
     steps = ranks.assert_equal("int(next(iter(opt.state.values()))['step'])")
     cell = ranks.begin("%%ddp\ntrain(model, opt, 100)").wait_for("ready")
     ranks.interrupt()
-    cell.wait_for("Running for")
+    cell.wait_for("Interrupt stops the cell")
     ranks.open("stepped")
     assert cell.finish().error["ename"] == "KeyboardInterrupt"
     ranks.ddp("hook.remove()")

@@ -14,7 +14,7 @@ def timed_out(ranks, name, code, shown):
 
 
 def shorten_timeout(ranks):
-    """To less than the three silent seconds after which a cell shows "Running for"."""
+    """To less than the three silent seconds after which a cell shows its status."""
     ranks.ddp("import datetime; dist.barrier()")
     ranks.ddp("dist.group.WORLD.set_timeout(datetime.timedelta(seconds=1))")
 
@@ -24,14 +24,14 @@ def test_recover_aborts_and_the_ranks_live(tmp_path):
         assert "NCCL errors: recover" in ranks.started
         pids, before = ranks.pids(), ranks.assert_equal()
         shorten_timeout(ranks)
-        cell = timed_out(ranks, "go", "train(model, opt, 3)", "Running for")
+        cell = timed_out(ranks, "go", "train(model, opt, 3)", "Interrupt stops the cell")
         assert "suspect" not in ranks.judged(cell, "deadlock", [1])
         assert (ranks.pids(), ranks.assert_equal()) == (pids, before)
 
         # A peer that comes after the timeout completes the collective, but the cell still fails.
         shorten_timeout(ranks)
         cell = ranks.begin("%%ddp\nif rank == 1: hold('then')\ndist.all_reduce(x)")
-        cell.wait_for("Running for")
+        cell.wait_for("Interrupt stops the cell")
         ranks.open("then")
         assert "a timeout" in cell.finish().traceback
         ranks.assert_trains_on()
@@ -94,7 +94,11 @@ def test_where_torch_aborts_by_itself_no_garbage_passes_for_weights(tmp_path):
     with Ranks(tmp_path, "nccl", flags="--env TORCH_NCCL_ASYNC_ERROR_HANDLING=2") as ranks:
         before = ranks.assert_equal()
         shorten_timeout(ranks)
-        text = timed_out(ranks, "go", "train(model, opt, 3)", "Running for").finish().traceback
+        text = (
+            timed_out(ranks, "go", "train(model, opt, 3)", "Interrupt stops the cell")
+            .finish()
+            .traceback
+        )
         assert "suspect" in text
         assert ranks.values("digest(model, opt)")[1] == before
 

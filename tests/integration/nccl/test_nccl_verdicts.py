@@ -127,7 +127,7 @@ def test_a_busy_rank_with_a_stuck_stream_is_no_waiter(ranks):
     cell = ranks.begin("""%%ddp
 if rank == 0: dist.all_reduce(x); hold('worked')
 dist.barrier(side)
-if rank: dist.all_reduce(x)""").wait_for("Running for")
+if rank: dist.all_reduce(x)""").wait_for("Interrupt stops the cell")
     ranks.open("worked")
     assert cell.finish().error is None
 
@@ -144,7 +144,7 @@ def test_a_subgroup_that_times_out(ranks):
     ranks.ddp("import datetime; quick = dist.new_group([0, 1], datetime.timedelta(seconds=1))")
     cell = ranks.begin("""%%ddp
 if rank == 0: dist.all_reduce(x, group=quick); x.cpu()
-if rank == 1: hold('late')""").wait_for("Running for")
+if rank == 1: hold('late')""").wait_for("Interrupt stops the cell")
     ranks.open("late")
     assert "rank 1 never joined all_reduce" in ranks.judged(cell, "deadlock", [1])
     ranks.ddp("if rank < 2: dist.destroy_process_group(quick)")
