@@ -76,6 +76,15 @@ def is_streamed(group: Any) -> bool:
     return backend_of(group).startswith(("nccl", "xccl"))
 
 
+def await_watchdog(group: Any) -> None:
+    """Wait until NCCL's watchdog has let go of a group's finished operations and their tensors.
+
+    It looks ten times a second. Call it only when none is running. Other backends have no watchdog.
+    """
+    with contextlib.suppress(RuntimeError):
+        group._wait_for_pending_works()
+
+
 def error_of(group: Any) -> str:
     """What NCCL's watchdog has reported for a group, in words."""
     with contextlib.suppress(AttributeError, RuntimeError):

@@ -41,6 +41,11 @@ def test_groups_are_listed_with_their_ranks_backend_and_timeout(group):
     assert c10d.is_hooked(group) == c10d.has_hooked_recorders()
 
 
+def test_the_watchdog_is_awaited_where_there_is_one(group):
+    assert callable(group._wait_for_pending_works)
+    assert c10d.await_watchdog(group) is None  # Gloo's raises
+
+
 def test_a_group_counts_its_operations(group):
     before = c10d.sequence_number(group)
     dist.all_reduce(torch.ones(1))

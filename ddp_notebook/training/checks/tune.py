@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
+from ddp_notebook._compat import c10d
 from ddp_notebook.records.trials import Timing
 from ddp_notebook.reports.tuning import Tuning
 from ddp_notebook.training import model_records
@@ -56,6 +57,7 @@ def tune(model: torch.nn.Module, step: Step, *, caps: Iterable[float] | None = N
             _seconds(trials, ddp, _WARM_STEPS - 1, compiled=compiled)
             seconds = _seconds(trials, ddp, steps, compiled=compiled)
             watched.release_reducer()
+            c10d.await_watchdog(trials.group or dist.group.WORLD)  # it holds the buckets
             return seconds
 
         wrappers: list[DistributedDataParallel] = []
