@@ -204,8 +204,8 @@ def others_note() -> list[str]:
     """A note that names the kept ranks which this process does not have, or no note."""
     lines = [f"  {each.summary()}" for each in everything() if not (each.is_ours or each.has_ended)]
     advice = (
-        "%ddp attach NAME joins them, once %ddp stop has ended any ranks of this kernel's. To end "
-        "them instead: python -m ddp_notebook stop NAME"
+        "%ddp attach NAME joins them, once %ddp stop has ended any ranks of this kernel's.\n"
+        "To end them instead: python -m ddp_notebook stop NAME"
     )
     return ["\n".join(["These kept ranks hold their devices:", *lines, advice])] * bool(lines)
 

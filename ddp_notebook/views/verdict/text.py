@@ -1,6 +1,7 @@
 """Formats verdicts, and a running job's status, as text."""
 
 import textwrap
+import time
 from collections.abc import Callable, Collection, Mapping
 
 from ddp_notebook.records.jobs import Failure
@@ -51,7 +52,11 @@ def status_text(
     """Errors so far, and where the other ranks are."""
     errors = alike({rank: failure.traceback for rank, failure in sorted(failures.items())})
     state = "Failed, and waiting for the other ranks, after" if has_failed else "Running for"
-    lines = [f"{state} {seconds:.0f} s. {advice}", by_rank(where)]
+    # The time shows that this is old, where a kernel's end has left it under a cell.
+    lines = [
+        f"{state} {seconds:.0f} s, as of {time.strftime('%b %d %H:%M')}. {advice}",
+        by_rank(where),
+    ]
     return "\n".join([*(f"On {ranks_text(r)}:\n{text}\n" for text, r in errors.items()), *lines])
 
 
