@@ -118,7 +118,7 @@ def start() -> None:
             subprocess.run([*TORCHRUN, script.name], env=LOOPBACK, check=True, capture_output=True)
             return time.perf_counter() - began
 
-    compare("Start and a barrier", {"ddp_notebook": notebook, "torchrun": torchrun}, 5)
+    compare("Start and a barrier", {"ddp_notebook": notebook, "torchrun": torchrun}, 11)
 
 
 def cell() -> None:
