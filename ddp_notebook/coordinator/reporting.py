@@ -10,7 +10,7 @@ from ddp_notebook.protocol.report import TEXT_CHARS, RunReport
 from ddp_notebook.records.verdicts import CellEnding
 from ddp_notebook.views.output.merge import blocks, merge
 from ddp_notebook.views.output.screen import without_colour
-from ddp_notebook.views.words import duration, table
+from ddp_notebook.views.words import cell_ending, duration, table
 
 _SAVE_SECONDS = 30.0  # between saves, unless a cell of kept ranks has ended
 
@@ -37,12 +37,7 @@ class Reporter:
         """Who has the ranks, and how their last cell stands."""
         client, last = callers.attached, self._session.last_cell()
         who = f"attached to process {client.pid}" if client and client.present else "not attached"
-        if last is None:
-            return who
-        ending = RunReport(label=last.label, outcome=last.outcome).ending
-        return (
-            f"{who}; {last.label} is running" if last.outcome == "running" else f"{who}; {ending}"
-        )
+        return f"{who}; {last.label} {cell_ending(last.outcome, 'is running')}" if last else who
 
     def status(self, seconds_left: float) -> str:
         """A first line as `summary`, the ranks, the last cell, and when they will end."""

@@ -8,13 +8,12 @@ from typing import Any
 
 from ddp_notebook.protocol import codec
 from ddp_notebook.records.series import Series
-from ddp_notebook.views.words import table
+from ddp_notebook.views.words import cell_ending, table
 
 FORMAT = 1
 TEXT_CHARS = 64_000  # of the report, and of the output
 _METRICS_CHARS = 16 << 20
 _SHOWN_LINES = 20
-_ENDINGS = {"running": "was running", "finished": "finished", "interrupted": "was interrupted"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class RunReport:
     @property
     def ending(self) -> str:
         """How the last cell stood, as in "In[3] failed"."""
-        return f"{self.label} {_ENDINGS.get(self.outcome, 'failed')}" if self.label else ""
+        return f"{self.label} {cell_ending(self.outcome, 'was running')}" if self.label else ""
 
     def sections(self, *, with_metrics: bool = True) -> list[str]:
         """As text: the end of the last cell's output, the logged values, and that cell's report."""

@@ -8,10 +8,7 @@ from ddp_notebook.records.launch import Memory, RankStatus
 from ddp_notebook.records.verdicts import CellEnding
 from ddp_notebook.reports.base import Report
 from ddp_notebook.views.tables import Part, Table, Verbatim
-from ddp_notebook.views.words import count, size
-
-_ENDINGS = {"finished": "finished", "interrupted": "was interrupted"}
-_ENDINGS |= {"running": "is running in the background"}
+from ddp_notebook.views.words import cell_ending, count, size
 
 
 class Status(Report):
@@ -49,7 +46,7 @@ class Status(Report):
         title = headline(devices, hosts, self._backend, self._reason)
         parts: list[Part] = [Table(title, [heading, *rows]), *self._notes]
         if last := self._last_cell:
-            ended = _ENDINGS.get(last.outcome, "failed")
+            ended = cell_ending(last.outcome, "is running in the background")
             parts.append(f"The last cell, {last.label}, {ended}.{' It said:' * bool(last.report)}")
             parts += [Verbatim(last.report)] * bool(last.report)
         return parts

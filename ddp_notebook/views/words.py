@@ -66,6 +66,12 @@ def ending(code: int | None) -> str:
     return names.get(-code, f"signal {-code}")
 
 
+def cell_ending(outcome: str, if_running: str) -> str:
+    """How a cell stands, such as ``was interrupted``, from the outcome of a `CellEnding`."""
+    words = {"running": if_running, "finished": "finished", "interrupted": "was interrupted"}
+    return words.get(outcome, "failed")
+
+
 def unknown_name(name: str, known: Iterable[str]) -> str:
     """The message for a variable that does not exist, with a suggestion."""
     close = difflib.get_close_matches(name, list(known), n=1)

@@ -197,16 +197,15 @@ class Runner:
         changes = functools.partial(self._tracker.changes, reload=work.where != "utility")
         self._workers.prompts.clear()
         calls = self._rpc.call_main(ranks, lambda r: requests.run_job(job_id, changes(r), work))
-        self._jobs.append(Supervisor(self._workers, job_id, calls, self._idle, timeout))
-        return self._jobs[-1]
+        return self._add_job(job_id, calls, timeout)
 
     def take_over(self, job: int, ranks: Sequence[int], timeout: float | None) -> Supervisor:
         """Supervise a cell's job that an earlier coordinator has sent. It may have ended."""
         calls = self._rpc.call_main(ranks, requests.outcome_of(job))
         self._rpc.send_queued(directly=True)  # a rank may have yet to join the controller
-        self._jobs.append(Supervisor(self._workers, job, calls, self._idle, timeout))
-        self._jobs[-1].job.evidence.is_cell = job >= 0
-        return self._jobs[-1]
+        supervisor = self._add_job(job, calls, timeout)
+        supervisor.job.evidence.is_cell = job >= 0
+        return supervisor
 
     def carry_out(
         self, work: JobRequest[Any], ranks: Sequence[int], stop: InterruptCount, limit: WaitLimit
@@ -222,8 +221,7 @@ class Runner:
                 each.job.enter(State.DONE)
         if self.unfinished:
             return self._jobs[-1].job, []
-        supervisor = Supervisor(self._workers, self._rpc.new_id(), Calls(self._rpc), self._idle)
-        self._jobs.append(supervisor)
+        supervisor = self._add_job(self._rpc.new_id(), Calls(self._rpc))
         supervisor.note_endings()
         supervisor.job.enter(State.RECOVERING)
         return supervisor.job, self._conclude(supervisor.job, limit)[1]
@@ -269,6 +267,13 @@ class Runner:
             raise interruption("\n".join(notes))
         return notes
 
+    def _add_job(
+        self, number: int, calls: Calls[Outcome[Any]], timeout: float | None = None
+    ) -> Supervisor:
+        supervisor = Supervisor(self._workers, number, calls, self._idle, timeout)
+        self._jobs.append(supervisor)
+        return supervisor
+
     def _resume(self, timeout: float | None) -> tuple[Verdict | None, list[str], bool]:
         """Finish an earlier job or recovery. Returns the verdict, notes and whether interrupted.
 
@@ -279,7 +284,7 @@ class Runner:
             if each.job.state is State.RECOVERING and each.job.judged:
                 each.job.enter(State.DONE)
         if not (on_ranks := self.unfinished):
-            self._jobs.append(Supervisor(self._workers, rpc.new_id(), Calls(rpc), self._idle))
+            self._add_job(rpc.new_id(), Calls(rpc))
         job = (supervisor := self._jobs[-1]).job
         ended = job.state is State.RECOVERING  # while another thread drove it
         caller, transcript = callers.current(), Transcript([])
