@@ -48,7 +48,19 @@ while go_on():
 
 
 def in_background(kernel, code, flags=""):
-    return kernel.ddp(code, f"--background {flags}")
+    """Start a cell. A quick failure may show under it before it has returned."""
+    cell = kernel.begin(f"%%ddp --background {flags}\n{code}").finish()
+    assert "UsageError" not in cell.text, cell.text
+    reply = _reply_to(kernel, cell)
+    assert reply["status"] == "ok", f"{cell.text}\n{cell.traceback}"
+    return cell
+
+
+def _reply_to(kernel, cell):
+    while True:
+        message = kernel.client.get_shell_msg(timeout=DEADLINE)
+        if message["parent_header"].get("msg_id") == cell.id:
+            return message["content"]
 
 
 def under_way(kernel, code=FOREVER, flags=""):

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from faults import MODEL, SETUP
 from harness import DEADLINE, Kernel, alive, until
-from long_runs import COUNTING, LOOP, finish, under_way
+from long_runs import COUNTING, LOOP, finish, in_background, under_way
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +90,7 @@ def test_a_kill_during_a_recovery_loses_nothing(kernel, place):
 
 
 def test_a_failed_cell_is_remembered_and_its_error_is_still_owed(kernel):
-    kernel.ddp("1 / rank", "--background").later(lambda cell: cell.error)
+    in_background(kernel, "1 / rank").later(lambda cell: cell.error)
     until(lambda: "ZeroDivisionError" in kernel.run("%ddp status").text, "the cell's end")
     kernel.kill_coordinator()
     assert "rank 0 raised ZeroDivisionError" in kernel.fail("%%ddp\nran = True").traceback
