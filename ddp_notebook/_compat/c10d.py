@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import re
 import tempfile
@@ -25,6 +26,8 @@ _OWN_PART |= {"all_reduce": 0, "reduce": 0, "broadcast": 0}
 # The newer NCCL backend prints this, with a page of C++ frames, if it is shut down after an abort.
 _SHUTDOWN_WARNING = rb"(?m)^.*finalize\(\) raised.*\n((Exception raised|frame #|<omitting).*\n|\n)*"
 _destroy = dist.destroy_process_group  # the one that cells see spares the default group
+_ALONE = "alone-"  # begins the names of the groups that are made while the default one is set aside
+_new_number = itertools.count().__next__
 
 
 def source_of(work: Any) -> int:
@@ -33,12 +36,46 @@ def source_of(work: Any) -> int:
 
 
 def live_groups() -> dict[dist.ProcessGroup, tuple[str, tuple[int, ...]]]:
-    """The groups that this rank is in, oldest first, each with its name and its ranks."""
+    """The groups that this rank is in, oldest first, each with its name and its ranks.
+
+    These are the ranks of the first default group, even while that is set aside.
+    """
     try:
         names, ranks = dict(module._world.pg_names), dict(module._world.pg_group_ranks)
     except AttributeError:
         return {}
-    return {group: (name, tuple(ranks[group])) for group, name in names.items() if group in ranks}
+    return {
+        group: (name, (next(iter(names)).rank(),) if is_alone(name) else tuple(ranks[group]))
+        for group, name in names.items()
+        if group in ranks
+    }
+
+
+def is_alone(name: str) -> bool:
+    """Whether the group of this name was made while the default group was set aside."""
+    return name.startswith(_ALONE)
+
+
+@contextlib.contextmanager
+def default_group_set_aside() -> Iterator[None]:
+    """Leave torch with no default group, so that one of this process alone can be formed.
+
+    The groups made within the block have names of their own, and are destroyed at its end.
+    """
+    default, earlier, count = dist.group.WORLD, set(live_groups()), group_count()
+
+    def new_name(*args: Any, **kwargs: Any) -> str:
+        return f"{_ALONE}{_new_number()}"
+
+    try:
+        module._update_default_pg(None)
+        with patches.group_name.replaced(lambda _: new_name):
+            yield
+    finally:
+        module._update_default_pg(default)
+        set_group_count(count)
+        for group in reversed([each for each in live_groups() if each not in earlier]):
+            _destroy(group)
 
 
 def members(group: Any) -> tuple[int, ...]:

@@ -41,6 +41,17 @@ def test_groups_are_listed_with_their_ranks_backend_and_timeout(group):
     assert c10d.is_hooked(group) == c10d.has_hooked_recorders()
 
 
+def test_the_default_group_can_be_set_aside_for_another(group):
+    with c10d.default_group_set_aside():
+        assert not dist.is_initialized()
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        made = [dist.group.WORLD, dist.new_group([0])]
+        assert [c10d.is_alone(each.group_name) for each in (group, *made)] == [False, True, True]
+        assert list(c10d.live_groups()) == [group, *made]
+    assert (dist.group.WORLD, list(c10d.live_groups())) == (group, [group])
+    assert dist.new_group([0]).group_name == "1"
+
+
 def test_the_watchdog_is_awaited_where_there_is_one(group):
     assert callable(group._wait_for_pending_works)
     assert c10d.await_watchdog(group) is None  # Gloo's raises

@@ -279,6 +279,8 @@ class OperationTracker:
 
     def _new_group(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         _, _, ranks, _, _, name = c10d.new_group_arguments(args, kwargs)
+        if c10d.is_alone(name):
+            return original(*args, **kwargs)
         if not ranks:
             self._begin()  # a new default group
         elif self._rank not in ranks:
