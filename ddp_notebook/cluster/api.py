@@ -421,8 +421,8 @@ class Cluster:
             presenter_for({}, RunningArea()).finish("\n".join(lines))
             if noun == "attach":
                 session.client.begin(calls.take_up(), shows_later=True).result(interruptible=False)
-        if interrupts.count:
-            raise interruption("The ranks had already started.")
+            if interrupts.count:
+                raise interruption("The ranks had already started.")
 
     def _label(self) -> str:
         """What tracebacks call the next cell: the prompt it was run from, if there is one."""

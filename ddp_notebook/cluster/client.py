@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from ddp_notebook import own_copy
 from ddp_notebook.cluster import waiting
-from ddp_notebook.cluster.connection import Connection, Dial, Lost, Replaced
+from ddp_notebook.cluster.connection import Connection, Dial, Inbox, Lost, Replaced
 from ddp_notebook.cluster.waiting import PendingCall
 from ddp_notebook.cluster.widget_relay import WidgetRelay
 from ddp_notebook.protocol import calls, events
@@ -56,19 +56,21 @@ class Client:
         seconds: float = math.inf,
         shows_later: bool = False,
     ) -> PendingCall[T]:
-        """Send a call. One that `shows_later` goes on showing under its cell after it has ended."""
+        """A call to send. One that `shows_later` goes on showing under its cell after its end."""
         area = RunningArea()
 
         def keep_area(number: int) -> None:
             if shows_later and area.is_notebook:
                 self._background = number, EarlierArea()
 
+        def send(inbox: Inbox) -> int:
+            how = {"is_notebook": area.is_notebook, "rows": area.rows, "in_pause": self.in_pause}
+            changes = look() if look and not self.in_pause else None
+            return self.connection.send(request, inbox, keep_area, changes=changes, **how)
+
         if self.connection.is_lost:
             waiting.await_connection(self.connection, area, seconds)
-        how = {"is_notebook": area.is_notebook, "rows": area.rows, "in_pause": self.in_pause}
-        changes = look() if look and not self.in_pause else None
-        number, inbox = self.connection.send(request, keep_area, changes=changes, **how)
-        return PendingCall(self.connection, number, inbox, area)
+        return PendingCall(self.connection, send, area)
 
     def forget_background(self) -> None:
         """Note that another cell begins, so that nothing more is for the one in the background."""
@@ -141,7 +143,7 @@ class Client:
                 self._background = number, area
 
             with contextlib.suppress(ClusterError):
-                number, _ = self.connection.send(calls.take_up(), move_area, is_notebook=True)
+                number = self.connection.send(calls.take_up(), Inbox(), move_area, is_notebook=True)
                 self.connection.forget(number)
 
     def _launch(self, order: events.Launch) -> None:

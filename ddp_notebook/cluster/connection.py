@@ -74,25 +74,30 @@ class Connection:
         self._thread.start()
 
     def send(
-        self, request: Request[Any, Any], numbered: Callable[[int], None] | None = None, **how: Any
-    ) -> tuple[int, Inbox]:
-        """Send a call. `numbered` is first told its id, and `how` has more of `events.Call`."""
-        number, inbox = self._new_id(), Inbox()
+        self,
+        request: Request[Any, Any],
+        inbox: Inbox,
+        numbered: Callable[[int], None] | None = None,
+        **how: Any,
+    ) -> int:
+        """Send a call, and return its id, which `numbered` is told first.
+
+        `how` has more fields of `events.Call`.
+        """
+        number = self._new_id()
         if numbered:
             numbered(number)
-        with held_interrupts() as interrupts, self._lock:
+        with held_interrupts(), self._lock:
             if self.closed:
                 raise ClusterError(self.closed)
             self._link.send(events.Call(number, request.name, request.args, **how))
             self._inboxes[number] = inbox
-        if interrupts.count:  # the sender's wait acts on it
-            inbox.put(KeyboardInterrupt())
-        return number, inbox
+        return number
 
     def notify(self, request: Request[Any, Any]) -> None:
         """Send a call whose result does not matter."""
-        with contextlib.suppress(ClusterError):
-            self.forget(self.send(request)[0])
+        with held_interrupts(), contextlib.suppress(ClusterError):
+            self.forget(self.send(request, Inbox()))
 
     def forget(self, call: int) -> None:
         self._inboxes.pop(call, None)

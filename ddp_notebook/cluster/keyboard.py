@@ -17,21 +17,26 @@ class _Counter:
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self.interrupts, self._wake = InterruptCount(), wake
-        self._outer = signal.getsignal(signal.SIGINT)
+        self.outer = signal.getsignal(signal.SIGINT)
 
     def __call__(self, *_: object) -> None:
         self.interrupts.count += 1
         self._wake()
-        if isinstance(self._outer, _Counter):
-            self._outer()
+        if isinstance(self.outer, _Counter):
+            self.outer()
 
 
 @contextlib.contextmanager
 def held_interrupts(wake: Callable[[], None] = lambda: None) -> Iterator[InterruptCount]:
-    """Within the block, an Interrupt raises nothing: it is counted, and `wake` is called."""
+    """Within the block, an Interrupt is only counted, and `wake` is called.
+
+    It is raised as the outermost such block ends, unless that ends with an error.
+    """
     counter = _Counter(wake)
     with _handled_by(counter):
         yield counter.interrupts
+    if counter.interrupts.count and not isinstance(counter.outer, _Counter):
+        signal.raise_signal(signal.SIGINT)
 
 
 @contextlib.contextmanager

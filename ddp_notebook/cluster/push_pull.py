@@ -148,7 +148,7 @@ def _transfer_chunks(
         while starts or in_flight:
             while starts and len(in_flight) < _CHUNKS_IN_FLIGHT:
                 start = starts.popleft()
-                in_flight.append((start, ask(start, start + _CHUNK_BYTES)))
+                in_flight.append((start, ask(start, start + _CHUNK_BYTES).send()))
             start, answer = in_flight.popleft()
             take(start, answer.result())
             if time.monotonic() - began > _QUIET_SECONDS:

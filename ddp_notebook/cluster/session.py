@@ -12,7 +12,6 @@ from ddp_notebook.cluster.connection import Dial, Replaced
 from ddp_notebook.cluster.journal_parts import JournalParts
 from ddp_notebook.cluster.keeping import kept
 from ddp_notebook.cluster.keeping.kept import ClusterFolder
-from ddp_notebook.cluster.keyboard import held_interrupts
 from ddp_notebook.cluster.notebook_changes import NotebookChanges
 from ddp_notebook.cluster.waiting import NoAnswer
 from ddp_notebook.config.planning import Plan
@@ -97,8 +96,9 @@ class Session:
             if now and self.connection.is_lost:
                 self.connection.notify(calls.resume())  # it is sent once the connection is back
             elif now:
-                with held_interrupts(), contextlib.suppress(ClusterError, KeyboardInterrupt):
-                    client.call_within(_ANSWER_SECONDS, calls.resume())
+                with contextlib.suppress(ClusterError):
+                    call = client.begin(calls.resume(), seconds=_ANSWER_SECONDS)
+                    call.result(_ANSWER_SECONDS, interruptible=False)
 
     def run(self, order: calls.Order, *, now: bool) -> list[RankOutput]:
         order, step = replace(order, token=secrets.token_hex(6)), self._recorded_step

@@ -6,7 +6,8 @@ import getpass
 import math
 import queue
 import time
-from typing import Any, Generic, cast
+from collections.abc import Callable
+from typing import Any, Generic, Self, cast
 
 from ddp_notebook._compat import ipython
 from ddp_notebook.cluster.connection import Connection, Inbox
@@ -54,30 +55,39 @@ def await_connection(connection: Connection, area: OutputArea, seconds: float) -
 
 
 class PendingCall(Generic[T]):
-    """A call that has been sent."""
+    """A call. `send` sends it, given the inbox for its events, and returns its id."""
 
-    def __init__(self, connection: Connection, number: int, inbox: Inbox, area: OutputArea) -> None:
-        self._connection, self._number, self._inbox, self._area = connection, number, inbox, area
+    def __init__(
+        self, connection: Connection, send: Callable[[Inbox], int], area: OutputArea
+    ) -> None:
+        self._connection, self._send, self._area = connection, send, area
+        self._number, self._inbox = 0, Inbox()
         self._passed_on = 0  # Interrupts
         self._unconfirmed: tuple[Inbox, float] | None = None  # the last of them, and when
-        self._is_kept_cell, self._interruptible = False, True
+        self._is_kept_cell = False
+
+    def send(self) -> Self:
+        """Send it now, unless that was done. Otherwise `result` does."""
+        self._number = self._number or self._send(self._inbox)
+        return self
 
     def result(
         self, seconds: float = math.inf, *, is_kept_cell: bool = False, interruptible: bool = True
     ) -> T:
-        """The call's value, or its error. A kept cell goes on if the kernel is shut down."""
-        self._is_kept_cell, self._interruptible = is_kept_cell, interruptible
+        """The call's value, or its error. A kept cell goes on if the kernel is shut down.
+
+        An Interrupt that does not make the call fail is raised after it.
+        """
+        self._is_kept_cell = is_kept_cell
         with held_interrupts(lambda: self._inbox.put(None)) as held:
-            interrupts = held if interruptible else InterruptCount()
             try:
-                result = self._wait(interrupts, seconds)
+                self.send()
+                result = self._wait(held if interruptible else InterruptCount(), seconds)
             finally:
                 self._connection.forget(self._number)
-        if result.error:
-            raise errors.as_exception(result.error)
-        if interrupts.count > result.interrupts:
-            raise KeyboardInterrupt
-        return cast(T, result.value)
+            if result.error:
+                raise errors.as_exception(result.error)
+            return cast(T, result.value)
 
     def _wait(self, interrupts: InterruptCount, seconds: float) -> events.Result:
         presenter, deadline = presenter_for({}, self._area), time.monotonic() + seconds
@@ -88,9 +98,7 @@ class PendingCall(Generic[T]):
                     event = self._inbox.get(timeout=_TICK_SECONDS)
                 if isinstance(event, events.Result):
                     return event
-                if isinstance(event, KeyboardInterrupt):
-                    interrupts.count += self._interruptible
-                elif isinstance(event, events.AskUser):
+                if isinstance(event, events.AskUser):
                     self._connection.notify(calls.answer(event.question, self._ask(event)))
                 elif event:
                     show(event, self._area)
@@ -106,7 +114,7 @@ class PendingCall(Generic[T]):
             self._leave_if_shutting_down()
         while self._passed_on < interrupts.count and not self._connection.closed:
             self._passed_on += 1
-            _, confirmation = self._connection.send(calls.interrupt_call(self._number))
+            self._connection.send(calls.interrupt_call(self._number), confirmation := Inbox())
             if not (self._unconfirmed and self._unconfirmed[0].empty()):
                 self._unconfirmed = confirmation, time.monotonic()
         if self._unconfirmed and self._unconfirmed[0].empty() and self._inbox.empty():  # noqa: SIM102

@@ -101,8 +101,7 @@ class Caller:
         self.client, self.call, self.area = client, call, CallArea(client, call)
         self.outlives_kernel = False  # it runs a cell, which goes on if another kernel attaches
         self.is_orphan = False  # its kernel has lost its connection since it was made
-        self.interrupts_taken = 0
-        self._pending = 0
+        self._pending = False
         self._held: list[InterruptCount] = []
         self._lock = threading.Lock()
 
@@ -121,14 +120,12 @@ class Caller:
         with self._lock:
             for each in self._held:
                 each.count += 1
-            self.interrupts_taken += bool(self._held)
-            self._pending += not self._held
+            self._pending |= not self._held
 
     def raise_if_interrupted(self) -> None:
         """Raise KeyboardInterrupt for one that came while they were not held."""
-        if pending := self._pending:
-            with self._lock:
-                self._pending, self.interrupts_taken = 0, self.interrupts_taken + pending
+        if self._pending:
+            self._pending = False
             raise KeyboardInterrupt
 
     @contextlib.contextmanager

@@ -178,13 +178,13 @@ class Server:
                 error = errors.as_message(raised)
         client.callers.pop(call.id, None)
         if call.name in (calls.stop.name, calls.detach.name):
-            self._end_with(client, events.Result(call.id, value, error, caller.interrupts_taken))
+            self._end_with(client, events.Result(call.id, value, error))
             return
         with self._results:  # so that an older standing never follows a newer one
             standing = self._service.standing()
             news = None if standing == client.standing else standing
             try:
-                client.send(events.Result(call.id, value, error, caller.interrupts_taken, news))
+                client.send(events.Result(call.id, value, error, news))
                 client.standing = standing
             except Exception as raised:
                 client.send(events.Result(call.id, error=errors.as_message(raised)))

@@ -60,7 +60,6 @@ class Result:
     call: int
     value: Any = None
     error: Raised | None = None
-    interrupts: int = 0  # how many of them the call has acted on
     standing: Standing | None = None
 
 

@@ -4,6 +4,7 @@ import re
 
 import psutil
 import pytest
+from harness import until
 
 NET = """
 import torch, torch.nn.functional as F
@@ -241,6 +242,21 @@ def test_a_value_over_four_gibibytes_with_progress_and_an_interrupt(pair):
         "[r['memory']['resident'] for r in _dn.current().status().to_dict()['ranks']]"
     )
     assert max(*sizes, pair.process.memory_info().rss) < 2 << 30
+
+
+def test_an_interrupt_that_is_too_late_to_undo_a_push_still_stops_the_cell(pair):
+    pair.ddp("""
+class Slow:
+    def __del__(self):
+        open('assigning', 'w').close()
+        while not os.path.exists('interrupted'): time.sleep(0.01)
+late = Slow()""")
+    cell = pair.begin("import ddp_notebook\nddp_notebook.current().push({'late': 1}); print('on')")
+    until((pair.cwd / "assigning").exists, "the push to be assigned")
+    pair.interrupt()
+    (pair.cwd / "interrupted").touch()
+    assert (cell.finish().error["ename"], cell.lines) == ("KeyboardInterrupt", [])
+    assert pair.values("late") == [1, 1]
 
 
 def test_nothing_is_half_assigned(pair):
