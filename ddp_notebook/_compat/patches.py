@@ -87,6 +87,10 @@ split_source = Patch("make NCCL subgroups that an abort can end", f"{_C10D}:_get
 default_timeout = Patch("give subgroups the cluster's timeout", f"{_C10D}:_get_default_timeout")
 group_name = Patch("give a new group an old one's name", f"{_C10D}:_process_group_name")
 group_shutdown = Patch("drop a broken group without a wait", f"{_GROUP}.shutdown")
+sampler_pass = Patch(
+    "keep a map's item from reading one rank's share",
+    "torch.utils.data:DistributedSampler.__iter__",
+)
 
 # Scripts that were written for torchrun.
 init_group = Patch(

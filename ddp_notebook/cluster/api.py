@@ -2,11 +2,12 @@
 
 import atexit
 import os
+import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from ddp_notebook.cluster import push_pull, starting
+from ddp_notebook.cluster import calling, mapping, push_pull, starting
 from ddp_notebook.cluster.keeping import kept
 from ddp_notebook.cluster.keeping.ended import refuse_if_ended
 from ddp_notebook.cluster.keyboard import held_interrupts
@@ -30,6 +31,7 @@ from ddp_notebook.views.output.areas import RunningArea
 from ddp_notebook.views.output.presenters import presenter_for
 
 _current: "Cluster | None" = None
+_starting = threading.RLock()
 
 
 def start(
@@ -77,9 +79,10 @@ def start(
         ...     cluster.run("print(rank)")
     """
     settings = checked(**locals())
-    if running := _running():
-        running.plan.require_fit(settings)
-    return running or Cluster(settings)
+    with _starting:
+        if running := _running():
+            running.plan.require_fit(settings)
+        return running or Cluster(settings)
 
 
 def attach(name: str | None = None, *, force: bool = False) -> "Cluster":
@@ -145,6 +148,7 @@ class Cluster:
     raises ValueError for a bad argument, and RuntimeError if the ranks are stopped or cannot do it
     now. One that needs the ranks raises `RankError` if a rank has died since the last call.
     While a cell runs in the background, such a call waits for it, and raises its error once.
+    Calls from several threads take turns.
 
     Example:
         >>> cluster = start(2)
@@ -158,6 +162,8 @@ class Cluster:
     def __init__(self, settings: Settings | _Attachment) -> None:
         self._owner = os.getpid()
         self._labels: Counter[str] = Counter()
+        self._labelling = threading.Lock()
+        self._map: mapping.Map | None = None
         self._start(settings)
 
     def __enter__(self) -> Self:
@@ -233,6 +239,67 @@ class Cluster:
         cell = Cell(code, self._label(), first_line, finite, config.retry_count(retries))
         order = calls.Order(cell, "", chosen, timeout, rank0_first, profile, background)
         return session.run(order, now=now)
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run a function on every rank, supervised like a cell, and return rank 0's value.
+
+        Args:
+            function: It takes copies of the notebook's variables that it uses along. For names
+                that the notebook lacks, such as `device`, it gets the rank's.
+            args: Its arguments, which each rank gets a copy of.
+            kwargs: Its keyword arguments.
+
+        Raises:
+            Exception: What every rank has raised, if that is of one class. Its cause is the
+                `RankError`.
+            RankError: Any other failure on the ranks.
+
+        Example:
+            >>> loss = cluster.call(fit, lr=1e-3)
+        """
+        calling.require_function(function, "call")
+        with (session := self._session).turn(now=False):
+            return calling.call(session, self._label(), function, args, kwargs)
+
+    def map(
+        self,
+        function: Callable[[Any], Any],
+        items: Iterable[Any],
+        *,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """Run a function on each item, on the next free rank. Returns the results in order.
+
+        There `wrap`, `loader`, `mean` and `torch.distributed` see a world of one, and what `log`
+        is given is a run on the chart. An item that raises, or kills its rank, costs only itself.
+
+        Args:
+            function: As for `call`. It is given one item.
+            items: Each is copied to one rank.
+            return_exceptions: Put a failed item's exception in its place, and raise nothing.
+
+        Raises:
+            RankError: Some items failed, and all others have run. Its `results` is the list that
+                `return_exceptions` would give. So is a KeyboardInterrupt's.
+
+        Example:
+            >>> losses = cluster.map(fit, [1e-4, 1e-3, 1e-2])
+        """
+        calling.require_function(function, "map")
+        if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
+            raise ArgumentError(f"map takes a list of items, not {items!r:.60}.")
+        session, listed = self._session, list(items)
+        with session.turn(now=False):
+            self._map = mapping.Map(session, function, listed)
+            return self._map.run(self._label, return_exceptions=return_exceptions)
+
+    @property
+    def results(self) -> list[Any]:
+        """The last `map`'s results, even if it failed or was interrupted: `cluster.results[0]`.
+
+        An exception stands in the place of each missing one.
+        """
+        return self._map.results if self._map else []
 
     def wait(self, timeout: float | None = None) -> list[RankOutput]:
         """Show the running or the last cell from its start, and end as its `run` would have.
@@ -352,7 +419,7 @@ class Cluster:
         """Open pdb on the last error of `rank`, or of the first that raised: `cluster.debug()`."""
         if rank is not None:
             [rank] = chosen_ranks([rank], self.world_size, "--rank")
-        self._session.call(calls.debug(rank))
+        self._session.call_after_changes(calls.debug(rank), advised=True)
 
     def complete(self, code: str, cursor: int, *, rank: int = 0) -> Completions | None:
         """Tab's offers at `code[cursor]`, or None on a busy `rank`: `cluster.complete("x.", 2)`."""
@@ -428,5 +495,6 @@ class Cluster:
         """What tracebacks call the next cell: the prompt it was run from, if there is one."""
         prompt = prompt_number()
         label = "run" if prompt is None else f"In[{prompt}]"
-        self._labels = Counter({label: self._labels[label] + 1})
-        return label if prompt and self._labels[label] == 1 else f"{label} #{self._labels[label]}"
+        with self._labelling:
+            self._labels = Counter({label: (number := self._labels[label] + 1)})
+        return label if prompt and number == 1 else f"{label} #{number}"

@@ -79,6 +79,11 @@ class Client:
     def _on_event(self, event: Any) -> None:
         if isinstance(event, events.Show | events.Write | events.ShowError | events.AskUser):
             self._route(event)
+        elif isinstance(event, events.RankIsFree):
+            if inbox := self.connection.inbox(event.call):
+                inbox.put(event)
+            else:  # the call was given up
+                self.connection.notify(calls.give_item(event.rank, None, ""))
         elif isinstance(event, events.Widget):
             notify, rank = self.connection.notify, event.rank
             self._widgets.take(event.message, lambda reply: notify(calls.widget(rank, reply)))

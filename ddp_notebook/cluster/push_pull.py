@@ -19,6 +19,7 @@ from ddp_notebook.records.transfers import Holdings, Manifest
 from ddp_notebook.serialization import fingerprints
 from ddp_notebook.serialization.packing import pack
 from ddp_notebook.serialization.pickling import SerializationError
+from ddp_notebook.serialization.scattered import ScatteredBytes
 from ddp_notebook.serialization.unpacking import Arrival
 from ddp_notebook.views.output.areas import RunningArea
 from ddp_notebook.views.output.presenters import presenter_for
@@ -42,23 +43,17 @@ def push(
     values, kept = without_own_names(values, len(session.plan.placement.devices)), set(values)
     if kept := kept - set(values):
         print(f"Each rank keeps its own {' and '.join(sorted(kept))}.")
-    with _undone_on_error(session, "pushed"):
-        theirs = session.call_after_changes(calls.begin_push(ranks))
+
+    def packed(theirs: Holdings) -> tuple[Manifest, ScatteredBytes]:
         try:
-            manifest, data = pack(values, theirs)
+            return pack(values, theirs)
         except SerializationError as error:
             raise ArgumentError(
                 f"{error.name} cannot be pickled ({error}). Nothing was pushed. "
                 "Make it in a %%ddp cell."
             ) from None
 
-        def send(start: int, stop: int) -> PendingCall[None]:
-            return session.client.begin(calls.write(start, data.read(start, stop)))
-
-        session.call(calls.expect(manifest))
-        _transfer_chunks(manifest, "Push", send, lambda start, answer: None, summary=not say)
-        session.call(calls.stage())
-    session.call(calls.end_push())
+    manifest = transfer(session, ranks, packed, done="pushed", summary=not say)
     if say and values:
         sent = listed((f"{name} ({_kind(value)})" for name, value in values.items()), _MOST_NAMES)
         print(f"Pushed {sent} to {ranks_text(ranks)}: {size(manifest.size)}.")
@@ -72,6 +67,28 @@ def push(
             "Push the two together, or make it in a %%ddp cell.",
             file=sys.stderr,
         )
+
+
+def transfer(
+    session: Session,
+    ranks: Sequence[int],
+    packed: Callable[[Holdings], tuple[Manifest, ScatteredBytes]],
+    *,
+    done: str,
+    summary: bool = True,
+) -> Manifest:
+    """Send what `packed` gives for the ranks' holdings. After an Interrupt, nothing was `done`."""
+    with _undone_on_error(session, done):
+        manifest, data = packed(session.call_after_changes(calls.begin_push(ranks)))
+
+        def send(start: int, stop: int) -> PendingCall[None]:
+            return session.client.begin(calls.write(start, data.read(start, stop)))
+
+        session.call(calls.expect(manifest))
+        _transfer_chunks(manifest, "Push", send, lambda start, answer: None, summary=summary)
+        session.call(calls.stage())
+    session.call(calls.end_push())
+    return manifest
 
 
 def _kind(value: object) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from ddp_notebook.cluster.journal_parts import JournalParts
 from ddp_notebook.cluster.keeping import kept
 from ddp_notebook.cluster.keeping.kept import ClusterFolder
 from ddp_notebook.cluster.notebook_changes import NotebookChanges
+from ddp_notebook.cluster.turns import Turns
 from ddp_notebook.cluster.waiting import NoAnswer
 from ddp_notebook.config.planning import Plan
 from ddp_notebook.logs import contained
@@ -43,6 +44,7 @@ class Session:
     def __init__(self, home: Home, dial: Dial, *, host: str = "", force: bool = False) -> None:
         self.home, self.client = home, Client(dial, self._listen, host=host, force=force)
         self.connection = self.client.connection
+        self._turns = Turns()
         self._last_message = events.Closed("")
         self._journal: Journal | None = None  # the magics' cells, which kept ranks hand on
         self._parts = JournalParts()
@@ -78,31 +80,44 @@ class Session:
 
     @contextlib.contextmanager
     def turn(self, *, now: bool, advised: bool = False) -> Iterator[None]:
-        """Wait until no cell runs in the background, or with `now` pause it for the block.
+        """Wait for other threads' turns and for the cell in the background, or with `now` pause it.
 
         Such a block may be inside another. `advised` is as for `calls.wait_for_turn`.
         """
         client = self.client
-        if client.in_pause or not self.connection.standing.must_wait:
-            yield
-            return
-        try:
-            client.in_pause = now and client.call(calls.pause())
-            if not client.in_pause:
-                client.call(calls.wait_for_turn(advised))
-            yield
-        finally:
-            client.in_pause = False
-            if now and self.connection.is_lost:
-                self.connection.notify(calls.resume())  # it is sent once the connection is back
-            elif now:
-                with contextlib.suppress(ClusterError):
-                    call = client.begin(calls.resume(), seconds=_ANSWER_SECONDS)
-                    call.result(_ANSWER_SECONDS, interruptible=False)
+        if not (now or self._turns.is_mine) and self.connection.standing.must_wait:
+            client.call(calls.wait_for_turn(advised))  # first, so that `now` can still get a turn
+        with self._turns.taken():
+            if client.in_pause or not self.connection.standing.must_wait:
+                yield
+                return
+            try:
+                client.in_pause = now and client.call(calls.pause())
+                if not client.in_pause:
+                    client.call(calls.wait_for_turn(advised))
+                yield
+            finally:
+                client.in_pause = False
+                if now:
+                    self._resume()
 
-    def run(self, order: calls.Order, *, now: bool) -> list[RankOutput]:
-        order, step = replace(order, token=secrets.token_hex(6)), self._recorded_step
+    def _resume(self) -> None:
+        if self.connection.is_lost:
+            self.connection.notify(calls.resume())  # it is sent once the connection is back
+            return
+        with contextlib.suppress(ClusterError):
+            call = self.client.begin(calls.resume(), seconds=_ANSWER_SECONDS)
+            call.result(_ANSWER_SECONDS, interruptible=False)
+
+    def run(
+        self,
+        order: calls.Order,
+        *,
+        now: bool,
+        on_event: Callable[[events.RankIsFree], None] | None = None,
+    ) -> list[RankOutput]:
         with self.turn(now=now):
+            order, step = replace(order, token=secrets.token_hex(6)), self._recorded_step
             if not self.client.in_pause:
                 self.client.forget_background()
             if step:
@@ -110,9 +125,10 @@ class Session:
                 step.token, self._unended[order.token] = order.token, step
                 self._hand_on_journal()
             try:
-                request = calls.run(order, not step)
+                request = calls.run(order, not (step or order.cell.function))
                 look = functools.partial(self.changes.look, order.cell.code)
                 call = self.client.begin(request, look, shows_later=order.background)
+                call.on_event = on_event
                 outputs = call.result(is_kept_cell=bool(self.plan.settings.keep))
             finally:
                 self._note_unsent()

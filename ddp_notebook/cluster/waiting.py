@@ -65,6 +65,7 @@ class PendingCall(Generic[T]):
         self._passed_on = 0  # Interrupts
         self._unconfirmed: tuple[Inbox, float] | None = None  # the last of them, and when
         self._is_kept_cell = False
+        self.on_event: Callable[[events.RankIsFree], None] | None = None
 
     def send(self) -> Self:
         """Send it now, unless that was done. Otherwise `result` does."""
@@ -100,6 +101,8 @@ class PendingCall(Generic[T]):
                     return event
                 if isinstance(event, events.AskUser):
                     self._connection.notify(calls.answer(event.question, self._ask(event)))
+                elif isinstance(event, events.RankIsFree):
+                    self.on_event(event) if self.on_event else None
                 elif event:
                     show(event, self._area)
                 self._pass_on(interrupts)

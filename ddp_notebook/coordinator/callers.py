@@ -111,6 +111,11 @@ class Caller:
         return bool(self.client and self.client.present)
 
     @property
+    def has_company(self) -> bool:
+        """Whether another call of its kernel is under way, as one from another thread may be."""
+        return bool(self.client and len(self.client.callers) > 1)
+
+    @property
     def held(self) -> InterruptCount | None:
         """The count of the innermost `held_interrupts` block."""
         return self._held[-1] if self._held else None

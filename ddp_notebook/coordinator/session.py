@@ -8,6 +8,7 @@ from ddp_notebook import logs
 from ddp_notebook.config.planning import Plan
 from ddp_notebook.coordinator import callers
 from ddp_notebook.coordinator.callers import Caller
+from ddp_notebook.coordinator.functions import Functions
 from ddp_notebook.coordinator.jobs import steering
 from ddp_notebook.coordinator.jobs.cells import Cells
 from ddp_notebook.coordinator.jobs.change_tracker import ChangeTracker, PauseTracker
@@ -40,6 +41,8 @@ class Session:
         self.runner = Runner(plan, workers, self.tracker)
         self.cells = Cells(workers, self.runner)
         self.transfers = Transfers(self.rpc, self.tracker, self.turn)
+        self.functions = Functions(self.rpc, self.cells)
+        workers.on_free = self.functions.take
         self._files = RosterFiles(home)
         workers.on_spawn, self.runner.on_cell = self._save_quietly, self._files.note_cell
         self._pause: tuple[Runner, contextlib.ExitStack] | None = None
@@ -116,6 +119,7 @@ class Session:
 
         def tidy_up() -> None:
             with logs.contained("end what a kernel has left"), contextlib.suppress(Closed):
+                self.functions.end_map()
                 self.rpc.wait(lambda: all(map(self.cells.is_driven_by, unfinished())))
                 self.transfers.drop()
                 self.resume()
@@ -129,7 +133,7 @@ class Session:
         runner, cell = self.turn(), order.cell
         work = requests.profile_cell(cell) if order.profile else requests.run_cell(cell)
         run = runner.new_run(work, order.ranks, order.timeout, rank0_first=order.rank0_first)
-        run.token = order.token
+        run.token, self.functions.caller = order.token, callers.current()
         if order.background:
             self.cells.start(run)
             return []
@@ -172,14 +176,15 @@ class Session:
         return self.runner.replace(ranks)
 
     def read(self, request: MainRequest[T]) -> dict[int, T]:
-        """The answers of the ranks that have one, without waiting for a cell in the background."""
-        if self.cells.running:
+        """The answers of the ranks that have one, without waiting for a cell or another call."""
+        is_busy = self.cells.running or callers.current().has_company
+        if is_busy:
             asked = self.rpc.call_side(self.rpc.living, requests.between_operations(request))
         else:
             self._await_tidying()
             self.runner.prepare()
             asked = self.rpc.call_main(self.rpc.ranks, request)
-        patience = _READ_SECONDS if self.cells.running else None
+        patience = _READ_SECONDS if is_busy else None
         return asked.results_within(patience) or asked.results(patience)
 
     def if_free(self, rank: int, request: MainRequest[T]) -> T | None:

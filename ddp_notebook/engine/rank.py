@@ -42,6 +42,7 @@ from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.jobs.abort import AbortHandler
 from ddp_notebook.engine.jobs.changes import ChangeApplier
 from ddp_notebook.engine.jobs.effects import EffectRecorder
+from ddp_notebook.engine.jobs.functions import FunctionRunner
 from ddp_notebook.engine.jobs.main_thread import MainThreadCalls
 from ddp_notebook.engine.jobs.observer import Observer
 from ddp_notebook.engine.jobs.outcomes import OutcomeReader
@@ -134,6 +135,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
 
     def listeners_of(job: JobState) -> list[StepListener]:
         """Every feature that acts at each step, in the order in which they are called."""
+        if job.alone:
+            return [interrupts, threads, main_thread_calls, job.steps.clock, job.steps.throughput]
         return [
             # These may stop the job, or run others. The step must then look as if it had not begun.
             interrupts,
@@ -197,7 +200,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         interrupts=interrupts,
         console=console,
         changes=changes,
-        collector=Collector(variables, registry),
+        collector=(collector := Collector(variables, registry)),
         aborts=aborts,
         outcomes=outcomes,
     )
@@ -212,9 +215,18 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         device=device,
     )
     pause = PauseController(jobs, interrupts, suspender, handle)
-    server.on_disconnect = pause.resume
     syncing = StateSync(spec.rank, group, variables, objects, interrupts.guard)
     exchange = Exchange(variables, accelerator, aborts.before_read)
+    functions = FunctionRunner(
+        shell=shell,
+        exchange=exchange,
+        jobs=jobs,
+        interrupts=interrupts,
+        accelerator=accelerator,
+        meter=meter,
+        collector=collector,
+    )
+    server.on_disconnect += [pause.resume, lambda: functions.give(None)]
     attempts = Attempts(
         spec=spec,
         variables=variables,
@@ -259,7 +271,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         guarding = guard.during(cell.finite, job.steps.clock)
         noting = attempts.noting_progress(cell, job.steps.clock)
         with noting, guarding, settings.during(jobs.outermost.extra) if job.in_pause else counting:
-            await shell.run_user_cell(cell)
+            work = {"call": functions.call, "map": functions.map}.get(cell.function)
+            await (work() if work else shell.run_user_cell(cell))
 
     profilers: dict[str, Profiler] = {}  # by the label of a cell that has ended
 
@@ -310,6 +323,9 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.thread_trains.handled_by(lambda: jobs.threads.alive),
         r.run_cell.handled_by(run_cell),
         r.profile_cell.handled_by(profile_cell),
+        r.give_item.handled_by(functions.give),
+        r.last_error.handled_by(functions.last_error),
+        r.forget_call.handled_by(functions.forget),
         r.wrap.handled_by(variables.wrap),
         r.debug.handled_by(lambda: debugging.post_mortem(jobs.last_error)),
         r.leave_groups.handled_by(leave_groups),

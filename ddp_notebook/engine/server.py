@@ -35,7 +35,7 @@ class Server:
         self._answered: deque[int] = deque(maxlen=_REMEMBERED_REQUESTS)
         self.handlers.update([requests.resend.handled_by(self._resend)])
         self.schedule: Future[Callable[[bytes], object]] = Future()  # once the engine runs
-        self.on_disconnect: Callable[[], None] = lambda: None
+        self.on_disconnect: list[Callable[[], None]] = []
         # Its context is never closed: ending one at exit would wait for the side thread.
         self.link = channel.Link(spec.address, spec.name)
         Thread(target=self._serve, name="ddp_notebook-side", daemon=True).start()
@@ -73,4 +73,5 @@ class Server:
                 with contextlib.suppress(zmq.Again):
                     link.socket.send(channel.dumps(Hello(os.getpid())), zmq.NOBLOCK)
             else:
-                self.on_disconnect()
+                for listener in self.on_disconnect:
+                    listener()

@@ -10,6 +10,7 @@ from typing import Any
 
 from ddp_notebook.config.planning import Plan
 from ddp_notebook.records.checkup import Check, RankInfo
+from ddp_notebook.records.functions import ErrorCopies, Item
 from ddp_notebook.records.graphs import ModelSplits
 from ddp_notebook.records.jobs import Cell, Completions
 from ddp_notebook.records.launch import RankStatus, Settings
@@ -122,6 +123,26 @@ def resume() -> None:
 @request("coordinator")
 def run(order: Order, with_output: bool) -> list[Output]:
     """Run a cell."""
+
+
+@request("coordinator")
+def variables(names: Sequence[str]) -> dict[int, frozenset[str]]:
+    """Which of these variables each rank has."""
+
+
+@request("quick")
+def give_item(rank: int, item: Item | None, progress: str) -> None:
+    """Answer `RankIsFree` with the next item of a map, if there is one, and a status to show."""
+
+
+@request("coordinator")
+def common_error(ours: Holdings) -> ErrorCopies | None:
+    """Rank 0's exception in the last cell, if every rank has raised one of that class."""
+
+
+@request("quick")
+def forget_call(keep_result: bool) -> None:
+    """Have the ranks drop a function and its result, or with `keep_result` make that a variable."""
 
 
 @request("coordinator")

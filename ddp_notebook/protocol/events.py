@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ddp_notebook.records.effects import RankEffects
+from ddp_notebook.records.functions import Free
 from ddp_notebook.records.jobs import CatchUp
 from ddp_notebook.records.messages import WidgetMessage
 from ddp_notebook.records.profiles import Overlap
@@ -61,6 +62,15 @@ class Result:
     value: Any = None
     error: Raised | None = None
     standing: Standing | None = None
+
+
+@dataclass(frozen=True)
+class RankIsFree:
+    """A rank's notice in the map that this call runs. `calls.give_item` answers it."""
+
+    call: int
+    rank: int
+    notice: Free
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class Cell:
     finite: bool = False  # stop before a non-finite gradient is applied
     retries: int = 0
     attempt: Attempt | None = None  # the coordinator sets it, if there are retries
+    function: Literal["", "call", "map"] = ""  # how to run the pushed function, in place of code
 
     @property
     def filename(self) -> str:

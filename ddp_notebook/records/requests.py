@@ -10,6 +10,7 @@ from pickle import PickleBuffer
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 from ddp_notebook.records.checkup import Check, RankInfo
+from ddp_notebook.records.functions import ErrorCopies, Item
 from ddp_notebook.records.graphs import ModelSplits
 from ddp_notebook.records.jobs import CatchUp, Cell, Completions, Outcome
 from ddp_notebook.records.launch import Memory
@@ -144,6 +145,21 @@ def run_cell(cell: Cell) -> None:
 @request("cell")
 def profile_cell(cell: Cell) -> None:
     """Run the user's code, and time its training steps."""
+
+
+@request("side")
+def give_item(item: Item | None) -> None:
+    """Give a map's rank its next item, or have it end the job."""
+
+
+@request("main")
+def last_error(theirs: Holdings) -> ErrorCopies | None:
+    """The exception with which the last cell has ended here."""
+
+
+@request("main")
+def forget_call(keep_result: bool) -> None:
+    """Drop a function and its result. `keep_result` puts that in a variable instead."""
 
 
 @request("side")

@@ -22,7 +22,16 @@ class Manifest:
     sources: dict[str, list[str]]  # the cells that its functions come from, by file name
     needed: tuple[str, ...]  # those of the names that come only because a function uses them
     borrowed: tuple[str, ...]  # the receiver's variables that functions will use instead of ours
+    unbound: tuple[str, ...] = ()  # the globals that its functions use, and that the sender lacks
 
     @property
     def size(self) -> int:
         return self.pickled + sum(self.buffers) + sum(self.storages)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A whole transfer in one message."""
+
+    manifest: Manifest
+    data: bytes

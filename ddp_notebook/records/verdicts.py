@@ -45,6 +45,7 @@ class Evidence:
     output: dict[int, str] = field(default_factory=dict)
     out_of_turn: set[int] = field(default_factory=set)  # under --rank0-first
     is_cell: bool = False  # and not one of our own jobs, or the time between two
+    alone: bool = False  # its ranks do not need each other, as in a map
     trained: set[int] = field(default_factory=set)  # the ranks that trained in the job
     unsynced: Unsynced | None = None
     resident: dict[int, int] = field(default_factory=dict)  # each rank's RAM when last polled

@@ -12,6 +12,7 @@ class RankError(Exception):
     Attributes:
         kind: "raised", "deadlock", "died", "timeout" or "nonfinite".
         culprits: The ranks at fault, as a sorted list.
+        results: After `Cluster.map`, its results, with an exception for each item that failed.
 
     Example:
         >>> try: cluster.run("1 / rank")
@@ -23,6 +24,7 @@ class RankError(Exception):
         super().__init__(verdict_text(verdict))
         self.kind = verdict.kind
         self.culprits = list(verdict.culprits)
+        self.results: list[Any] = []
         self._verdict = verdict
 
     def __reduce__(self) -> tuple[Any, ...]:

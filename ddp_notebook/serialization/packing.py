@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
-from ddp_notebook.records.transfers import Holdings, Manifest
+from ddp_notebook.records.transfers import Holdings, Manifest, Parcel
 from ddp_notebook.serialization import definitions, fingerprints
 from ddp_notebook.serialization.pickling import Pickler, SerializationError, reference
 from ddp_notebook.serialization.scattered import ScatteredBytes
@@ -35,8 +35,15 @@ def pack(
         sources=packer.sources,
         needed=tuple(packer.needed),
         borrowed=tuple(packer.borrowed),
+        unbound=tuple(sorted(packer.unbound)),
     )
     return manifest, ScatteredBytes([packer.file.getbuffer(), *packer.buffers, *packer.storages])
+
+
+def parcel_of(values: Mapping[str, Any], theirs: Holdings, substitute: Substitute) -> Parcel:
+    """As `pack`, with a copy of all the bytes."""
+    manifest, data = pack(values, theirs, substitute)
+    return Parcel(manifest, bytes(data.read(0, manifest.size)))
 
 
 class _Globals(dict[str, Any]):
@@ -51,6 +58,7 @@ class _Packer(Pickler):
         self._namespace = _Globals()
         self.needed: dict[str, Any] = {}
         self.borrowed: dict[str, None] = {}
+        self.unbound: set[str] = set()
 
     def reducer_override(self, item: Any) -> Any:
         if type(item) is _Globals:
@@ -71,7 +79,9 @@ class _Packer(Pickler):
         code, own = function.__code__, function.__globals__
         self.globals_ref.setdefault(id(own), _Globals())
         reduced = super().reducer_override(function)
-        theirs = self._theirs.variables
+        if (theirs := self._theirs.variables) is None:
+            used = definitions.globals_used(code)
+            self.unbound.update(n for n in used if n not in own and n not in vars(builtins))
         if theirs is None or reduced is NotImplemented or not self._uses_state(function, theirs):
             return reduced
         make, (_, _, *arguments), (attributes, slots), *rest = reduced

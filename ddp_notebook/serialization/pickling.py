@@ -29,7 +29,7 @@ class SerializationError(Exception):
 
     def __init__(self, name: str, cause: Exception) -> None:
         super().__init__(f"{type(cause).__name__}: {cause}")
-        self.name = name
+        self.name, self.cause = name, cause
 
 
 def reference(*key: Any) -> NoReturn:

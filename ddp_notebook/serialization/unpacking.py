@@ -4,9 +4,9 @@ import io
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, Self
 
-from ddp_notebook.records.transfers import Manifest
+from ddp_notebook.records.transfers import Manifest, Parcel
 from ddp_notebook.serialization import definitions, fingerprints
 from ddp_notebook.serialization.pickling import Unpickler, keep_sources
 from ddp_notebook.serialization.scattered import ScatteredBytes, prefer_huge_pages
@@ -18,6 +18,7 @@ class Arrival:
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
         self.classes: list[type] = []  # from cells, and copied by the last `load`
+        self.scopes: list[dict[str, Any]] = []  # the globals that its functions have brought
         self.file = io.BytesIO(bytes(manifest.pickled))
         self.buffers = [bytearray(size) for size in manifest.buffers]
         sizes = manifest.storages
@@ -27,11 +28,17 @@ class Arrival:
         views = [self.file.getbuffer(), *(memoryview(buffer) for buffer in self.buffers)]
         self.data = ScatteredBytes([*views, *self.storages])
 
+    @classmethod
+    def of(cls, parcel: Parcel) -> Self:
+        (arrival := cls(parcel.manifest)).data.write(0, parcel.data)
+        return arrival
+
     def load(self, device: str) -> dict[str, Any]:
         """The values by name. What was on the sender's accelerator lands on `device`."""
         loader = _Loader(self, device)
         self.classes, values = loader.new_classes, loader.load_named(self.manifest.names)
-        for scope in loader.scopes:
+        self.scopes = loader.scopes
+        for scope in self.scopes:
             if type(scope.get("device")).__name__ in ("str", "device"):
                 own = isinstance(scope["device"], str)
                 scope["device"] = device if own else import_module("torch").device(device)

@@ -57,13 +57,20 @@ class Recorder:
         self.reset()
 
     def reset(
-        self, runs: Mapping[str, Mapping[str, int]] | None = None, clock: Clock | None = None
+        self,
+        runs: Mapping[str, Mapping[str, int]] | None = None,
+        clock: Clock | None = None,
+        run: str | None = None,
     ) -> None:
-        """Drop what has not been sent, and count from 0, or from these `runs`' next steps."""
+        """Drop what has not been sent, and count from 0, or from these `runs`' next steps.
+
+        From now on, values that name no run belong to `run`.
+        """
         with self._adding:
+            self._run = run
             self._entries: list[_Entry] = []
             self.latest: dict[str, StepNumber] = {}  # by name
-            earlier: Counts = {run: dict(steps) for run, steps in (runs or {}).items()}
+            earlier: Counts = {name: dict(steps) for name, steps in (runs or {}).items()}
             self._steps = self._steps.following(earlier, clock)
             self._drops += 1
 
@@ -108,6 +115,7 @@ class Recorder:
         own = user_code.step_number(sys._getframe(2)) if self.sink and step is None else None
         with self._adding:
             steps, in_pause = self._steps, self._paused_thread == threading.get_ident()
+            run = run or self._run
             if self.sink and run and not steps.has(run) and len(steps.runs()) >= _RUNS:
                 raise ValueError(
                     f"log keeps {_RUNS:,} runs, and {run!r} is one too many. Give all the steps "

@@ -23,6 +23,8 @@ _READ_SECONDS = 120.0  # for a rank to read its profiler's events
 
 def add_reports(rpc: RpcClient, run: AnyRun) -> Overlap | None:
     """Add them to a cell's run that has ended. Returns what a profile has measured."""
+    if run.function == "map":  # its models were the items' own
+        return None
     run.warnings += _nonfinite_warning(rpc, run)
     profiled = run.work.name == requests.profile_cell.name
     measured = _measured(rpc, run) if profiled else None

@@ -126,6 +126,11 @@ class Job:
         uneven = not (self._background or self.thread_trains) and not deadlock.level(idle)
         return "the ranks had issued different numbers of operations" if uneven else ""
 
+    @property
+    def _cannot_finish(self) -> bool:
+        """Whether it was stopped, or has lost a rank that the others need."""
+        return bool(self.stops or (self.evidence.deaths and not self.evidence.alone))
+
     def enter(self, state: State) -> None:
         """Make a transition. The driver itself enters only RECOVERING and DONE."""
         if state is not self.state:
@@ -197,7 +202,7 @@ class Job:
             return True  # a deadlock is proved only by two equal polls
         if min(poll.unchanged_for, now - self._first_poll_after_abort) > GIVE_UP_SECONDS:
             self._give_up_at = now
-        stalled = (self.stops or evidence.deaths) and poll.unchanged_for > STALL_SECONDS
+        stalled = self._cannot_finish and poll.unchanged_for > STALL_SECONDS
         moving = background or deadlock.in_flight(snapshots)
         if (moving and not stalled) or self._spares_a_save(snapshots):
             return False
@@ -220,7 +225,7 @@ class Job:
             deaf = suspended or (self.silent and not self.busy)  # these will not stop soon
             seconds = QUIET_SECONDS if deaf else GIVE_UP_SECONDS
             self._give_up_at = min(self._give_up_at, now + seconds)
-        if self.stops or self.evidence.deaths:
+        if self._cannot_finish:
             self._abort_as_a_last_resort(now)
         if now >= self._give_up_at:
             self.evidence.unstopped = self.busy

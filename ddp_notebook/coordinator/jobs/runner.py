@@ -134,6 +134,7 @@ class Runner:
             run.supervisor = self.begin(run.work, turn := run.turns.pop(0), run.timeout, job)
             run.supervisor.job.evidence.out_of_turn = set(run.ranks) - set(turn)
             run.supervisor.job.evidence.is_cell = run.work.where == "cell"
+            run.supervisor.job.evidence.alone = run.function == "map"
         return run.supervisor
 
     def drive(

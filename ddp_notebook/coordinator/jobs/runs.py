@@ -50,6 +50,11 @@ class Run(Generic[T]):
         return str(self.work.args[0].label)
 
     @property
+    def function(self) -> str:
+        """For a function in place of a cell's code, "call" or "map". Otherwise nothing."""
+        return str(self.work.args[0].function) if self.work.where == "cell" else ""
+
+    @property
     def ending(self) -> str:
         """One of "running", "finished", "interrupted" and "raised"."""
         if not self.ended or self.interrupted:
@@ -84,7 +89,8 @@ class Run(Generic[T]):
         """Show all that comes between the ranks' output and the error."""
         for warning in dict.fromkeys(self.warnings):
             area.warn(warning)
-        if not self.refusal:
+        # The notebook may well catch a function's error, as Optuna does to prune a trial.
+        if not (self.refusal or (self.function and self.verdict)):
             show_verdict(self.verdict, self.notes, area)
         for report in self.reports:
             area.show(report)

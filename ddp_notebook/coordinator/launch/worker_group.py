@@ -24,6 +24,7 @@ from ddp_notebook.protocol.events import Widget
 from ddp_notebook.protocol.home import Home
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import ClusterError
+from ddp_notebook.records.functions import Free
 from ddp_notebook.records.launch import ProcessSpec, Settings
 from ddp_notebook.records.messages import (
     Exited,
@@ -64,6 +65,7 @@ class WorkerGroup:
         self.prompts: dict[int, Prompt] = {}  # by rank, the `input()` calls that await an answer
         self.nodes: list[Host] = []  # the hosts that have ranks, in rank order
         self.on_spawn: Callable[[], None] = lambda: None
+        self.on_free: Callable[[int, Free], None] = lambda *_: None
         self._closed = self._controller_reported = False
         self._by_identity: dict[str, Worker] = {}
         self.transport = Transport(folder, public_ip, self._receive, self._tick, earlier=earlier)
@@ -183,6 +185,8 @@ class WorkerGroup:
             worker.exit_code = message.code
         elif isinstance(message, Prompt):
             self.prompts[worker.rank] = message
+        elif isinstance(message, Free):
+            self.on_free(worker.rank, message)
         elif isinstance(message, Scalars):
             rpc.transcripts.plot(worker.rank, message)
         elif isinstance(message, ReplicaSample):

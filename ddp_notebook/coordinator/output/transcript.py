@@ -25,7 +25,7 @@ class Transcript:
         self.parts = [{rank: Screen() for rank in ranks}]  # each input box begins a new one
         self.views: list[View] = []
         self.shown: list[View] = []  # those of them that its job's driver draws
-        self.status = ""
+        self.status = self.progress = ""  # the latter is a map's
         self.muted = self.charted = False
         self.last_output = 0.0
         self.replicas = ReplicaComparison()
@@ -53,8 +53,8 @@ class Transcript:
 
     @property
     def news(self) -> str:
-        """The warnings to show while the cell runs."""
-        return "\n".join(filter(None, [*self.replicas.lines, self.nonfinite_note]))
+        """The progress and the warnings to show while the cell runs."""
+        return "\n".join(filter(None, [self.progress, *self.replicas.lines, self.nonfinite_note]))
 
     def note_scalars(self, rank: int, scalars: Scalars) -> None:
         self.charted = True

@@ -2,6 +2,7 @@
 
 import codeop
 import contextlib
+import inspect
 import json
 import os
 import re
@@ -167,13 +168,22 @@ class RankShell(ZMQInteractiveShell):
             self._error = error
         return self._error is not None
 
-    async def run_statement(self, code: CodeType, is_async: bool) -> None:
+    async def run_function(self, work: Callable[[], Any]) -> Any:
+        """Run a function of the user's in place of a cell, and return its value."""
+        try:
+            return await self.run_statement(work, is_async=False)
+        finally:
+            self.events.trigger("post_execute")  # which shows matplotlib's figures
+
+    async def run_statement(self, code: CodeType | Callable[[], Any], is_async: bool) -> Any:
         """Run the user's code. An Interrupt is raised only under this frame."""
         self.before_statement()
+        if not isinstance(code, CodeType):
+            return await value if inspect.iscoroutine(value := code()) else value
         if is_async:
-            await eval(code, self.user_global_ns, self.user_ns)
-        else:
-            exec(code, self.user_global_ns, self.user_ns)
+            return await eval(code, self.user_global_ns, self.user_ns)
+        exec(code, self.user_global_ns, self.user_ns)
+        return None
 
     def showtraceback(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:
         """Keep the error for `run_user_cell`. Magics and formatters call this, and carry on."""

@@ -38,6 +38,7 @@ class JobState:
     number: int
     steps: StepRecords
     in_pause: bool = False  # of another job
+    alone: bool = False  # it runs a map's items, which have no replicas to look after
     began_with_a_thread: bool = False  # of the user's, which was training
     unfinished_backward: bool = False  # of DDP's. It passes on to the next job, until a repair.
     running: bool = False
@@ -78,8 +79,10 @@ class JobStack:
         if self.rollback and not threaded:
             self.rollback.reset()
         self.registry.begin_job(number)
-        self._enter(JobState(number, steps, last.in_pause, threaded, last.unfinished_backward))
-        return self.current
+        job = JobState(number, steps, last.in_pause, began_with_a_thread=threaded)
+        job.unfinished_backward = last.unfinished_backward
+        self._enter(job)
+        return job
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -97,6 +100,12 @@ class JobStack:
         """Add a listener, after all others, for the rest of the current job."""
         self.current.extra.append(listener)
         self._enter(self.current)
+
+    def go_alone(self, guard: StepListener) -> None:
+        """Make the current job one that is `alone`, with one more listener."""
+        # No step can be undone, and the rollback's log would keep each item's model alive.
+        self.current.alone, self.current.steps = True, self.new_records(StepClock())
+        self.listen(guard)
 
     def forget_last_error(self) -> None:
         """Drop the last error. Its frames hold activations, which may have filled the memory."""

@@ -186,6 +186,10 @@ class Interrupts(StepListener):
     def was_stopped(self, job: int) -> bool:
         return job in self._heard or job == self._released
 
+    def has_raised(self, job: int) -> bool:
+        """Whether this job was stopped, and the order is no longer waiting for a good moment."""
+        return self.was_stopped(job) and self._order is None
+
     def on_forward(self, model: Model) -> None:
         self.at_boundary()
 

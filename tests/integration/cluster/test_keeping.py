@@ -357,3 +357,16 @@ def test_stop_ends_a_run_in_the_background_and_leaves_nothing(own):
     cell.later("The ranks were stopped.")
     until(lambda: not alive(processes), "the ranks to end")
     assert own.folders() == []
+
+
+def test_a_map_whose_kernel_is_killed_ends_after_its_running_items(own):
+    own.kernel.run("%ddp start -n 2 --device cpu --keep 1h")
+    own.kernel.run("""
+import os, time, ddp_notebook
+def work(n):
+    while not os.path.exists('killed'): time.sleep(0.01)""")
+    own.kernel.begin("ddp_notebook.current().map(work, range(9))").wait_for("work(1)")
+    own.kill_kernel()
+    (own.cwd / "killed").touch()
+    own.kernel.run("%ddp attach")
+    assert own.kernel.values("dist.get_world_size()") == [2, 2]

@@ -1,6 +1,7 @@
 """A rank's end of `push` and `pull`. `records.requests` describes each step."""
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.runtime.device import Accelerator, bytes_of
 from ddp_notebook.engine.runtime.device_thread import DriverBlocked
 from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.records.functions import HELD
 from ddp_notebook.records.transfers import Holdings, Manifest
 from ddp_notebook.serialization import definitions, fingerprints
 from ddp_notebook.serialization.packing import pack
@@ -44,6 +46,8 @@ class Exchange:
         self._staged: Mapping[str, Any] = {}
         self._shards: list[Any] = []
         self._wholes: dict[int, Any] | None = None  # by the ids of the shards
+        self.held: dict[str, Any] = {}  # values that are no variables, such as a call's result
+        self._bind_held: Callable[[], None] = lambda: None
 
     def holdings(self) -> Holdings:
         """The classes and variables here, apart from those that came only as dependencies."""
@@ -74,11 +78,11 @@ class Exchange:
 
     def offer(self, names: list[str], theirs: Holdings) -> Manifest | None:
         self._before_read()
-        values = {name: self._variables.get(name) for name in names}
+        values = self._named(names)
         for name, value in values.items():
             if torch_nn.is_instance(value, "FullyShardedDataParallel"):
                 raise ArgumentError(f"{name} {_SHARDED}.")
-        substitution = _Substitution(self._wholes)
+        substitution = Substitution(self._wholes)
         try:
             manifest, self._data = pack(values, theirs, substitution)
         except SerializationError as error:
@@ -89,7 +93,7 @@ class Exchange:
 
     def find_shards(self, names: list[str]) -> list[tuple[str, tuple[int, ...]]]:
         self._before_read()
-        self._shards = shards.find({name: self._variables.get(name) for name in names})
+        self._shards = shards.find(self._named(names))
         return list(map(shards.describe, self._shards))
 
     def gather_shards(self, target: int) -> None:
@@ -104,9 +108,34 @@ class Exchange:
         self._arrival, self._data, self._staged = None, ScatteredBytes([]), {}
         self._shards, self._wholes = [], None
 
+    def take_held(self) -> dict[str, Any]:
+        """The held values. Their functions now see the variables here that the notebook lacks."""
+        self._bind_held()
+        held, self.held, self._bind_held = self.held, {}, lambda: None
+        return held
+
+    def opened(self, arrival: Arrival) -> dict[str, Any]:
+        """The values of a transfer that has come whole, as `take_held` would give them."""
+        values = arrival.load(str(self._device))
+        self._bind(arrival.scopes, arrival.manifest.unbound)
+        return values
+
+    def _bind(self, scopes: list[dict[str, Any]], names: tuple[str, ...]) -> None:
+        namespace = self._variables.namespace
+        for scope in scopes:
+            scope.update({n: namespace[n] for n in names if n in namespace and n not in scope})
+
+    def _named(self, names: list[str]) -> dict[str, Any]:
+        return {n: self.held[n] if n in self.held else self._variables.get(n) for n in names}
+
     def _assign(self, arrival: Arrival) -> None:
         own, needed = self._own_names(), arrival.manifest.needed
         asked = {name: value for name, value in self._staged.items() if name not in needed}
+        if held := {name: asked.pop(name) for name in HELD if name in asked}:
+            self.held = held
+            self._bind_held = functools.partial(
+                self._bind, arrival.scopes, arrival.manifest.unbound
+            )
         # pickle finds a class by its name, as torch.save and DataLoader's workers need it to.
         extra = {c.__name__: c for c in arrival.classes if c.__name__ == c.__qualname__}
         extra |= {name: self._staged[name] for name in needed}
@@ -140,10 +169,10 @@ class Exchange:
         return copy.untyped_storage()
 
 
-class _Substitution:
+class Substitution:
     """What travels in place of each object. `wholes` is None until shards have been gathered."""
 
-    def __init__(self, wholes: Mapping[int, Any] | None) -> None:
+    def __init__(self, wholes: Mapping[int, Any] | None = None) -> None:
         self._wholes, self._modules = wholes, dict[int, Any]()
         self.needs_gathering = False
 
