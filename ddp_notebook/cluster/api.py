@@ -257,6 +257,7 @@ class Cluster:
         Example:
             >>> loss = cluster.call(fit, lr=1e-3)
         """
+        __tracebackhide__ = True
         calling.require_function(function, "call")
         with (session := self._session).turn(now=False):
             return calling.call(session, self._label(), function, args, kwargs)

@@ -40,6 +40,7 @@ def call(
     kwargs: Mapping[str, Any],
 ) -> Any:
     """Run the function on every rank, and return rank 0's value. Call it within a turn."""
+    __tracebackhide__ = True
     ranks = range(len(session.plan.placement.devices))
     send(session, {FUNCTION: function, ARGUMENTS: (args, kwargs)})
     try:
@@ -48,7 +49,7 @@ def call(
         own = isinstance(failure, RankError) and _common_error(session, failure, len(ranks))
         session.connection.notify(calls.forget_call(False))
         if isinstance(own, Exception):
-            raise own from failure
+            raise own from failure.with_traceback(None)
         raise
     kept = f"The function has run. The ranks have its result in the variable {UNSENT_RESULT}."
     is_lost = True

@@ -1,7 +1,10 @@
 """The sender's side of `push` and `pull`: pickles values without copying their large parts."""
 
 import builtins
+import re
+import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -11,6 +14,7 @@ from ddp_notebook.serialization.pickling import Pickler, SerializationError, ref
 from ddp_notebook.serialization.scattered import ScatteredBytes
 
 Substitute = Callable[[Any], Any]
+_IPYTHON_FILE = re.compile(r"^<ipython-input-|ipykernel_\d+[/\\]\d+\.py$")
 
 
 def pack(
@@ -59,6 +63,15 @@ class _Packer(Pickler):
         self.needed: dict[str, Any] = {}
         self.borrowed: dict[str, None] = {}
         self.unbound: set[str] = set()
+
+    def file_name(self, own: str) -> str:
+        """A cell of the notebook is named as one of the ranks' is, so reports show its lines."""
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        if shell is None or not _IPYTHON_FILE.search(own):
+            return own
+        # Before version 8, IPython does not keep a cell's number.
+        named = getattr(shell.compile, "format_code_name", lambda _: None)(own)
+        return f"<Cell {named[1] if named else Path(own).stem.strip('<>')} of the notebook>"
 
     def reducer_override(self, item: Any) -> Any:
         if type(item) is _Globals:

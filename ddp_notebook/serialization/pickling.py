@@ -49,11 +49,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.classes: list[type] = []  # those from cells that it has copied
         self.sources: dict[str, list[str]] = {}  # the lines of its code's cells, by file name
 
+    def file_name(self, own: str) -> str:
+        """What the receiver is to call a source file."""
+        return own
+
     def reducer_override(self, item: Any) -> Any:
         if type(item) is CodeType:  # cloudpickle would drop the file name
+            name = self.file_name(item.co_filename)
             if lines := linecache.getlines(item.co_filename):
-                self.sources[item.co_filename] = lines
-            return marshal.loads, (marshal.dumps(item),)
+                self.sources[name] = lines
+            return marshal.loads, (marshal.dumps(_in_file(item, name)),)
         if type(item) is functools.cached_property:  # before Python 3.12 it holds a lock
             return functools.cached_property, (item.func,), {"attrname": item.attrname}
         if self._torch and type(item) is self._torch.device and item.type not in ("cpu", "meta"):
@@ -69,6 +74,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if from_cell(item) and isinstance(item, type):
             self.classes.append(item)
         return super().reducer_override(item)
+
+
+def _in_file(code: CodeType, name: str) -> CodeType:
+    if name == code.co_filename:
+        return code
+    constants = (_in_file(c, name) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return code.replace(co_filename=name, co_consts=tuple(constants))
 
 
 class Unpickler(pickle.Unpickler):

@@ -102,7 +102,8 @@ def one_skips():
     cluster.judged(cluster.begin("cluster.call(unlike)"), "raised", cluster.all)
     said = cluster.judged(cluster.begin("cluster.call(one_raises)"), "raised", [1])
     assert "raise KeyError('k')" in said
-    cluster.judged(cluster.begin("cluster.call(one_skips)"), "deadlock", [0])
+    said = cluster.judged(cluster.begin("cluster.call(one_skips)"), "deadlock", [0])
+    assert re.search(r"Cell In\[\d+\] of the notebook, line 7: if rank: dist.barrier", said), said
     cluster.assert_trains_on()
 
 
