@@ -78,6 +78,19 @@ def default_group_set_aside() -> Iterator[None]:
             _destroy(group)
 
 
+@contextlib.contextmanager
+def groups_hidden_from_lookups() -> Iterator[None]:
+    """Within the block, functional collectives and DTensors cannot find today's groups by name."""
+    names = {name: group for group, (name, _) in live_groups().items()}
+    try:
+        for name in names:
+            native._unregister_process_group(name)
+        yield
+    finally:
+        for name, group in names.items():
+            native._register_process_group(name, group)
+
+
 def members(group: Any) -> tuple[int, ...]:
     return live_groups().get(group, ("", ()))[1]
 

@@ -275,7 +275,7 @@ class Cluster:
         is given is a run on the chart. An item that raises, or kills its rank, costs only itself.
 
         Args:
-            function: As for `call`. It is given one item.
+            function: As for `call`. It is given one item, and fresh copies of the variables.
             items: Each is copied to one rank.
             return_exceptions: Put a failed item's exception in its place, and raise nothing.
 

@@ -4,13 +4,12 @@ The items run within one job. A rank that dies can be replaced only between jobs
 the others finish their items, and a new job takes the rest.
 """
 
-import reprlib
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ddp_notebook.cluster import calling
+from ddp_notebook.cluster import calling, item_labels
 from ddp_notebook.cluster.session import Session
 from ddp_notebook.diagnosis.verdict import judge
 from ddp_notebook.protocol import calls, events
@@ -28,7 +27,6 @@ from ddp_notebook.views.output.areas import RunningArea
 from ddp_notebook.views.verdict.text import verdict_text
 from ddp_notebook.views.words import count, listed, ranks_text
 
-_LABEL_CHARS = 48
 _REPORTS_SHOWN = 3
 _LABELS_SHOWN = 8
 _WHERE = (
@@ -53,7 +51,7 @@ class Map:
         self, session: Session, function: Callable[[Any], Any], items: Sequence[Any]
     ) -> None:
         self._session, self._function, self._items = session, function, items
-        self._labels = _labels(calling.name_of(function), items)
+        self._labels = item_labels.labels(calling.name_of(function), items, session.item_labels)
         self._waiting = deque(range(len(items)))
         self._running: dict[int, int] = {}  # by rank, an item's position
         self._finished: dict[int, Any] = {}
@@ -199,14 +197,3 @@ class Map:
     def _with_results(self, error: BaseException) -> BaseException:
         vars(error)["results"] = self.results
         return error
-
-
-def _labels(name: str, items: Sequence[Any]) -> list[str]:
-    """A name for each item, such as "fit(0.1)", that no other has."""
-    labels, seen = [], Counter[str]()
-    for item in items:
-        text = " ".join(reprlib.repr(item).split())
-        label = f"{name}({text if len(text) <= _LABEL_CHARS else text[: _LABEL_CHARS - 1] + '…'})"
-        seen[label] += 1
-        labels.append(label if seen[label] == 1 else f"{label} #{seen[label]}")
-    return labels

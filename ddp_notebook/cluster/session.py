@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -45,6 +46,7 @@ class Session:
         self.home, self.client = home, Client(dial, self._listen, host=host, force=force)
         self.connection = self.client.connection
         self._turns = Turns()
+        self.item_labels = Counter[str]()  # of every map, so that none takes an earlier one's runs
         self._last_message = events.Closed("")
         self._journal: Journal | None = None  # the magics' cells, which kept ranks hand on
         self._parts = JournalParts()

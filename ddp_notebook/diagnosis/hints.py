@@ -18,6 +18,10 @@ _BY_MESSAGE = {
         "A tensor is on the wrong device. Each rank has its own, in the variable `device`: move "
         "inputs with x.to(device), and make new tensors with device=device."
     ),
+    r"Could not resolve the process group registered": (
+        "A DTensor or a device mesh holds a group that this rank cannot use now. In an item of "
+        "Cluster.map, which runs on one rank alone, make it within the function."
+    ),
     r"First bucket should be smaller": (
         "Stock DDPOptimizer cannot take a bucket_cap_mb under 1. Use 1 or more, or "
         "ddp_notebook.wrap(model, bucket_cap_mb=...), which takes any."

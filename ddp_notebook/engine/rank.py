@@ -219,6 +219,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     exchange = Exchange(variables, accelerator, aborts.before_read)
     functions = FunctionRunner(
         shell=shell,
+        variables=variables,
         exchange=exchange,
         jobs=jobs,
         interrupts=interrupts,

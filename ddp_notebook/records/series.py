@@ -26,6 +26,7 @@ class Scalars:
     run: str | None = None
     # For each name that has one, its first value that is not finite.
     nonfinite: dict[str, tuple[StepNumber, float]] = field(default_factory=dict)
+    is_items: bool = False  # its run is a map's item, which no cell goes on with
 
 
 @dataclass(frozen=True)

@@ -45,9 +45,19 @@ def pack(
 
 
 def parcel_of(values: Mapping[str, Any], theirs: Holdings, substitute: Substitute) -> Parcel:
-    """As `pack`, with a copy of all the bytes."""
-    manifest, data = pack(values, theirs, substitute)
+    """As `pack`, with a copy of all the bytes. A small view goes without the rest of its tensor."""
+    manifest, data = pack(values, theirs, lambda item: _compact(substitute(item)))
     return Parcel(manifest, bytes(data.read(0, manifest.size)))
+
+
+def _compact(item: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch and type(item) is torch.Tensor:
+        tensor: Any = item
+        is_plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.requires_grad)
+        if is_plain and 2 * tensor.nbytes < tensor.untyped_storage().nbytes():
+            return tensor.clone()
+    return item
 
 
 class _Globals(dict[str, Any]):

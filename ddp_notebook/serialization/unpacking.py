@@ -11,6 +11,8 @@ from ddp_notebook.serialization import definitions, fingerprints
 from ddp_notebook.serialization.pickling import Unpickler, keep_sources
 from ddp_notebook.serialization.scattered import ScatteredBytes, prefer_huge_pages
 
+_COPY_BYTES = 8 << 20
+
 
 class Arrival:
     """One incoming transfer. Its bytes go straight into the memory that the tensors will use."""
@@ -32,6 +34,13 @@ class Arrival:
     def of(cls, parcel: Parcel) -> Self:
         (arrival := cls(parcel.manifest)).data.write(0, parcel.data)
         return arrival
+
+    def copy(self) -> Self:
+        """The same transfer in memory of its own, to be loaded again."""
+        other = type(self)(self.manifest)
+        for start in range(0, self.manifest.size, _COPY_BYTES):
+            other.data.write(start, self.data.read(start, start + _COPY_BYTES))
+        return other
 
     def load(self, device: str) -> dict[str, Any]:
         """The values by name. What was on the sender's accelerator lands on `device`."""

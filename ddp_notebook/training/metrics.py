@@ -151,7 +151,9 @@ class Recorder:
                 return
             runs: dict[str | None, Scalars] = {}
             for entry, value in zip(entries, values, strict=True):
-                scalars = runs.get(entry.run) or runs.setdefault(entry.run, Scalars({}, entry.run))
+                if (scalars := runs.get(entry.run)) is None:
+                    is_items = entry.run is not None and entry.run == self._run
+                    scalars = runs[entry.run] = Scalars({}, entry.run, is_items=is_items)
                 if not math.isfinite(value):
                     scalars.nonfinite.setdefault(entry.name, (entry.number, value))
                 steps, numbers = scalars.series.setdefault(entry.name, ([], []))

@@ -52,6 +52,15 @@ def test_the_default_group_can_be_set_aside_for_another(group):
     assert dist.new_group([0]).group_name == "1"
 
 
+def test_a_group_can_be_hidden_from_functional_collectives(group):
+    def reduce():
+        return torch.ops._c10d_functional.all_reduce(torch.ones(1), "sum", group.group_name)
+
+    with c10d.groups_hidden_from_lookups(), pytest.raises(RuntimeError, match="Could not resolve"):
+        reduce()
+    assert torch.ops._c10d_functional.wait_tensor(reduce()).item() == 1
+
+
 def test_the_watchdog_is_awaited_where_there_is_one(group):
     assert callable(group._wait_for_pending_works)
     assert c10d.await_watchdog(group) is None  # Gloo's raises

@@ -98,6 +98,7 @@ class MetricStore:
     def __init__(self) -> None:
         self._runs: dict[str | None, dict[str, _Points]] = {}  # the last that was logged is last
         self._colours: dict[str, int] = {}
+        self._of_items: set[str | None] = set()
         self._of_cell: set[tuple[str | None, str]] = set()  # each a run and a name
 
     def begin_cell(self) -> None:
@@ -107,6 +108,7 @@ class MetricStore:
     def add(self, rank: int, scalars: Scalars) -> None:
         run = scalars.run
         metrics = self._runs[run] = self._runs.pop(run, {})
+        self._of_items.add(run) if scalars.is_items else self._of_items.discard(run)
         if run is not None:
             self._colours.setdefault(run, len(self._colours))
         for name, (steps, values) in scalars.series.items():
@@ -141,7 +143,7 @@ class MetricStore:
 
     def next_steps(self) -> dict[str, dict[str, int]]:
         """For each named run, the step at which each of its metrics goes on."""
-        named = ((run, self._runs[run]) for run in self._colours)
+        named = ((run, self._runs[run]) for run in self._colours if run not in self._of_items)
         return {run: {name: each.next_step for name, each in own.items()} for run, own in named}
 
     def read(self) -> list[Series]:

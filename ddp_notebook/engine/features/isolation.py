@@ -1,28 +1,34 @@
 """Puts a rank in a world of one for `Cluster.map`, and keeps its items from reaching other ranks.
 
-What earlier cells have made still holds the group of all ranks. An item may read such a model. To
-train it, or to use that group, would mix the item with another rank's, and so raises.
+An item may read the models that earlier cells have made. To train one, or to use the group of all
+ranks, would mix the item with others, and so raises.
 """
 
 import contextlib
+import secrets
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from ddp_notebook._compat import patches
+from ddp_notebook._compat import c10d, patches, torch_nn
 from ddp_notebook._compat.patching import attributes_kept, never_compile
-from ddp_notebook.training import model_records
+from ddp_notebook.engine.ipython.variables import Variables
+from ddp_notebook.training import model_records, search
 from ddp_notebook.training.alone import world_of_one
 from ddp_notebook.training.model_records import Model
 from ddp_notebook.training.steps.listener import StepListener
 
 _SHARED_MODEL = (
-    "This model is shared by all ranks, and map runs each item on one rank alone. Make the model "
-    "within the function. To start from this one's weights, take "
+    "This model belongs to the ranks, and an item of map must not change it for the other items. "
+    "Make the model within the function. To start from this one's weights, take "
     "copy.deepcopy(ddp_notebook.unwrap(model)). To only evaluate it, use torch.no_grad()."
+)
+_CHANGED = (
+    "The item has changed a DDP model's weights in place, on this rank alone. Put them back with "
+    "%ddp sync --from R, where R is a rank whose items have not."
 )
 _SHARED_GROUP = (
     "This process group has other ranks, and map runs each item on one rank alone. Make what "
@@ -38,23 +44,29 @@ _NUMBERS = {"rank": 0, "world_size": 1}
 class Isolation(StepListener):
     """One map's guard of the models that exist when it is made."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Variables) -> None:
+        self._variables, self._epochs = variables, variables.epochs()
         self._shared = [each for each in model_records.live() if each.ddp.process_group.size() > 1]
-        self._parameters = frozenset().union(*(each.parameter_ids for each in self._shared))
+        self._wrappers = [each.ddp for each in self._shared]
+        self._replicated = {id(p): p for each in self._wrappers for p in each.parameters()}
+        found = (value for _, value in search.walk(variables.own()))
+        modules = [each for each in found if isinstance(each, torch.nn.Module)]
+        self._existing = {id(p): p for m in modules for p in m.parameters()} | self._replicated
         self._checked = weakref.WeakSet[Optimizer]()
 
     @contextlib.contextmanager
-    def during(self, namespace: dict[str, Any], given: dict[str, Any]) -> Iterator[None]:
+    def during_map(self, given: Mapping[str, Any]) -> Iterator[None]:
         """Be alone within the block. The variables that still have their `given` values say so."""
+        namespace = self._variables.namespace
         numbers = {k: v for k, v in _NUMBERS.items() if namespace.get(k) is given[k]}
         with contextlib.ExitStack() as stack:
+            stack.enter_context(c10d.groups_hidden_from_lookups())
             stack.enter_context(world_of_one())
             stack.callback(namespace.update, {name: given[name] for name in numbers})
             namespace.update(numbers)
-            for record in self._shared:
-                # The ranks must agree on this, which any forward sets.
-                stack.enter_context(attributes_kept(record.ddp, "require_forward_param_sync"))
-                stack.enter_context(record.ddp.register_forward_pre_hook(_refuse_training))
+            for ddp in self._wrappers:
+                stack.enter_context(ddp.register_forward_pre_hook(_refuse_training))
+                stack.enter_context(ddp.module.register_load_state_dict_pre_hook(_refuse))
             for patch in (patches.collectives, patches.send, patches.recv, patches.recv_any):
                 stack.enter_context(patch.replaced(_only_alone))
             stack.enter_context(patches.buffer_broadcast.replaced(_skipped_unless_alone))
@@ -62,31 +74,63 @@ class Isolation(StepListener):
             stack.enter_context(patches.sampler_pass.replaced(_only_whole))
             yield
 
+    @contextlib.contextmanager
+    def during_item(self) -> Iterator[None]:
+        """After the block, the loaders' epochs and the DDP models' modes and buffers are back."""
+        parts = [part for ddp in self._wrappers for part in ddp.modules()]
+        buffers = [(b, b.clone()) for ddp in self._wrappers for b in ddp.buffers()]
+        writes = self._writes()
+        with contextlib.ExitStack() as stack:
+            for part in parts:
+                stack.enter_context(attributes_kept(part, "training"))
+            for ddp in self._wrappers:  # any forward sets it, and the ranks must agree on it
+                stack.enter_context(attributes_kept(ddp, "require_forward_param_sync"))
+            stack.callback(self._variables.set_epochs, self._epochs, secrets.token_hex(8))
+            stack.callback(_put_back, buffers)
+            yield
+        if self._writes() != writes:
+            raise RuntimeError(_CHANGED)
+
+    def _writes(self) -> list[tuple[int, int]]:
+        return [(torch_nn.write_count(p), p.data_ptr()) for p in self._replicated.values()]
+
     def on_forward(self, model: Model) -> None:
         if model in self._shared:  # its `forward` was called directly, which runs no hook
             _refuse_training()
 
     def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if self._parameters and optimizer not in self._checked:
-            self._refuse_shared([p for group in optimizer.param_groups for p in group["params"]])
+        if optimizer not in self._checked:
+            _refuse_any((p for g in optimizer.param_groups for p in g["params"]), self._existing)
             self._checked.add(optimizer)
-
-    def _refuse_shared(self, parameters: list[torch.Tensor]) -> None:
-        if not self._parameters.isdisjoint(id(each) for each in parameters if each.requires_grad):
-            raise RuntimeError(_SHARED_MODEL)
 
     def _unless_shared(self, original: Any) -> Callable[..., Any]:
         def verify(group: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-            self._refuse_shared(parameters)
+            _refuse_any(parameters, self._replicated)
             return original(group, parameters, *args, **kwargs)
 
         return verify
 
 
+def _put_back(buffers: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    with torch.inference_mode():  # in which any tensor may be written
+        for buffer, earlier in buffers:
+            if not torch.equal(buffer, earlier):  # an expanded one cannot be written
+                buffer.copy_(earlier)
+
+
+def _refuse(*_: object) -> None:
+    raise RuntimeError(_SHARED_MODEL)
+
+
+def _refuse_any(parameters: Iterable[torch.Tensor], ids: Container[int]) -> None:
+    if any(each.requires_grad and id(each) in ids for each in parameters):
+        _refuse()
+
+
 @never_compile
 def _refuse_training(*_: object) -> None:
     if torch.is_grad_enabled():
-        raise RuntimeError(_SHARED_MODEL)
+        _refuse()
 
 
 def _only_alone(original: Any) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ from ddp_notebook.engine.features.memory.garbage import Collector
 from ddp_notebook.engine.features.memory.meter import Meter
 from ddp_notebook.engine.features.transfer.exchange import Exchange, Substitution
 from ddp_notebook.engine.ipython.shell import RankShell
+from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.jobs import failures
 from ddp_notebook.engine.jobs.state import JobStack
 from ddp_notebook.engine.runtime.device import Accelerator
@@ -43,6 +44,7 @@ class FunctionRunner:
     """The runner of the function that the last push has brought."""
 
     shell: RankShell
+    variables: Variables
     exchange: Exchange
     jobs: JobStack
     interrupts: Interrupts
@@ -69,12 +71,12 @@ class FunctionRunner:
 
     async def map(self) -> None:
         """Run items until the notebook gives none."""
-        self._items, isolation, last = queue.SimpleQueue(), Isolation(), Free()
+        self._items, isolation, last = queue.SimpleQueue(), Isolation(self.variables), Free()
+        original = self.exchange.take_unopened()
         self.jobs.go_alone(isolation)
-        with isolation.during(self.shell.user_ns, dict(self.shell.given)):
-            function = self.exchange.take_held()[FUNCTION]
+        with isolation.during_map(self.shell.given):
             while item := self._next_item(last):
-                last = await self._run_item(function, item)
+                last = await self._run_item(original, item, isolation)
                 self._free_models(failed=bool(last.failure))
 
     def give(self, item: Item | None) -> None:
@@ -91,12 +93,15 @@ class FunctionRunner:
             with contextlib.suppress(queue.Empty):
                 return self._items.get(timeout=_POLL_SECONDS)
 
-    async def _run_item(self, function: Any, item: Item) -> Free:
+    async def _run_item(self, original: Arrival, item: Item, isolation: Isolation) -> Free:
+        """The function is loaded afresh, so that no item sees what another did to its variables."""
         job, recorder = self.jobs.current, metrics.recorder
         recorder.reset(clock=job.steps.clock, run=item.label)
         try:
-            work = functools.partial(function, self._opened(item))
-            result = await self.shell.run_function(work)
+            function = self.exchange.opened(original.copy())[FUNCTION]
+            with isolation.during_item():
+                work = functools.partial(function, self._opened(item))
+                result = await self.shell.run_function(work)
             if self.interrupts.has_raised(job.number):  # the function has caught it
                 raise KeyboardInterrupt
             recorder.flush()

@@ -150,6 +150,37 @@ def world(_):
     cluster.assert_trains_on()
 
 
+def test_no_item_depends_on_what_its_rank_ran_before(cluster):
+    cluster.ddp("earlier = dn.loader(range(8), batch_size=8, shuffle=True)")
+    cluster.run("""
+base, seen = Small(), []
+def work(_):
+    seen.append(base.weight.sum().item())
+    with torch.no_grad(): base.weight.add_(1)
+    torch.manual_seed(0)
+    own = dn.loader(range(8), batch_size=8, shuffle=True)
+    return str([seen, list(own), list(earlier)])""")
+    [only] = cluster.value("set(cluster.map(work, range(7)))")
+    assert only.startswith("[[2.0], ")
+
+
+def test_the_items_of_a_sweep_share_their_compiled_code(pair):
+    pair.run(f"""{NOTEBOOK}
+class Own(Small):
+    def forward(self, x): return (x @ self.weight.T + self.bias).relu()
+def work(_):
+    dn.wrap(Own(), compile={{'backend': 'aot_eager'}})(X.to(device)).sum().backward()
+    return torch._dynamo.utils.counters['stats']['unique_graphs']""")
+    assert pair.value("{*cluster.map(work, range(6)), cluster.call(work, 0)}") == {1}
+
+
+def test_a_row_travels_without_its_tensor_and_many_runs_leave_room_for_more(pair):
+    pair.run(NOTEBOOK)
+    work = "lambda row: (dn.log(n=1), row.untyped_storage().nbytes())[1]"
+    assert pair.value(f"set(cluster.map({work}, torch.ones(1001, 4)))") == {16}
+    pair.ddp("ddp_notebook.log(n=2, run='later')")
+
+
 def test_a_free_rank_takes_the_next_item_and_progress_shows(cluster):
     cluster.run("def work(n):\n    if n == 0: gate('slow')\n    return os.getpid()")
     cell = cluster.begin("pids = cluster.map(work, range(7))").wait_for("6 of 7 items")
@@ -180,7 +211,7 @@ def work(n):
     return threading.Lock() if n == 4 else 6 // (n - 1)""")
     items = "[0, 1, 2, 3, 4, threading.Lock(), 7]"
     said = cluster.fail(f"cluster.map(work, {items})").traceback
-    for words in ("4 of 7 items failed", "work(1):", "ZeroDivisionError", "6 // (n - 1)"):
+    for words in ("4 of 7 items failed", "work(1)", "ZeroDivisionError", "6 // (n - 1)"):
         assert words in said
     advised = re.search(r"ddp_notebook\.(\S+) has the results", said)[1]
     kinds = [-6, "ZeroDivisionError", 6, "RankError", "ArgumentError", "ArgumentError", 1]
@@ -197,11 +228,16 @@ def test_what_all_ranks_share_can_be_read_but_not_trained(cluster):
 normed = dn.wrap(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), compile=False)
 normed(torch.randn(4, 4, device=device)).sum().backward()
 everyone, rows = dist.group.WORLD, dn.loader(range(12), batch_size=1)
+plain = nn.Linear(4, 4).to(device)
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+spread = DTensor.from_local(x, init_device_mesh(device.type, (world_size,)), [Shard(0)])
+dn.save("normed", model=normed)
 share = torch.utils.data.DistributedSampler(range(12))""")
-    before = cluster.assert_equal()
+    state = "(normed.training, normed.module[1].training, normed.module[1].running_mean.tolist())"
+    before, left = cluster.assert_equal(), cluster.values(state)
     cluster.run("""
 def evaluate():
-    with torch.no_grad(): normed.eval()(X.to(device)), normed.train(), model(batch())
+    with torch.no_grad(): normed(X.to(device)), normed.eval(), model(batch())
     return len(list(rows))
 def advised():
     own = dn.wrap(copy.deepcopy(dn.unwrap(model)), compile=False)
@@ -209,18 +245,29 @@ def advised():
     return 'trained'
 cases = [evaluate, advised, lambda: train(model, opt), lambda: model.forward(batch())]
 cases += [lambda: dn.wrap(model, compile=False), lambda: train(model.module, opt)]
+cases += [lambda: torch.optim.SGD(plain.parameters()).step()]
+cases += [lambda: normed.load_state_dict(normed.state_dict())]
 cases += [lambda: dist.barrier(everyone), lambda: list(share)]
+cases += [lambda: dn.load('normed', model=normed), lambda: spread.full_tensor()]
 got = cluster.map(lambda case: case(), cases, return_exceptions=True)""")
     got = cluster.value("[r if isinstance(r, int | str) else str(r).split(',')[0] for r in got]")
-    assert got == [
+    assert "This model belongs to the ranks" in cluster.value("str(got[-2])")
+    assert "make it within the function" in cluster.value("str(got[-1].__cause__)")
+    assert got[:-2] == [
         12,
         "trained",
-        *["This model is shared by all ranks"] * 4,
+        *["This model belongs to the ranks"] * 6,
         "This process group has other ranks",
         "This DistributedSampler gives only one rank's share of the data",
     ]
     assert cluster.assert_equal() == before
-    cluster.ddp("normed(torch.randn(4, 4, device=device)).sum().backward()")
+    assert cluster.values(state) == left
+    cluster.ddp("normed(torch.randn(4, 4, device=device)).sum().backward(); spread.full_tensor()")
+    cluster.run("def shrink(_):\n    with torch.no_grad(): next(model.parameters()).mul_(0.5)")
+    said = cluster.fail("cluster.map(shrink, [0])").traceback
+    assert "%ddp sync --from R" in said
+    cluster.run(f"%ddp sync --from {int(cluster.value('sys.last_value.culprits') == [0])}")
+    assert cluster.assert_equal() == before
     cluster.assert_trains_on()
 
 

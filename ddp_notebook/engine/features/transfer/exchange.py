@@ -1,7 +1,6 @@
 """A rank's end of `push` and `pull`. `records.requests` describes each step."""
 
 import contextlib
-import functools
 import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -47,7 +46,7 @@ class Exchange:
         self._shards: list[Any] = []
         self._wholes: dict[int, Any] | None = None  # by the ids of the shards
         self.held: dict[str, Any] = {}  # values that are no variables, such as a call's result
-        self._bind_held: Callable[[], None] = lambda: None
+        self._brought_held: Arrival | None = None
 
     def holdings(self) -> Holdings:
         """The classes and variables here, apart from those that came only as dependencies."""
@@ -110,20 +109,28 @@ class Exchange:
 
     def take_held(self) -> dict[str, Any]:
         """The held values. Their functions now see the variables here that the notebook lacks."""
-        self._bind_held()
-        held, self.held, self._bind_held = self.held, {}, lambda: None
+        held, arrival, self.held, self._brought_held = self.held, self._brought_held, {}, None
+        if arrival:
+            self._bind(arrival)
         return held
+
+    def take_unopened(self) -> Arrival:
+        """The transfer that has brought the held values, which are dropped."""
+        arrival, _ = self._brought_held, self.take_held()
+        assert arrival
+        arrival.scopes = []
+        return arrival
 
     def opened(self, arrival: Arrival) -> dict[str, Any]:
         """The values of a transfer that has come whole, as `take_held` would give them."""
         values = arrival.load(str(self._device))
-        self._bind(arrival.scopes, arrival.manifest.unbound)
+        self._bind(arrival)
         return values
 
-    def _bind(self, scopes: list[dict[str, Any]], names: tuple[str, ...]) -> None:
-        namespace = self._variables.namespace
-        for scope in scopes:
-            scope.update({n: namespace[n] for n in names if n in namespace and n not in scope})
+    def _bind(self, arrival: Arrival) -> None:
+        own, names = self._variables.namespace, arrival.manifest.unbound
+        for scope in arrival.scopes:
+            scope.update({name: own[name] for name in names if name in own and name not in scope})
 
     def _named(self, names: list[str]) -> dict[str, Any]:
         return {n: self.held[n] if n in self.held else self._variables.get(n) for n in names}
@@ -132,10 +139,7 @@ class Exchange:
         own, needed = self._own_names(), arrival.manifest.needed
         asked = {name: value for name, value in self._staged.items() if name not in needed}
         if held := {name: asked.pop(name) for name in HELD if name in asked}:
-            self.held = held
-            self._bind_held = functools.partial(
-                self._bind, arrival.scopes, arrival.manifest.unbound
-            )
+            self.held, self._brought_held = held, arrival
         # pickle finds a class by its name, as torch.save and DataLoader's workers need it to.
         extra = {c.__name__: c for c in arrival.classes if c.__name__ == c.__qualname__}
         extra |= {name: self._staged[name] for name in needed}
