@@ -269,6 +269,7 @@ class Cluster:
     def pull(self, name: str, *, rank: int = 0, now: bool = False) -> Any:
         """A copy of one `rank`'s variable `name`, as in `cluster.pull("model")`.
 
+        `name` may be a path of attributes and keys, such as "trainer.state.log_history[-1]".
         It is whole, on the CPU, and has no DDP, FSDP or compile wrappers. It raises ValueError if
         the variable does not exist or cannot be pickled. `now` is as for `run`.
         """

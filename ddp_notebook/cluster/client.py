@@ -66,6 +66,7 @@ class Client:
         if self.connection.is_lost:
             waiting.await_connection(self.connection, area, seconds)
         how = {"is_notebook": area.is_notebook, "rows": area.rows, "in_pause": self.in_pause}
+        how["is_headless"] = area.is_headless
         changes = look() if look and not self.in_pause else None
         number, inbox = self.connection.send(request, keep_area, changes=changes, **how)
         return PendingCall(self.connection, number, inbox, area)

@@ -73,6 +73,7 @@ class CallArea(OutputArea):
     def __init__(self, client: Client | None, call: events.Call) -> None:
         self._client, self._call = client, call.id
         self.is_notebook, self.rows = call.is_notebook, call.rows
+        self.is_headless = call.is_headless
 
     @property
     def is_behind(self) -> bool:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ddp_notebook.export import python
 from ddp_notebook.export.local_cells import Part, parts
 from ddp_notebook.records.journal import LocalCell, Step
 
@@ -37,6 +38,7 @@ class Push:
     position: int  # how many parts had run
     names: list[str] = field(default_factory=list)  # those that it can make
     unknown: dict[str, str] = field(default_factory=dict)  # the others, each with the reason
+    origins: dict[str, Part] = field(default_factory=dict)  # the part that last bound each
     shared: bool = False  # a later push or cell uses the values, so the ranks need a copy
 
 
@@ -53,9 +55,17 @@ class History:
         self._current: dict[str, _Value] = {}
         self._uses: list[list[_Value]] = []  # of each part: the values that it read or bound
         self._reached: dict[_Value, Push] = {}
+        self._names: dict[_Value, str] = {}
         roots = list(self._follow(cells, steps))
         for push, values in reversed(roots):  # an earlier push needs less of the same value
             self._take(push, values)
+
+    def binders(self, name: str) -> list[Part]:
+        """The parts that give this name a value which the pushes may depend on."""
+        reached = {value.part for value in self._reached if self._names.get(value) == name}
+        own = (n for n in self.taken if name in self.parts[n].binds)
+        reached.update(n for n in own if python.loads(self.parts[n].code, name))
+        return [self.parts[n] for n in sorted(reached)]
 
     def _follow(
         self, cells: Sequence[LocalCell], steps: Sequence[Step]
@@ -74,6 +84,8 @@ class History:
     def _push(self, step: Step) -> tuple[Push, list[_Value]]:
         push = self.pushes[id(step)] = Push(len(self.parts))
         for name in (name for name, literal in step.pushed.items() if literal is None):
+            if name in self._current:
+                push.origins[name] = self.parts[self._current[name].part]
             if why := self._why_unknown([name]):
                 push.unknown[name] = why
             else:
@@ -122,6 +134,7 @@ class History:
         origin = f"the ranks, a magic or a statement that raised in {part.label}"
         bound |= {name: _Value(n, unknown=f"{name} came from {origin}") for name in part.unknown}
         self._current |= bound
+        self._names |= {value: name for name, value in bound.items()}
 
     def _bound(self, name: str, n: int, unknown: str, later: frozenset[str]) -> _Value:
         """The value that the part at `n` gives a name."""

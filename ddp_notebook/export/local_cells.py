@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeGuard
 
+from ddp_notebook import variable_paths
 from ddp_notebook._compat import ipython
 from ddp_notebook.export import python
 from ddp_notebook.records.journal import PROCESS_STATES, Effects, LocalCell
 
 _PULL_LINE = re.compile(r"^\s*%ddp +pull ([^#\n]*)", re.MULTILINE)
-_PULL_FLAG = re.compile(r"^\s*%%ddp\b.*?--pull[ =]([^#\n-]*)", re.MULTILINE)
+_PULL_FLAG = re.compile(r"^\s*%%ddp\b.*?--pull[ =]((?:(?! -)[^#\n])*)", re.MULTILINE)
 _PUSH = re.compile(r"^%ddp +push\b.*", re.MULTILINE)
 _OF_THE_NOTEBOOK = re.compile(
     r"^([ \t]*)%(ddp|(re)?load_ext|autoreload|aimport|matplotlib|config|pip|uv)\b.*", re.MULTILINE
@@ -76,7 +77,9 @@ def parts(cell: LocalCell) -> list[Part]:
 
 
 def _names(magic: re.Pattern[str], source: str) -> set[str]:
-    return set(re.findall(r"(?<![-\w])\w+", " ".join(magic.findall(source))))
+    """The variables that these pulls assign."""
+    words = variable_paths.split(" ".join(magic.findall(source)))
+    return {variable_paths.assignment(w.strip("'\""))[0] for w in words if not w.startswith("-")}
 
 
 def _observe(found: list[Part], effects: Effects, failed_binds: set[str] | None) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ddp_notebook.export import python, runtime
+from ddp_notebook.export.arguments import Arguments
 from ddp_notebook.export.history import History, Push
 from ddp_notebook.export.local_cells import Part
 from ddp_notebook.records.journal import Step
@@ -41,9 +42,9 @@ class _Process:
 class PushWriter:
     """The writer of a script's code for pushes. It knows which cells the script has already run."""
 
-    def __init__(self, given: set[str], steps: Sequence[Step]) -> None:
+    def __init__(self, given: set[str], steps: Sequence[Step], arguments: Arguments) -> None:
         """`steps` are all those that `of` will be asked about, and may repeat."""
-        self._ranks_own = set(given)
+        self._ranks_own, self._arguments = set(given), arguments
         self._steps = {id(step): step for step in steps if None in step.pushed.values()}
         self._numbers = {key: number for number, key in enumerate(self._steps, 1)}
         self._uses_left = defaultdict[int, int](int)
@@ -86,7 +87,8 @@ class PushWriter:
         self._release(set(step.pushed))
         for name, literal in step.pushed.items():
             if literal:
-                code.assignments.append(f"{name} = {literal}")
+                code.assignments.append(self._arguments.rewrite(f"{name} = {literal}"))
+            if literal and name not in self._arguments.defaults:
                 code.flags.append(f"{name} was pushed from the notebook, with this value.")
         if id(step) in self._steps:
             process = self._processes[id(step.history)]
@@ -136,15 +138,20 @@ class PushWriter:
         """A part's code. A class that the ranks have from the same cell is not defined twice."""
         classes = (node for node in ast.parse(part.code).body if isinstance(node, ast.ClassDef))
         own = [(node, "") for node in classes if part.on_ranks and node.name in self._ranks_own]
-        return python.with_replacements(part.code, own).strip("\n")
+        return self._arguments.rewrite(python.with_replacements(part.code, own)).strip("\n")
 
     def _send(self, process: _Process, step: Step, push: Push) -> Iterator[str]:
         for name in (name for name in push.names if name in step.checksums):
-            yield f"{process.name}.check({name!r}, {step.checksums[name]})"
+            yield self._guarded(name, f"{process.name}.check({name!r}, {step.checksums[name]})")
         if push.names:
             values = ", ".join(push.names)
             values = f"{process.name}.copy(({values}))" if push.shared else values
             yield f"{process.name}.pushed[{self._numbers[id(step)]}] = {values}"
+
+    def _guarded(self, name: str, check: str) -> str:
+        """A check of a pushed value. One that follows a flag is known only for the defaults."""
+        follows = name in self._arguments.following
+        return f"if {self._arguments.unchanged}:\n    {check}" if follows else check
 
     def _receive(self, process: _Process, step: Step, code: PushCode) -> None:
         push, number = process.history.pushes[id(step)], self._numbers[id(step)]
@@ -177,7 +184,7 @@ class PushWriter:
                     continue
                 for read, checksum in each.reads.items():
                     check = f"{process.name}.check({read!r}, {checksum}, read_by={each.name!r})"
-                    self._captured[read][name] = check
+                    self._captured[read][name] = self._guarded(name, check)
                     self._captures.setdefault(name, []).append(read)
                     found.add(read)
         return found

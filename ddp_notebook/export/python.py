@@ -121,6 +121,12 @@ def names(code: str) -> tuple[set[str], set[str]]:
     return bound, {name for name in read - bound if not name.startswith(("__", "."))}
 
 
+def loads(code: str, name: str) -> bool:
+    """Whether code reads a variable of this name anywhere."""
+    nodes = (node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name))
+    return any(node.id == name and isinstance(node.ctx, ast.Load) for node in nodes)
+
+
 def surely_bound(body: Sequence[ast.stmt]) -> set[str]:
     """The names that these statements assign on every path through them."""
     found: set[str] = set()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from ddp_notebook.export import pauses, python
+from ddp_notebook.export.arguments import Arguments
 from ddp_notebook.export.pushes import PushWriter
 from ddp_notebook.export.redaction import Redactor
 from ddp_notebook.export.secret_values import REMOVED
@@ -57,6 +58,7 @@ class _ScriptState:
     """The state that a script has reached by the step that is being written."""
 
     pushes: PushWriter
+    arguments: Arguments
     bound: set[str] = field(default_factory=set)
     epochs: dict[str, int | None] = field(default_factory=dict)  # each loader's next
 
@@ -71,15 +73,20 @@ def write(
     hash_seed: str = "0",
     runs: Sequence[Step] = (),
     stops: Sequence[str] = (),
+    args: Sequence[str] = (),
 ) -> Script:
     """The script of these cells, in this order.
 
     Its heading has the `commands` that start it, and the names of the `variables` to set. No
     secret of the notebook's `environ` is written. It stops at its start for each of `stops`, and
-    for each use of --now among the journal's `runs` that changed what it computes.
+    for each use of --now among the journal's `runs` that changed what it computes. The variables
+    in `args` become its flags, and ArgumentError says why one cannot.
     """
+    arguments = Arguments(args, entries, runs, Redactor(environ))
+    entries = arguments.entries
     steps = [step for entry in entries for step in entry.steps if step.ending != "raised"]
-    past, redactor = _ScriptState(PushWriter(set(_GIVEN), steps)), Redactor(environ)
+    past = _ScriptState(PushWriter(set(_GIVEN), steps, arguments), arguments)
+    redactor = Redactor(environ)
     sections = [_section(entry, past) for entry in entries]
     stops = [*stops, *pauses.stops(entries, [section.code for section in sections], runs)]
     for section in sections:
@@ -101,7 +108,8 @@ def write(
     for section in sections[:-1]:
         if not python.only_defines(section.code):
             section.code += f"\n{_BARRIER}  # the next cell waited for every rank"
-    opening = _opening(settings, placement, sections, hash_seed) + past.pushes.helpers()
+    opening = _opening(settings, placement, sections, hash_seed, arguments.opening())
+    opening += past.pushes.helpers()
     _flag_missing_names(sections, python.names(opening)[0])
     also = f" The ranks also had {', '.join(variables)} set." if variables else ""
     heading = "\n    ".join([f"Exported from a notebook.{also} Run it with:\n", *commands])
@@ -153,6 +161,7 @@ def _code(step: Step, section: _Section, past: _ScriptState) -> str:
     except SyntaxError as error:  # an interrupted cell may never have been compiled
         section.flags.append(f"it is not valid Python ({error.msg}), and is left out.")
         return ""
+    cell.code = past.arguments.rewrite(cell.code)
     section.futures += cell.futures
     section.flags += cell.flags
     binds = _binds(cell.code) | {name for name, literal in step.pushed.items() if literal}
@@ -208,7 +217,11 @@ def _flag_missing_names(sections: Sequence[_Section], given: set[str]) -> None:
 
 
 def _opening(
-    settings: Settings, placement: Placement, sections: Sequence[_Section], hash_seed: str
+    settings: Settings,
+    placement: Placement,
+    sections: Sequence[_Section],
+    hash_seed: str,
+    reading_flags: str,
 ) -> str:
     """The script's first lines, which define what every rank of the notebook starts with."""
     reads = set().union(*(section.reads for section in sections))
@@ -241,6 +254,7 @@ def _opening(
         [
             "import functools\nimport os\nimport sys\n",
             _HASH_SEED.format(hash_seed),
+            *filter(None, [reading_flags]),
             *imports,
             "",
             _IN_ORDER,

@@ -12,6 +12,7 @@ from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 import ddp_notebook as dn
 from ddp_notebook.cluster import magic_api
+from ddp_notebook.views.frontend import is_headless
 
 if TYPE_CHECKING:
     from ddp_notebook.magics.batch_notebook import BatchNotebook
@@ -37,13 +38,13 @@ class BatchGuard:
 
     def is_in_last_cell(self) -> bool:
         """Whether a run that begins now would be waited for at once, and so be shown twice."""
-        if not self._is_batch() or (magic_api.running() and not _mortal_cluster()):
+        if not is_headless() or (magic_api.running() and not _mortal_cluster()):
             return False
         return bool(self._find().has_ended(self._history()))
 
     def end_cell(self, result: ExecutionResult | None) -> None:
         """IPython's `post_run_cell` event. The kernel reads `result` afterwards, for its reply."""
-        if not (result and result.info and result.info.store_history and self._is_batch()):
+        if not (result and result.info and result.info.store_history and is_headless()):
             return
         starts = bool(_IN_BACKGROUND.search(result.info.raw_cell or "")) and result.success
         if not (starts or self._notebook) or not (cluster := _mortal_cluster()):
@@ -71,14 +72,6 @@ class BatchGuard:
     def _history(self) -> list[str]:
         manager = self._shell.history_manager
         return list(manager.input_hist_raw) if manager else []
-
-    def _is_batch(self) -> bool:
-        if os.environ.get("SERVER_SOFTWARE", "").startswith("voila"):  # its kernel lives on
-            return False
-        with contextlib.suppress(AttributeError, KeyError):  # a terminal has no kernel
-            request = self._shell.kernel.get_parent()  # type: ignore[attr-defined]
-            return request["content"]["allow_stdin"] is False
-        return False
 
     def _report_loss(self) -> None:
         """Write to the runner's terminal, since no cell takes output any more."""

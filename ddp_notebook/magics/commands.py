@@ -14,6 +14,7 @@ from ddp_notebook.export.recording import with_push
 from ddp_notebook.magics import flags
 from ddp_notebook.magics.auto import AutoMode
 from ddp_notebook.magics.flags import Flag, command
+from ddp_notebook.magics.pulling import PullTargets
 from ddp_notebook.records.errors import NOT_RUNNING, ArgumentError
 from ddp_notebook.records.journal import Journal, Step
 from ddp_notebook.views.frontend import prompt_number, show
@@ -45,6 +46,7 @@ class Commands:
 
     def __init__(self, shell: InteractiveShell, auto: AutoMode, journal: Journal) -> None:
         self._shell, self._auto, self._keeper = shell, auto, magic_api.JournalKeeper(journal)
+        self._pulls = PullTargets(shell.user_ns)
 
     @command("%ddp start", *_START)
     def start(self, **settings: Any) -> None:
@@ -116,13 +118,18 @@ class Commands:
 
     @command(
         "%ddp pull",
-        Flag("NAME", "A variable.", "ranks", nargs="+", **_NAME_LIST),
+        Flag("NAME", "A variable, a path, or NAME=PATH.", "ranks", nargs="+", **_NAME_LIST),
         Flag("--rank R", "Where from. Default: 0.", type=int, default=0),
         _NOW,
     )
     def pull(self, names: list[str], rank: int, now: bool = False) -> None:
-        """Copy a rank's variables to the notebook, on the CPU and without wrappers."""
-        self._shell.user_ns.update(dn.current().pull_many(names, rank=rank, now=now))
+        """Copy a rank's variables to the notebook, on the CPU and without wrappers.
+
+        A path goes under its last part: trainer.state.log_history becomes log_history.
+        To choose the name, write history=trainer.state.log_history.
+        """
+        paths = self._pulls.choose(names)
+        self._pulls.assign(paths, dn.current().pull_many(list(paths.values()), rank=rank, now=now))
 
     @command(
         "%ddp sync",
@@ -175,9 +182,10 @@ class Commands:
         "%ddp export",
         Flag("FILE.py", "", dest="file"),
         Flag("--notebook FILE.ipynb", "Take the cells from there. Default: this notebook's file."),
+        Flag("--args a,b", "Make these variables the script's flags.", "ranks", **_NAMES),
         Flag("--force", "Overwrite the script."),
     )
-    def export(self, file: str, notebook: str | None, force: bool) -> None:
+    def export(self, file: str, notebook: str | None, args: list[str], force: bool) -> None:
         """Write the cells that run on the ranks as a script for torchrun."""
         from ddp_notebook.magics.exporting import export
 
@@ -187,7 +195,8 @@ class Commands:
             self._keeper.plan,
             magic_api.changed_variables(),
         )
-        export(self._shell, journal, plan, file, notebook, changed, force=force)
+        args = config.variable_names(args)
+        export(self._shell, journal, plan, file, notebook, changed, force=force, args=args)
 
     @command(
         "%ddp help", Flag("COMMAND", "A subcommand, or %%ddp.", "commands", dest="name", nargs="?")
@@ -252,6 +261,7 @@ class Commands:
                 "--pull needs the cell's end, which --background does not wait for. Put this in "
                 f"the next cell instead: %ddp pull {' '.join(pull)}"
             )
+        self._pulls.choose(pull)
         values, cluster = self._values(push), magic_api.started()
         chosen = chosen_ranks(ranks, cluster.world_size)
         if wrap and len(chosen) < cluster.world_size:

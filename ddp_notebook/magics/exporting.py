@@ -42,10 +42,12 @@ def export(
     variables: Sequence[str] = (),
     *,
     force: bool,
+    args: Sequence[str] = (),
 ) -> None:
     """Write the script. `plan` is that of the journal's ranks, or None if none have started.
 
     `variables` are those of the environment that the ranks have taken from the notebook since.
+    The variables in `args` become the script's flags.
     """
     path = Path(os.path.expanduser(file))
     if path.suffix != ".py":
@@ -58,12 +60,13 @@ def export(
         raise ArgumentError("No %%ddp cell has succeeded since the ranks started. Run them first.")
     if plan:
         settings, placement = plan.settings, plan.placement
-        commands = torchrun.commands(str(path), _hosts_of(plan), plan.store_host)
+        hosts, address = _hosts_of(plan), plan.store_host
     else:
         settings = checked(**(saved.start_flags if saved else {}))
         placement = Placement((settings.device or "cpu",), settings.backend or "", "")
         hosts = _hosts_asked_for(settings)
-        commands = torchrun.commands(str(path), hosts, hosts[0].name.rpartition("@")[2])
+        address = hosts[0].name.rpartition("@")[2]
+    commands = torchrun.commands(str(path), hosts, address, has_flags=bool(args))
     typed = _SETS_VARIABLE.findall("\n".join(cell.source for cell in journal.history))
     inherited = [n for n in map("".join, typed) if n in os.environ and not settings.launcher]
     variables = list(dict.fromkeys([*settings.env, *variables, *filter(is_followed, inherited)]))
@@ -79,10 +82,14 @@ def export(
         hash_seed=seed if seed.isdecimal() else HASH_SEED["PYTHONHASHSEED"],
         runs=journal.runs,
         stops=stops,
+        args=args,
     )
     _write(path, made.text, force=force)
     lines = f" {commands[0]}" if len(commands) == 1 else "\n  ".join(["", *commands])
     print(f"Wrote {count(len(chosen.entries), 'cell')} to {file}. Run it with:{lines}")
+    if args:
+        words = ", ".join(f"--{name}" for name in args)
+        print(f"It takes {words} after its name. The defaults are the notebook's values.")
     if variables:  # their values may be secrets
         print(f"Set {', '.join(variables)} for that command too, as for the ranks.")
     print(origin)

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
@@ -9,6 +10,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 from IPython.core.error import UsageError
 
+from ddp_notebook import variable_paths
 from ddp_notebook.views.words import table
 
 F = TypeVar("F", bound=Callable[..., None])
@@ -16,6 +18,7 @@ F = TypeVar("F", bound=Callable[..., None])
 Offer = tuple[str, ...] | Literal["notebook", "ranks", "commands"] | None
 
 COMMANDS: dict[str, "Command"] = {}  # by what is typed, such as "%ddp start"
+_QUOTED = re.compile(r"""(?P<key>(?<=[\w\]])\[('[^']*'|"[^"]*")\])|\\.|'[^']*'|"(\\.|[^"])*\"""")
 
 
 class Flag:
@@ -30,10 +33,10 @@ class Flag:
 
 
 class Names(argparse.Action):
-    """An action that collects variable names, separated by commas or spaces."""
+    """An action that collects variable names or paths, separated by commas or spaces."""
 
     def __call__(self, parser: object, namespace: object, words: Any, flag: object = None) -> None:
-        names = (words if isinstance(words, str) else " ".join(words)).replace(",", " ").split()
+        names = variable_paths.split(words if isinstance(words, str) else " ".join(words))
         setattr(namespace, self.dest, [*getattr(namespace, self.dest), *names])
 
 
@@ -96,7 +99,8 @@ def assignment(text: str) -> tuple[str, str]:
 
 
 def split(line: str) -> list[str]:
-    """Shell-like words. One that begins with ``#`` starts a comment."""
+    """Shell-like words. One that begins with ``#`` starts a comment. A key keeps its quotes."""
+    typed, line = line, _QUOTED.sub(lambda m: shlex.quote(m[0]) if m["key"] else m[0], line)
     lexer = shlex.shlex(line, posix=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     words: list[str] = []
@@ -106,7 +110,7 @@ def split(line: str) -> list[str]:
                 break
             words.append(word)
     except ValueError as error:
-        raise UsageError(f"Cannot read {line!r}: {str(error).lower()}.") from None
+        raise UsageError(f"Cannot read {typed!r}: {str(error).lower()}.") from None
     return words
 
 

@@ -22,6 +22,7 @@ class Call:
     rows: int = 0  # of the terminal, if the output goes to one
     in_pause: bool = False  # the kernel has paused the cell in the background for it
     changes: CatchUp | None = None  # in the notebook, since it last told of any
+    is_headless: bool = False  # its front end is a runner, such as papermill
 
 
 @dataclass(frozen=True)

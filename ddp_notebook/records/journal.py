@@ -164,7 +164,7 @@ class Journal:
         step.number, step.cell = now, key
         self._note_run(step)
         self.pushed |= step.pushed
-        if None in step.pushed.values():
+        if step.pushed:
             step.history, step.place = self.history, (len(self.history), self._pushes)
         self._pushes += bool(step.pushed)
         replaced_only = bool(step.ranks) and all(rank in replaced for rank in step.ranks or ())

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 import types
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
@@ -14,13 +13,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ddp_notebook._compat import torch_nn
+from ddp_notebook.variable_paths import PATH
 
 _DEPTH = 6
 _OBJECTS = 3000  # under one variable
 _MEMBERS = 256  # a longer container is data
 _PER_PARAMETER = 2000  # members, where each may be a pair or a dict for one parameter
 _TENSORS = 20_000
-_PATH = re.compile(r"""\w+(\.(?!\d)\w+|\[(-?\d+|'[^']*'|"[^"]*")\])*""")  # that is valid Python
 _SKIPPED = (int, float, str, bytes, bool, type(None), torch.Tensor, torch.nn.Parameter)
 _SEQUENCES: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
 _NOT_ENTERED: tuple[type, ...] = (type, types.ModuleType, BaseException, torch.utils.data.Dataset)
@@ -74,7 +73,7 @@ def holders(variables: Mapping[str, Any]) -> Iterator[tuple[str, bool, Any]]:
         fixed = frozen or issubclass(type(holder), tuple | types.MethodType | functools.partial)
         for suffix, value in members(holder):
             whole = path + suffix
-            spoken = bool(_PATH.fullmatch(whole)) and not whole.startswith(tuple(unspoken))
+            spoken = bool(PATH.fullmatch(whole)) and not whole.startswith(tuple(unspoken))
             yield whole, spoken and not fixed, value
 
 

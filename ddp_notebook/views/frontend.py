@@ -1,5 +1,7 @@
 """Finds out what kind of front end this process has, and shows reports on it."""
 
+import contextlib
+import os
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -20,6 +22,15 @@ def notebook_shell() -> Any:
 def has_kernel() -> bool:
     """Whether there is a Jupyter front end, which widgets need."""
     return hasattr(any_shell(), "kernel")
+
+
+def is_headless() -> bool:
+    """Whether a runner such as papermill or nbconvert sent the running cell. It takes no input."""
+    if os.environ.get("SERVER_SOFTWARE", "").startswith("voila"):  # it has a reader, and lives on
+        return False
+    with contextlib.suppress(AttributeError, KeyError):  # a terminal has no kernel
+        return any_shell().kernel.get_parent()["content"]["allow_stdin"] is False
+    return False
 
 
 def prompt_number() -> int | None:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from IPython.core.interactiveshell import InteractiveShell
 
+from ddp_notebook import variable_paths
 from ddp_notebook._compat import features, torch_nn
+from ddp_notebook.engine.ipython import paths
 from ddp_notebook.engine.ipython.rank_dependence import RankDependence
 from ddp_notebook.records.errors import ArgumentError, ClusterError
 from ddp_notebook.records.graphs import ModelSplits
@@ -42,10 +44,23 @@ class Variables:
         return {name: value for name, value in self.own().items() if not name.startswith("_")}
 
     def get(self, name: str) -> Any:
-        known = self.namespace if name in self.namespace else self.trainers()
-        if name not in known:
-            raise ArgumentError(unknown_name(name, self.public()))
-        return known[name]
+        """A variable, or what a path such as `run.losses[0]` leads to."""
+        return self.along(name)[-1]
+
+    def along(self, path: str) -> list[Any]:
+        """Each object on a path, from its variable to its end."""
+        if path in self.namespace:
+            return [self.namespace[path]]
+        if parts := variable_paths.parts(path):
+            if parts[0] not in self.namespace:
+                raise ArgumentError(unknown_name(parts[0], self.public()))
+            return paths.follow(self.namespace[parts[0]], parts)
+        if path in (found := self.trainers()):  # a report may name one that Python cannot
+            return [found[path]]
+        raise ArgumentError(
+            f"{path!r} is not a variable's name, or a path such as runs[0].scores['loss']. "
+            "Assign its value to a variable in a %%ddp cell, and name that."
+        )
 
     def wrap(self, names: Sequence[str]) -> None:
         for name in names:

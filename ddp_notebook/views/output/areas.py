@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from typing import Any
 
-from ddp_notebook.views.frontend import notebook_shell
+from ddp_notebook.views.frontend import is_headless, notebook_shell
 
 Bundle = dict[str, Any]  # by MIME type
 
@@ -14,6 +14,7 @@ class OutputArea(ABC):
     """A cell's output area, or a terminal."""
 
     is_notebook: bool  # its displays can be updated
+    is_headless = False  # it is a notebook's under a runner, whose log gets no updates
     rows = 0  # of the terminal, if it is one whose lines can be erased
 
     @property
@@ -53,6 +54,7 @@ class RunningArea(OutputArea):
     def __init__(self) -> None:
         self._shell = notebook_shell()
         self.is_notebook = bool(self._shell)
+        self.is_headless = self.is_notebook and is_headless()
         if not self.is_notebook and sys.stdout and sys.stdout.isatty():
             self.rows = shutil.get_terminal_size().lines
 

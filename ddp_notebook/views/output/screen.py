@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from ddp_notebook.views.words import count
 
 KEPT_LINES = 1000  # at the head, and again at the tail
 LINE_CHARS = 20_000
+_BACKLOG_LINES = 100_000
 _DISPLAY_WEIGHT = 10  # a rich display counts as this many lines
 
 _ESCAPE = r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)"
@@ -92,21 +94,48 @@ class _Cursor:
     at_start: bool = False
 
 
+@dataclass(eq=False)
+class Backlog:
+    """A screen's items that one reader has yet to take, even those that the screen has dropped."""
+
+    items: deque[Item]
+    missed: int = 0  # of the oldest, once it was full
+
+    def add(self, item: Item) -> None:
+        self.missed += len(self.items) == self.items.maxlen
+        self.items.append(item)
+
+
 class Screen:
     """The head and the tail of what one rank has shown in one cell."""
 
     def __init__(self) -> None:
         self._carry = ""
         self._on_stderr = False
+        self._backlogs = weakref.WeakSet[Backlog]()
+        self._cursors = (_Cursor(), _Cursor())
         self._clear()
 
     def _clear(self) -> None:
+        self._close_lines()
         self._head: list[Item] = []
         self._tail: deque[Item] = deque()
         self._head_weight = self._tail_weight = 0
         self.dropped = 0
-        self._cursors = (_Cursor(), _Cursor())
         self.clears_next = False
+
+    def _close_lines(self) -> None:
+        for cursor in self._cursors:
+            for line in filter(None, cursor.rows):
+                line.closed = True
+        self._cursors = (_Cursor(), _Cursor())
+
+    def follow(self) -> Backlog:
+        """A backlog that has the items so far, and gets each later one."""
+        gap = [Line(left_out(self.dropped), closed=True)] if self.dropped else []
+        backlog = Backlog(deque([*self._head, *gap, *self._tail], _BACKLOG_LINES))
+        self._backlogs.add(backlog)
+        return backlog
 
     def items(self) -> list[Item]:
         return [*self._head, *self._tail]
@@ -138,10 +167,8 @@ class Screen:
 
     def add_line(self, text: str) -> None:
         """Add a whole line of our own. What the rank writes later begins below it."""
-        for cursor in self._cursors:
-            for line in filter(None, cursor.rows):
-                line.closed = True
-        self._cursors, self._carry, self._on_stderr = (_Cursor(), _Cursor()), "", False
+        self._close_lines()
+        self._carry, self._on_stderr = "", False
         self._append(Line(text, closed=True))
 
     def update(self, display: Display) -> bool:
@@ -164,6 +191,8 @@ class Screen:
         return [*first, *([left_out(missing)] if missing else []), *reversed(last)]
 
     def _append(self, item: Item) -> None:
+        for backlog in self._backlogs:
+            backlog.add(item)
         weight = _weight(item)
         if self._head_weight < KEPT_LINES:
             self._head.append(item)

@@ -122,7 +122,7 @@ def test_nbclient_saves_the_output(tmp_path):
     nbclient.execute(notebook, cwd=tmp_path, allow_errors=True, timeout=DEADLINE)
     saved = nbformat.reads(nbformat.writes(notebook), 4)
     nbformat.validate(saved)
-    assert saved.cells[1].outputs[-1].data["text/plain"].startswith("same\n[rank 0] 0")
+    assert "".join(o.get("text", "") for o in saved.cells[1].outputs).startswith("same\n[rank 0] 0")
     assert "ZeroDivisionError" in "".join(saved.cells[2].outputs[-1].traceback)
 
 

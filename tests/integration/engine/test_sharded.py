@@ -32,6 +32,17 @@ def test_a_pulled_model_and_optimizer_are_whole_and_plain(ranks):
     assert ranks.ddp("train(big, big_opt, 2, 7)").lines == []
 
 
+def test_a_path_into_a_sharded_model_is_gathered(ranks):
+    ranks.ddp(f"{FSDP}\nrun = {{'net': big}}")
+    weight, bias = ranks.assert_equal("whole(big.layers[2].parameters())")
+    for path in ("layers[2]", "layers[2].weight", "layers[2].bias.data"):
+        ranks.ddp("with torch.no_grad(): output = big(torch.ones(7, device=device))")
+        ranks.run(f"%ddp pull part=run['net'].{path} --rank {ranks.last}")
+        pulled = ranks.value("getattr(part, 'weight', part).tolist()")
+        assert pulled == (bias if "bias" in path else weight)
+    assert ranks.ddp("train(big, big_opt, 2, 7)").lines == []
+
+
 @pytest.mark.parametrize("placement", ["Shard(0)", "Shard(1)"])
 @pytest.mark.parametrize("shape", [(5, 9), (1, 2)])
 def test_a_dtensor_is_gathered(ranks, placement, shape):

@@ -43,6 +43,7 @@ class Exchange:
         self._data = ScatteredBytes([])
         self._staged: Mapping[str, Any] = {}
         self._shards: list[Any] = []
+        self._gathered: dict[str, Any] = {}  # the values that hold them
         self._wholes: dict[int, Any] | None = None  # by the ids of the shards
 
     def holdings(self) -> Holdings:
@@ -74,10 +75,12 @@ class Exchange:
 
     def offer(self, names: list[str], theirs: Holdings) -> Manifest | None:
         self._before_read()
-        values = {name: self._variables.get(name) for name in names}
-        for name, value in values.items():
-            if torch_nn.is_instance(value, "FullyShardedDataParallel"):
-                raise ArgumentError(f"{name} {_SHARDED}.")
+        if self._wholes is None:
+            values, models = self._look_up(names)
+            if models:
+                return None
+        else:
+            values = self._gathered  # a property might give other tensors the second time
         substitution = _Substitution(self._wholes)
         try:
             manifest, self._data = pack(values, theirs, substitution)
@@ -89,8 +92,26 @@ class Exchange:
 
     def find_shards(self, names: list[str]) -> list[tuple[str, tuple[int, ...]]]:
         self._before_read()
-        self._shards = shards.find({name: self._variables.get(name) for name in names})
+        models = self._look_up(names)[1]
+        for model in models:  # a forward leaves the outermost parameters whole
+            model.reshard()
+        self._gathered = self._look_up(names)[0]
+        # All ranks of a model must reshard it, even if what is pulled turns out to have no shard.
+        firsts = [next(filter(shards.is_gatherable, each.parameters()), None) for each in models]
+        self._shards = shards.find(self._gathered) or shards.find({names[0]: firsts})
         return list(map(shards.describe, self._shards))
+
+    def _look_up(self, names: list[str]) -> tuple[dict[str, Any], list[Any]]:
+        """The values of these names or paths, and the FSDP2 models whose parts are among them."""
+        values, models = {}, list[Any]()
+        for name in names:
+            *holders, values[name] = found = self._variables.along(name)
+            if not issubclass(type(values[name]), torch.nn.Module | torch.Tensor):
+                continue
+            if any(torch_nn.is_instance(each, "FullyShardedDataParallel") for each in found):
+                raise ArgumentError(f"{name} {_SHARDED}.")
+            models += filter(fsdp.is_module, map(torch_nn.uncompiled, holders))
+        return values, models
 
     def gather_shards(self, target: int) -> None:
         self._wholes = shards.gather(self._shards, target, self._device)
@@ -102,7 +123,7 @@ class Exchange:
         if keep and self._arrival:
             self._assign(self._arrival)
         self._arrival, self._data, self._staged = None, ScatteredBytes([]), {}
-        self._shards, self._wholes = [], None
+        self._shards, self._gathered, self._wholes = [], {}, None
 
     def _assign(self, arrival: Arrival) -> None:
         own, needed = self._own_names(), arrival.manifest.needed

@@ -1,0 +1,149 @@
+"""`%ddp export --args`: a script with other flags computes what the notebook would have."""
+
+import re
+import shlex
+import sys
+
+import pytest
+from test_local_cells import nb, unloaded  # noqa: F401
+
+from ddp_notebook.export import script
+from ddp_notebook.export.command_line import read_script_flags
+from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.records.journal import Step
+from ddp_notebook.records.launch import Placement, Settings
+
+
+@pytest.fixture
+def book(nb, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("ddp_notebook.records.journal._LITERAL_CHARS", 2000)
+    return nb
+
+
+def export(book, names, runs=()):
+    placement = Placement(("cpu",), "gloo", "")
+    entries = book.journal.entries()
+    return script.write(entries, [""], Settings("cpu"), placement, runs=runs, args=names).text
+
+
+def result(book, monkeypatch, text, line):
+    monkeypatch.setattr(sys, "argv", ["train.py", *shlex.split(line)])
+    reading = text[text.index("import typing") : text.index("\nimport torch\n")]
+    head, forming, rest = re.split(r"(\ndist.init_process_group.*\n)", text)
+    return book.result(head + forming + reading + rest)
+
+
+FOLLOWING = {
+    "on the ranks": [("", "n = 2\nm = n * 10"), ("", "result = m")],
+    "in a tuple": [("", "k, n = 10, 1 + 1; result = n * k")],
+    "pushed": ["n: int = 2", ("n", "result = n * 10")],
+    "pushed twice": ["n = 2", ("n", "a = n * 5"), ("n", "result = a + n * 5")],
+    "edited and run again": ["n = 7", "n = 2", ("n", "result = n * 10")],
+    "a derived literal": ["n = 2\nk = 5", "m = n * k", ("n m", "result = m + n * 5")],
+    "never pushed": ["n = 2; m = n * 10", ("m", "result = m")],
+    "in a dict": ["cfg = {}", "n = 2", "cfg.update(m=n * 10)", ("cfg", "result = cfg['m']")],
+    "in a list": ["n = 2", "ms = []", "ms.append(n * 10)", ("ms", "result = ms[0]")],
+    "in a tensor": ["import torch\nn = 2", "x = torch.ones(n, 10)", ("x", "result = x.numel()")],
+    "in a function": ["def f(): return n * 10", "n = 2", ("f", "result = f()")],
+    "through a function": ["def f(): return n * 10", "n = 2", "m = f()", ("m", "result = m")],
+    "with --local": ["%%ddp --local\nn = 2", "m = n * 5", ("m", "result = m + n * 5")],
+    "our own name": [("", "script_flags = 10\nn = 2\nresult = n * script_flags")],
+    "a parameter of that name": [("", "n = 2\ndef f(n): n *= 10; return n\nresult = f(n)")],
+    "beside a pull": ["%ddp pull a", "k = 10", "n = 2", ("n k", "result = n * k")],
+}
+
+
+@pytest.mark.parametrize("cells", FOLLOWING.values(), ids=FOLLOWING)
+def test_what_is_derived_follows_the_flag(book, monkeypatch, cells):
+    text = export(book.run(*cells), ["n"])
+    assert [result(book, monkeypatch, text, line) for line in ("", "--n 3")] == [20, 30]
+
+
+def test_a_path_and_a_list_keep_their_kinds(book, monkeypatch):
+    book.run("from pathlib import Path\nout = Path('runs')\nsizes = [1]")
+    book.run(("out sizes", "sizes.append(9)"), ("sizes", "result = str(out / 'a'), sizes"))
+    text = export(book, ["out", "sizes"])
+    assert result(book, monkeypatch, text, "--out b --sizes 2 3") == ("b/a", [2, 3])
+
+
+def test_a_value_that_follows_no_flag_is_still_checked(book, monkeypatch):
+    book.run("n = 2", "import os\nnoise = list(os.urandom(99))", ("n noise", "result = n"))
+    with pytest.raises(SystemExit, match="noise is not what it was"):
+        result(book, monkeypatch, export(book, ["n"]), "--n 3")
+
+
+REFUSED = [
+    ([("", "m = 1")], "no cell of the script assigns it.*plain values: m"),
+    (["n = 1", ("", "m = 1")], "no push needs it"),
+    ([("", "n = 1\nn = 2")], "more than once"),
+    ([("", "n = 1"), ("", "n = 1 # again")], "more than once"),
+    (["n = 1", ("n", "n = 1")], "more than once"),
+    (["n = 1", "m = n + 1", "n = 2", ("n m", "pass")], r"more than once, in In\[3\], In\[1\]"),
+    ([("", "k = 1\nn = k * 2")], "is computed"),
+    ([("", "n = 1\nn += 1")], "is computed"),
+    (["k = 1", "n = k * 2", ("n", "pass")], r"in In\[2\] it is computed"),
+    (["%ddp pull n", ("n", "pass")], "came from the ranks"),
+    ([("", "for n in range(3): pass")], "a loop variable"),
+    ([("", "if rank: n = 1")], "inside a loop, an if"),
+    ([("", "n = 1\ndef f():\n  global n\n  n = 2")], "assigned by f"),
+    ([("", "m = n = 1")], "shares its assignment"),
+    ([("", "n = {'a': 1}")], "is not a number"),
+    (["n = [1]", "n.append(2)", ("n", "pass")], "pushed another value"),
+    ([("", f"n = 'hf_{'a1' * 12}'")], "looks like a secret"),
+    ([("", "n = 1"), "%ddp pull a", "m = len(a)", ("m", "pass")], "m was pushed, and may depend"),
+]
+
+
+@pytest.mark.parametrize(("cells", "why"), REFUSED)
+def test_what_is_ambiguous_is_refused(book, cells, why):
+    with pytest.raises(ArgumentError, match=why) as raised:
+        export(book.run(*cells), ["n"])
+    assert "hf_" not in str(raised.value)
+
+
+def test_a_change_with_now_is_refused(book):
+    steering = Step("In[9]", paused_for=Step("", "n = 5"), ending="finished")
+    with pytest.raises(ArgumentError, match=r"In\[9\] changed it with --now"):
+        export(book.run(("", "n = 1")), ["n"], [steering])
+
+
+@pytest.mark.parametrize(
+    ("default", "line", "expected"),
+    [
+        (0, "--a-b 1e-3", 0.001),
+        (5, "--a_b 1e3", 1000),
+        (5, f"--a-b {2**62 + 1}", 2**62 + 1),
+        (0.5, "--a-b=-1", -1.0),
+        (False, "--a-b", True),
+        (True, "--a-b False", False),
+        (True, "--no-a-b", False),
+        (True, "", True),
+        ("x", "--a-b 007", "007"),
+        (None, "--a-b 3", 3),
+        (None, "--a-b last.pt", "last.pt"),
+        ((0.9, 0.99), "--a-b 1 0.5", (1.0, 0.5)),
+        (["a"], "--a-b", []),
+    ],
+)
+def test_a_flag_has_its_defaults_kind(monkeypatch, default, line, expected):
+    monkeypatch.setattr(sys, "argv", ["train.py", *line.split()])
+    assert repr(read_script_flags(a_b=default).values["a_b"]) == repr(expected)
+
+
+def test_text_stays_text(book, monkeypatch, capsys):
+    note = '100% of "it\'s" %(prog)s {x} \\n\né'
+    text = export(book.run(("", f"é = 1; note = {note!r}; result = note")), ["note"])
+    assert result(book, monkeypatch, text, "") == note
+    for line in ("--help", "--nte 1"):
+        with pytest.raises(SystemExit):
+            result(book, monkeypatch, text, line)
+    said = capsys.readouterr()
+    assert ("100% of" in said.out, "%(prog)s" in said.out, "--nte" in said.err) == (True,) * 3
+
+
+def test_a_pulled_path_leaves_its_variable_known(book):
+    book.run("run = [range(2)]", "%ddp pull run.log['a b'][-1] last=run.x", ("run", "result = run"))
+    assert book.result() == [range(2)]
+    book.run("data = [range(1), a_b_last, last]", ("data", "result = data"))
+    with pytest.raises(SystemExit, match="a_b_last came from the ranks"):
+        book.result()
