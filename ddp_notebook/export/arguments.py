@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from ddp_notebook.export import command_line, plain_values, python
 from ddp_notebook.export.history import History
 from ddp_notebook.export.local_cells import Part
-from ddp_notebook.export.plain_values import Assignment
+from ddp_notebook.export.plain_values import Assignment, bound
 from ddp_notebook.export.redaction import Redactor
 from ddp_notebook.export.runtime import sampled_checksum
 from ddp_notebook.records.errors import ArgumentError
@@ -56,7 +56,7 @@ class Arguments:
         for name in names:
             _refuse_unfit(name, [*runs, *steps.values()])
         for step in steps.values():
-            for name in _bound(code := _translated(step.code)) & self._sources.keys():
+            for name in bound(code := _translated(step.code)) & self._sources.keys():
                 self._sources[name].append(_Source(step.label, code, on_ranks=True))
         remade = {key: self._with_pushes_remade(step) for key, step in steps.items()}
         self.entries = [replace(e, steps=[remade.get(id(s), s) for s in e.steps]) for e in entries]
@@ -101,7 +101,7 @@ class Arguments:
             origin = history.pushes[id(alone)].origins.get(name)
             why = history.pushes[id(alone)].unknown.get(name)
             if name in self._sources:
-                if not origin or name not in _bound(origin.code):
+                if not origin or name not in bound(origin.code):
                     _refuse(name, f"it is computed, since {why or 'a function assigns it'}")
                 self._note(name, origin)
             if literal and (name in self._sources or _is_written(name, literal, origin)):
@@ -166,9 +166,7 @@ def _refuse_unfit(name: str, steps: Sequence[Step]) -> None:
         if not (paused := step.paused_for):
             continue
         changes = step.effects and step.effects.changes
-        changed = (
-            changes.rebound | changes.in_place if changes else _bound(_translated(paused.code))
-        )
+        changed = changes.rebound | changes.in_place if changes else bound(_translated(paused.code))
         if name in changed or name in paused.pushed:
             advice = "Run the notebook again without that, or leave it out of --args."
             _refuse(name, f"{step.label} changed it with --now", advice)
@@ -188,7 +186,7 @@ def _is_written(name: str, literal: str, origin: Part | None) -> bool:
 def _candidates(steps: list[Step]) -> Iterator[str]:
     for step in steps:
         yield from (name for name, literal in step.pushed.items() if literal)
-        for name in sorted(_bound(code := _translated(step.code))):
+        for name in sorted(bound(code := _translated(step.code))):
             if not any(each.unfit for each in plain_values.assignments(code, name)):
                 yield name
 
@@ -198,10 +196,3 @@ def _translated(cell: str) -> str:
         return python.translate(cell).code
     except SyntaxError:  # the script marks it
         return ""
-
-
-def _bound(code: str) -> set[str]:
-    try:
-        return python.names(code)[0]
-    except SyntaxError:
-        return set()

@@ -23,11 +23,31 @@ class Assignment:
     value: Any = None
 
 
+def bound(code: str) -> set[str]:
+    """The globals that code binds. There are none if it is not valid."""
+    try:
+        return python.names(ast.unparse(_AsGenerators().visit(ast.parse(code))))[0]
+    except SyntaxError:
+        return set()
+
+
+class _AsGenerators(ast.NodeTransformer):
+    """From Python 3.12 a comprehension's variables count as its module's. A generator's do not."""
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        match node := self.generic_visit(node):
+            case (
+                ast.ListComp(item, loops) | ast.SetComp(item, loops) | ast.DictComp(_, item, loops)
+            ):
+                return ast.GeneratorExp(item, loops)
+        return node
+
+
 def assignments(code: str, name: str) -> list[Assignment]:
     """An `Assignment` for each top-level statement that binds this global."""
     try:
         body = ast.parse(code).body if name in code else []
-        own = [node for node in body if name in python.names(ast.unparse(node))[0]]
+        own = [node for node in body if name in bound(ast.unparse(node))]
     except SyntaxError:  # the script marks it
         return []
     only_declare = (n for n in own if isinstance(n, ast.AnnAssign) and not n.value)

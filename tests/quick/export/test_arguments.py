@@ -49,6 +49,7 @@ FOLLOWING = {
     "with --local": ["%%ddp --local\nn = 2", "m = n * 5", ("m", "result = m + n * 5")],
     "our own name": [("", "script_flags = 10\nn = 2\nresult = n * script_flags")],
     "a parameter of that name": [("", "n = 2\ndef f(n): n *= 10; return n\nresult = f(n)")],
+    "in a comprehension": [("", "n = 2"), ("", "k = [n for n in (10,)]\nresult = n * k[0]")],
     "beside a pull": ["%ddp pull a", "k = 10", "n = 2", ("n k", "result = n * k")],
 }
 
