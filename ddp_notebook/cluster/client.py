@@ -65,6 +65,7 @@ class Client:
 
         def send(inbox: Inbox) -> int:
             how = {"is_notebook": area.is_notebook, "rows": area.rows, "in_pause": self.in_pause}
+            how["is_headless"] = area.is_headless
             changes = look() if look and not self.in_pause else None
             return self.connection.send(request, inbox, keep_area, changes=changes, **how)
 

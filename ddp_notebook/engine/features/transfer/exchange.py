@@ -44,6 +44,7 @@ class Exchange:
         self._data = ScatteredBytes([])
         self._staged: Mapping[str, Any] = {}
         self._shards: list[Any] = []
+        self._gathered: dict[str, Any] = {}  # the values that hold them
         self._wholes: dict[int, Any] | None = None  # by the ids of the shards
         self.held: dict[str, Any] = {}  # values that are no variables, such as a call's result
         self._brought_held: Arrival | None = None
@@ -77,10 +78,12 @@ class Exchange:
 
     def offer(self, names: list[str], theirs: Holdings) -> Manifest | None:
         self._before_read()
-        values = self._named(names)
-        for name, value in values.items():
-            if torch_nn.is_instance(value, "FullyShardedDataParallel"):
-                raise ArgumentError(f"{name} {_SHARDED}.")
+        if self._wholes is None:
+            values, models = self._look_up(names)
+            if models:
+                return None
+        else:
+            values = self._gathered  # a property might give other tensors the second time
         substitution = Substitution(self._wholes)
         try:
             manifest, self._data = pack(values, theirs, substitution)
@@ -92,8 +95,27 @@ class Exchange:
 
     def find_shards(self, names: list[str]) -> list[tuple[str, tuple[int, ...]]]:
         self._before_read()
-        self._shards = shards.find(self._named(names))
+        models = self._look_up(names)[1]
+        for model in models:  # a forward leaves the outermost parameters whole
+            model.reshard()
+        self._gathered = self._look_up(names)[0]
+        # All ranks of a model must reshard it, even if what is pulled turns out to have no shard.
+        firsts = [next(filter(shards.is_gatherable, each.parameters()), None) for each in models]
+        self._shards = shards.find(self._gathered) or shards.find({names[0]: firsts})
         return list(map(shards.describe, self._shards))
+
+    def _look_up(self, names: list[str]) -> tuple[dict[str, Any], list[Any]]:
+        """The values of these names or paths, and the FSDP2 models whose parts are among them."""
+        values, models = {}, list[Any]()
+        for name in names:
+            found = [self.held[name]] if name in self.held else self._variables.along(name)
+            *holders, values[name] = found
+            if not issubclass(type(values[name]), torch.nn.Module | torch.Tensor):
+                continue
+            if any(torch_nn.is_instance(each, "FullyShardedDataParallel") for each in found):
+                raise ArgumentError(f"{name} {_SHARDED}.")
+            models += filter(fsdp.is_module, map(torch_nn.uncompiled, holders))
+        return values, models
 
     def gather_shards(self, target: int) -> None:
         self._wholes = shards.gather(self._shards, target, self._device)
@@ -105,7 +127,7 @@ class Exchange:
         if keep and self._arrival:
             self._assign(self._arrival)
         self._arrival, self._data, self._staged = None, ScatteredBytes([]), {}
-        self._shards, self._wholes = [], None
+        self._shards, self._gathered, self._wholes = [], {}, None
 
     def take_held(self) -> dict[str, Any]:
         """The held values. Their functions now see the variables here that the notebook lacks."""
@@ -131,9 +153,6 @@ class Exchange:
         own, names = self._variables.namespace, arrival.manifest.unbound
         for scope in arrival.scopes:
             scope.update({name: own[name] for name in names if name in own and name not in scope})
-
-    def _named(self, names: list[str]) -> dict[str, Any]:
-        return {n: self.held[n] if n in self.held else self._variables.get(n) for n in names}
 
     def _assign(self, arrival: Arrival) -> None:
         own, needed = self._own_names(), arrival.manifest.needed
