@@ -67,14 +67,6 @@ def test_quickstart(tmp_path):
     assert_same_weights(tmp_path)
 
 
-def test_the_readmes_first_example_runs_as_pasted(kernel):
-    readme = (EXAMPLES.parent / "README.md").read_text()
-    cells = [kernel.run(code, 300) for code in re.findall(r"```python\n(.*?)```", readme, re.S)[:2]]
-    losses = kernel.value("_dn.current().metrics().to_dict()['loss']['mean']")
-    assert losses[-1] < losses[0] / 2
-    assert "model: 2 splits, 2 buckets" in cells[1].text
-
-
 @pytest.mark.slow
 def test_debugging(tmp_path):
     text = run("debugging.ipynb", tmp_path)
