@@ -2,6 +2,9 @@
 
 `wrap` beside `torch.compile(DDP(...))` and Accelerate's `compile_regions`, with Inductor: with an
 empty cache on disk, for another instance in the same ranks, and after a restart.
+
+Buckets have 4 MiB, and a trivial compile has already checked the C++ toolchain. The ResNet has
+ResNet-34's blocks at half the width. `compile_regions` traces one block, and `wrap` every layer.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""How time and memory grow with the work: python growth.py [NAME...]"""
+"""How time and memory grow with the work: python growth.py [NAME...]
+
+Transfers are first ones, timed while memory is sampled. The cells all differ, and their text is
+kept by IPython's history, for `export` and for tracebacks.
+"""
 
 import contextlib
 import json

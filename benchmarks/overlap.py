@@ -1,6 +1,10 @@
 """Whether splitting pays on a slow link. Needs Linux, root and tc: python overlap.py [NAME...]
 
 It runs in a network namespace of its own, whose loopback is limited to 1 Gbit/s.
+
+A step is a forward and a backward. The manual's figures are from WAYS="wrap,eager,stock
+DDPOptimizer" and ROUNDS=16. Exposed communication counts only all-reduce time with no backward
+beside it, though Gloo's threads also slow the backward, whose cores they share.
 """
 
 import functools

@@ -3,6 +3,10 @@
     python benchmarks/protection.py [ROUNDS]
 
 Contenders take turns. A ratio is the median of the rounds' own ratios, with its quartiles.
+
+`torch.save` runs on rank 0, with an fsync, and `load` is set against `torch.load` and
+`load_state_dict`. Each save replaces an earlier one. `save` frees that one's blocks after it
+returns, which is not counted.
 """
 
 import contextlib

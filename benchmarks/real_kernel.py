@@ -1,4 +1,8 @@
-"""What the benchmarks share: a real kernel, and comparing contenders in turns."""
+"""What the benchmarks share: a real kernel, and comparing contenders in turns.
+
+Everything goes through the kernel, with supervision on. A ratio is the median of the rounds' own
+ratios, so it need not be the quotient of the two median times.
+"""
 
 import ast
 import statistics

@@ -5,6 +5,11 @@
 
 Exits with an error on a hang, a wrong verdict, state that a fault-free run would not have, a
 recompile, or growth in threads, descriptors or memory.
+
+Every eighth fault draws a new program. After each fault the ranks must be equal bit for bit, and
+within 1e-7 of a fault-free run in one process, in float64. A time is from the last signal until the
+fault is repaired and reported. With `--background` the ranks are kept, and the faults include
+failing `--now` cells and a SIGKILL of the kernel.
 """
 
 import argparse

@@ -2,6 +2,9 @@
 
 It imports torch once and forks, so that ranks, and later their replacements, start at once. It
 never touches a device itself.
+
+Ranks get interpreters of their own instead off Linux, on accelerators other than NVIDIA's, with
+`--gpus`, and when `--env` sets something that is read at start-up, such as `LD_*`.
 """
 
 import contextlib

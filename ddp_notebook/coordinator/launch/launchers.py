@@ -2,6 +2,9 @@
 
 An agent's `boot` dict has the side channel's key. So it is passed on standard input, or in the
 environment that MPI and Slurm forward, and never on a command line or in a script.
+
+ipyparallel's launchers only build the commands. Their own start would run a new interpreter for
+each engine, and detach from ssh, which hides errors.
 """
 
 import contextlib

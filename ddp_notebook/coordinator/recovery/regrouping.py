@@ -1,4 +1,8 @@
-"""Replaces dead ranks and forms the process groups again after a fault."""
+"""Replaces dead ranks and forms the process groups again after a fault.
+
+The group is formed anew even where torch could reconfigure the old one. In torch 2.16 only the
+default group has that mode, and it stops NCCL from binding its device.
+"""
 
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence

@@ -1,4 +1,8 @@
-"""Sends requests to the ranks, and waits for their replies."""
+"""Sends requests to the ranks, and waits for their replies.
+
+ipyparallel's `Client` cannot do this. It does not reach an engine that is busy, its replies travel
+apart from the output, and its hub keeps every request.
+"""
 
 import contextlib
 import itertools

@@ -1,4 +1,8 @@
-"""`%%ddp --profile`: runs torch's profiler over a few of a cell's steps."""
+"""`%%ddp --profile`: runs torch's profiler over a few of a cell's steps.
+
+CUPTI stays attached afterwards. `TEARDOWN_CUPTI=1` makes torch detach it, but that can deadlock, or
+crash with CUDA graphs, so the ranks do not set it.
+"""
 
 import contextlib
 import itertools

@@ -1,4 +1,8 @@
-"""Replaces references to old process groups with the new groups, wherever they are held."""
+"""Replaces references to old process groups with the new groups, wherever they are held.
+
+A DDP model's new reducer gets the parameters that the old one had. Frozen ones require gradients
+while it is made, since torch's reducer crashes otherwise.
+"""
 
 import contextlib
 import gc

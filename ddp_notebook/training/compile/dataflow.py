@@ -3,6 +3,11 @@
 Only dense tensors cross. Each split computes the sizes and floats that it needs from the graph's
 inputs, and enters the contexts that were open at its cut. A split that writes to a tensor from an
 earlier split writes to a copy, which it hands on, so that tensor must have no view in use.
+
+There is no cut inside `inference_mode`, a `torch.func` transform or another context that a split
+cannot enter again, nor before a traced `torch.autograd.grad`. Nor is there one between reading a
+buffer or an input and changing it in place, or across a view that was made under `no_grad` or by an
+`autograd.Function`.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""Compiles a graph by its plan: each kind of split once, and without any cut that fails."""
+"""Compiles a graph by its plan: each kind of split once, and without any cut that fails.
+
+After a restart the splits come from torch's cache on disk, apart from the last and any with a
+custom operator, whose backward may have changed.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Sequence

@@ -3,6 +3,9 @@
 The sampler leaves out the indices that were used, so their samples are not read again. A worker's
 random numbers depend on all that it has read, so each batch brings its generators' state along.
 A sampler or a stream is read again from the start of its pass, with its generators as they were.
+
+This does not build on torchdata's `StatefulDataLoader`, since a pass may have to be shared among
+another number of ranks.
 """
 
 import contextlib

@@ -2,6 +2,9 @@
 
 Dynamo caches by code object. It does not guard on DDP's settings, nor on a module's hooks, and it
 stops compiling a code object after eight misses. So each kind of wrapper gets its own code object.
+
+Code with a custom operator or an `allow_in_graph` function is not reused, since Dynamo would not
+notice a change to it.
 """
 
 import functools

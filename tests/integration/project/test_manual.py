@@ -18,7 +18,8 @@ CELL = re.compile(r"^```python\n(.*?)^```\n(?:```text\n(.*?)^```\n)?", re.M | re
 STAND_IN = """
 import tokenizers, transformers
 words = ["<eos>", "+", "=", *map(str, range(32))]
-core = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "<eos>"))
+numbers = {word: number for number, word in enumerate(words)}
+core = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, "<eos>"))
 core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
 transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>").save_pretrained(name)
 config = transformers.LlamaConfig(
