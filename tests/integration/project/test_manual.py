@@ -86,7 +86,7 @@ def test_tutorial(tmp_path):
         assert 'raise ValueError("a bad batch")' in report
         assert "loss.backward()" in report
         assert kernel.values("{int(s['step']) for s in opt.state.values()}") == [{64 + 10}] * 2
-        run_until("accuracy")
+        assert float(re.findall(r"accuracy (\S+)", run_until("accuracy").text)[0]) > 0.8
         assert_ranks_agree(kernel, "model")
         trained = kernel.values("dn.unwrap(model)[0].bias.tolist()")[0]
         explorer, _ = cells
