@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ddp_notebook.training.checkpoints.saving import save
     from ddp_notebook.training.checks.check import check
     from ddp_notebook.training.checks.tune import tune
+    from ddp_notebook.training.collectives import all_gather, mean
     from ddp_notebook.training.data.loaders import loader
     from ddp_notebook.training.metrics import log
     from ddp_notebook.training.state.tracking import track
@@ -19,10 +20,12 @@ if TYPE_CHECKING:
 
 __all__ = ["Cluster", "RankError", "attach", "current", "start"]  # for the notebook
 __all__ += ["check", "load", "loader", "log", "save", "track", "tune", "unwrap", "wrap"]
+__all__ += ["all_gather", "mean"]
 
 # Loaded on first use, so that the notebook does not import torch, nor a script IPython.
 _HOMES = dict.fromkeys(["Cluster", "attach", "current", "start"], "cluster.api")
 _HOMES |= dict.fromkeys(["unwrap", "wrap"], "training.wrapping")
+_HOMES |= dict.fromkeys(["all_gather", "mean"], "training.collectives")
 _HOMES |= {"RankError": "reports.rank_error", "loader": "training.data.loaders"}
 _HOMES |= {
     "log": "training.metrics",

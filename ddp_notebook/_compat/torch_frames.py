@@ -26,6 +26,7 @@ _LOADER_STAGES = {
     os.path.join(PACKAGE, "training", "data", "gathering.py"): "gather",
     os.path.join(PACKAGE, "training", "checkpoints", "all_or_none.py"): "checkpoint",
 }
+_COLLECTIVES = os.path.join(PACKAGE, "training", "collectives.py")
 _JOIN = os.path.join(_DISTRIBUTED, "algorithms", "join.py")
 _OPTIMIZER = os.path.join(TORCH, "optim", "optimizer.py")
 _EVAL_FRAME = os.path.join(TORCH, "_dynamo", "eval_frame.py")
@@ -105,7 +106,7 @@ def users_collective(frame: FrameType | None) -> str | None:
 def ddp_stage(stack: Sequence[CodeType]) -> str:
     """The part of DDP that is running: "backward", "buffers", "buckets", "constructor" or "".
 
-    In our own helpers it is "stream", "gather" or "checkpoint".
+    In our own helpers it is "stream", "gather", "checkpoint", "mean" or "all_gather".
     """
     for code in stack:
         if is_backward(code):
@@ -114,6 +115,8 @@ def ddp_stage(stack: Sequence[CodeType]) -> str:
             return _DDP_STAGES[code.co_name]
         if code.co_filename in _LOADER_STAGES:
             return _LOADER_STAGES[code.co_filename]
+        if code.co_filename == _COLLECTIVES and code.co_name in ("mean", "all_gather"):
+            return code.co_name
     return ""
 
 
