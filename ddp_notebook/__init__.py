@@ -37,6 +37,8 @@ _HOMES |= {"save": "training.checkpoints.saving", "load": "training.checkpoints.
 
 
 def __getattr__(name: str) -> Any:
+    if name == "integrations":
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

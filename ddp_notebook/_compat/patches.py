@@ -111,6 +111,9 @@ store_exists = Patch(
 accelerate_state = Patch(
     "have Accelerate train on CPU ranks together", "accelerate.state:PartialState.__init__"
 )
+trainer_train = Patch(
+    "keep DDP on after a Trainer's evaluate", "transformers.trainer:Trainer.train"
+)
 module_source = Patch("notice edited modules", "importlib.machinery:SourceFileLoader.get_code")
 
 # GPUs. The first four would hold the GIL, which an abort needs, while they wait for a stream.

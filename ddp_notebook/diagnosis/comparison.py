@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ddp_notebook.diagnosis.divergence import UNKNOWN_CAUSE, opening
+from ddp_notebook.diagnosis.mistakes import trainer_without_ddp
 from ddp_notebook.records.messages import ReplicaSample
 from ddp_notebook.views.words import alike, count, ranks_text
 
@@ -33,9 +34,13 @@ class ReplicaComparison:
         self._equal_at: dict[str, int] = {}
         self._names: dict[str, tuple[int, str]] = {}  # each with the step at which it was given
         self._found: dict[str, _Divergence] = {}
+        self._without_ddp: dict[str, set[int]] = {}  # the ranks, by framework
 
     def add(self, rank: int, sample: ReplicaSample) -> None:
         key = sample.key
+        if sample.without_ddp:
+            self._without_ddp.setdefault(key, set()).add(rank)
+            return
         # A model that a function returns gets its name only then.
         if rank == min(sample.members) and sample.step >= self._names.get(key, (0, ""))[0]:
             self._names[key] = sample.step, sample.name
@@ -74,7 +79,8 @@ class ReplicaComparison:
         shown = list(dict.fromkeys(others))[:_LISTED]
         if more := len(others) - len(shown):
             shown.append(f"The same happened to {count(more, 'more model')}.")
-        return shown + merged
+        alone = [trainer_without_ddp(k, r) for k, r in self._without_ddp.items() if len(r) > 1]
+        return alone + shown + merged
 
 
 def _compare(samples: Mapping[int, ReplicaSample], equal_at: int) -> _Divergence | None:

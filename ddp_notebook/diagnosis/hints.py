@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from ddp_notebook.diagnosis import out_of_memory, precision
+from ddp_notebook.diagnosis import early_exits, out_of_memory, precision
 from ddp_notebook.records.jobs import Failure, NonFinite
 from ddp_notebook.records.verdicts import Evidence
 from ddp_notebook.views.words import alike, listed
@@ -35,6 +35,10 @@ _BY_MESSAGE = {
         "With static_graph=True, the first step must not be under no_sync(). Wrap again, and run "
         "one ordinary step first."
     ),
+    r"The batch received was empty|No columns in the dataset match the model's forward": (
+        "Trainer keeps the columns that the model's forward names, and a DDP wrapper names none. "
+        "It applies DDP itself, so if you wrapped the model, give it ddp_notebook.unwrap(model)."
+    ),
     precision.ERRORS: precision.AFTER_A_COMPILE,
     r"out of shared memory|unable to (write to file|allocate shared memory).*/torch_": (
         "/dev/shm is full, and a DataLoader's workers pass their batches through it. Make the "
@@ -54,6 +58,10 @@ _FORWARD_IS_COLLECTIVE = {
     "buffers": "DDP broadcasts a model's buffers, such as BatchNorm's, in forward",
     "buckets": "DDP's second forward is a collective",
 }
+_AS_OFTEN = (
+    "as many times, so not under --ranks, nor in an if or a loop that differs between ranks. A "
+    "rank with nothing to add"
+)
 _BY_STAGE = {
     "backward": f"Every rank must run backward as many times. {_EVEN_BATCHES}",
     "constructor": "Wrapping a model in DDP is a collective, so every rank must do it. To give one "
@@ -62,6 +70,8 @@ _BY_STAGE = {
     "read it on one rank alone, make the loader with pad=False.",
     "gather": "Every rank must call the loader's gather, and all get the results. Take it out of "
     "the if, or leave out --ranks.",
+    "mean": f"Every rank must call ddp_notebook.mean {_AS_OFTEN} gives weight=0.",
+    "all_gather": f"Every rank must call ddp_notebook.all_gather {_AS_OFTEN} gives no rows.",
     "checkpoint": "Every rank must call save and load, since each has a part. Take the call out of "
     "the if, or leave out --ranks.",
 }
@@ -87,7 +97,11 @@ def of(evidence: Evidence, kind: str, notebook_names: Collection[str]) -> tuple[
             found += _only_in_notebook([missing[1], *failure.missing], notebook_names)
         found += _for_failure(failure)
     if kind == "deadlock":
+        if early := early_exits.find(evidence):
+            found.append(early.hint)
         for blockage in evidence.blockages:
+            if early and blockage.rank not in early.unexplained:
+                continue
             stage = blockage.operation.stage or (blockage.wait.stage if blockage.wait else "")
             training = blockage.rank in evidence.trained and evidence.chosen == evidence.ranks
             found += _for_stage(stage, training=training)

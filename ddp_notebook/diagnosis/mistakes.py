@@ -1,10 +1,24 @@
 """Finds mistakes that raise no error: equal batches, a model with no DDP, a share read alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ddp_notebook.records.jobs import CELL_FILE
 from ddp_notebook.records.replicas import Batches, Samples, Unwrapped
 from ddp_notebook.views.words import ranks_text
+
+_FOR_TRAINER = {
+    "transformers": "make its TrainingArguments and the Trainer again in a %%ddp cell, on CPU "
+    "ranks with use_cpu=True",
+    "lightning": "make the Trainer again with devices=world_size, and no other strategy than DDP",
+}
+
+
+def trainer_without_ddp(framework: str, ranks: Collection[int]) -> str:
+    """The line for a framework's Trainer that has taken a step alone on each of these ranks."""
+    return (
+        f"A Trainer trains without DDP on {ranks_text(ranks)}, so each trains its own copy. To "
+        f"train one model together, {_FOR_TRAINER[framework]}. Do not wrap the model yourself."
+    )
 
 
 def silent_mistakes(by_rank: Mapping[int, Samples], world_size: int) -> dict[str, str]:

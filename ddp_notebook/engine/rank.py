@@ -126,7 +126,12 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             clock,
             progress := ProgressTracker(clock, history, objects, rollback),
             MistakeDetector(
-                clock, history, variables, objects, lambda: sum(tracker.issued().values())
+                clock,
+                history,
+                variables,
+                objects,
+                lambda: sum(tracker.issued().values()),
+                nanny.send,
             ),
             ReplicaSampler(progress, variables, objects, tracker, sender),
             ThroughputMeter(clock, load),

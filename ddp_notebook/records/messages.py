@@ -142,6 +142,7 @@ class ReplicaSample:
     sums: dict[str, int] = field(default_factory=dict)  # by parameter
     # By a parameter of the optimizer's group, and the setting's name.
     settings: dict[tuple[str, str], Any] = field(default_factory=dict)
+    without_ddp: bool = False  # there is no DDP model, and `key` is the framework that trains
 
 
 @dataclass(frozen=True)

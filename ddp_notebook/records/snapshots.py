@@ -66,6 +66,15 @@ class Wait:
 
 
 @dataclass(frozen=True)
+class Loops:
+    """A guess about the user's loops that a thread waits in."""
+
+    exits: tuple[str, ...] = ()  # the places of conditions that end one on the rank's own value
+    even: bool = False  # but for those, every rank makes as many passes
+    by_rank: bool = False  # the thread is under a condition on the rank's number
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """A record of one rank's communication and activity at one moment."""
 
@@ -86,6 +95,7 @@ class Snapshot:
     activity: str = field(default="", compare=False)
     place: str = field(default="", compare=False)
     stack: str = field(default="", compare=False)
+    loops: Loops = field(default=Loops(), compare=False)
     pace: Pace | None = field(default=None, compare=False)
     resident: int = field(default=0, compare=False)  # bytes of RAM
 

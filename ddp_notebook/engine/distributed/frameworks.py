@@ -1,4 +1,4 @@
-"""Makes Accelerate use the ranks' group on the CPU.
+"""Makes Accelerate use the ranks' group: on the CPU, and after a Trainer has evaluated.
 
 `Trainer` and `Accelerator` read ACCELERATE_USE_CPU, which CPU ranks have. `PartialState` does not,
 and the first that is made decides for all later ones.
@@ -7,10 +7,11 @@ and the first that is made decides for all later ones.
 import os
 from typing import Any
 
-from ddp_notebook._compat import patches, patching
+from ddp_notebook._compat import patches, patching, trainers
 
 
 def install() -> None:
+    trainers.keep_ddp_after_evaluation()
     if _uses_cpu():
         patching.after_import(
             "accelerate.state", lambda: patches.accelerate_state.wrap(_make_state)

@@ -18,6 +18,9 @@ class RankDependence:
         with contextlib.suppress(SyntaxError, ValueError, RecursionError):
             _follow(ast.parse(source), self.names, conditional=False)
 
+    def depends(self, expression: ast.expr) -> bool:
+        return _depends(expression, self.names)
+
 
 def _follow(node: ast.AST, names: set[str], *, conditional: bool) -> None:
     """Update `names`. A `return` counts as assigning the name "return"."""

@@ -1,5 +1,6 @@
 """Takes snapshots, on the side thread, of what the other threads are doing."""
 
+import contextlib
 import inspect
 import math
 import re
@@ -11,11 +12,11 @@ from types import CodeType
 
 from ddp_notebook._compat import torch_frames
 from ddp_notebook.engine.distributed.collectives import OperationTracker
-from ddp_notebook.engine.ipython import console
+from ddp_notebook.engine.ipython import console, loop_exits
 from ddp_notebook.engine.runtime import tracebacks
 from ddp_notebook.engine.runtime.device import ANSWER_SECONDS, Accelerator
 from ddp_notebook.engine.runtime.stacks import FrameInfo, stack_of, variables_of
-from ddp_notebook.records.snapshots import Comm, Operation, Snapshot, Wait
+from ddp_notebook.records.snapshots import Comm, Loops, Operation, Snapshot, Wait
 
 # A call that lasts this long, and uses the CPU while its stream is busy, is taken for a wait.
 _ONE_CALL_SECONDS = 0.5
@@ -118,6 +119,7 @@ class Observer:
             activity=" in ".join(["waiting", *kinds]) if wait else activity,
             place=place or (first.place if first else ""),
             stack=tracebacks.stack_text(stack) if full else "",
+            loops=_loops(stack) if full and wait else Loops(),
         )
 
     def _seconds_in_one_call(self, stack: list[FrameInfo]) -> float:
@@ -171,6 +173,13 @@ def _root(stack: list[FrameInfo]) -> int | None:
     arguments = variables_of(threading.main_thread().ident or 0, depth, calls[0].code)
     root = arguments.get("src", arguments.get("dst"))
     return root if isinstance(root, int) else None
+
+
+def _loops(stack: list[FrameInfo]) -> Loops:
+    main = threading.main_thread().ident or 0
+    with contextlib.suppress(Exception):  # a hint is not worth a lost snapshot
+        return loop_exits.loops_of(stack, lambda n: variables_of(main, n, stack[n].code))
+    return Loops()
 
 
 def _activity(stack: list[FrameInfo]) -> str:

@@ -11,12 +11,14 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 
-from ddp_notebook._compat import c10d, torch_frames, torch_nn
+from ddp_notebook._compat import c10d, torch_frames, torch_nn, trainers
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.recovery.progress import OptimizerHistory
 from ddp_notebook.logs import observing
+from ddp_notebook.records.messages import ReplicaSample
 from ddp_notebook.records.replicas import Batches, Samples, Unwrapped
 from ddp_notebook.training import cuda_graphs, model_records
 from ddp_notebook.training.data import passes
@@ -52,7 +54,7 @@ class UnwrappedOptimizer:
 class MistakeDetector(StepListener):
     """A listener that samples one job's batches and losses, and its optimizers outside DDP.
 
-    `issued` counts all collectives.
+    `issued` counts all collectives. `send` reports at once a Trainer that uses no DDP.
     """
 
     _clock: StepClock
@@ -60,6 +62,7 @@ class MistakeDetector(StepListener):
     _variables: Variables
     _objects: TrainingObjects
     _issued: Callable[[], int]
+    _send: Callable[[ReplicaSample], None]
 
     def __post_init__(self) -> None:
         self._clear()
@@ -148,6 +151,10 @@ class MistakeDetector(StepListener):
         if len(self._unwrapped) >= (_MOST_MODELS if len(parameters) > 1 else 2):
             return
         if not _in_ddp_models().isdisjoint(map(id, parameters)):
+            return
+        if framework := trainers.training_alone(sys._getframe()):
+            if dist.get_world_size() > 1:
+                self._send(ReplicaSample(framework, "", (), without_ddp=True))
             return
         witness = min(reversed(trained), key=torch.numel)
         key = self._history.keys.setdefault(witness, self._objects.registry.key(optimizer))

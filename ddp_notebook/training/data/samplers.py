@@ -42,6 +42,10 @@ class Share(EpochCounter, Sampler[Any]):
         return self._count() is not None
 
     @property
+    def pad(self) -> bool:
+        return self._pad
+
+    @property
     def is_padded_to_others(self) -> bool:
         """Whether it is this rank's own data, which takes its length from all ranks'."""
         return self._pad and not self.shard and self.is_sized

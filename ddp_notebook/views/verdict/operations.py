@@ -15,6 +15,7 @@ _STAGES = {
     "stream": "the loader's check for the stream's end",
     "gather": "the loader's gather",
 }
+_HELPERS = ("mean", "all_gather")  # stages whose own operations would say nothing to the user
 _PENDING = " (pending)"
 
 
@@ -26,6 +27,8 @@ def operation_text(operation: Operation, wait: Wait | None = None) -> str:
         return text + (f" with tag {route.tag}" if route.tag else "")
     # On a GPU the wait may be at a later line, so the operation says where it came from.
     origin = operation if operation.issued_at and (operation.call or operation.stage) else wait
+    if origin and origin.stage in _HELPERS:
+        return f"ddp_notebook.{origin.stage}"
     # One call may be several operations, or go by another name in the backend.
     text = origin.call if origin and origin.call else operation.kind
     whole_call = re.sub("_(single|into_tensor|tensor)$", "", text) == operation.kind
