@@ -16,6 +16,7 @@ from ddp_notebook._compat import c10d, dynamo, features
 from ddp_notebook.engine.distributed import device_waits, frameworks, scripts
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.group import Group
+from ddp_notebook.engine.distributed.meetings import Meetings
 from ddp_notebook.engine.distributed.reductions import ReductionCheck
 from ddp_notebook.engine.distributed.rendezvous import Rendezvous
 from ddp_notebook.engine.distributed.shapes import ShapeCheck
@@ -76,7 +77,7 @@ from ddp_notebook.records.replicas import StateSummary, WholeNumbers
 from ddp_notebook.records.requests import JobRequest, Request
 from ddp_notebook.records.snapshots import LeftGroups
 from ddp_notebook.records.usage import MemoryUse
-from ddp_notebook.training import cuda_graphs, metrics, model_records
+from ddp_notebook.training import collectives, cuda_graphs, metrics, model_records
 from ddp_notebook.training.state.objects import TrainingObjects
 from ddp_notebook.training.state.registry import ObjectRegistry
 from ddp_notebook.training.steps.clock import StepClock
@@ -105,6 +106,14 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     rollback, streamed = None, []
     if on_device:
         cuda_graphs.install()
+        collectives.meet = Meetings(
+            rank=spec.rank,
+            world_size=spec.world_size,
+            device=device,
+            tracker=tracker,
+            shapes=shapes,
+            guard=interrupts.guard,
+        ).meet
         device_waits.install(accelerator, tracker, interrupts.after_wait)
         rollback = Rollback(accelerator, DeviceState(variables, registry, device))
         before, running = rollback.note_new_objects, lambda: jobs.current.number

@@ -46,7 +46,7 @@ class ShapeCheck:
 
     def __init__(self, rank: int, tracker: OperationTracker, guard: Callable[[], None]) -> None:
         self._rank, self._tracker, self._guard, self._pid = rank, tracker, guard, os.getpid()
-        self._claims = Claims(None)
+        self.claims = Claims(None)
         self._groups = weakref.WeakKeyDictionary[Any, _GroupState]()
         # By thread, each group that its backward has used. A claim there may yet be withdrawn.
         self.backwards: dict[int, dict[Any, Claim | None]] = {}
@@ -61,8 +61,8 @@ class ShapeCheck:
 
     def use(self, table: Table) -> None:
         """Take a new default group's table."""
-        self._claims.close()
-        self._claims = Claims(table)
+        self.claims.close()
+        self.claims = Claims(table)
         self._groups.clear()
 
     def claim_backward(self, group: Any, models: Shapes, *, certain: bool = False) -> bool:
@@ -75,7 +75,7 @@ class ShapeCheck:
             return True
         sequence = f"{state.prefix}/{_GLOO_RUNS_AS[BACKWARD]}"
         own = Claim(sequence, number, [self._rank], BACKWARD, models)
-        first = self._claims.make(own)
+        first = self.claims.make(own)
         if first and certain:
             self._hold(state.comm, "all_reduce", own, "")
         if (groups := self.backwards.get(threading.get_ident())) is not None:
@@ -87,7 +87,7 @@ class ShapeCheck:
         used = False
         for group, claim in groups.items():
             if claim and self._tracker.next_number(group) in (claim.number, None):
-                self._claims.withdraw(claim)
+                self.claims.withdraw(claim)
             elif claim:
                 used = True
         return used
@@ -149,7 +149,7 @@ class ShapeCheck:
                 sequence = f"{state.prefix}/{_GLOO_RUNS_AS.get(name, name)}"
                 own = Claim(sequence, number, [self._rank], kind, shapes, call is not None)
                 claims.append(own)
-                first = self._claims.make(own)
+                first = self.claims.make(own)
                 if state.on_gloo and _is_another_call(own, first):
                     first = self._hold(state.comm, kind, own, ", ".join(_texts(shapes)))
                 if first and first.kind == kind and not _all_agree(shapes, first.shapes):
@@ -159,19 +159,19 @@ class ShapeCheck:
             work = issue()
         except BaseException:
             for own in claims:
-                self._claims.withdraw(own)
+                self.claims.withdraw(own)
             raise
         state.issued = number
         return work
 
     def _hold(self, comm: Comm, kind: str, own: Claim, payload: str) -> Claim | None:
         """Wait for as long as a peer claims another call. Returns the claim that then stands."""
-        claims, seconds = self._claims, 0.0002
+        claims, seconds = self.claims, 0.0002
         with self._tracker.holding(kind, comm, payload):
             while _is_another_call(own, first := claims.make(own)):
                 time.sleep(seconds := min(1.5 * seconds, _LONGEST_POLL_SECONDS))
                 self._guard()
-        if claims is not self._claims:  # a thread that has outlived its job
+        if claims is not self.claims:  # a thread that has outlived its job
             raise RuntimeError(f"This {kind} was called on a group that has since been replaced.")
         return first
 
@@ -184,14 +184,14 @@ class ShapeCheck:
             return issue()
         sequence = f"{state.prefix}/{route.source} to {route.target}/{route.tag}"
         own = Claim(sequence, transfer.number, [self._rank], transfer.kind, _shapes(tensors))
-        first = self._claims.make(own)
+        first = self.claims.make(own)
         try:
             if first and _elements(first.shapes) != _elements(own.shapes):
                 self._guard()
                 raise ShapeMismatchError(_transfer_text(own, first))
             return issue()
         except BaseException:
-            self._claims.withdraw(own)
+            self.claims.withdraw(own)
             raise
 
     def _state_of(self, group: Any) -> _GroupState | None:

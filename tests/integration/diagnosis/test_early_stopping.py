@@ -73,6 +73,22 @@ def test_stopping_on_a_ranks_own_loss_is_named_and_the_advice_works(ranks, loop,
     assert ranks.assert_equal("(epoch, digest(small))")[0] == 4
 
 
+@pytest.mark.parametrize("waits", ["", "1"], ids=["waiting", "running ahead"])
+def test_a_mean_after_the_loop_leaves_the_weights_of_the_last_whole_step(ranks, waits):
+    ranks.ddp(f"torch.manual_seed(0){PREPARE}for _ in range(3): one_epoch()")
+    expected = ranks.assert_equal("digest(small)")
+    ranks.ddp(f"torch.manual_seed(0){PREPARE}os.environ['DDP_NOTEBOOK_RUN_AHEAD'] = {waits!r}")
+    report = ranks.fail(f"%%ddp\n{BREAK}dn.mean(1)").traceback
+    ranks.ddp("del os.environ['DDP_NOTEBOOK_RUN_AHEAD']")
+    assert "deadlock" in report
+    assert ranks.assert_equal("digest(small)") == expected
+
+
+def test_a_rank_that_dies_while_its_peers_wait_in_mean(ranks):
+    ranks.follow(ranks.fault("if rank == 0: os._exit(1)\ndn.mean(1)", "died", [0]), "%ddp sync")
+    assert ranks.assert_equal("dn.mean(rank)") == ranks.last / 2
+
+
 def test_uneven_batches_under_an_averaged_loss_get_their_own_hint(ranks):
     ranks.ddp(PREPARE + "batches = [torch.ones(2, 8)] * (2 if rank else 1)")
     code = BREAK.replace("evaluate(epoch)", "dn.mean(evaluate(epoch))")

@@ -76,3 +76,20 @@ def test_the_store_does_not_grow_and_a_rank_far_behind_is_not_misled():
 def test_a_claim_too_long_for_its_slot_spoils_no_other(on_file):
     assert on_file[0].make(total(0)._replace(shapes=[["float32", [1]]] * 500)) is None
     assert on_file[1].make(total(1)) is None
+
+
+@pytest.mark.parametrize("in_store", [False, True])
+def test_a_meeting_ends_when_the_last_rank_has_come(in_store, tmp_path):
+    store = dist.HashStore()
+    ranks = [on_store(store) if in_store else Claims(FileTable(tmp_path / "met")) for _ in range(3)]
+    last_tests = []
+    for number in range(300):  # the counts wrap round
+        order = [(number + n) % 3 for n in range(3)]
+        first = ranks[order[0]].arrive(order[0], 3)
+        assert not first()
+        assert all(test() for rank, test in last_tests if rank != order[0])
+        last_tests = [(order[0], first), *((r, ranks[r].arrive(r, 3)) for r in order[1:])]
+        assert [test() for _, test in last_tests] == [False, False, True]
+        assert first()
+    for each in ranks:
+        each.close()
