@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ddp_notebook.reports.rank_error import RankError
     from ddp_notebook.training.checkpoints.restoring import load
     from ddp_notebook.training.checkpoints.saving import save
+    from ddp_notebook.training.checks.batch_size import find_batch_size
     from ddp_notebook.training.checks.check import check
     from ddp_notebook.training.checks.tune import tune
     from ddp_notebook.training.collectives import all_gather, mean
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = ["Cluster", "RankError", "attach", "current", "start"]  # for the notebook
 __all__ += ["check", "load", "loader", "log", "save", "track", "tune", "unwrap", "wrap"]
 __all__ += ["all_gather", "mean"]
+__all__ += ["find_batch_size"]
 
 # Loaded on first use, so that the notebook does not import torch, nor a script IPython.
 _HOMES = dict.fromkeys(["Cluster", "attach", "current", "start"], "cluster.api")
@@ -32,6 +34,7 @@ _HOMES |= {
     "track": "training.state.tracking",
     "check": "training.checks.check",
     "tune": "training.checks.tune",
+    "find_batch_size": "training.checks.batch_size",
 }
 _HOMES |= {"save": "training.checkpoints.saving", "load": "training.checkpoints.restoring"}
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,9 @@ _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+_OUT_OF_MEMORY = re.compile(
+    r"OutOfMemoryError|out of memory|can(?:'t|not) allocate memory|_ALLOC_FAILED", re.IGNORECASE
 )
 
 
@@ -48,6 +52,12 @@ def free_memory() -> int:
                 cached = sum(stat.get(f"{prefix}{k}_file", 0) for k in ("active", "inactive"))
                 found[-1] -= max(0, int(*_read(folder / usage)) - cached)
     return max(0, min(found))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error says that the memory of the host or of a device has run out."""
+    texts = [type(error).__name__, *(each for each in error.args if isinstance(each, str))]
+    return isinstance(error, MemoryError) or any(map(_OUT_OF_MEMORY.search, texts))
 
 
 def _folders(controller: str) -> Iterator[Path]:

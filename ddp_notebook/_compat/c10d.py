@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -76,6 +77,21 @@ def default_group_set_aside() -> Iterator[None]:
         set_group_count(count)
         for group in reversed([each for each in live_groups() if each not in earlier]):
             _destroy(group)
+
+
+@contextlib.contextmanager
+def fake_peers() -> Iterator[None]:
+    """Within the block this process is rank 0 of as many as before, and waits for none of them.
+
+    The default group's collectives give tensors of the right shapes, with this process's values.
+    """
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401  (it registers the backend)
+
+    size, excepthook = dist.get_world_size(), sys.excepthook  # torch wraps it on each init
+    with default_group_set_aside():
+        dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=size)
+        sys.excepthook = excepthook
+        yield
 
 
 def members(group: Any) -> tuple[int, ...]:

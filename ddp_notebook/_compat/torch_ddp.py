@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_notebook._compat import patches
-from ddp_notebook._compat.patching import graph_break
+from ddp_notebook._compat.patching import attributes_kept, graph_break
 
 _SWITCHES = ["find_unused_parameters", "static_graph", "gradient_as_bucket_view"]
 _SWITCHES += ["skip_all_reduce_unused_params", "batched_grad_copy", "lazy_bucket_allocation"]
@@ -55,6 +56,44 @@ def before_each_forward(callback: Callable[[DistributedDataParallel], None]) -> 
         return inside_forward
 
     patches.ddp_forward.replace(calling_first)
+
+
+def prevents_bypass(ddp: Any) -> str:
+    """The keyword, if any, with which a wrapper also works outside its forward and its reducer."""
+    if ddp._delay_all_reduce_params:
+        return "delay_all_reduce_named_params"
+    return "mixed_precision" if ddp.mixed_precision else ""
+
+
+@contextlib.contextmanager
+def bypassed(ddp: Any) -> Iterator[None]:
+    """Within the block a wrapper only moves its inputs and runs its module, compiled or not."""
+
+    @graph_break
+    def pre_forward(*inputs: Any, **kwargs: Any) -> Any:
+        if not ddp.device_ids:
+            return inputs, kwargs
+        device = torch.device(ddp.device_type, ddp.device_ids[0])
+        moved = _to_kwargs(inputs, kwargs, device, False)
+        return (moved[0][0], moved[1][0]) if moved[0] else (inputs, kwargs)
+
+    @graph_break
+    def post_forward(output: Any = None) -> Any:
+        return output
+
+    replaced: dict[str, Any] = {"_pre_forward": pre_forward}
+    replaced |= dict.fromkeys(["_post_forward", "_after_forward"], post_forward)
+    with attributes_kept(ddp, "require_backward_grad_sync"):
+        try:
+            vars(ddp).update(replaced, require_backward_grad_sync=False)
+            yield
+        finally:
+            for name in replaced:
+                vars(ddp).pop(name, None)
+
+
+def is_bypassed(ddp: Any) -> bool:
+    return "_pre_forward" in vars(ddp)
 
 
 def uses_python_reducer(ddp: Any) -> bool:

@@ -1,5 +1,7 @@
 """Adapters for the private parts of modules, tensors, schedulers and gradient scalers."""
 
+import contextlib
+import sys
 import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, cast
@@ -22,6 +24,7 @@ LazyClass = Literal[
 CUDNN_LAYERS = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
 
 NORM_LAYERS = torch.nn.modules.batchnorm._NormBase  # which keep running statistics
+BATCH_NORMS = torch.nn.modules.batchnorm._BatchNorm
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -181,6 +184,12 @@ def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
     return [p for p in vars(module).get("_parameters", {}).values() if p is not None]
 
 
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict in which a module keeps its buffers. A scripted module has none."""
+    found = vars(module).get("_buffers")
+    return found if isinstance(found, dict) else {}
+
+
 def parameters_in(module: torch.nn.Module) -> list[torch.Tensor]:
     """A module's parameters, each once. It runs none of the module's code."""
     return list({id(p): p for each in submodules([module]) for p in own_parameters(each)}.values())
@@ -192,6 +201,18 @@ def tensors_of(roots: Iterable[torch.nn.Module]) -> list[Any]:
         vars(m).get(kind, {}) for m in submodules(roots) for kind in ("_parameters", "_buffers")
     )
     return [tensor for each in held for tensor in each.values()]
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Take an optimizer's step, and call neither its own hooks nor the global ones."""
+    module = sys.modules["torch.optim.optimizer"]
+    places = [(vars(module), f"_global_optimizer_{when}_hooks") for when in ("pre", "post")]
+    places += [(vars(optimizer), f"_optimizer_step_{when}_hooks") for when in ("pre", "post")]
+    with contextlib.ExitStack() as stack:
+        for table, name in places:
+            stack.callback(table.__setitem__, name, table[name])
+            table[name] = {}
+        optimizer.step()
 
 
 def unscaled(scaler: Any, optimizer: Any) -> bool:

@@ -169,6 +169,16 @@ def without_gradient(names: Sequence[str], changes: Mapping[str, str], when: str
     return found
 
 
+def caught_in_backward(error: str) -> str:
+    """The hint for a backward that an error of this class ended, in a cell that went on."""
+    if error == "OutOfMemoryError":
+        return out_of_memory.CAUGHT_IN_BACKWARD
+    return (
+        f"A backward raised {error}, and your code caught it. That left DDP's all-reduces half "
+        "done, so the ranks cannot go on together. Take the try out, to see that error."
+    )
+
+
 def awaited_parameters(failure: Failure) -> list[str]:
     """The parameters that DDP's error says got no gradient."""
     return _named(failure, r"indices which did not receive grad for rank \d+: ([\d ]+)")
@@ -198,7 +208,11 @@ def _for_failure(failure: Failure) -> Iterator[str]:
     message = f"{failure.message}\n{failure.from_compiler}"
     yield from (hint for pattern, hint in _BY_MESSAGE.items() if re.search(pattern, message))
 
-    if "Expected to have finished reduction" in message:
+    unfinished = "Expected to have finished reduction" in message
+    if failure.backward_error and (unfinished or "ready only once" in message):
+        yield caught_in_backward(failure.backward_error)
+        return
+    if unfinished:
         names = awaited_parameters(failure)
         yield from without_gradient(names, dict(failure.changes), "the step before")
     if "mark a variable ready only once" in message:

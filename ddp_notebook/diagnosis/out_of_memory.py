@@ -11,6 +11,12 @@ _SMALLER = (
     "Use a smaller batch, and accumulate the gradients of several to keep the same total. That "
     "needs no restart."
 )
+CAUGHT_IN_BACKWARD = (
+    "A backward ran out of memory, and your code caught the error. That left DDP's all-reduces "
+    "half done, so a rank cannot try again by itself. Choose the size before the loop, with a "
+    "step(model, n) that returns the loss of n rows:\n"
+    "  size = ddp_notebook.find_batch_size(model, step, optimizer=optimizer)"
+)
 
 
 def hints(evidence: Evidence) -> list[str]:

@@ -54,6 +54,7 @@ from ddp_notebook.engine.jobs.suspension import JobSuspender
 from ddp_notebook.engine.recovery import iterators, rebinding
 from ddp_notebook.engine.recovery.counters import Counters
 from ddp_notebook.engine.recovery.device_state import DeviceState
+from ddp_notebook.engine.recovery.failed_backwards import FailedBackwards
 from ddp_notebook.engine.recovery.mistakes import MistakeDetector
 from ddp_notebook.engine.recovery.progress import OptimizerHistory, ProgressTracker
 from ddp_notebook.engine.recovery.replica_samples import ReplicaSampler, SampleSender
@@ -152,6 +153,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             *([] if job.in_pause else [job.batches, counters, effects]),
             job.steps.progress,
             job.steps.mistakes,
+            FailedBackwards(),
             job.steps.replicas,
             job.steps.throughput,
         ]

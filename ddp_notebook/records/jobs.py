@@ -113,6 +113,7 @@ class Failure:
     nonfinite: NonFinite | None = None
     memory: MemoryUse | None = None  # if it ran out
     chain: tuple[RaisedError, ...] = ()  # itself, and then the errors that led to it
+    backward_error: str = ""  # the class of what ended that model's last backward
 
 
 @dataclass(frozen=True)
@@ -132,3 +133,4 @@ class Outcome(Generic[T]):
     unreduced: tuple[str, ...] = ()  # parameters that a half-done backward is still waiting for
     samples: Samples = field(default_factory=Samples)
     notes: tuple[str, ...] = ()  # for the user, from catching up
+    backward_error: str = ""  # the class of a caught error that left `unreduced` so

@@ -35,6 +35,7 @@ class DDPRecord:
     replaced: bool = False
     layout: list[list[int]] | None = None  # the buckets that a new reducer starts with
     first_hook_numbers: dict[Any, Any] = field(default_factory=dict)  # before the hook first ran
+    backward_error: str = ""  # the class of what ended a backward since its last forward
 
     @property
     def ddp(self) -> DistributedDataParallel:
@@ -252,8 +253,11 @@ def _before_forward(ddp: DistributedDataParallel) -> None:
                 "This DDP wrapper was replaced when its model was wrapped again, and no longer "
                 "averages gradients. Use what the later wrap() returned."
             )
-        for listener in before_forward:
-            listener(record)
+        if not torch_ddp.is_bypassed(ddp):
+            for listener in before_forward:
+                listener(record)
+        if torch.is_grad_enabled():  # DDP has found no half-done backward
+            record.backward_error = ""
         record.forwards += 1
         record.last_forward = next(_clock)
         record.capture.calls, record.capture.step = [], record.forwards

@@ -67,7 +67,12 @@ class Repairer:
         faulted = self._failed and (disrupted or self._uneven)
         changes = {n: c for _, own in models for r in own.values() for n, c in r.changes.items()}
         notes, names = list[str](), self._unreduced
-        notes += hints.without_gradient(names, changes, "the last backward") if names else ()
+        if caught := [
+            o.backward_error for o in outcomes.values() if o.unreduced and o.backward_error
+        ]:
+            notes.append(hints.caught_in_backward(caught[0]))
+        elif names:
+            notes += hints.without_gradient(names, changes, "the last backward")
 
         # An error that left everything consistent touches nothing, not even the gradients.
         pairs = list(zip(models, plans, strict=True))

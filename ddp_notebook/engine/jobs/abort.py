@@ -5,6 +5,7 @@ import logging
 import threading
 from dataclasses import dataclass, replace
 
+from ddp_notebook import limits
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.distributed.stream_hooks import nccl_aborts_by_itself
@@ -66,7 +67,7 @@ class AbortHandler:
             return left
         if rollback.aborted:
             rollback.restore()
-        if error and failures.is_out_of_memory(error):
+        if error and limits.is_out_of_memory(error):
             failures.clear_frames(error)  # the repair needs memory too
             gc.collect()
         undone, unsaved = rollback.undone, rollback.unsaved

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
+from ddp_notebook import limits
 from ddp_notebook._compat import torch_frames
 from ddp_notebook.engine.features.finite.guard import NonFiniteGradient
 from ddp_notebook.engine.features.memory.meter import Meter
@@ -21,9 +22,6 @@ from ddp_notebook.records.retries import RaisedError
 from ddp_notebook.training import model_records
 
 _TRANSPORT_ERROR = re.compile(r"gloo[/\\]transport|NCCL (error|communicator)|by peer")
-_OUT_OF_MEMORY = re.compile(
-    r"OutOfMemoryError|out of memory|can(?:'t|not) allocate memory|_ALLOC_FAILED", re.IGNORECASE
-)
 _ON_WRAPPER = re.compile(r"'(?:DistributedDataParallel|CompiledDDP)' .* attribute '(\w+)'")
 _CHAIN_LENGTH = 10
 _log = logging.getLogger(__name__)
@@ -42,13 +40,14 @@ def describe(error: BaseException, meter: Meter) -> Failure:
             names = tuple(each.name for each in watched.wrapped.reduced)
             changes = tuple(watched.changes().items())
             failure = replace(failure, parameters=names, changes=changes)
+            failure = replace(failure, backward_error=watched.backward_error)
     with observing("the cell's names"):
         failure = replace(failure, missing=missing_names(error))
     with observing("an error's causes"):
         failure = replace(failure, chain=tuple(_chain(error)))
     if isinstance(error, NonFiniteGradient):
         failure = replace(failure, nonfinite=error.found)
-    if is_out_of_memory(error):
+    if limits.is_out_of_memory(error):
         with observing("what holds the memory"):
             failure = replace(failure, memory=meter.measure(error, running=True))
     missing = _ON_WRAPPER.search(failure.message)
@@ -67,11 +66,6 @@ def _chain(error: BaseException | None) -> Iterator[RaisedError]:
         yield RaisedError(tuple(kind.__name__ for kind in type(error).__mro__), str(error))
         context = None if error.__suppress_context__ else error.__context__
         error = error.__cause__ or next(iter(getattr(error, "exceptions", ())), context)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    texts = [type(error).__name__, *(each for each in error.args if isinstance(each, str))]
-    return isinstance(error, MemoryError) or any(map(_OUT_OF_MEMORY.search, texts))
 
 
 def clear_frames(error: BaseException | None, under: str = "") -> None:

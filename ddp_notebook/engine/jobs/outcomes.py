@@ -76,6 +76,7 @@ class OutcomeReader:
             samples=steps.mistakes.take() if settled else Samples(shares=None),
             trained=bool(steps.progress.touched() or steps.clock.stepped()),
             unreduced=tuple(unreduced_parameters()) if halfway and not raised else (),
+            backward_error=max((each.backward_error for each in model_records.live()), default=""),
         )
 
     def compiled_since(self, moment: int) -> tuple[str | None, ...]:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ddp_notebook import limits
 from ddp_notebook.engine.features.throughput import ThroughputMeter
 from ddp_notebook.engine.jobs import failures
 from ddp_notebook.engine.recovery.mistakes import MistakeDetector
@@ -102,7 +103,7 @@ class JobStack:
         """Drop the last error. Its frames hold activations, which may have filled the memory."""
         error, self.last_error = self.last_error, None
         if error is not None:
-            exhausted = failures.is_out_of_memory(error)
+            exhausted = limits.is_out_of_memory(error)
             failures.clear_frames(error)
             del error
             if exhausted:

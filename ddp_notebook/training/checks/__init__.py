@@ -1,1 +1,1 @@
-"""Trial runs of a user's step, for `check` and `tune`, and the reading of a profile."""
+"""Trial runs of a user's step, for `check`, `tune` and `find_batch_size`, and reading a profile."""

@@ -1,6 +1,7 @@
 """`tune`: times several ways to wrap a model."""
 
 import math
+import statistics
 import sys
 import time
 from collections.abc import Iterable
@@ -12,10 +13,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
-from ddp_notebook._compat import c10d
-from ddp_notebook.records.trials import Timing
+from ddp_notebook._compat import dispatch, torch_ddp
+from ddp_notebook.records.trials import Alone, Timing
 from ddp_notebook.reports.tuning import Tuning
-from ddp_notebook.training import model_records
+from ddp_notebook.training.checks import isolation
 from ddp_notebook.training.checks.trial_runs import Step, Trials, stance
 from ddp_notebook.training.wrapper import wrap_snippet
 
@@ -28,6 +29,7 @@ def tune(model: torch.nn.Module, step: Step, *, caps: Iterable[float] | None = N
     """Time a forward and backward: eager, compiled whole, and compiled with splits at each cap.
 
     Every rank must make the call, and all get the same report. Its `best` has `wrap`'s keywords.
+    Rank 0 then times that way alone, and the report says how much faster the ranks are together.
 
     Args:
         model: A module, wrapped or not. Copies of it are run.
@@ -51,13 +53,12 @@ def tune(model: torch.nn.Module, step: Step, *, caps: Iterable[float] | None = N
         scarce = any(trials.gathered(_memory_is_scarce(trials, len(ways))))
 
         def measure(ddp: DistributedDataParallel, steps: int, *, compiled: bool) -> float:
-            if not scarce or not (watched := model_records.of(ddp)):
+            if not scarce:
                 return _seconds(trials, ddp, steps, compiled=compiled)
             # Only one copy has buckets at a time, so each turn must first rebuild them.
             _seconds(trials, ddp, _WARM_STEPS - 1, compiled=compiled)
             seconds = _seconds(trials, ddp, steps, compiled=compiled)
-            watched.release_reducer()
-            c10d.await_watchdog(trials.group or dist.group.WORLD)  # it holds the buckets
+            trials.release_buckets(ddp)
             return seconds
 
         wrappers: list[DistributedDataParallel] = []
@@ -74,16 +75,50 @@ def tune(model: torch.nn.Module, step: Step, *, caps: Iterable[float] | None = N
                 way = (turn + number) % len(wrappers)  # so that none always follows the same one
                 seconds[way].append(measure(wrappers[way], repeats, compiled=way > 0))
             progress.update()
-        by_rank = trials.gathered(seconds)
-    # A round takes as long as its slowest rank.
-    rounds = (tuple(map(max, zip(*each, strict=True))) for each in zip(*by_rank, strict=True))
+        # A round takes as long as its slowest rank.
+        by_way = zip(*trials.gathered(seconds), strict=True)
+        rounds = [tuple(map(max, zip(*each, strict=True))) for each in by_way]
+        best = min(range(len(rounds)), key=lambda way: statistics.median(rounds[way]))
+        alone, ranks = None, dist.get_world_size(trials.group)
+        if ranks > 1 and not quiet:
+            alone = _alone(trials, wrappers[best], repeats, caller.f_globals, compiled=best > 0)
+        alone = trials.gathered(alone)[0]
     own, line = trials.settings, wrap_snippet.wrap_line(model, caller.f_globals)
     if not line.targets:
         line = wrap_snippet.wrap_line(model, {**caller.f_globals, **caller.f_locals})
     # Hooks and a group are not among the ways' keywords.
     more = {"keep_settings": True} if own.has_hooks or own.group else {}
     timings = list(map(Timing, ways, (way | more for way in ways.values()), rounds))
-    return Tuning(timings, line, sorted(trials.not_kept))
+    return Tuning(timings, line, sorted(trials.not_kept), alone)
+
+
+def _alone(
+    trials: Trials,
+    ddp: DistributedDataParallel,
+    steps: int,
+    variables: dict[str, Any],
+    *,
+    compiled: bool,
+) -> Alone:
+    """Time this rank's step with no DDP, while the others wait."""
+    ranks = dist.get_world_size(trials.group)
+    if keyword := torch_ddp.prevents_bypass(ddp):
+        return Alone(ranks, obstacle=f"DDP's {keyword} needs all ranks.")
+
+    def unless_with_peers(operation: dispatch.Operation) -> Any:
+        isolation.refuse_peers(operation)
+        return operation.run()
+
+    namespaces = [variables, *trials.namespaces, *map(vars, ddp.module.modules())]
+    try:
+        with isolation.without_ddp(ddp), isolation.as_one_process(namespaces):
+            with stance(False), dispatch.Intercepted(unless_with_peers):
+                trials.run(ddp)
+            _timed(trials, ddp, 1, compiled=compiled)  # it may compile again
+            seconds = [_timed(trials, ddp, steps, compiled=compiled) for _ in range(_ROUNDS)]
+    except Exception as error:  # the step may need its peers in any way
+        return Alone(ranks, obstacle=f"{type(error).__name__}: {error!s:.300}")
+    return Alone(ranks, tuple(seconds))
 
 
 def _ways(trials: Trials, caps: Iterable[float] | None) -> dict[str, dict[str, Any]]:
@@ -121,6 +156,10 @@ def _memory_is_scarce(trials: Trials, ways: int) -> bool:
 
 def _seconds(trials: Trials, ddp: DistributedDataParallel, steps: int, *, compiled: bool) -> float:
     dist.barrier(trials.group)
+    return _timed(trials, ddp, steps, compiled=compiled)
+
+
+def _timed(trials: Trials, ddp: DistributedDataParallel, steps: int, *, compiled: bool) -> float:
     with stance(compiled):
         _finish(trials.device)
         began = time.perf_counter()

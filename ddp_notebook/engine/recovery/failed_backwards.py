@@ -1,0 +1,24 @@
+"""Notes the error that ends a backward, which the user's loop may catch."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ddp_notebook import limits
+from ddp_notebook.training import model_records
+from ddp_notebook.training.steps.listener import StepListener
+
+
+class FailedBackwards(StepListener):
+    """A listener that sets `backward_error` on the records of the DDP models.
+
+    DDP complains only in the next forward, and then blames unused parameters.
+    """
+
+    def around_backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return backward(*args, **kwargs)
+        except Exception as error:
+            name = "OutOfMemoryError" if limits.is_out_of_memory(error) else type(error).__name__
+            for record in model_records.live():
+                record.backward_error = name
+            raise

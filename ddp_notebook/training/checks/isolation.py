@@ -1,0 +1,85 @@
+"""Contexts in which a user's step runs on one rank, and needs no other."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_notebook._compat import c10d, dispatch, torch_ddp, torch_nn
+from ddp_notebook.training import model_records
+from ddp_notebook.training.alone import world_of_one
+
+
+@contextlib.contextmanager
+def without_ddp(ddp: DistributedDataParallel | None) -> Iterator[None]:
+    """Within the block no wrapper communicates, and no forward counts as training.
+
+    The reducer of `ddp` is released, since it would count the gradients. Its next use builds one.
+    """
+    if ddp is not None:
+        model_records.of_any(ddp).release_reducer()
+    wrappers = {ddp, *(each.reference() for each in model_records.live())}
+    with contextlib.ExitStack() as stack:
+        for each in wrappers:
+            if each is not None:
+                stack.enter_context(torch_ddp.bypassed(each))
+        yield
+
+
+@contextlib.contextmanager
+def as_one_process(namespaces: Iterable[Any]) -> Iterator[None]:
+    """A world of one, in which these namespaces' `rank` and `world_size` are 0 and 1 too."""
+    swaps = {"rank": (dist.get_rank(), 0), "world_size": (dist.get_world_size(), 1)}
+    swaps |= {name.upper(): values for name, values in swaps.items()}
+    with contextlib.ExitStack() as stack:
+        for variables in namespaces:
+            for name, (real, alone) in swaps.items():
+                if type(variables.get(name)) is int and variables[name] == real:
+                    stack.callback(variables.__setitem__, name, real)
+                    variables[name] = alone
+        stack.enter_context(world_of_one())
+        yield
+
+
+def refuse_peers(operation: dispatch.Operation) -> None:
+    """Raise if this is a collective that would wait for another process."""
+    if not operation.is_collective:
+        return
+    name = operation.group_name()
+    if any(name == own and len(ranks) > 1 for own, ranks in c10d.live_groups().values()):
+        raise RuntimeError(
+            "step communicates over a process group that was made earlier, so one rank cannot run "
+            "it alone. Have it use the default group."
+        )
+
+
+@contextlib.contextmanager
+def attributes_kept(model: torch.nn.Module) -> Iterator[None]:
+    """After the block, the modules have the buffers and plain attributes that they had before."""
+    modules = torch_nn.submodules([model])
+    tables = [table for each in modules for table in (vars(each), torch_nn.own_buffers(each))]
+    before = [dict(table) for table in tables]
+    try:
+        with values_kept(model.buffers()):
+            yield
+    finally:
+        for table, items in zip(tables, before, strict=True):
+            for name in table.keys() - items.keys():
+                del table[name]
+            table.update(items)
+
+
+@contextlib.contextmanager
+def values_kept(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """After the block, these tensors have their values back. The copies wait on the host."""
+    kept = [(each.data, each.detach().to("cpu", copy=True)) for each in tensors]
+    try:
+        yield
+    finally:
+        with torch.inference_mode():  # in which tensors of either kind can be written
+            for tensor, values in kept:
+                if 0 not in (tensor.stride() if tensor.layout == torch.strided else ()):
+                    tensor.copy_(values)  # an expanded one can have been written by nobody
