@@ -17,7 +17,7 @@ from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.jobs import failures
 from ddp_notebook.engine.jobs.snapshots import Snapshots
 from ddp_notebook.engine.jobs.state import JobState
-from ddp_notebook.engine.recovery.summaries import Summarizer, unreduced_parameters
+from ddp_notebook.engine.recovery.summaries import Summarizer, backward_error, unreduced_parameters
 from ddp_notebook.engine.runtime import tracebacks
 from ddp_notebook.engine.runtime.interrupts import Aborted, Interrupts
 from ddp_notebook.logs import marking_bugs
@@ -76,7 +76,7 @@ class OutcomeReader:
             samples=steps.mistakes.take() if settled else Samples(shares=None),
             trained=bool(steps.progress.touched() or steps.clock.stepped()),
             unreduced=tuple(unreduced_parameters()) if halfway and not raised else (),
-            backward_error=max((each.backward_error for each in model_records.live()), default=""),
+            backward_error=backward_error() if halfway else "",
         )
 
     def compiled_since(self, moment: int) -> tuple[str | None, ...]:

@@ -155,6 +155,12 @@ def unreduced_parameters() -> list[str]:
     ]
 
 
+def backward_error() -> str:
+    """The class of the error, if any, that has left some model's backward half done."""
+    halfway = (r for r, ddp in live_models().items() if torch_ddp.awaited_gradients(ddp))
+    return max((record.backward_error for record in halfway), default="")
+
+
 def _lifetime_steps(optimizer: Optimizer) -> int:
     """The count that Adam and its like keep for their first parameter."""
     first = next(iter(optimizer.state.values()), None)

@@ -26,6 +26,7 @@ from ddp_notebook.views.words import listed
 T = TypeVar("T")
 Handler = Callable[[dispatch.Operation], Any]
 _SAMPLED = 512  # entries of each gradient, to which the causes are fitted
+_ANY_SIZE = "Have it take any number of rows, and ask dist.get_world_size() for the ranks."
 _COMPRESSED = {"bf16_compress": torch.bfloat16, "fp16_compress": torch.float16}
 
 
@@ -67,7 +68,10 @@ class _Comparison:
         self._namespaces = [variables, *trials.namespaces, *map(vars, modules)]
         self._states = trials.gathered(generators.states())[0]
         sent = self._agreed(
-            "reading the batch", lambda: pickle.dumps(batches.entries_of(batch)), everywhere=True
+            "reading the batch",
+            lambda: pickle.dumps(batches.entries_of(batch)),
+            advice="Give only tensors and plain values.",
+            everywhere=True,
         )
         from_transformers = any(type(m).__module__.startswith("transformers.") for m in modules)
         self._batches = Batches(list(map(pickle.loads, sent)), from_transformers=from_transformers)
@@ -79,8 +83,8 @@ class _Comparison:
 
     def result(self) -> OneProcess:
         given = self._batches.given_rows
+        self._run(self._batches.given(self._rank), Draws().record)  # a faulty step raises here
         if len(given) == 1:
-            self._run(self._batches.given(0), self._draws.record)  # a faulty step still raises
             return OneProcess(rows=given, given_rows=given)
         compared = self._differences()
         found: list[Cause] = []
@@ -109,7 +113,7 @@ class _Comparison:
         while True:
             try:
                 self._require_harmless_joining()
-                recorded = self._agreed("step, on the joined batch,", self._run_joined)[0]
+                recorded = self._agreed("step, as one process,", self._run_joined)[0]
                 break
             except _TooLarge:
                 if max(self._batches.rows) == 1:
@@ -126,17 +130,17 @@ class _Comparison:
         return self._agreed("the comparison", functools.partial(self._compare, own))[0]
 
     def _run_joined(self) -> dict[Any, torch.Tensor]:
-        draws = Draws()
+        draws, own = Draws(), self._run_alone(self._batches.given(0), Draws().record).shapes
         self._one = self._run_alone(self._batches.joined(), draws.record)
-        return draws.recorded
-
-    def _compare(self, own: _Observed) -> tuple[Difference, ...]:
-        assert self._one is not None
-        if self._one.shapes == own.shapes:
+        if self._one.shapes == own:
             raise NotComparable(
                 "step does the same work on the joined batch as on rank 0's. Have it take its "
                 "data from its second argument."
             )
+        return draws.recorded
+
+    def _compare(self, own: _Observed) -> tuple[Difference, ...]:
+        assert self._one is not None
         for run, whose in ((self._one.run, "one process's"), (own.run, "the ranks'")):
             if not all(math.isfinite(gradients.norm(each)) for each in run.gradients.values()):
                 raise NotComparable(
@@ -215,7 +219,7 @@ class _Comparison:
             return not _differ(self._one.run.compare(again.run)[1:])
 
         with contextlib.suppress(_TooLarge):
-            if not self._agreed("step, on the joined batch,", is_steady)[0]:
+            if not self._agreed("step, as one process,", is_steady)[0]:
                 raise NotComparable(
                     "one process gets other gradients when it runs again, with the rows in another "
                     "order. Put the batch's samples along its first dimension, and have step use "
@@ -268,7 +272,9 @@ class _Comparison:
         after = {name: v for name, v in generators.states().items() if name != "torch"}
         return _Observed(run, forward.shapes, forward.communicates, pickle.dumps(after))
 
-    def _agreed(self, what: str, work: Callable[[], T], *, everywhere: bool = False) -> list[T]:
+    def _agreed(
+        self, what: str, work: Callable[[], T], *, advice: str = _ANY_SIZE, everywhere: bool = False
+    ) -> list[T]:
         """Do some work on rank 0, or on each rank. If it fails, all raise NotComparable."""
         result: Any = None
         try:
@@ -278,6 +284,7 @@ class _Comparison:
             result = NotComparable(*reason.args)
         except Exception as error:  # the user's code may raise anything
             text = f"{what} raised {type(error).__name__} on rank {self._rank}: {error!s:.300}"
+            text += f"\n{advice}"
             result = _TooLarge(text) if limits.is_out_of_memory(error) else NotComparable(text)
         results = self._trials.gathered(result)
         for each in results:
