@@ -6,8 +6,8 @@ import math
 import operator
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -27,7 +27,10 @@ _MOST = 2**30
 _SPARE = 0.03  # of a GPU's memory, for fragmentation and for what NCCL allocates later
 _HOST_SHARE = 0.5  # of the free RAM, for all of a host's CPU ranks
 _EXACT_BELOW = 2048  # a larger size is found to a thousandth
-_SMALLER = (1, 0.9, 0.75, 0.5, 0.25)  # the shares of the eager size that are tried compiled
+# The shares of a size that are tried until one trains. Compiled, each costs a compile.
+_EAGER_SHARES = (1, 0.97, 0.94, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.25)
+_COMPILED_SHARES = (1, 0.9, 0.75, 0.5, 0.25)
+_STEPS = 3  # of a rehearsal. The first makes the optimizer's state, and the second new buckets.
 _TOO_LARGE = re.compile(r"32BitIndexMath|32-bit index|CUDNN_STATUS_NOT_SUPPORTED")
 
 
@@ -67,9 +70,9 @@ def find_batch_size(
         with _left_as_it_was(trials, optimizer):
             attempts = _Attempts(trials, model, optimizer)
             try:
-                return _confirm(attempts, _search(attempts, most), most)
+                return _largest_that_trains(attempts, _search(attempts, most), most)
             finally:
-                attempts.close()
+                attempts.start_afresh()
 
 
 def _require_usable(trials: Trials, optimizer: Any, limit: Any) -> None:
@@ -94,8 +97,6 @@ def _require_usable(trials: Trials, optimizer: Any, limit: Any) -> None:
 @contextlib.contextmanager
 def _left_as_it_was(trials: Trials, optimizer: Optimizer | None) -> Iterator[None]:
     """A copy of the model would take the memory that is to be measured, so the user's own runs."""
-    others = model_records.optimized(optimizer) if optimizer else []
-    parameters = list({id(p): p for p in (*trials.module.parameters(), *others)}.values())
     with contextlib.ExitStack() as stack:
         if (ddp := trials.settings.ddp) is not None:
             record = model_records.of_any(ddp)
@@ -103,22 +104,35 @@ def _left_as_it_was(trials: Trials, optimizer: Optimizer | None) -> Iterator[Non
             stack.callback(record.renew_reducer_if_possible)
         stack.enter_context(isolation.without_ddp(ddp))
         stack.enter_context(isolation.attributes_kept(trials.module))
-        stack.enter_context(isolation.values_kept(p.grad for p in parameters if p.grad is not None))
-        for parameter in parameters:
-            stack.callback(setattr, parameter, "grad", parameter.grad)
+        for parameter in _parameters(trials, optimizer):
+            stack.callback(_give_back, parameter, _gradient_on_host(parameter))
+            parameter.grad = None
             for hooks in torch_nn.tensor_hooks(parameter).values():  # one may step an optimizer
                 stack.callback(hooks.update, dict(hooks))
                 hooks.clear()
         yield
 
 
+def _parameters(trials: Trials, optimizer: Optimizer | None) -> list[torch.Tensor]:
+    others = model_records.optimized(optimizer) if optimizer else []
+    return list({id(p): p for p in (*trials.module.parameters(), *others)}.values())
+
+
+def _gradient_on_host(parameter: torch.Tensor) -> torch.Tensor | None:
+    return None if parameter.grad is None else parameter.grad.to("cpu")
+
+
+def _give_back(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    parameter.grad = None if gradient is None else gradient.to(parameter.device)
+
+
 @dataclass(frozen=True)
 class _Fit:
     """What a size that fitted took, at most over the ranks."""
 
-    allocated: int  # in all, by the forward and backward
-    share: float  # of the RAM that a CPU rank may use
-    peak: int  # on a GPU, above what is held between steps
+    allocated: int = 0  # in all, by the forward and backward
+    share: float = 0  # of the RAM that a CPU rank may use
+    peak: int = 0  # on a GPU, above what is held between steps
 
 
 class _Attempts:
@@ -126,33 +140,85 @@ class _Attempts:
 
     def __init__(self, trials: Trials, model: torch.nn.Module, optimizer: Optimizer | None) -> None:
         self._trials, self._model, self._device = trials, model, trials.device
-        self._optimizer = ScratchOptimizer(optimizer) if optimizer else None
+        self._real, self._has_fitted = optimizer, False
         self.is_compiled, self.failed_on = trials.is_compiled, list[int]()
-        self._has_fitted = False
+        self._are_views = trials.settings.switches.get("gradient_as_bucket_view")
         trained = [p for p in trials.module.parameters() if p.requires_grad]
-        are_views = trials.settings.switches.get("gradient_as_bucket_view")
-        buckets = 0 if are_views else sum(p.nbytes for p in trained)
+        self._buckets = 0 if self._are_views else sum(p.nbytes for p in trained)
         c10d.await_watchdog(trials.group or dist.group.WORLD)  # it holds the released buckets
-        self._free_unused(collect=True)
-        if self._device.type == "cpu":
+        gc.collect()
+        self.start_afresh()
+        self.on_gpu, self._spare, room = self._device.type != "cpu", 0, math.inf
+        if self.on_gpu:
+            self._spare = int(_SPARE * _capacity(self._device))
+        else:
             neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
             room = min(trials.gathered(limits.free_memory())) * _HOST_SHARE / neighbours
-            self._allocations, self._reserved = Allocations(max(1, room - buckets)), [0]
-        else:
-            self._allocations = Allocations()
-            self._reserved = [buckets, int(_SPARE * _capacity(self._device))]
+        self._allocations = Allocations(max(1, room - self._buckets))
 
-    def close(self) -> None:
-        self._optimizer = None
-        self._free_unused()
+    def start_afresh(self) -> None:
+        """Free the gradients and the optimizer's state that the attempts have made."""
+        self._optimizer = ScratchOptimizer(self._real) if self._real else None
+        self._clear_gradients()
+        self._empty_cache()
 
-    def fit(self, n: int, *, as_in_training: bool = False) -> _Fit | None:
-        """Try a size eagerly and with its tensors counted, or else as training will run it."""
-        self._free_unused(collect=dist.get_rank(self._trials.group) in self.failed_on)
+    def count(self, n: int) -> _Fit | None:
+        """Try an eager step, with its tensors counted, beside the gradients of the last one."""
+        counts = self._allocations
+
+        def run() -> _Fit:
+            with self._reserved(), stance(False), dispatch.Intercepted(counts.run):
+                for _ in range(1 if self._has_fitted else 2):
+                    counts.restart()
+                    self._trials.backward(self._model, n)
+                    allocated = counts.total
+                    self._step_optimizer()
+            return _Fit(allocated, counts.peak / counts.limit)
+
+        return self._on_all_ranks(run)
+
+    def rehearse(self, n: int, *, compiled: bool) -> _Fit | None:
+        """Try the first steps of training, as they fragment a GPU's memory in each usual loop."""
+        options = self._trials.settings.compile_options
+        # Gradients that are views of the buckets are never freed.
+        loops = ("before forward", "before backward") if self.on_gpu and not self._are_views else ()
+
+        def run() -> _Fit:
+            with dynamo.as_a_first_compile(options), stance(compiled):
+                return _Fit(peak=[self._train(n, clears) for clears in (*loops, "never")][-1])
+
+        return self._on_all_ranks(run)
+
+    def _train(self, n: int, clears: str) -> int:
+        """Take some steps, which clear the gradients at this point. Returns the last one's peak."""
+
+        def clear(at: str) -> None:
+            if at == clears:
+                self._clear_gradients()
+
+        self.start_afresh()
+        base = 0
+        with self._reserved() as renew_buckets:
+            for number in range(_STEPS):
+                clear("before forward")
+                if number == 1:
+                    renew_buckets()
+                if self.on_gpu:
+                    torch.accelerator.reset_peak_memory_stats(self._device)
+                    base = torch.accelerator.memory_allocated(self._device)
+                self._trials.backward(self._model, n, after_step=lambda: clear("before backward"))
+                self._step_optimizer()
+        return torch.accelerator.max_memory_allocated(self._device) - base if self.on_gpu else 0
+
+    def _on_all_ranks(self, run: Callable[[], _Fit]) -> _Fit | None:
+        if dist.get_rank(self._trials.group) in self.failed_on:
+            gc.collect()  # the error's frames may be in cycles
+        self._empty_cache()
         dist.barrier(self._trials.group)  # ranks may share a device
+        self._trials.reseed()
         try:
             with c10d.fake_peers():
-                own = self._steps(n, as_in_training)
+                own = run()
         except Exception as error:
             too_large = self._has_fitted and _TOO_LARGE.search(str(error))
             if not (too_large or limits.is_out_of_memory(error)):
@@ -163,38 +229,34 @@ class _Attempts:
         if self.failed_on:
             return None
         self._has_fitted = True
-        return _Fit(*map(max, zip(*(vars(each).values() for each in everyones), strict=True)))
+        return _Fit(*map(max, zip(*map(astuple, everyones), strict=True)))
 
-    def _steps(self, n: int, as_in_training: bool) -> _Fit:
-        """The gradients stay allocated, as in a loop that clears them late or accumulates them."""
-        counts, on_gpu, base, allocated = self._allocations, self._device.type != "cpu", 0, 0
-        with contextlib.ExitStack() as stack:
-            held = [torch.empty(b, dtype=torch.uint8, device=self._device) for b in self._reserved]
-            stack.callback(held.clear)
-            if as_in_training:
-                stack.enter_context(
-                    dynamo.as_a_first_compile(self._trials.settings.compile_options)
-                )
-            else:
-                stack.enter_context(stance(False))
-                stack.enter_context(dispatch.Intercepted(counts.run))
-            # Only a second step has the gradients and the optimizer's state beside its forward.
-            for _ in range(2 if as_in_training or not self._has_fitted else 1):
-                if on_gpu:
-                    torch.accelerator.reset_peak_memory_stats(self._device)
-                    base = torch.accelerator.memory_allocated(self._device)
-                self._trials.reseed()
-                counts.restart()
-                self._trials.backward(self._model, n)
-                allocated = counts.total
-                if self._optimizer:
-                    self._optimizer.step()
-        peak = torch.accelerator.max_memory_allocated(self._device) - base if on_gpu else 0
-        return _Fit(allocated, counts.peak / counts.limit, peak)
+    @contextlib.contextmanager
+    def _reserved(self) -> Iterator[Callable[[], None]]:
+        """Hold a GPU's spare memory and the buckets'. The function allocates the buckets again."""
+        held: dict[str, torch.Tensor] = {}
 
-    def _free_unused(self, *, collect: bool = False) -> None:
-        if collect:
-            gc.collect()
+        def hold(name: str, nbytes: int) -> None:
+            held.pop(name, None)
+            if self.on_gpu:
+                held[name] = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+
+        try:
+            hold("buckets", self._buckets)
+            hold("spare", self._spare)
+            yield lambda: hold("buckets", self._buckets)
+        finally:
+            held.clear()
+
+    def _step_optimizer(self) -> None:
+        if self._optimizer:
+            self._optimizer.step()
+
+    def _clear_gradients(self) -> None:
+        for parameter in _parameters(self._trials, self._real):
+            parameter.grad = None
+
+    def _empty_cache(self) -> None:
         if self._device.type != "cpu":
             torch.accelerator.empty_cache()
 
@@ -207,12 +269,12 @@ def _capacity(device: torch.device) -> int:
     return int(min(total * allowed, free + torch.accelerator.memory_reserved(device)))
 
 
-def _search(attempts: _Attempts, most: int) -> tuple[int, _Fit]:
+def _search(attempts: _Attempts, most: int) -> int:
     """Double the size until it fails, and then bisect. It begins at 2, as BatchNorm needs."""
     fits: dict[int, _Fit] = {}
     low, high, n = 0, math.inf, min(2, most)
     while low < most and high - low > max(1, low * 2 // _EXACT_BELOW):
-        if fit := attempts.fit(n):
+        if fit := attempts.count(n):
             low, fits[n] = n, fit
         else:
             high = n
@@ -230,21 +292,26 @@ def _search(attempts: _Attempts, most: int) -> tuple[int, _Fit]:
             "it would if its data had run out. Have it make a batch of n rows, or give its data's "
             "length as limit."
         )
-    return low, fits[low]
+    return low
 
 
-def _confirm(attempts: _Attempts, found: tuple[int, _Fit], most: int) -> int:
-    """Run the size as training will. Each size costs a compile, so only a few others are tried."""
-    start, eager = found
-    for n in dict.fromkeys(math.ceil(start * share) for share in _SMALLER):
-        if fit := attempts.fit(n, as_in_training=True):
-            break
-    else:
+def _largest_that_trains(attempts: _Attempts, start: int, most: int) -> int:
+    """The largest size near `start` whose rehearsal fits, eagerly and then as the model runs."""
+
+    def first(top: int, shares: Sequence[float], *, compiled: bool) -> tuple[int, _Fit]:
+        for n in dict.fromkeys(max(1, int(top * share)) for share in shares):
+            if fit := attempts.rehearse(n, compiled=compiled):
+                return n, fit
         raise _does_not_fit(n, attempts)
-    if attempts.is_compiled and n == start and fit.peak:
+
+    start, eager = first(start, _EAGER_SHARES, compiled=False)
+    if not attempts.is_compiled:
+        return start
+    n, fit = first(start, _COMPILED_SHARES, compiled=True)
+    if n == start and fit.peak:  # compiled code often needs less
         estimate = min(most, int(n * eager.peak / fit.peak * (1 - _SPARE)))
         for larger in (estimate, (n + estimate) // 2):
-            if larger > 1.05 * n and attempts.fit(larger, as_in_training=True):
+            if larger > 1.05 * n and attempts.rehearse(larger, compiled=True):
                 return larger
     return n
 

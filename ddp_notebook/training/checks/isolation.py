@@ -63,7 +63,7 @@ def attributes_kept(model: torch.nn.Module) -> Iterator[None]:
     tables = [table for each in modules for table in (vars(each), torch_nn.own_buffers(each))]
     before = [dict(table) for table in tables]
     try:
-        with values_kept(model.buffers()):
+        with _values_kept(model.buffers()):
             yield
     finally:
         for table, items in zip(tables, before, strict=True):
@@ -73,7 +73,7 @@ def attributes_kept(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def values_kept(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+def _values_kept(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     """After the block, these tensors have their values back. The copies wait on the host."""
     kept = [(each.data, each.detach().to("cpu", copy=True)) for each in tensors]
     try:

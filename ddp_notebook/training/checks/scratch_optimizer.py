@@ -40,19 +40,24 @@ class ScratchOptimizer:
         """Take one step, which leaves the gradients with arbitrary values."""
         for real, own in zip(self._real.param_groups, self._copy.param_groups, strict=True):
             own["params"] = [self._stand_in(p) for p in real["params"] if p.grad is not None]
-        torch_nn.step_without_hooks(self._copy)
+        try:
+            torch_nn.step_without_hooks(self._copy)
+        finally:
+            for each in self._stand_ins.values():  # so that clearing a gradient frees it
+                each.grad, each.data = None, each.new_empty(0)
 
     def _stand_in(self, parameter: torch.Tensor) -> torch.Tensor:
         gradient: Any = parameter.grad
+        scratch = torch.zeros_like(parameter) if gradient.is_sparse else gradient.detach()
         if (found := self._stand_ins.get(id(parameter))) is None:
-            scratch = torch.zeros_like(parameter) if gradient.is_sparse else gradient.detach()
             found = self._stand_ins[id(parameter)] = torch.nn.Parameter(scratch)
 
             def state(value: torch.Tensor) -> torch.Tensor:
                 forms = {(t.shape, t.dtype, t.device, t.layout) for t in (value, scratch)}
-                return scratch if len(forms) == 1 and value.numel() > 1 else value.clone()
+                return found if len(forms) == 1 and value.numel() > 1 else value.clone()
 
             earlier = self._real.state.get(parameter, {})
             self._copy.state[found] = torch_nn.tree_map_only(torch.Tensor, state, earlier)
+        found.data = scratch
         found.grad = gradient
         return found

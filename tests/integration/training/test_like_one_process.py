@@ -64,6 +64,22 @@ class Lambda(nn.Module):
 def of_size(m, n): return m(torch.randn(n, 6, device=device)).square().mean()
 """
 
+# The simulator runs CPU kernels, and SyncBatchNorm has none. These are for inputs of two dimensions.
+SYNC_KERNELS = """
+def joined_stats(h, means, invstds, mean, var, momentum, eps, counts):
+    shares = counts[:, None] / counts.sum()
+    mean = (means * shares).sum(0)
+    return mean, ((invstds**-2 + (means - mean) ** 2) * shares).sum(0).rsqrt()
+def sums(g, h, mean, invstd, *_):
+    return g.sum(0), (g * (h - mean)).sum(0), (g * (h - mean)).sum(0) * invstd, g.sum(0)
+def input_gradient(g, h, mean, invstd, w, dy, dy_xmu, counts):
+    return (g - (dy + (h - mean) * invstd**2 * dy_xmu) / counts.sum()) * invstd * w
+torch.batch_norm_stats = lambda h, eps: (h.mean(0), (h.var(0, correction=0) + eps).rsqrt())
+torch.batch_norm_elemt = lambda h, w, b, mean, invstd, eps: (h - mean) * invstd * w + b
+torch.batch_norm_gather_stats_with_counts = joined_stats
+torch.batch_norm_backward_reduce, torch.batch_norm_backward_elemt = sums, input_gradient
+"""
+
 
 @pytest.fixture
 def ready(ranks):
@@ -132,7 +148,7 @@ def test_check_names_the_cause_and_its_fix_works(ready, cause):
     assert found["ok"], text
 
 
-def test_batch_norm_is_named_beside_another_cause_and_nothing_changes(ready):
+def test_batch_norm_is_named_beside_another_cause_and_nothing_changes(ready, request):
     ready.ddp("net = mlp(nn.BatchNorm1d(10), nn.Dropout()); mse(net, rows()).backward()")
     ready.ddp("before = state(net)")
     assert checked(ready, "net, mse, batch=rows()")[0]["causes"] == ["batch_norm"]
@@ -141,6 +157,8 @@ def test_batch_norm_is_named_beside_another_cause_and_nothing_changes(ready):
     assert found["causes"] == ["batch_norm", "sum"]
     assert ready.assert_equal("state(net) == before")
     if "convert_sync_batchnorm" in text:
+        if request.config.getoption("--simulated-gpus"):
+            ready.ddp(SYNC_KERNELS)
         ready.ddp("net = nn.SyncBatchNorm.convert_sync_batchnorm(dn.unwrap(net))")
         found, text = checked(ready, "dn.wrap(net, compile=False), mse, batch=rows()")
     else:
