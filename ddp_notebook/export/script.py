@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -32,6 +33,10 @@ torch.fx.passes.split_module.split_module = functools.partial(
     torch.fx.passes.split_module.split_module, keep_original_order=True
 )
 """
+_TRAINER_WITH_DDP = """
+# As on the notebook's ranks, a Trainer that has evaluated still trains with DDP.
+import ddp_notebook.integrations
+ddp_notebook.integrations.TransformersCallback()"""
 
 
 @dataclass
@@ -261,5 +266,11 @@ def _opening(
             *numbers,
             device,
             forming,
+            *[_TRAINER_WITH_DDP] * _evaluates_a_trainer("\n".join(each.code for each in sections)),
         ]
     )
+
+
+def _evaluates_a_trainer(code: str) -> bool:
+    imports = re.search(r"\b(import|from) (transformers|sentence_transformers|trl)\b", code)
+    return bool(imports and re.search(r"\.(evaluate|predict)\(", code))

@@ -192,3 +192,10 @@ def test_accelerate_joins_a_scripts_cpu_ranks(monkeypatch):
 def test_only_plain_values_are_written_out():
     values = {"a": {"lr": 0.1}, "b": float("nan"), "c": [object()], "d": 10**5000, "e": "'\n"}
     assert literals(values) == {"a": "{'lr': 0.1}", "b": None, "c": None, "d": None, "e": '"\'\\n"'}
+
+
+@pytest.mark.parametrize("call", ["evaluate", "train"])
+def test_a_trainer_that_evaluates_gets_the_callback_that_keeps_ddp_on(call):
+    made = exported(("a", "from trl import SFTTrainer"), ("b", f"SFTTrainer().{call}()"))
+    opening = made.text.partition("# ---- ")[0]
+    assert ("integrations.TransformersCallback()" in opening) == (call == "evaluate")
