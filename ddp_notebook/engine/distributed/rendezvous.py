@@ -58,7 +58,7 @@ class Rendezvous:
 
     def _new_group(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         size, own_rank, ranks, backend, store, name = c10d.new_group_arguments(args, kwargs)
-        if own_rank is not None and backend != "gloo":
+        if own_rank is not None and backend not in ("gloo", "fake"):
             self._meet(store, f"new {name} {ranks}", size)
         return original(*args, **kwargs)
 

@@ -1,6 +1,5 @@
 """Finds why the ranks' gradients are not one process's, from measurements. Pure functions."""
 
-import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -43,10 +42,9 @@ def find(
     weights: list[float] = fitted.tolist()
     total, losses = sum(weights), [each.loss for each in ranks]
 
-    def is_the_loss(value: float) -> bool:
-        return math.isclose(value, one.loss, rel_tol=tolerance, abs_tol=tolerance / 100)
-
-    gathers = any(each.communicates for each in ranks) and is_the_loss(sum(losses) / len(ranks))
+    # A loss is far more exact than its gradients.
+    is_right = math.isclose(sum(losses) / len(ranks), one.loss, rel_tol=tolerance / 8)
+    gathers = is_right and any(each.communicates for each in ranks)
     if _distance(one.sample, own @ fitted) < min(tolerance, gap / 3):
         if math.isclose(total, 1, rel_tol=_NEAR):
             by_rows = all(
@@ -59,18 +57,20 @@ def find(
                 return Cause("gather", factor=1 / total)
             is_sum = math.isclose(total, len(ranks), rel_tol=_NEAR)
             return Cause("sum" if is_sum else "scale", factor=1 / total)
+    if gathers:
+        return Cause("gather")
     if any(
         _pairs_rows(one.shapes, r.shapes, sum(rows), n) for r, n in zip(ranks, rows, strict=True)
     ):
         return Cause("negatives")
-    return Cause("gather" if gathers else "whole_batch")
+    return Cause("whole_batch")
 
 
 def _pairs_rows(joined: Collection[Shape], own: Collection[Shape], total: int, rows: int) -> bool:
     """Whether some result has two dimensions that both grow with the rows, as similarities do."""
     for shape in (each for each in joined if each not in own):
         growing = [dim for dim, size in enumerate(shape) if size % total == 0]
-        for pair in itertools.combinations(growing, 2):
+        for pair in ((dim, dim + 1) for dim in growing if dim + 1 in growing):
             if tuple(n // total * rows if d in pair else n for d, n in enumerate(shape)) in own:
                 return True
     return False

@@ -256,7 +256,8 @@ class _Comparison:
     def _run(self, entries: Entries, handler: Handler) -> _Observed:
         ddp, forward = self._ddp, _Forward(handler)
         batch = batches.rebuilt(self._batch, entries)
-        generators.set_states(self._states)
+        self._trials.reseed()
+        generators.set_states(self._states)  # those on the CPU are rank 0's on every rank
         try:
             with (
                 isolation.attributes_kept(ddp.module),

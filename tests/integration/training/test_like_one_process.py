@@ -64,7 +64,7 @@ class Lambda(nn.Module):
 def of_size(m, n): return m(torch.randn(n, 6, device=device)).square().mean()
 """
 
-# The simulator runs CPU kernels, and SyncBatchNorm has none. These are for inputs of two dimensions.
+# The simulator runs CPU kernels, and SyncBatchNorm has none. These take two dimensions.
 SYNC_KERNELS = """
 def joined_stats(h, means, invstds, mean, var, momentum, eps, counts):
     shares = counts[:, None] / counts.sum()

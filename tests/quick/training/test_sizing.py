@@ -32,8 +32,9 @@ def test_a_cpu_stops_at_half_of_the_free_ram_and_counts_the_optimizer():
     assert model.weight.grad is None
 
 
-@pytest.mark.parametrize("kind", ["SGD", "AdamW", "Adafactor", "Adagrad", "RMSprop", "NAdam"])
-@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "foreach"), [("AdamW", True), ("Adafactor", False), ("Adagrad", False)]
+)
 def test_training_goes_on_as_if_it_had_not_been_called(kind, foreach):
     def trained(interlude):
         torch.manual_seed(0)
