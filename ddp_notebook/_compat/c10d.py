@@ -80,6 +80,19 @@ def default_group_set_aside() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def groups_hidden_from_lookups() -> Iterator[None]:
+    """Within the block, functional collectives and DTensors cannot find today's groups by name."""
+    names = {name: group for group, (name, _) in live_groups().items()}
+    try:
+        for name in names:
+            native._unregister_process_group(name)
+        yield
+    finally:
+        for name, group in names.items():
+            native._register_process_group(name, group)
+
+
+@contextlib.contextmanager
 def fake_peers() -> Iterator[None]:
     """Within the block this process is rank 0 of as many as before, and waits for none of them.
 

@@ -73,6 +73,7 @@ class CallArea(OutputArea):
     def __init__(self, client: Client | None, call: events.Call) -> None:
         self._client, self._call = client, call.id
         self.is_notebook, self.rows = call.is_notebook, call.rows
+        self.is_headless = call.is_headless
 
     @property
     def is_behind(self) -> bool:
@@ -109,6 +110,11 @@ class Caller:
     def present(self) -> bool:
         """Whether a kernel is waiting for this call's end."""
         return bool(self.client and self.client.present)
+
+    @property
+    def has_company(self) -> bool:
+        """Whether another call of its kernel is under way, as one from another thread may be."""
+        return bool(self.client and len(self.client.callers) > 1)
 
     @property
     def held(self) -> InterruptCount | None:

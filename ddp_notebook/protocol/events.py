@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ddp_notebook.records.effects import RankEffects
+from ddp_notebook.records.functions import Free
 from ddp_notebook.records.jobs import CatchUp
 from ddp_notebook.records.messages import WidgetMessage
 from ddp_notebook.records.profiles import Overlap
@@ -22,6 +23,7 @@ class Call:
     rows: int = 0  # of the terminal, if the output goes to one
     in_pause: bool = False  # the kernel has paused the cell in the background for it
     changes: CatchUp | None = None  # in the notebook, since it last told of any
+    is_headless: bool = False  # its front end is a runner, such as papermill
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,15 @@ class Result:
     value: Any = None
     error: Raised | None = None
     standing: Standing | None = None
+
+
+@dataclass(frozen=True)
+class RankIsFree:
+    """A rank's notice in the map that this call runs. `calls.give_item` answers it."""
+
+    call: int
+    rank: int
+    notice: Free
 
 
 @dataclass(frozen=True)

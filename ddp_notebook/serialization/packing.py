@@ -1,16 +1,20 @@
 """The sender's side of `push` and `pull`: pickles values without copying their large parts."""
 
 import builtins
+import re
+import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-from ddp_notebook.records.transfers import Holdings, Manifest
+from ddp_notebook.records.transfers import Holdings, Manifest, Parcel
 from ddp_notebook.serialization import definitions, fingerprints
 from ddp_notebook.serialization.pickling import Pickler, SerializationError, reference
 from ddp_notebook.serialization.scattered import ScatteredBytes
 
 Substitute = Callable[[Any], Any]
+_IPYTHON_FILE = re.compile(r"^<ipython-input-|ipykernel_\d+[/\\]\d+\.py$")
 
 
 def pack(
@@ -35,8 +39,25 @@ def pack(
         sources=packer.sources,
         needed=tuple(packer.needed),
         borrowed=tuple(packer.borrowed),
+        unbound=tuple(sorted(packer.unbound)),
     )
     return manifest, ScatteredBytes([packer.file.getbuffer(), *packer.buffers, *packer.storages])
+
+
+def parcel_of(values: Mapping[str, Any], theirs: Holdings, substitute: Substitute) -> Parcel:
+    """As `pack`, with a copy of all the bytes. A small view goes without the rest of its tensor."""
+    manifest, data = pack(values, theirs, lambda item: _compact(substitute(item)))
+    return Parcel(manifest, bytes(data.read(0, manifest.size)))
+
+
+def _compact(item: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch and type(item) is torch.Tensor:
+        tensor: Any = item
+        is_plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.requires_grad)
+        if is_plain and 2 * tensor.nbytes < tensor.untyped_storage().nbytes():
+            return tensor.clone()
+    return item
 
 
 class _Globals(dict[str, Any]):
@@ -51,6 +72,16 @@ class _Packer(Pickler):
         self._namespace = _Globals()
         self.needed: dict[str, Any] = {}
         self.borrowed: dict[str, None] = {}
+        self.unbound: set[str] = set()
+
+    def file_name(self, own: str) -> str:
+        """A cell of the notebook is named as one of the ranks' is, so reports show its lines."""
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        if shell is None or not _IPYTHON_FILE.search(own):
+            return own
+        # Before version 8, IPython does not keep a cell's number.
+        named = getattr(shell.compile, "format_code_name", lambda _: None)(own)
+        return f"<Cell {named[1] if named else Path(own).stem.strip('<>')} of the notebook>"
 
     def reducer_override(self, item: Any) -> Any:
         if type(item) is _Globals:
@@ -71,7 +102,9 @@ class _Packer(Pickler):
         code, own = function.__code__, function.__globals__
         self.globals_ref.setdefault(id(own), _Globals())
         reduced = super().reducer_override(function)
-        theirs = self._theirs.variables
+        if (theirs := self._theirs.variables) is None:
+            used = definitions.globals_used(code)
+            self.unbound.update(n for n in used if n not in own and n not in vars(builtins))
         if theirs is None or reduced is NotImplemented or not self._uses_state(function, theirs):
             return reduced
         make, (_, _, *arguments), (attributes, slots), *rest = reduced

@@ -13,6 +13,7 @@ from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.runtime.device import Accelerator, bytes_of
 from ddp_notebook.engine.runtime.device_thread import DriverBlocked
 from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.records.functions import HELD
 from ddp_notebook.records.transfers import Holdings, Manifest
 from ddp_notebook.serialization import definitions, fingerprints
 from ddp_notebook.serialization.packing import pack
@@ -43,7 +44,10 @@ class Exchange:
         self._data = ScatteredBytes([])
         self._staged: Mapping[str, Any] = {}
         self._shards: list[Any] = []
+        self._gathered: dict[str, Any] = {}  # the values that hold them
         self._wholes: dict[int, Any] | None = None  # by the ids of the shards
+        self.held: dict[str, Any] = {}  # values that are no variables, such as a call's result
+        self._brought_held: Arrival | None = None
 
     def holdings(self) -> Holdings:
         """The classes and variables here, apart from those that came only as dependencies."""
@@ -74,11 +78,13 @@ class Exchange:
 
     def offer(self, names: list[str], theirs: Holdings) -> Manifest | None:
         self._before_read()
-        values = {name: self._variables.get(name) for name in names}
-        for name, value in values.items():
-            if torch_nn.is_instance(value, "FullyShardedDataParallel"):
-                raise ArgumentError(f"{name} {_SHARDED}.")
-        substitution = _Substitution(self._wholes)
+        if self._wholes is None:
+            values, models = self._look_up(names)
+            if models:
+                return None
+        else:
+            values = self._gathered  # a property might give other tensors the second time
+        substitution = Substitution(self._wholes)
         try:
             manifest, self._data = pack(values, theirs, substitution)
         except SerializationError as error:
@@ -89,8 +95,27 @@ class Exchange:
 
     def find_shards(self, names: list[str]) -> list[tuple[str, tuple[int, ...]]]:
         self._before_read()
-        self._shards = shards.find({name: self._variables.get(name) for name in names})
+        models = self._look_up(names)[1]
+        for model in models:  # a forward leaves the outermost parameters whole
+            model.reshard()
+        self._gathered = self._look_up(names)[0]
+        # All ranks of a model must reshard it, even if what is pulled turns out to have no shard.
+        firsts = [next(filter(shards.is_gatherable, each.parameters()), None) for each in models]
+        self._shards = shards.find(self._gathered) or shards.find({names[0]: firsts})
         return list(map(shards.describe, self._shards))
+
+    def _look_up(self, names: list[str]) -> tuple[dict[str, Any], list[Any]]:
+        """The values of these names or paths, and the FSDP2 models whose parts are among them."""
+        values, models = {}, list[Any]()
+        for name in names:
+            found = [self.held[name]] if name in self.held else self._variables.along(name)
+            *holders, values[name] = found
+            if not issubclass(type(values[name]), torch.nn.Module | torch.Tensor):
+                continue
+            if any(torch_nn.is_instance(each, "FullyShardedDataParallel") for each in found):
+                raise ArgumentError(f"{name} {_SHARDED}.")
+            models += filter(fsdp.is_module, map(torch_nn.uncompiled, holders))
+        return values, models
 
     def gather_shards(self, target: int) -> None:
         self._wholes = shards.gather(self._shards, target, self._device)
@@ -102,11 +127,38 @@ class Exchange:
         if keep and self._arrival:
             self._assign(self._arrival)
         self._arrival, self._data, self._staged = None, ScatteredBytes([]), {}
-        self._shards, self._wholes = [], None
+        self._shards, self._gathered, self._wholes = [], {}, None
+
+    def take_held(self) -> dict[str, Any]:
+        """The held values. Their functions now see the variables here that the notebook lacks."""
+        held, arrival, self.held, self._brought_held = self.held, self._brought_held, {}, None
+        if arrival:
+            self._bind(arrival)
+        return held
+
+    def take_unopened(self) -> Arrival:
+        """The transfer that has brought the held values, which are dropped."""
+        arrival, _ = self._brought_held, self.take_held()
+        assert arrival
+        arrival.scopes = []
+        return arrival
+
+    def opened(self, arrival: Arrival) -> dict[str, Any]:
+        """The values of a transfer that has come whole, as `take_held` would give them."""
+        values = arrival.load(str(self._device))
+        self._bind(arrival)
+        return values
+
+    def _bind(self, arrival: Arrival) -> None:
+        own, names = self._variables.namespace, arrival.manifest.unbound
+        for scope in arrival.scopes:
+            scope.update({name: own[name] for name in names if name in own and name not in scope})
 
     def _assign(self, arrival: Arrival) -> None:
         own, needed = self._own_names(), arrival.manifest.needed
         asked = {name: value for name, value in self._staged.items() if name not in needed}
+        if held := {name: asked.pop(name) for name in HELD if name in asked}:
+            self.held, self._brought_held = held, arrival
         # pickle finds a class by its name, as torch.save and DataLoader's workers need it to.
         extra = {c.__name__: c for c in arrival.classes if c.__name__ == c.__qualname__}
         extra |= {name: self._staged[name] for name in needed}
@@ -140,10 +192,10 @@ class Exchange:
         return copy.untyped_storage()
 
 
-class _Substitution:
+class Substitution:
     """What travels in place of each object. `wholes` is None until shards have been gathered."""
 
-    def __init__(self, wholes: Mapping[int, Any] | None) -> None:
+    def __init__(self, wholes: Mapping[int, Any] | None = None) -> None:
         self._wholes, self._modules = wholes, dict[int, Any]()
         self.needs_gathering = False
 
