@@ -11,7 +11,7 @@ from ddp_notebook._compat import dynamo, features
 from ddp_notebook.records.trials import Difference
 from ddp_notebook.reports.check import Check
 from ddp_notebook.training import model_records
-from ddp_notebook.training.checks import batches, one_process
+from ddp_notebook.training.checks import batches, isolation, one_process
 from ddp_notebook.training.checks.gradients import Run, autocast_types
 from ddp_notebook.training.checks.trial_runs import Step, Trials, stance
 from ddp_notebook.training.wrapper import split_records, wrap_snippet
@@ -42,6 +42,7 @@ def check(model: torch.nn.Module, step: Step, *, batch: Any = None) -> Check:
     variables = sys._getframe(1).f_globals
     model = wrap_snippet.as_called(model, variables)
     with Trials("check", model, step, None if batch is None else "batch") as trials:
+        trials.enter_context(isolation.attributes_kept(trials.module))  # a step may reach it too
         if batch is None:
             return _check_compiler(trials, None)
         if trials.settings.ddp is not None and not trials.is_compiled:
