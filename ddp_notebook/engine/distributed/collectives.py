@@ -107,6 +107,7 @@ class OperationTracker:
                 self._lead[group] = count - number
         streamed = {Comm(*comm) for group, comm in groups.items() if c10d.is_streamed(group)}
         on_host = [each for each in entries if each.comm not in streamed and not each.is_p2p]
+        on_host = [each for each in on_host if not c10d.is_alone(each.comm.name)]  # it has no peer
         pending = [position for position, each in enumerate(on_host) if not each.done]
         kept = {*range(len(on_host))[-_LATEST:], *pending[:_UNWAITED]}
         on_device = [each for each in entries if each.comm in streamed]

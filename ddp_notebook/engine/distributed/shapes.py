@@ -196,7 +196,8 @@ class ShapeCheck:
 
     def _state_of(self, group: Any) -> _GroupState | None:
         state = self._groups.get(group)
-        if state is None and group.size() > 1 and (known := c10d.live_groups().get(group)):
+        known = c10d.live_groups().get(group) if state is None and group.size() > 1 else None
+        if known and not c10d.is_alone(known[0]):
             comm = Comm(*known)
             prefix = f"{comm.name}/{hash(comm.members)}/{self._tracker.times_made(comm)}"
             state = _GroupState(comm, prefix, on_gloo=c10d.backend_of(group) == "gloo")

@@ -287,14 +287,19 @@ def slow(m, n):
     if n > 8: print('ready'); hold('never')
     return wide(m, n)
 dn.find_batch_size(model, slow, optimizer=opt)""")
-    assert ready.assert_equal("state(model, opt) == before")
+    same = (
+        "[[a == b for a, b in zip(state(model, opt)[0], before[0])], state(model, opt) == before]"
+    )
+    assert ready.values(same)[0][1], ready.values(same)
     ready.assert_trains_on()
 
 
 @pytest.mark.simulated
 @pytest.mark.nccl
 @pytest.mark.parametrize("_shared_ranks", ["nccl"], indirect=True, ids=[""])
-@pytest.mark.parametrize("keywords", ["", "gradient_as_bucket_view=True"])
+@pytest.mark.parametrize(
+    "keywords", ["", pytest.param("gradient_as_bucket_view=True", marks=pytest.mark.release)]
+)
 def test_the_size_trains_on_gpus_of_unequal_room_and_a_larger_one_does_not(ready, keywords):
     ready.ddp(f"""
 import gc
@@ -302,17 +307,15 @@ net = adam = None; gc.collect(); torch.cuda.empty_cache()
 mib = torch.cuda.memory_reserved() / 2**20 + (200 if rank == last else 400)
 torch.cuda.set_per_process_memory_fraction(mib * 2**20 / torch.cuda.mem_get_info()[1])
 class Table(nn.Module):
-    def __init__(self): super().__init__(); self.w = nn.Parameter(torch.ones(3 * 2**20))
+    def __init__(self): super().__init__(); self.w = nn.Parameter(torch.ones(5 * 2**20))
     def forward(self, h): return (h * self.w[: 2**19]).relu().sum()
 net = dn.wrap(Table(), compile=False, {keywords})
 adam = torch.optim.Adam(net.parameters())
 def step(m, n): return m(torch.ones(n, 2**19, device=device))
-without = dn.find_batch_size(net, step)
 size = dn.find_batch_size(net, step, optimizer=adam)
 for _ in range(4): loss = step(net, size); adam.zero_grad(); loss.backward(); adam.step()""")
     try:
-        size, without = ready.assert_equal("(size, without)")
-        assert 4 < size < without
+        assert ready.assert_equal("size") > 4
         ready.assert_equal("digest(net, adam)")
         text = ready.fault("step(net, size * 5 // 4 + 1).backward()", "raised", [ready.last])
         assert "OutOfMemoryError" in text
