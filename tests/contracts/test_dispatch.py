@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("own_group")
 def test_a_handler_sees_each_operator_and_can_change_its_arguments():
     seen = {}
 
-    def handler(operation):
+    def handler(operation: dispatch.Operation):
         group = operation.group_name() if operation.is_collective else None
         seen[operation.name] = operation.is_random, group
         return operation.run(p=1.0) if "p" in operation.arguments else operation.run()

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 
+from ddp_notebook._compat import c10d
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.shapes import ShapeCheck
 
@@ -30,6 +32,8 @@ class Meetings:
 
     def meet(self) -> None:
         """Return once every rank has called this, and has finished its earlier collectives."""
+        if c10d.is_alone(dist.group.WORLD.group_name):  # type: ignore[union-attr]
+            return  # its peers are fake
         torch.zeros(1, device=self.device).cpu()
         self.guard()
         seconds = 0.00002

@@ -76,7 +76,8 @@ def _mapped(value: Any, change: Callable[[str, Any], Any], path: str = "batch") 
         return new
     if isinstance(value, list | tuple) and _has_fields(value, outermost=path == "batch"):
         items = [_mapped(each, change, f"{path}[{n}]") for n, each in enumerate(value)]
-        return getattr(type(value), "_make", type(value))(items)
+        kind: Any = type(value)
+        return kind(*items) if hasattr(kind, "__match_args__") else kind(items)  # a named tuple
     return change(path, value)
 
 

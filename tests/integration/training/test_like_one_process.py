@@ -280,17 +280,14 @@ def wide(m, n):
 earlier = compiles()
 size = dn.find_batch_size(model, wide, optimizer=opt)
 during = compiles() - earlier
-wide(model, size).backward(); before = state(model, opt)""")
+wide(model, size).backward(); opt.zero_grad(); before = state(model, opt)""")
     assert ready.assert_equal("(size, during, compiles() - earlier)") == (21, 1, 1)
     ready.interrupted("""
 def slow(m, n):
     if n > 8: print('ready'); hold('never')
     return wide(m, n)
 dn.find_batch_size(model, slow, optimizer=opt)""")
-    same = (
-        "[[a == b for a, b in zip(state(model, opt)[0], before[0])], state(model, opt) == before]"
-    )
-    assert ready.values(same)[0][1], ready.values(same)
+    assert ready.assert_equal("state(model, opt) == before")
     ready.assert_trains_on()
 
 
