@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 @dataclass
@@ -34,6 +35,14 @@ class Operation:
     def arguments(self) -> dict[str, Any]:
         """The arguments by name. Those at their defaults may be missing."""
         return dict(zip(self._names(), self._args, strict=False)) | self._kwargs
+
+    @property
+    def written(self) -> list[torch.Tensor]:
+        """The tensors that it changes in place."""
+        declared = self._operator._schema.arguments
+        names = [each.name for each in declared if each.alias_info and each.alias_info.is_write]
+        found = tree_leaves([self.arguments.get(name) for name in names])
+        return list(filter(torch.is_tensor, found))
 
     def group_name(self) -> str | None:
         """The name of a collective's process group."""

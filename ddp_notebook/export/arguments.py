@@ -7,6 +7,7 @@ notebook made from it is made again with the notebook's cells, even if it has a 
 import ast
 import inspect
 import keyword
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -22,6 +23,7 @@ from ddp_notebook.records.journal import Entry, Step
 from ddp_notebook.views.words import listed
 
 _ONCE = "Assign it one plain value in one place, give any other value its own name, and run again."
+_ANY_VARIABLE = re.compile(r"(?<![\w.])(?:(globals|locals|vars)\(\)|(eval|exec)\()")
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,11 @@ class Arguments:
                 if not origin or name not in bound(origin.code):
                     _refuse(name, f"it is computed, since {why or 'a function assigns it'}")
                 self._note(name, origin)
+            if name not in self._sources and (hidden := _hidden_flow(name, origin, step)):
+                raise ArgumentError(
+                    f"--args: {name} was pushed, and may depend on a flag, since {hidden}. Compute "
+                    "it from the variables by name, in a plain assignment. Nothing was written."
+                )
             if literal and (name in self._sources or _is_written(name, literal, origin)):
                 continue
             if literal and why:
@@ -181,6 +188,15 @@ def _is_written(name: str, literal: str, origin: Part | None) -> bool:
     found = plain_values.assignments(origin.code, name) if origin else []
     is_fixed = len(found) == 1 and not found[0].unfit and not isinstance(found[0].value, list)
     return is_fixed and repr(found[0].value) == literal
+
+
+def _hidden_flow(name: str, origin: Part | None, step: Step) -> str:
+    """How a pushed value may depend on variables that its cell does not name, or nothing."""
+    if origin and (call := _ANY_VARIABLE.search(origin.code)):
+        return f"{origin.label} calls {call[1] or call[2]}"
+    declaration = re.compile(rf"\bglobal [\w, ]*\b{re.escape(name)}\b")
+    cells = (cell.label for cell in step.history if declaration.search(cell.source))
+    return next((f"a function in {label} assigns it" for label in cells), "")
 
 
 def _candidates(steps: list[Step]) -> Iterator[str]:

@@ -35,8 +35,7 @@ torch.fx.passes.split_module.split_module = functools.partial(
 """
 _TRAINER_WITH_DDP = """
 # As on the notebook's ranks, a Trainer that has evaluated still trains with DDP.
-import ddp_notebook.integrations
-ddp_notebook.integrations.TransformersCallback()"""
+import ddp_notebook.integrations"""
 
 
 @dataclass
@@ -273,4 +272,4 @@ def _opening(
 
 def _evaluates_a_trainer(code: str) -> bool:
     imports = re.search(r"\b(import|from) (transformers|sentence_transformers|trl)\b", code)
-    return bool(imports and re.search(r"\.(evaluate|predict)\(", code))
+    return bool(imports and "Trainer" in code and re.search(r"\.(evaluate|predict)\(", code))

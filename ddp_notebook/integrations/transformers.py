@@ -5,7 +5,6 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ddp_notebook._compat import trainers
 from ddp_notebook.integrations.forwarding import MetricForwarder
 
 _COUNT_OR_TIMING = re.compile(
@@ -17,8 +16,7 @@ _COUNT_OR_TIMING = re.compile(
 class TransformersCallback(TrainerCallback):  # type: ignore[misc]
     """Charts what a Trainer logs at its `global_step`, apart from counts and timings.
 
-    Trainer logs every `logging_steps`, and has averaged the loss over the ranks. Under torchrun
-    this also keeps `evaluate()` before `train()` from turning DDP off, as a notebook's ranks do.
+    Trainer logs every `logging_steps`, and has averaged the loss over the ranks.
 
     Args:
         run: A name for this training's lines on the chart, as in `log`.
@@ -29,7 +27,6 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, *, run: str | None = None) -> None:
         self._forwarder = MetricForwarder(run)
-        trainers.keep_ddp_after_evaluation()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if logs and "total_flos" not in logs:  # which comes with the totals at the end

@@ -14,7 +14,7 @@ class PullTargets:
 
     def __init__(self, variables: dict[str, Any]) -> None:
         self._variables = variables
-        self._last_paths: dict[str, str] = {}  # by the name that each was pulled into
+        self._pulled: dict[str, tuple[str, int]] = {}  # by name, the last path and its value's id
 
     def choose(self, words: Sequence[str]) -> dict[str, str]:
         """The path to pull for each variable. Raises ArgumentError if one may not be assigned."""
@@ -23,11 +23,12 @@ class PullTargets:
             name, path = variable_paths.assignment(word)
             is_derived = word == path != name and bool(variable_paths.parts(path))
             is_taken = name in self._variables or name in vars(builtins)
+            now = self._variables.get(name)
             if paths.setdefault(name, path) != path:
                 why = f"as would {paths[name]}"
             elif (is_derived or word != path) and not _is_name(name):
                 why = "which no variable can be called"
-            elif is_derived and is_taken and self._last_paths.get(name) != path:
+            elif is_derived and is_taken and self._pulled.get(name) != (path, id(now)):
                 why = "a name that the notebook has already"
             else:
                 continue
@@ -43,7 +44,7 @@ class PullTargets:
             if name != path:
                 replaces = ", in place of its earlier value" if name in self._variables else ""
                 print(f"Pulled {path} as {name}{replaces}.")
-            self._variables[name], self._last_paths[name] = values[path], path
+            self._variables[name], self._pulled[name] = values[path], (path, id(values[path]))
 
 
 def _is_name(name: str) -> bool:

@@ -33,6 +33,13 @@ def test_a_handler_sees_each_operator_and_can_change_its_arguments():
     assert "threshold_backward" in seen
 
 
+def test_an_operation_says_what_it_writes():
+    changed, read, written = torch.ones(1), torch.ones(1), []
+    with dispatch.Intercepted(lambda each: written.extend(each.written) or each.run()):
+        torch._foreach_add_([changed], [read + 1])
+    assert list(map(id, written)) == [id(changed)]
+
+
 def test_fake_peers_give_results_of_the_right_shape(monkeypatch):
     process.ensure_group()
     before, parts = dist.group.WORLD, [torch.zeros(1), torch.zeros(1)]

@@ -29,10 +29,11 @@ def follow(variable: Any, parts: Sequence[str]) -> list[Any]:
 
 
 def _member(holder: Any, plain: Any, part: str) -> Any:
-    """What Python gives, or else what the model in the wrappers or the search for `sync` does."""
+    """What the model in the wrappers has, or else what Python or the search for `sync` gives."""
     try:
-        if part.startswith("."):
-            return getattr(holder, part[1:])
+        if part.startswith("."):  # DDP has a `dim` and a `device` of its own
+            is_inner = plain is not holder and part != ".module" and hasattr(plain, part[1:])
+            return getattr(plain if is_inner else holder, part[1:])
         key = ast.literal_eval(part[1:-1])
         if isinstance(plain, Mapping) and key not in plain:  # a defaultdict would add it
             raise KeyError(key)

@@ -67,8 +67,9 @@ def find_batch_size(
     with Trials("find_batch_size", model, step, "n") as trials:
         _require_usable(trials, optimizer, limit)
         most: int = min(trials.gathered(_MOST if limit is None else operator.index(limit)))
-        with _left_as_it_was(trials, optimizer):
-            attempts = _Attempts(trials, model, optimizer)
+        weights = isolation.WeightKeeper(_parameters(trials, optimizer))
+        with weights, _left_as_it_was(trials, optimizer):
+            attempts = _Attempts(trials, model, optimizer, weights)
             try:
                 return _largest_that_trains(attempts, _search(attempts, most), most)
             finally:
@@ -107,6 +108,7 @@ def _left_as_it_was(trials: Trials, optimizer: Optimizer | None) -> Iterator[Non
         for parameter in _parameters(trials, optimizer):
             stack.callback(_give_back, parameter, _gradient_on_host(parameter))
             parameter.grad = None
+            trials.looked_after.add(id(parameter))
             for hooks in torch_nn.tensor_hooks(parameter).values():  # one may step an optimizer
                 stack.callback(hooks.update, dict(hooks))
                 hooks.clear()
@@ -138,7 +140,14 @@ class _Fit:
 class _Attempts:
     """Tries sizes on all ranks. No step communicates, so one rank may fail at any point of it."""
 
-    def __init__(self, trials: Trials, model: torch.nn.Module, optimizer: Optimizer | None) -> None:
+    def __init__(
+        self,
+        trials: Trials,
+        model: torch.nn.Module,
+        optimizer: Optimizer | None,
+        weights: isolation.WeightKeeper,
+    ) -> None:
+        self._weights = weights
         self._trials, self._model, self._device = trials, model, trials.device
         self._real, self._has_fitted = optimizer, False
         self.is_compiled, self.failed_on = trials.is_compiled, list[int]()
@@ -166,8 +175,12 @@ class _Attempts:
         """Try an eager step, with its tensors counted, beside the gradients of the last one."""
         counts = self._allocations
 
+        def watched(operation: dispatch.Operation) -> Any:
+            self._weights.before(operation)
+            return counts.run(operation)
+
         def run() -> _Fit:
-            with self._reserved(), stance(False), dispatch.Intercepted(counts.run):
+            with self._reserved(), stance(False), dispatch.Intercepted(watched):
                 for _ in range(1 if self._has_fitted else 2):
                     counts.restart()
                     self._trials.backward(self._model, n)

@@ -1,7 +1,7 @@
 """Contexts in which a user's step runs on one rank, and needs no other."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,19 +29,56 @@ def without_ddp(ddp: DistributedDataParallel | None) -> Iterator[None]:
         yield
 
 
+Place = tuple[dict[str, Any], str]  # a namespace, and a name in it
+
+
+def numbered_places(
+    namespaces: Sequence[dict[str, Any]], gathered: Callable[[Any], list[Any]]
+) -> list[Place]:
+    """Where `rank` or `world_size` has that value on every rank. A LoRA layer's `rank` has not."""
+    real = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
+    own = {
+        (position, name)
+        for position, variables in enumerate(namespaces)
+        for name in (*real, *map(str.upper, real))
+        if type(variables.get(name)) is int and variables[name] == real[name.lower()]
+    }
+    return [(namespaces[position], name) for position, name in own.intersection(*gathered(own))]
+
+
 @contextlib.contextmanager
-def as_one_process(namespaces: Iterable[Any]) -> Iterator[None]:
-    """A world of one, in which these namespaces' `rank` and `world_size` are 0 and 1 too."""
-    swaps = {"rank": (dist.get_rank(), 0), "world_size": (dist.get_world_size(), 1)}
-    swaps |= {name.upper(): values for name, values in swaps.items()}
+def as_one_process(places: Iterable[Place]) -> Iterator[None]:
+    """A world of one, in which the `numbered_places` are 0 and 1 too."""
     with contextlib.ExitStack() as stack:
-        for variables in namespaces:
-            for name, (real, alone) in swaps.items():
-                if type(variables.get(name)) is int and variables[name] == real:
-                    stack.callback(variables.__setitem__, name, real)
-                    variables[name] = alone
+        for variables, name in places:
+            stack.callback(variables.__setitem__, name, variables[name])
+            variables[name] = 0 if name.lower() == "rank" else 1
         stack.enter_context(world_of_one())
         yield
+
+
+class WeightKeeper(contextlib.ExitStack):
+    """A context that puts back the parameters which a forward changes, as it may a teacher's.
+
+    Only those are copied, so `before` must see each operator of the first step.
+    """
+
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._unsaved: dict[int, list[torch.Tensor]] = {}  # by the address of their storage
+        for each in parameters:
+            self.callback(setattr, each, "data", each.data)
+            self._unsaved.setdefault(_address(each), []).append(each)
+
+    def before(self, operation: dispatch.Operation) -> None:
+        for tensor in operation.written:
+            if found := self._unsaved.pop(_address(tensor), None):
+                self.enter_context(_values_kept(found))
+
+
+def _address(tensor: torch.Tensor) -> int:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else id(tensor)
 
 
 def refuse_peers(operation: dispatch.Operation) -> None:

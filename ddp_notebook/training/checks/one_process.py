@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import math
 import pickle
 from collections import Counter
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from ddp_notebook import limits
 from ddp_notebook._compat import dispatch, torch_ddp, torch_nn
 from ddp_notebook.records.trials import Cause, Difference, OneProcess
-from ddp_notebook.training import generators
+from ddp_notebook.training import generators, model_records
 from ddp_notebook.training.checks import batches, causes, gradients, isolation
 from ddp_notebook.training.checks.batches import Batches, Entries, NotComparable
 from ddp_notebook.training.checks.draws import Draws
@@ -65,7 +66,7 @@ class _Comparison:
             raise NotComparable(f"DDP's {keyword} needs all ranks. Wrap the model without it.")
         self._ddp = trials.wrapped_copy({"compile": False, **settings.switches, **settings.caps})
         modules = list(self._ddp.module.modules())
-        self._namespaces = [variables, *trials.namespaces, *map(vars, modules)]
+        self._places = trials.numbered_places(variables, self._ddp)
         self._states = trials.gathered(generators.states())[0]
         sent = self._agreed(
             "reading the batch",
@@ -86,6 +87,7 @@ class _Comparison:
         self._run(self._batches.given(self._rank), Draws().record)  # a faulty step raises here
         if len(given) == 1:
             return OneProcess(rows=given, given_rows=given)
+        self._agreed("the search for parameters", self._refuse_unaveraged, everywhere=True)
         compared = self._differences()
         found: list[Cause] = []
         if _differ(compared):
@@ -102,6 +104,22 @@ class _Comparison:
             same_batches=self._batches.are_equal,
             numbers=tuple(self._batches.numbers()),
         )
+
+    def _refuse_unaveraged(self) -> None:
+        """Raise if an optimizer trains a parameter of the step's that no DDP model has."""
+        outside = self._trials.outside
+        averaged = [each.parameter_ids for each in model_records.live()]
+        if not (ids := outside.keys() - frozenset().union(*averaged)):
+            return
+        optimizers = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
+        holding = [each for each in optimizers if hasattr(each, "param_groups")]
+        trained = {id(p) for each in holding for p in model_records.optimized(each)}
+        if shapes := [str(list(outside[key].shape)) for key in outside if key in ids & trained]:
+            raise NotComparable(
+                f"step also trains parameters outside the model, of shape {listed(shapes)}. DDP "
+                "does not average their gradients, so each rank learns its own. Make them part of "
+                "the model, and wrap that."
+            )
 
     @property
     def _on_cpu(self) -> bool:
@@ -250,7 +268,7 @@ class _Comparison:
             isolation.refuse_peers(operation)
             return handler(operation)
 
-        with isolation.without_ddp(self._ddp), isolation.as_one_process(self._namespaces):
+        with isolation.without_ddp(self._ddp), isolation.as_one_process(self._places):
             return self._run(entries, alone)
 
     def _run(self, entries: Entries, handler: Handler) -> _Observed:

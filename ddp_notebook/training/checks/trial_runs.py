@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddp_notebook._compat import c10d, dynamo, torch_nn
 from ddp_notebook.training import generators, model_records, process
+from ddp_notebook.training.checks import isolation
 from ddp_notebook.training.compile.capture import is_ours
 from ddp_notebook.training.wrapper.wrapper_settings import WrapperSettings
 from ddp_notebook.training.wrapping import unwrap, wrap
@@ -45,7 +46,9 @@ class Trials(contextlib.ExitStack):
         self.module = unwrap(model)
         self.settings = WrapperSettings.of(model)
         self.group = self.settings.group
-        self.namespaces: list[dict[str, Any]] = [getattr(step, "__globals__", {})]
+        self.outside: dict[int, torch.Tensor] = {}  # by id, other leaves that the loss depends on
+        self.looked_after: set[int] = set()  # those of them whose gradients the caller keeps
+        self._has_run = False
         self._model, self._parameters = model, list(self.module.parameters())
         self.not_kept: set[str] = set()  # of the user's hooks and settings
         states = generators.states(self.device)
@@ -109,8 +112,28 @@ class Trials(contextlib.ExitStack):
                     f"{self._caller}: step must return the loss as a one-element tensor with its "
                     f"graph, before any backward or item(), and returned {loss!r:.60}."
                 )
+            if not self._has_run:
+                self._keep_other_gradients(loss, given[0])
             loss.backward()
         return loss.detach()
+
+    def _keep_other_gradients(self, loss: torch.Tensor, model: torch.nn.Module) -> None:
+        own, self._has_run = set(map(id, (*self._parameters, *model.parameters()))), True
+        self.outside = {id(each): each for each in _leaves(loss) if id(each) not in own}
+        for key in self.outside.keys() - self.looked_after:
+            self.callback(setattr, self.outside[key], "grad", self.outside[key].grad)
+            self.outside[key].grad = None
+
+    def numbered_places(
+        self, variables: dict[str, Any], model: torch.nn.Module
+    ) -> list[isolation.Place]:
+        """Those among the caller's `variables`, the step's and a copy's. All ranks must call it."""
+        namespaces = [
+            variables,
+            getattr(self._step, "__globals__", {}),
+            *map(vars, model.modules()),
+        ]
+        return isolation.numbered_places(namespaces, self.gathered)
 
     def release_buckets(self, ddp: DistributedDataParallel) -> None:
         """Free a copy's buckets until its next use. No collective may be running."""
@@ -126,6 +149,16 @@ class Trials(contextlib.ExitStack):
 def stance(compiled: bool) -> Any:
     """A context in which, unless `compiled`, even the user's compiled submodules run eagerly."""
     return contextlib.nullcontext() if compiled else torch.compiler.set_stance("force_eager")
+
+
+def _leaves(loss: torch.Tensor) -> list[torch.Tensor]:
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(nodes)
+    for node in nodes:
+        found = {each for each, _ in node.next_functions if each is not None} - seen
+        nodes += found
+        seen |= found
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def _takes(step: Any, arguments: int) -> bool:

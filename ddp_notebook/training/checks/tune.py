@@ -80,8 +80,9 @@ def tune(model: torch.nn.Module, step: Step, *, caps: Iterable[float] | None = N
         rounds = [tuple(map(max, zip(*each, strict=True))) for each in by_way]
         best = min(range(len(rounds)), key=lambda way: statistics.median(rounds[way]))
         alone, ranks = None, dist.get_world_size(trials.group)
+        places = trials.numbered_places(caller.f_globals, wrappers[best])
         if ranks > 1 and not quiet:
-            alone = _alone(trials, wrappers[best], repeats, caller.f_globals, compiled=best > 0)
+            alone = _alone(trials, wrappers[best], repeats, places, compiled=best > 0)
         alone = trials.gathered(alone)[0]
     own, line = trials.settings, wrap_snippet.wrap_line(model, caller.f_globals)
     if not line.targets:
@@ -96,7 +97,7 @@ def _alone(
     trials: Trials,
     ddp: DistributedDataParallel,
     steps: int,
-    variables: dict[str, Any],
+    places: list[isolation.Place],
     *,
     compiled: bool,
 ) -> Alone:
@@ -109,9 +110,8 @@ def _alone(
         isolation.refuse_peers(operation)
         return operation.run()
 
-    namespaces = [variables, *trials.namespaces, *map(vars, ddp.module.modules())]
     try:
-        with isolation.without_ddp(ddp), isolation.as_one_process(namespaces):
+        with isolation.without_ddp(ddp), isolation.as_one_process(places):
             with stance(False), dispatch.Intercepted(unless_with_peers):
                 trials.run(ddp)
             _timed(trials, ddp, 1, compiled=compiled)  # it may compile again

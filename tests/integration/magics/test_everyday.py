@@ -38,6 +38,9 @@ def test_a_path_replaces_no_other_variable(pair):
     pair.ddp(TRAINER)
     pair.run("model = 'mine'")
     assert "has already" in pair.refuse("%ddp pull trainer.max")
+    pair.ddp("net.module.dim = 8")
+    pair.run("%ddp pull net.dim\nassert dim == 8\ndim = 'mine'")
+    assert "has already" in pair.refuse("%ddp pull net.dim")
     assert "as would" in pair.refuse("%ddp pull net[0].bias trainer.model[0].bias")
     refusal = pair.refuse("%%ddp --pull trainer.model\nran = True")
     assert pair.values("'ran' in globals()") == [False, False]

@@ -363,3 +363,20 @@ with unittest.mock.patch.multiple(tuning, _ROUNDS=2, _ROUND_SECONDS=0.01):
     assert "on rank 0 alone" in text
     assert ready.values("(1, 1) in seen") == [True] + [False] * ready.last
     ready.assert_trains_on()
+
+
+def test_a_trained_parameter_outside_the_model_is_named(pair):
+    pair.ddp(f"""{SETUP}
+scale = nn.Parameter(torch.ones(1, device=device))
+def scaled(m, b): return mse(m, b) * scale[0]
+net = mlp()
+untrained = dn.check(net, scaled, batch=rows())
+trainer = torch.optim.SGD([scale])
+trained = dn.check(net, scaled, batch=rows())
+class Scaled(nn.Linear):
+    def forward(self, h): return super().forward(h) * self.scale
+inside = Scaled(6, 5); inside.scale = scale
+advised = dn.check(dn.wrap(inside, compile=False), mse, batch=rows())""")
+    found = pair.values("(untrained.ok, trained.ok, advised.ok, scale.grad is None)")
+    assert found == [(True, False, True, True)] * 2
+    assert "outside the model, of shape [1]" in pair.values("repr(trained)")[0]

@@ -92,6 +92,8 @@ REFUSED = [
     (["n = [1]", "n.append(2)", ("n", "pass")], "pushed another value"),
     ([("", f"n = 'hf_{'a1' * 12}'")], "looks like a secret"),
     ([("", "n = 1"), "%ddp pull a", "m = len(a)", ("m", "pass")], "m was pushed, and may depend"),
+    (["n = 1", "cfg = {'n': globals()['n']}", ("n cfg", "pass")], r"In\[2\] calls globals"),
+    (["n = m = 1", "def f():\n  global m\n  m = n", "f()", ("m", "pass")], "a function in In"),
 ]
 
 

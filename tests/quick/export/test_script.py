@@ -195,7 +195,7 @@ def test_only_plain_values_are_written_out():
 
 
 @pytest.mark.parametrize("call", ["evaluate", "train"])
-def test_a_trainer_that_evaluates_gets_the_callback_that_keeps_ddp_on(call):
+def test_a_trainer_that_evaluates_gets_the_import_that_keeps_ddp_on(call):
     made = exported(("a", "from trl import SFTTrainer"), ("b", f"SFTTrainer().{call}()"))
     opening = made.text.partition("# ---- ")[0]
-    assert ("integrations.TransformersCallback()" in opening) == (call == "evaluate")
+    assert ("import ddp_notebook.integrations" in opening) == (call == "evaluate")

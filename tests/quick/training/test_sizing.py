@@ -10,6 +10,8 @@ import ddp_notebook as dn
 from ddp_notebook import limits
 from ddp_notebook.records.trials import Alone, Timing
 from ddp_notebook.reports.tuning import Tuning
+from ddp_notebook.training import process
+from ddp_notebook.training.checks import isolation
 
 pytestmark = pytest.mark.usefixtures("own_group")
 
@@ -52,6 +54,21 @@ def test_training_goes_on_as_if_it_had_not_been_called(kind, foreach):
 
     found = trained(lambda model, opt: dn.find_batch_size(model, step, optimizer=opt, limit=4))
     assert found == trained(lambda *_: None)
+
+
+def test_what_a_forward_writes_to_weights_is_put_back_and_no_gradient_is_left_outside():
+    model = nn.ModuleList([nn.Embedding(4, 8, max_norm=0.1), nn.Linear(8, 8), nn.Linear(8, 8)])
+    scale, before = nn.Parameter(torch.ones(())), copy.deepcopy(model.state_dict())
+
+    def with_teacher(model, n):
+        table, student, teacher = model
+        teacher.weight.data.lerp_(student.weight.data, 0.5)
+        teacher.bias.data = teacher.bias.data + 1
+        return scale * student(table(torch.arange(n) % 4)).sum()
+
+    dn.find_batch_size(model, with_teacher, limit=4)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert scale.grad is None
 
 
 def test_data_that_runs_out_is_named_and_its_length_works_as_the_limit():
@@ -123,3 +140,14 @@ def test_tune_claims_no_lead_that_is_noise():
     assert text.startswith("No way is clearly the fastest.")
     assert "compile=False does as well" in text
     assert "could not be timed. It needs a peer." in text
+
+
+def test_a_rank_attribute_is_the_processs_only_if_it_is_on_every_rank():
+    process.ensure_group()
+    given, lora = {"rank": 0, "WORLD_SIZE": 1}, {"rank": 0}
+    theirs = {(0, "rank"), (0, "WORLD_SIZE")}
+    places = isolation.numbered_places([given, lora], lambda own: [own, theirs])
+    assert sorted((each is given, name) for each, name in places) == [
+        (True, "WORLD_SIZE"),
+        (True, "rank"),
+    ]
