@@ -9,11 +9,11 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ddp_notebook.cluster import push_pull
+from ddp_notebook.cluster import function_sources, push_pull
 from ddp_notebook.cluster.session import Session
 from ddp_notebook.protocol import calls
 from ddp_notebook.records.errors import ArgumentError, ClusterError, interruption
-from ddp_notebook.records.functions import ARGUMENTS, FUNCTION, RESULT, UNSENT_RESULT
+from ddp_notebook.records.functions import ARGUMENTS, FUNCTION, MODULES, RESULT, UNSENT_RESULT
 from ddp_notebook.records.jobs import Cell
 from ddp_notebook.records.transfers import Holdings, Manifest
 from ddp_notebook.reports.rank_error import RankError
@@ -21,11 +21,22 @@ from ddp_notebook.serialization import definitions, errors, fingerprints
 from ddp_notebook.serialization.packing import pack
 from ddp_notebook.serialization.pickling import SerializationError
 from ddp_notebook.serialization.scattered import ScatteredBytes
+from ddp_notebook.views.output.areas import RunningArea
+from ddp_notebook.views.words import listed
 
-_COPIED_STUDY = (
-    "it holds an Optuna study, which would learn nothing from its copies on the ranks. Call "
-    "trial.suggest_... in the notebook, and pass the values"
+_SET_UP_HERE = (
+    "it holds {}, which has taken the notebook's device and number of processes for its own. "
+    "Make that within the function"
 )
+_UNFIT = {  # by package and class
+    ("optuna", "InMemoryStorage"): (
+        "it holds an Optuna study, which would learn nothing from its copies on the ranks. Call "
+        "trial.suggest_... in the notebook, and pass the values"
+    ),
+    ("transformers", "TrainingArguments"): _SET_UP_HERE.format("TrainingArguments"),
+    ("accelerate", "Accelerator"): _SET_UP_HERE.format("an Accelerator"),
+    ("accelerate", "PartialState"): _SET_UP_HERE.format("Accelerate's PartialState"),
+}
 
 
 class _NotToBeCopied(Exception):
@@ -42,6 +53,7 @@ def call(
     """Run the function on every rank, and return rank 0's value. Call it within a turn."""
     __tracebackhide__ = True
     ranks = range(len(session.plan.placement.devices))
+    warn_of_lost_writes(function)
     send(session, {FUNCTION: function, ARGUMENTS: (args, kwargs)})
     try:
         session.run(calls.Order(Cell("", label, function="call"), "", ranks), now=False)
@@ -71,8 +83,15 @@ def send(session: Session, values: Mapping[str, Any]) -> tuple[Manifest, Holding
     def packed(holdings: Holdings) -> tuple[Manifest, ScatteredBytes]:
         nonlocal theirs
         theirs = Holdings(holdings.classes)
+        settings, found = function_sources.ModuleSettings(), dict[str, Any]()
+
+        def noted(value: Any) -> Any:
+            settings.note(value)
+            found.update(settings)  # it is pickled last
+            return refuse_unfit(value)
+
         try:
-            return pack(values, theirs, refuse_unfit)
+            return pack({**values, MODULES: found}, theirs, noted)
         except SerializationError as error:
             culprit = _unpicklable_global(values[error.name], theirs)
             name = f"{culprit}, which {name_of(values[FUNCTION])} uses," if culprit else error.name
@@ -90,10 +109,18 @@ def unsendable(name: str, error: SerializationError) -> str:
 
 def refuse_unfit(value: Any) -> Any:
     """The value itself, unless a copy of it would silently be of no use."""
-    kind = type(value)
-    if kind.__name__ == "InMemoryStorage" and kind.__module__.startswith("optuna."):
-        raise _NotToBeCopied(_COPIED_STUDY)
+    for kind in type(value).__mro__:
+        if why := _UNFIT.get((str(kind.__module__).partition(".")[0], kind.__name__)):
+            raise _NotToBeCopied(why)
     return value
+
+
+def warn_of_lost_writes(function: Any) -> None:
+    if names := function_sources.filled_globals(function):
+        RunningArea().warn(
+            f"{name_of(function)} gets a copy of {listed(names)}, so what it puts there does not "
+            "reach the notebook. Return it instead."
+        )
 
 
 def require_function(function: object, method: str) -> None:

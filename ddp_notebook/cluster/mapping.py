@@ -27,7 +27,8 @@ from ddp_notebook.views.output.areas import RunningArea
 from ddp_notebook.views.verdict.text import verdict_text
 from ddp_notebook.views.words import count, listed, ranks_text
 
-_REPORTS_SHOWN = 3
+_REPORTS_SHOWN = 3  # whole
+_REASONS_SHOWN = 12
 _LABELS_SHOWN = 8
 _WHERE = (
     "ddp_notebook.current().results has the results, with an exception in the place of each "
@@ -70,6 +71,7 @@ class Map:
 
     def run(self, new_label: Callable[[], str], *, return_exceptions: bool) -> list[Any]:
         """Run all items. Call it within a turn."""
+        calling.warn_of_lost_writes(self._function)
         try:
             while self._waiting:
                 self._run_job(new_label())
@@ -180,14 +182,15 @@ class Map:
         return f"{bar} {ended:,} of {count(total, 'item')}{failed}{''.join(doing)}"
 
     def _verdict(self) -> Verdict:
-        failed, alike = dict(sorted(self._failed.items())), dict[str, list[str]]()
+        failed, alike = dict(sorted(self._failed.items())), dict[str, list[int]]()
         for position, each in failed.items():
-            alike.setdefault(each.report, []).append(self._labels[position])
-        parts = [f"{listed(labels, _LABELS_SHOWN)}:\n{text}\n" for text, labels in alike.items()]
-        if others := [
-            label for labels in list(alike.values())[_REPORTS_SHOWN:] for label in labels
-        ]:
-            parts[_REPORTS_SHOWN:] = [f"Also failed: {listed(others, _LABELS_SHOWN)}.\n"]
+            alike.setdefault(each.report, []).append(position)
+        parts = []
+        for number, (report, positions) in enumerate(list(alike.items())[:_REASONS_SHOWN]):
+            error = failed[positions[0]].error
+            first_line = f"{type(error).__name__}: {error}".splitlines()[0]
+            labels = listed((self._labels[each] for each in positions), _LABELS_SHOWN)
+            parts.append(f"{labels}:\n{report if number < _REPORTS_SHOWN else first_line}\n")
         culprits = sorted({rank for each in failed.values() for rank in each.ranks})
         kind = "died" if any(each.is_death for each in failed.values()) else "raised"
         where = f", on {ranks_text(culprits)}" if culprits else ""

@@ -201,7 +201,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         sharded=sharded,
     )
     mirror = Mirror(Path(spec.folder, f"{spec.name}-modules"))
-    changes = ChangeApplier(variables, mirror, Reloader(shell), sharded)
+    changes = ChangeApplier(variables, mirror, reloader := Reloader(shell), sharded)
     outcomes = OutcomeReader(
         group=group,
         tracker=tracker,
@@ -236,6 +236,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     functions = FunctionRunner(
         shell=shell,
         variables=variables,
+        reloader=reloader,
         exchange=exchange,
         jobs=jobs,
         interrupts=interrupts,

@@ -6,7 +6,9 @@ from ddp_notebook.records.jobs import Failure
 from ddp_notebook.records.transfers import Holdings, Parcel
 
 # The names under which values travel that become no variable. Messages show them.
-FUNCTION, ARGUMENTS, RESULT = HELD = "the function", "the arguments", "the result"
+FUNCTION, ARGUMENTS, RESULT = "the function", "the arguments", "the result"
+MODULES = "the modules' settings"
+HELD = FUNCTION, ARGUMENTS, MODULES
 ITEM, ERROR = "the item", "the error"
 UNSENT_RESULT = "_result"  # the variable that keeps a result which did not reach the notebook
 

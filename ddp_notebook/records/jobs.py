@@ -130,6 +130,7 @@ class Outcome(Generic[T]):
     # The DDP models that it compiled, oldest first, each by its variable's name if it has one.
     compiled: tuple[str | None, ...] = ()
     trained: bool = False  # some DDP model ran a forward with gradients, or an optimizer stepped
+    stepped: bool = False  # an optimizer did, even one that is gone by now
     effects: RankEffects | None = None  # of a cell
     unreduced: tuple[str, ...] = ()  # parameters that a half-done backward is still waiting for
     samples: Samples = field(default_factory=Samples)

@@ -76,7 +76,7 @@ def _cause(cause: Cause, ranks: int) -> list[Part]:
                 f"The loss is a mean over unequal numbers of {what}. The ranks have {shares} of "
                 f"them, and DDP gives each {1 / ranks:.1%}. Weight the loss by n, the count that "
                 f"it is divided by on this rank. That is often {example}"
-                f"{shifted if what == 'tokens' else ''}.",
+                f"{shifted if what == 'tokens' else ''}. With class weights it is their sum.",
                 Verbatim("loss = loss * n / ddp_notebook.mean(n)"),
             ]
         case "batch_norm":

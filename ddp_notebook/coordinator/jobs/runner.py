@@ -333,7 +333,7 @@ class Runner:
         if not evidence.troubled:
             return None
         evidence.output = {r: tail(r, _OUTPUT_LINES, since_mark=True) for r in evidence.ranks}
-        evidence.trained = {rank for rank, each in job.outcomes.items() if each.trained}
+        evidence.trained = {r for r, each in job.outcomes.items() if each.trained or each.stepped}
         evidence.unsynced = self.replacements.unsynced
         evidence.resident = {rank: each.resident for rank, each in job.latest.items()}
         with logs.contained("explain the failure"):

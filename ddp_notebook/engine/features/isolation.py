@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from ddp_notebook._compat import c10d, patches, torch_nn
 from ddp_notebook._compat.patching import attributes_kept, never_compile
+from ddp_notebook.engine.features.transfer import torch_settings
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.training import model_records, search
 from ddp_notebook.training.alone import world_of_one
@@ -76,7 +77,7 @@ class Isolation(StepListener):
 
     @contextlib.contextmanager
     def during_item(self) -> Iterator[None]:
-        """After the block, the loaders' epochs and the DDP models' modes and buffers are back."""
+        """Afterwards put back torch's settings, loaders' epochs, and DDP's modes and buffers."""
         parts = [part for ddp in self._wrappers for part in ddp.modules()]
         buffers = [(b, b.clone()) for ddp in self._wrappers for b in ddp.buffers()]
         writes = self._writes()
@@ -87,6 +88,8 @@ class Isolation(StepListener):
                 stack.enter_context(attributes_kept(ddp, "require_forward_param_sync"))
             stack.callback(self._variables.set_epochs, self._epochs, secrets.token_hex(8))
             stack.callback(_put_back, buffers)
+            stack.callback(torch_settings.write, torch_settings.read())
+            stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
             yield
         if self._writes() != writes:
             raise RuntimeError(_CHANGED)

@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 import zlib
+from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from ddp_notebook._compat import dynamo, ipython, patches
 from ddp_notebook.engine.runtime.tracebacks import is_users
+from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.jobs import Autoreload
 from ddp_notebook.training.wrapper import forward_cache
 from ddp_notebook.views.words import listed
@@ -57,6 +59,15 @@ class Reloader:
                 "To follow edits, run in the notebook: %load_ext autoreload and %autoreload 2"
             )
         return notes
+
+    def require_current(self, names: Iterable[str]) -> None:
+        """Raise if one of these modules of the user's has been edited since its import."""
+        if stale := [name for name in names if name in self._own and _edited(self._own[name])]:
+            raise ArgumentError(
+                f"{listed(stale)} changed on disk after this rank had imported it, so ranks might "
+                "run different code. To follow edits, run in the notebook: %load_ext autoreload "
+                "and %autoreload 2"
+            )
 
     def _note_import(self, original: Any, loader: SourceFileLoader, name: str) -> Any:
         own = is_users(loader.path)

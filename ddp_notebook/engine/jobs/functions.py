@@ -4,13 +4,17 @@ import contextlib
 import functools
 import gc
 import queue
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from typing import Any
 
+from ddp_notebook._compat.patching import attributes_kept
 from ddp_notebook.engine.features.isolation import Isolation
 from ddp_notebook.engine.features.memory.garbage import Collector
 from ddp_notebook.engine.features.memory.meter import Meter
 from ddp_notebook.engine.features.transfer.exchange import Exchange, Substitution
+from ddp_notebook.engine.ipython.reloading import Reloader
 from ddp_notebook.engine.ipython.shell import RankShell
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.jobs import failures
@@ -23,6 +27,7 @@ from ddp_notebook.records.functions import (
     ARGUMENTS,
     FUNCTION,
     ITEM,
+    MODULES,
     RESULT,
     UNSENT_RESULT,
     ErrorCopies,
@@ -45,6 +50,7 @@ class FunctionRunner:
 
     shell: RankShell
     variables: Variables
+    reloader: Reloader
     exchange: Exchange
     jobs: JobStack
     interrupts: Interrupts
@@ -58,7 +64,9 @@ class FunctionRunner:
         values = self.exchange.take_held()
         args, kwargs = values[ARGUMENTS]
         work = functools.partial(values[FUNCTION], *args, **kwargs)
-        self.exchange.held = {RESULT: await self.shell.run_function(work)}
+        self.reloader.require_current(values[MODULES])
+        with _settings_applied(values[MODULES]):
+            self.exchange.held = {RESULT: await self.shell.run_function(work)}
 
     def last_error(self, theirs: Holdings) -> ErrorCopies | None:
         return _copies_of(self.jobs.last_error, theirs)
@@ -72,6 +80,7 @@ class FunctionRunner:
     async def map(self) -> None:
         """Run items until the notebook gives none."""
         self._items, isolation, last = queue.SimpleQueue(), Isolation(self.variables), Free()
+        self.reloader.require_current(self.exchange.held[MODULES])
         original = self.exchange.take_unopened()
         self.jobs.go_alone(isolation)
         with isolation.during_map(self.shell.given):
@@ -98,9 +107,9 @@ class FunctionRunner:
         job, recorder = self.jobs.current, metrics.recorder
         recorder.reset(clock=job.steps.clock, run=item.label)
         try:
-            function = self.exchange.opened(original.copy())[FUNCTION]
-            with isolation.during_item():
-                work = functools.partial(function, self._opened(item))
+            values = self.exchange.opened(original.copy())
+            with isolation.during_item(), _settings_applied(values[MODULES]):
+                work = functools.partial(values[FUNCTION], self._opened(item))
                 result = await self.shell.run_function(work)
             if self.interrupts.has_raised(job.number):  # the function has caught it
                 raise KeyboardInterrupt
@@ -136,6 +145,18 @@ class FunctionRunner:
         clock = self.jobs.current.steps.clock
         if failed or clock.models or clock.optimizers:
             gc.collect()
+
+
+@contextlib.contextmanager
+def _settings_applied(settings: Mapping[str, Mapping[str, Any]]) -> Iterator[None]:
+    """Within the block, the user's modules have what the notebook has set in them."""
+    with contextlib.ExitStack() as stack:
+        for name, values in settings.items():
+            if values:
+                module = import_module(name)
+                stack.enter_context(attributes_kept(module, *values.keys() & vars(module).keys()))
+                vars(module).update(values)
+        yield
 
 
 def _copies_of(error: BaseException | None, theirs: Holdings) -> ErrorCopies | None:

@@ -176,7 +176,7 @@ class Lineage:
 
 def _was_trained_to(past: _Weights, values: Counter[int]) -> bool:
     """Whether these have all the values that a training ended with, and did not begin with."""
-    if not (past.start and past.end):
+    if not (past.start and past.end and past.end.values):  # a function's own model may be gone
         return False
     return past.start.values != past.end.values and past.end.values <= values
 

@@ -74,6 +74,7 @@ class OutcomeReader:
             epochs=self.variables.epochs(),
             replicas=summarizer.trained_models() if settled else {},
             samples=steps.mistakes.take() if settled else Samples(shares=None),
+            stepped=steps.clock.most_steps > 0,
             trained=bool(steps.progress.touched() or steps.clock.stepped()),
             unreduced=tuple(unreduced_parameters()) if halfway and not raised else (),
             backward_error=backward_error() if halfway else "",

@@ -155,13 +155,43 @@ def test_no_item_depends_on_what_its_rank_ran_before(cluster):
     cluster.run("""
 base, seen = Small(), []
 def work(_):
-    seen.append(base.weight.sum().item())
+    seen.append((base.weight.sum().item(), torch.is_grad_enabled(), torch.get_default_dtype()))
+    torch.set_grad_enabled(False); torch.set_default_dtype(torch.float64)
     with torch.no_grad(): base.weight.add_(1)
     torch.manual_seed(0)
     own = dn.loader(range(8), batch_size=8, shuffle=True)
     return str([seen, list(own), list(earlier)])""")
-    [only] = cluster.value("set(cluster.map(work, range(7)))")
-    assert only.startswith("[[2.0], ")
+    assert "work gets a copy of seen" in cluster.run("got = cluster.map(work, range(7))").text
+    [only] = cluster.value("set(got)")
+    assert only.startswith("[[(2.0, True, torch.float32)], ")
+
+
+def test_a_module_of_the_users_is_the_same_on_every_rank_as_in_the_notebook(pair):
+    (source := pair.cwd / "helping.py").write_text("SCALE = 1\ndef scaled(x): return x * SCALE\n")
+    pair.run(f"{NOTEBOOK}import helping\nhelping.SCALE = 10")
+    both = "(cluster.map(helping.scaled, [1, 2]), cluster.call(lambda: helping.scaled(3)))"
+    assert pair.value(both) == ([10, 20], 30)
+    assert pair.values("__import__('helping').SCALE") == [1, 1]
+    source.write_text("SCALE = 1\ndef scaled(x): return x * SCALE + 1\n")
+    said = pair.fail("cluster.map(helping.scaled, [1, 2])").traceback
+    pair.run("\n".join(re.search(r"(%load_ext \w+) and (%autoreload 2)", said).groups()))
+    pair.run("helping.SCALE = 1")
+    assert pair.value(both) == ([2, 3], 4)
+
+
+def test_a_functions_own_model_gets_the_hint_on_early_stopping_and_spoils_no_export(pair):
+    pair.run(f"""{NOTEBOOK}
+def stopping():
+    net = dn.wrap(Small(), compile=False); sgd = torch.optim.SGD(net.parameters(), 0.1)
+    for epoch in range(5):
+        net(X.to(device)).sum().backward(); sgd.step()
+        if own_loss() > 0.5: break
+    del net, sgd; __import__('gc').collect()""")
+    pair.ddp("def own_loss(): return rank")
+    assert "ddp_notebook.mean" in pair.fail("cluster.call(stopping)").traceback
+    pair.ddp("net = torch.nn.Linear(3, 3); net.bias.sum().backward()")
+    pair.ddp("torch.optim.SGD(net.parameters(), 0.1).step()")
+    assert "stops" not in pair.run("%ddp export after_call.py").text
 
 
 def test_the_items_of_a_sweep_share_their_compiled_code(pair):

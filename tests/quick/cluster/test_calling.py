@@ -1,0 +1,20 @@
+"""What `call` and `map` refuse to copy."""
+
+import pytest
+
+from ddp_notebook.cluster import calling
+from ddp_notebook.records.transfers import Holdings
+from ddp_notebook.serialization.packing import pack
+from ddp_notebook.serialization.pickling import SerializationError
+
+
+def test_training_arguments_that_were_set_up_in_the_notebook_are_refused(tmp_path):
+    from transformers import Seq2SeqTrainingArguments
+
+    from ddp_notebook._compat.accelerate import state_set_aside
+
+    with state_set_aside():
+        arguments = Seq2SeqTrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    with pytest.raises(SerializationError) as raised:
+        pack({"x": [arguments]}, Holdings(frozenset()), calling.refuse_unfit)
+    assert "Make that within the function" in calling.unsendable("x", raised.value)
