@@ -107,7 +107,7 @@ def test_ipyparallels_sockets_come_from_the_shared_context(monkeypatch):
     "kind", [shell.RankShell, shell._Publisher, shell._ResultHook, shell._Compiler]
 )
 def test_what_the_shell_overrides_exists_in_ipython(kind):
-    own = {"run_user_cell", "run_whole_cell", "paused_cell_kept", "run_statement"}
+    own = {"run_user_cell", "run_whole_cell", "paused_cell_kept", "run_function", "run_statement"}
     methods = {name for name, each in vars(kind).items() if inspect.isfunction(each)} - own
     assert methods
     assert [name for name in methods if not hasattr(kind.__base__, name)] == []
