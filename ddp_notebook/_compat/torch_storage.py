@@ -1,6 +1,7 @@
 """Adapters for the private parts of tensors' storages. This module does not import torch."""
 
 import sys
+from collections import Counter
 from importlib import import_module
 from typing import Any
 
@@ -35,3 +36,31 @@ def typed(storage: Any, dtype: Any) -> Any:
     """What a pickled tensor is rebuilt from, without torch's warning that it is deprecated."""
     kind = import_module("torch").storage.TypedStorage
     return kind(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def used_elsewhere(tensors: list[Any]) -> list[Any]:
+    """Those of these dense tensors whose memory would outlive all of them. It makes no CUDA call.
+
+    Python's references do not show a view, a tensor that autograd has saved, or borrowed memory.
+    """
+    count_of = import_module("torch")._C._storage_Use_Count
+    bases = [each._base for each in tensors if each._base is not None]
+    gradients = [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+    holders = Counter(map(id, [*bases, *gradients]))
+    everything = {id(each): each for each in [*tensors, *bases]}
+    storages = {key: each.untyped_storage() for key, each in everything.items()}
+    users = Counter(storage._cdata for storage in storages.values())
+    # Each count includes one for the Python object through which it is read.
+    shared = {
+        storage._cdata
+        for key, storage in storages.items()
+        if everything[key]._use_count() > holders[key] + 1
+        or count_of(storage._cdata) > users[storage._cdata] + 1
+        or not storage.resizable()
+    }
+    return [each for each in tensors if storages[id(each)]._cdata in shared]
+
+
+def base_of(tensor: Any) -> Any:
+    """The tensor that a view was taken from, or None."""
+    return tensor._base

@@ -157,7 +157,7 @@ class Session:
         fresh = self.runner.replacements.empty
         if source is None and fresh and (survivors := set(self.rpc.ranks) - fresh):
             raise ArgumentError(
-                f"Say whose values to take, since {ranks_text(fresh)} started afresh: "
+                f"A new process replaced {ranks_text(fresh)}, so say which rank to copy from: "
                 f"add --from {min(survivors)}."
             )
         return syncing.sync(self.rpc, self.runner, names, source or 0)

@@ -95,7 +95,8 @@ def of(evidence: Evidence, kind: str, notebook_names: Collection[str]) -> tuple[
                 f"Rank {rank} is a new process, and has not been sent your variables yet. "
                 f"Run: %ddp sync --from {new.source}"
                 if new.source is not None
-                else f"%ddp sync could not copy {missing[1]} to rank {rank}, a new process."
+                else f"%ddp sync could not copy {missing[1]} to rank {rank}, a new process. "
+                f"Make it again there, in a cell that begins: %%ddp --ranks {rank}"
             )
         elif missing:
             found += _only_in_notebook([missing[1], *failure.missing], notebook_names)

@@ -114,8 +114,8 @@ def uneven_steps(companions: Iterable[Counterparts], steps: Mapping[int, int]) -
     counts = ", ".join(f"{count} on rank {rank}" for rank, count in sorted(steps.items()))
     return (
         f"The ranks differ in {listed(part.name for part in unequal)}, since they took different "
-        f"numbers of steps: {counts}. join() makes only the weights equal, so the next step would "
-        f"part them. To make the rest equal: {sync_line(unequal, source)}"
+        f"numbers of steps: {counts}. join() makes only the weights equal, so they would differ "
+        f"again after the next step. To make the rest equal: {sync_line(unequal, source)}"
     )
 
 

@@ -32,6 +32,7 @@ from ddp_notebook.engine.features.profiling import Profiler
 from ddp_notebook.engine.features.retries.attempts import Attempts
 from ddp_notebook.engine.features.throughput import DeviceLoad, ThroughputMeter
 from ddp_notebook.engine.features.transfer import spawning
+from ddp_notebook.engine.features.transfer.error_locals import ErrorLocals
 from ddp_notebook.engine.features.transfer.exchange import Exchange
 from ddp_notebook.engine.features.transfer.mirror import Mirror
 from ddp_notebook.engine.features.transfer.state_sync import StateSync
@@ -232,6 +233,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     )
     pause = PauseController(jobs, interrupts, suspender, handle)
     syncing = StateSync(spec.rank, group, variables, objects, interrupts.guard)
+    error_locals = ErrorLocals(variables, objects, lambda: jobs.last_error)
     exchange = Exchange(variables, accelerator, aborts.before_read)
     functions = FunctionRunner(
         shell=shell,
@@ -363,6 +365,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.write_numbers.handled_by(counters.write),
         r.watch_numbers.handled_by(counters.watch),
         r.inventory.handled_by(syncing.inventory),
+        r.error_locals.handled_by(error_locals.find),
+        r.keep_error_locals.handled_by(error_locals.keep),
         r.renew_reducers.handled_by(syncing.renew_reducers),
         r.prepare_sync.handled_by(syncing.prepare),
         r.sync.handled_by(marking_bugs()(syncing.sync)),

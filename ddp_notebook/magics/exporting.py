@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shlex
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +18,8 @@ from ddp_notebook.config.settings import checked
 from ddp_notebook.export import script, selection, torchrun, training
 from ddp_notebook.export.selection import Selection
 from ddp_notebook.export.torchrun import Host
-from ddp_notebook.magics.saved_notebook import SavedNotebook, named_by_front_end
+from ddp_notebook.magics import own_notebook
+from ddp_notebook.magics.saved_notebook import SavedNotebook
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.journal import Journal
 from ddp_notebook.records.launch import Placement, Settings
@@ -52,7 +54,12 @@ def export(
     path = Path(os.path.expanduser(file))
     if path.suffix != ".py":
         raise ArgumentError(f"{file!r} must end in .py, as in %ddp export train.py")
-    chosen, saved, origin = _choose(shell, journal, notebook)
+    command = ["%ddp", "export", file]
+    if args:
+        command += ["--args", ",".join(args)]
+    if force:
+        command.append("--force")
+    chosen, saved, origin = _choose(shell, journal, notebook, shlex.join(command))
     stops = training.complete(chosen, journal.runs)
     if not chosen.entries and saved:
         raise ArgumentError(f"{saved.path} has no %%ddp cell that could run. Save it first.")
@@ -103,7 +110,7 @@ def export(
 
 
 def _choose(
-    shell: InteractiveShell, journal: Journal, notebook: str | None
+    shell: InteractiveShell, journal: Journal, notebook: str | None, command: str
 ) -> tuple[Selection, SavedNotebook | None, str]:
     """The cells, the notebook if they are from one, and the sentence that says which."""
     entries = journal.entries()
@@ -111,18 +118,15 @@ def _choose(
         saved = SavedNotebook(Path(os.path.expanduser(notebook)), journal.pushed)
         # The user has asked for this file, so no run counts as newer than it.
         return selection.from_notebook(saved.cells, entries, math.inf), saved, _from_file(saved)
-    why = "the front end names no saved notebook"
-    if path := named_by_front_end(shell):
+    if isinstance(found := own_notebook.find(shell, entries, command), Path):
         try:
-            saved = SavedNotebook(path, journal.pushed)
+            saved = SavedNotebook(found, journal.pushed)
         except ArgumentError:
-            why = f"{path.name} cannot be read"
+            found = f"{found.name} cannot be read"
         else:
-            if selection.matches(saved.cells, entries):
-                chosen = selection.from_notebook(saved.cells, entries, saved.saved_at)
-                return chosen, saved, _from_file(saved)
-            why = f"none of them is saved in {path.name}"
-    return selection.from_runs(entries), None, _FROM_RUNS.format(why=why)
+            chosen = selection.from_notebook(saved.cells, entries, saved.saved_at)
+            return chosen, saved, _from_file(saved)
+    return selection.from_runs(entries), None, _FROM_RUNS.format(why=found)
 
 
 def _from_file(saved: SavedNotebook) -> str:

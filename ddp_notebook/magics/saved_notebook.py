@@ -1,14 +1,12 @@
-"""Finds and reads the notebook's file, and works out what its cells would do on the ranks."""
+"""Reads the notebook's file, and works out what its cells would do on the ranks."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.interactiveshell import InteractiveShell
 
 from ddp_notebook.config.settings import numbers
 from ddp_notebook.export.selection import SavedCell
@@ -19,15 +17,6 @@ from ddp_notebook.records.journal import LocalCell, Step
 
 _LINE_MAGIC = re.compile(r"^\s*%ddp +(\w+)(.*)", re.MULTILINE)
 _TIMING = re.compile(r"\A(\s*%%(time|capture)\b.*\n)+")  # they run the cell magic under them
-
-
-def named_by_front_end(shell: InteractiveShell) -> Path | None:
-    """The file that VS Code or Jupyter's server says this kernel is for, if it exists."""
-    names = (shell.user_ns.get("__vsc_ipynb_file__"), os.environ.get("JPY_SESSION_NAME"))
-    paths = (Path(name) for name in names if isinstance(name, str) and name.endswith(".ipynb"))
-    # An older server gives the path from its own root. The kernel began in the notebook's folder.
-    paths = (path if path.is_absolute() else Path(shell.starting_dir, path.name) for path in paths)
-    return next(filter(Path.is_file, paths), None)
 
 
 class SavedNotebook:

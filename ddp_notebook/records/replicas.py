@@ -5,6 +5,7 @@ from typing import Any
 
 Numbers = dict[str, int]  # by path, such as `state['step']`
 Marks = tuple[tuple[int, int], ...]  # a step's number, and the batches that were taken until then
+WIDGET = "a widget"  # the reason why a variable that is or holds one is not sent
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,15 @@ class Variable:
     needs: str | None = None  # the variable that it points into
     parts: dict[str, str] = field(default_factory=dict)  # keys by path, of itself or what it holds
     from_rank: bool = False  # it was computed from the rank's number
+
+
+@dataclass(frozen=True)
+class ErrorLocal:
+    """A local variable in the last error's frames."""
+
+    function: str
+    name: str
+    variable: str  # an unused global name for it: its own, if that is free
 
 
 @dataclass(frozen=True)

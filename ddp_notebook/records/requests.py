@@ -18,6 +18,7 @@ from ddp_notebook.records.messages import Answer, Prompt, WidgetMessage
 from ddp_notebook.records.profiles import RankProfile
 from ddp_notebook.records.replicas import (
     Delivery,
+    ErrorLocal,
     HeldIterator,
     NotSent,
     Numbers,
@@ -306,6 +307,16 @@ def inventory() -> dict[str, Variable]:
 
 
 @request("main")
+def error_locals() -> dict[str, ErrorLocal]:
+    """Where the last error's frames hold training objects that no variable leads to, by key."""
+
+
+@request("main")
+def keep_error_locals(variables: Collection[str]) -> None:
+    """Define these global variables, if `error_locals` has proposed them."""
+
+
+@request("main")
 def renew_reducers() -> None:
     """Give every DDP model a new reducer, as a model that arrives by `sync` has."""
 
@@ -322,7 +333,7 @@ def sync(source: int, deliveries: Mapping[int, Delivery]) -> dict[str, str]:
 
 @request("utility")
 def repair(source: int, deliveries: Mapping[int, Delivery]) -> dict[str, str]:
-    """As `sync`, after a fault."""
+    """As `sync`, but the last error keeps its frames."""
 
 
 @request("utility")

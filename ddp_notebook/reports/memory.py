@@ -10,7 +10,7 @@ from ddp_notebook.reports.base import ChartReport
 from ddp_notebook.views import memory_chart
 from ddp_notebook.views.chart import panel
 from ddp_notebook.views.drawing.marks import Chart
-from ddp_notebook.views.tables import Part, Table, as_html
+from ddp_notebook.views.tables import Part, Table, Verbatim, as_html
 from ddp_notebook.views.words import ranks_text, size
 
 _KEY = "The line is the last step's peak."
@@ -58,7 +58,7 @@ class MemoryReport(ChartReport):
             self._table("Held by others", [use.other_processes for use in uses], by_size=True),
         ]
         parts: list[Part] = [table for table in tables if len(table.rows) > 1]
-        parts += savings(max(uses, key=lambda use: use.in_use))
+        parts += [Verbatim(step) if "\n" in step else step for step in savings(self._ranks)]
         return parts + [f"No answer from {ranks_text(self._silent)}."] * bool(self._silent)
 
     def _table(

@@ -30,6 +30,8 @@ _NOT_ENTERED += (
     torch.amp.GradScaler,
     DistributedDataParallel,
 )
+# IPython's shell and kernel hold the variables themselves, and every widget holds the kernel.
+_HOSTS = ("InteractiveShell", "IPythonKernel")
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
@@ -122,8 +124,7 @@ def _tensor_holders(value: Any) -> list[tuple[str, Any]]:
 def members(value: Any, most: int = _MEMBERS) -> list[tuple[str, Any]]:
     """What an object holds directly, each with what it adds to the object's path."""
     kind = type(value)
-    # IPython's shell holds the variables themselves.
-    if issubclass(kind, _NOT_ENTERED) or "InteractiveShell" in (k.__name__ for k in kind.__mro__):
+    if issubclass(kind, _NOT_ENTERED) or any(k.__name__ in _HOSTS for k in kind.__mro__):
         return []
     if issubclass(kind, torch.nn.Module):
         return _module_members(value)

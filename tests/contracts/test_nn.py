@@ -196,3 +196,14 @@ def test_a_sparse_tensor_can_be_made_from_its_parts(layout):
     parts[-1].mul_(2)
     assert remake().to_dense().tolist() == tensor.to_dense().tolist() == [[2, 0], [0, 2]]
     assert torch_nn.sparse_parts(torch.eye(2)) is None
+
+
+def test_a_view_a_graph_or_an_array_uses_a_tensors_memory():
+    alone, viewed, detached, saved = (torch.ones(3) for _ in range(4))
+    view, alias = viewed[1:], detached.detach()
+    loss = (torch.ones(3, requires_grad=True) * saved).sum()
+    tensors = [alone, viewed, detached, saved, torch.from_numpy(torch.ones(3).numpy())]
+    assert [*map(id, torch_storage.used_elsewhere(tensors))] == [*map(id, tensors[1:])]
+    assert (torch_storage.base_of(view) is viewed, torch_storage.base_of(alone)) == (True, None)
+    del loss
+    assert torch_storage.used_elsewhere([alone, view, detached, alias, saved]) == []

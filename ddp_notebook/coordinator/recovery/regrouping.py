@@ -66,12 +66,12 @@ class Regrouping:
         if len(self.deaths) < len(self._rpc.ranks):
             who = "The other ranks have" if self.deaths else "Every rank has"
             others_incomplete = set(incomplete) - set(self.deaths)
-            kept = "It cost no variables" if others_incomplete else f"{who} kept all variables"
+            kept = "That lost no variables" if others_incomplete else f"{who} kept all variables"
             reason = f"{ranks_text(self.deaths)} died" if self.deaths else self._reason
             notes.append(f"The group was formed again, since {reason}. {kept}.")
         if self._stale:
             names = ", ".join(sorted(self._stale))
-            notes.append(f"These still hold an old group, so make them again: {names}.")
+            notes.append(f"These still use the old process group, so make them again: {names}.")
         left = [(rank, each) for rank, each in self._left() if rank not in self.deaths]
         if undid := [rank for rank, each in left if each.undid_steps]:
             notes.append(

@@ -4,24 +4,26 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ddp_notebook.coordinator.jobs.runner import Runner
+from ddp_notebook.coordinator.recovery import sync_notes
 from ddp_notebook.coordinator.recovery.repair import still_differs, unequal_copies
 from ddp_notebook.coordinator.recovery.replacements import Replacements
 from ddp_notebook.coordinator.rpc.client import RpcClient
-from ddp_notebook.diagnosis import counters, repair_plan, sync_plan
+from ddp_notebook.diagnosis import counters, sync_plan
 from ddp_notebook.diagnosis.matching import Counterparts, match
 from ddp_notebook.diagnosis.repair_plan import Ranks
 from ddp_notebook.diagnosis.sync_plan import Holdings, Planner, training_parts
 from ddp_notebook.records import requests
 from ddp_notebook.records.errors import ArgumentError
-from ddp_notebook.records.replicas import Copy, Delivery, NotSent, Numbers
-from ddp_notebook.views.words import listed, ranks_text, spans
+from ddp_notebook.records.replicas import Copy, Delivery, NotSent, Numbers, ObjectSummary
+from ddp_notebook.views.words import ranks_text
 
-_MOST_NAMES = 40
 Deliveries = Mapping[int, Delivery]
 
 
 def sync(rpc: RpcClient, runner: Runner, names: Sequence[str], source: int) -> list[str]:
     """Copy state from `source` to the other ranks. Returns what to tell the user."""
+    if names:
+        rpc.call_main([source], requests.keep_error_locals(names)).results()
     inventories = rpc.call_main(rpc.ranks, requests.inventory()).results()
     summaries = rpc.call_main(rpc.ranks, requests.summarize()).results()
     holdings = {rank: Holdings(inventories[rank], summaries[rank]) for rank in rpc.ranks}
@@ -33,11 +35,14 @@ def sync(rpc: RpcClient, runner: Runner, names: Sequence[str], source: int) -> l
     names = [name for name in names if _unquoted(name) not in map(_unquoted, numbers)]
     sync_plan.refuse_unfit(names, source, offered)
     sync_plan.refuse_per_rank(names, holdings)
-    notes = _copy(rpc, runner, names, source, holdings) if names or not numbers else []
+    copied, notes = list[str](), list[str]()
+    if names or not numbers:
+        copied, notes = _copy(rpc, runner, names, source, holdings)
     if numbers:
         rpc.call_main(rpc.ranks, requests.write_numbers(numbers)).results()
-        notes.insert(0, f"Synced {listed(numbers, _MOST_NAMES)} from rank {source}.")
-    return notes if names or numbers else notes + _unequal_numbers(rpc)
+    elif not names:
+        notes += _unequal_numbers(rpc)
+    return sync_notes.summary(sync_notes.synced(numbers, source) + copied, notes)
 
 
 def _unquoted(path: str) -> str:
@@ -65,13 +70,16 @@ def _unequal_numbers(rpc: RpcClient) -> list[str]:
     histories = rpc.call_main(rpc.ranks, requests.number_history()).results()
     named = sorted({path for each in histories.values() for path in each.named})
     values = counters.unequal({rank: each.now for rank, each in histories.items()}, named)
-    return [f"Not synced, and unequal: {listed(values)}. Name them to sync them."] * bool(values)
+    return [sync_notes.unequal_numbers(values)] if values else []
 
 
 def _copy(
     rpc: RpcClient, runner: Runner, names: Sequence[str], source: int, holdings: dict[int, Holdings]
-) -> list[str]:
-    """Copy these variables and training objects, or else all training state."""
+) -> tuple[list[str], list[str]]:
+    """Copy these variables and training objects, or else all training state.
+
+    Returns the lines on what was copied, and the notes on what needs the user's attention.
+    """
     offered, fresh = holdings[source], runner.replacements.incomplete - {source}
     if not (names or fresh or training_parts(offered)):
         raise ArgumentError(f"Rank {source} has no DDP model. Name the variables to sync.")
@@ -82,60 +90,78 @@ def _copy(
         for rank, planner in planners.items()
     }
     deliveries = {rank: plan.delivery for rank, plan in plans.items()}
-    not_sent = _deliver(rpc, runner, source, deliveries)
+    training = {part.key: part for part in training_parts(offered)}
+    in_frames = rpc.call_main([source], requests.error_locals()).results()[source]
+    local = {key: place for key, place in in_frames.items() if key in training}
+    not_sent = _deliver(rpc, runner, source, deliveries, keep_frames=bool(local))
 
     parts = offered.summary.parts
     checked = _with_arrivals(deliveries, offered)
     failed = unequal_copies(rpc, source, checked)
-    problems = [still_differs(parts[key].name, ranks, source) for key, ranks in failed.items()]
     unmatched: dict[str, list[int]] = {}
     for rank, plan in plans.items():
         for part in plan.unmatched:
             unmatched.setdefault(part.key, []).append(rank)
-    problems += [_no_counterpart(parts[key].name, r, source) for key, r in unmatched.items()]
+    notes = [sync_notes.about_to_be_lost(local.values(), source)] if local else []
+    notes += [still_differs(parts[key].name, ranks, source) for key, ranks in failed.items()]
+    notes += [_unmatched(parts[key], r, source, deliveries) for key, r in unmatched.items()]
 
-    wrong = {*failed, *unmatched}
+    wrong, copied = {*failed, *unmatched}, list[str]()
+    whole = list(dict.fromkeys(name for each in deliveries.values() for name in each.whole))
     if names:
-        whole = [name for each in deliveries.values() for name in each.whole]
-        sent = [*names, *whole]
         keys = {n: set(v.parts.values()) for n, v in offered.variables.items()}
+        sent = dict.fromkeys([*names, *whole])
         synced = [n for n in sent if wrong.isdisjoint(keys.get(n) or [offered.paths.get(n)])]
+        in_place = {copy.source_key for each in deliveries.values() for copy in each.in_place}
         for name in synced:
             if name in keys and offered.variables[name].kind == "holder" and name not in whole:
-                problems += _holder_notes(name, offered, groups, source, deliveries)
+                held = offered.variables[name].parts
+                if paths := [path for path, key in held.items() if key in in_place]:
+                    copied.append(sync_notes.in_part(name, paths))
+                    inside = [g for g in groups if source in g and g[source].key in keys[name]]
+                    notes += _left_out(inside, source, in_place)
     else:
         reached = [{copy.source_key for copy in each.in_place} for each in checked.values()]
         behind = {k for name in not_sent.refused for k in offered.variables[name].parts.values()}
         wrong |= {key for key in behind if not all(key in each for each in reached)}
-        good = [p for p in training_parts(offered) if p.key not in wrong]
-        synced = [p.name for p in good if p.path or p.kind == "model"]
-        problems += _left_out(groups, source, {part.key for part in training_parts(offered)})
-    notes = [f"Synced {listed(synced, _MOST_NAMES)} from rank {source}."] * bool(synced)
+        synced = [part.path for key, part in training.items() if part.path and key not in wrong]
+        unnamed = [p for key, p in training.items() if not (p.path or key in local or key in wrong)]
+        notes += _unnamed_models(rpc, source, unnamed, checked)
+        notes += _left_out(groups, source, training)
     if fresh and not names:
-        notes += _arrival_notes(source, fresh, holdings, deliveries, not_sent)
+        others = [name for name in whole if name not in synced]
+        copied += sync_notes.new_ranks(fresh, source, others, offered.variables)
+        notes += _arrival_notes(source, fresh, holdings, whole, not_sent)
         runner.replacements.filled(not_sent.refused)
     elif fresh:
         notes += _still_missing(rpc, runner.replacements, source)
     if not_sent.parts:
-        notes.append(
-            f"Not copied, and an error to use: {listed(not_sent.parts)}. Assign only those again, "
-            f"with %%ddp --ranks {spans(r for r, each in deliveries.items() if each.whole)}."
-        )
-    return notes + problems
+        receivers = [rank for rank, each in deliveries.items() if each.whole]
+        notes.append(sync_notes.placeholders(not_sent.parts, receivers))
+    return sync_notes.synced(synced, source) + copied, notes
 
 
 def _deliver(
-    rpc: RpcClient, runner: Runner, source: int, deliveries: dict[int, Delivery]
+    rpc: RpcClient,
+    runner: Runner,
+    source: int,
+    deliveries: dict[int, Delivery],
+    *,
+    keep_frames: bool,
 ) -> NotSent:
-    """Run the copies. Returns what could not be sent, and removes that from `deliveries`."""
+    """Run the copies. Returns what could not be sent, and removes that from `deliveries`.
+
+    A sync frees the last error's frames, as a cell does, unless it is to `keep_frames`.
+    """
     if any(delivery.whole for delivery in deliveries.values()):
         # First, so that a failed sync changes nothing.
         rpc.call_main(rpc.ranks, requests.renew_reducers()).results()
+    job = requests.repair if keep_frames else requests.sync
     not_sent = NotSent()
     pending = dict(deliveries)
     while pending:
         packed = rpc.call_main([source], requests.prepare_sync(pending)).results()[source]
-        outcomes, _ = runner.run(requests.sync(source, pending), rpc.ranks)
+        outcomes, _ = runner.run(job(source, pending), rpc.ranks)
         for rank, delivery in list(pending.items()):
             unloadable = outcomes[rank].value or {}  # then that rank has taken nothing
             left = packed[rank].refused | unloadable
@@ -161,25 +187,26 @@ def _with_arrivals(deliveries: Deliveries, offered: Holdings) -> dict[int, Deliv
     return {rank: extended(delivery) for rank, delivery in deliveries.items()}
 
 
-def _no_counterpart(name: str, ranks: Collection[int], source: int) -> str:
-    variable = name.replace("[", ".").partition(".")[0]
-    return (
-        f"Not synced: {name} has no counterpart on {ranks_text(ranks)}. To replace all of "
-        f"{variable} there, run `del {variable}` under %%ddp --ranks {spans(ranks)}, and then: "
-        f"%ddp sync {variable} --from {source}"
-    )
+def _unmatched(part: ObjectSummary, ranks: list[int], source: int, sent: Deliveries) -> str:
+    """The note on an object that these ranks have nothing like."""
+    arrived = all(sync_notes.root(part.path) in sent[rank].whole for rank in ranks)
+    if part.kind == "model" and arrived:  # its path leads only to the module inside it
+        return sync_notes.without_wrapper(part.path)
+    return sync_notes.no_counterpart(part.name, ranks, source)
 
 
-def _holder_notes(
-    name: str, offered: Holdings, groups: list[Counterparts], source: int, deliveries: Deliveries
+def _unnamed_models(
+    rpc: RpcClient, source: int, parts: list[ObjectSummary], sent: Deliveries
 ) -> list[str]:
-    """What was synced of an object that holds a DDP model, and what was not."""
-    held = offered.variables[name].parts
-    sent = {copy.source_key for each in deliveries.values() for copy in each.in_place}
-    paths = listed(path for path, key in held.items() if key in sent)
-    inside = [group for group in groups if source in group and group[source].key in held.values()]
-    rest = f"In {name} that is {paths}. The rest of it stays each rank's own."
-    return [rest, *_left_out(inside, source, sent)] if paths else []
+    """Notes on the models among these that were not garbage. One may have gone inside a class."""
+    models = [part for part in parts if part.kind == "model"]
+    now = rpc.call_main(rpc.ranks, requests.summarize()).results() if models else {}
+    notes = []
+    for model in (each for each in models if each.key in now[source].parts):
+        updated = {r for r in sent if any(c.source_key == model.key for c in sent[r].in_place)}
+        lacking = [r for r in model.members if r not in updated and model.key not in now[r].parts]
+        notes.append(sync_notes.unnamed(model.name, lacking, source))
+    return notes
 
 
 def _left_out(groups: list[Counterparts], source: int, covered: Collection[str]) -> list[str]:
@@ -188,66 +215,29 @@ def _left_out(groups: list[Counterparts], source: int, covered: Collection[str])
     unequal = (part for part, others in held if any(each.sums != part.sums for each in others))
     left = (part for part in unequal if part.serves and part.key not in covered)
     copies = [part for part in left if part.guessed]
-    notes = []
-    if copies:
-        notes.append(
-            f"Not synced, and unequal: {listed(part.name for part in copies)}. Leave out what "
-            f"differs on purpose, and run:\n    {repair_plan.sync_line(copies, source)}\n"
-            + repair_plan.TRACK_ADVICE
-        )
+    notes = [sync_notes.unequal_copies(copies, source)] if copies else []
     for group in groups:
         first = group[min(group)]
         if first.kind == "model" and first.path and source not in first.members:
-            notes.append(
-                f"Not synced: rank {source} is not in the group of {first.name}. For that: "
-                f"%ddp sync --from {min(group)}"
-            )
+            notes.append(sync_notes.other_group(first.name, min(group), source))
     return notes
 
 
 def _arrival_notes(
-    source: int, fresh: Ranks, holdings: dict[int, Holdings], sent: Deliveries, not_sent: NotSent
+    source: int, fresh: Ranks, holdings: dict[int, Holdings], arrived: list[str], not_sent: NotSent
 ) -> list[str]:
-    offered, who = holdings[source].variables, ranks_text(fresh)
-    arrived = list(dict.fromkeys(name for rank in fresh for name in sent[rank].whole))
+    offered = holdings[source].variables
     data = [n for n in arrived if offered[n].kind in ("value", "module", "holder", "loader")]
     own = [name for name in data if offered[name].from_rank or name in not_sent.with_rank]
-    plain = [name for name in data if name not in own and offered[name].kind != "loader"]
-    again = f"with %%ddp --ranks {spans(fresh)}"
-    notes = [f"Sent {who} every variable that could be copied: {len(arrived):,} in all."]
-    if own:
-        notes.append(
-            f"Computed from the rank, and now rank {source}'s there: {listed(own, _MOST_NAMES)}. "
-            f"Set only the per-rank values again, {again}. Make no model or optimizer again."
-        )
-    values = f"{listed(plain, _MOST_NAMES)}, and " if plain else ""
-    notes.append(
-        f"Also rank {source}'s, in case each rank had its own: {values}any buffers of the models. "
-        "The random generators there are newly seeded."
-    )
-    for name, why in not_sent.refused.items():
-        if why.startswith("each rank has its own"):
-            advice = "Every rank must make it again, and what it held needs a checkpoint"
-        elif why.startswith("a tensor or a layer"):
-            advice = "To send it with the rest, track that again without per_rank, and sync"
-        elif offered[name].kind in ("holder", "model"):
-            advice = (
-                "Making it again would lose its training. Give its module and optimizer variables "
-                f"of their own under %%ddp --ranks {source}, and sync those"
-            )
-        else:
-            advice = f"Make only that again, {again}"
-        notes.append(f"Not copied: {name} ({why}). {advice}.")
     elsewhere = {
         name: rank
         for rank in sorted(set(holdings) - set(fresh), reverse=True)
         for name in holdings[rank].variables
         if name not in offered
     }
-    if elsewhere:
-        names = listed(elsewhere, _MOST_NAMES)
-        notes.append(f"Not copied, since rank {source} lacks them: {names}.")
-    return notes
+    notes = [sync_notes.per_rank_values(own, fresh, source)] if own else []
+    notes += sync_notes.refused(not_sent, offered, fresh, source)
+    return notes + sync_notes.elsewhere(elsewhere, source)
 
 
 def _still_missing(rpc: RpcClient, new: Replacements, source: int) -> list[str]:
@@ -257,7 +247,4 @@ def _still_missing(rpc: RpcClient, new: Replacements, source: int) -> list[str]:
     new.incomplete = {rank for rank, names in lacking.items() if names}
     new.empty &= {rank for rank, names in lacking.items() if models.intersection(names)}
     names = sorted({name for each in lacking.values() for name in each})
-    return [
-        f"Still missing on {ranks_text(new.incomplete)}: {listed(names, _MOST_NAMES)}\n"
-        f"To send those too: %ddp sync --from {source}"
-    ] * bool(names)
+    return [sync_notes.still_missing(names, new.incomplete, source)] if names else []

@@ -303,7 +303,8 @@ def work(n):
     assert "SIGKILL" in cell.traceback
     found = cluster.value("[getattr(r, 'kind', r) for r in sys.last_value.results]")
     assert found == [100, "died", 102, 103, 104, "died", 106, 107, 108]
-    if "%ddp sync" in cell.text:
+    assert re.search(r"Synced .* from rank \d.\nRanks? .* new process.*\n .*offset", cell.text)
+    if "%ddp sync --from" in cell.text:
         cluster.follow(cell.text, "%ddp sync")
     assert cluster.values("offset") == [100] * cluster.n
     cluster.assert_equal()

@@ -39,11 +39,11 @@ epoch()""")
 
     text = ranks.follow(report, "%ddp sync")
     assert ranks.assert_equal() == trained
-    own = re.search("Computed from the rank, and now rank 0's there: (.*?)\\.", text)[1]
+    own = re.search("Check on rank 1: (.*)", text)[1]
     assert {"offset", "shifted"} <= set(own.split(", "))
     assert "history" not in own
-    assert re.findall(r"Not copied: (\w+)", text) == ["lock", "picky"]
-    assert "history" in text.partition("in case each rank had its own")[2]
+    assert re.search(r"Not copied: lock \(a lock or a thread\), picky \(", text)
+    assert re.search("rank 0's values of .*history", text)
     assert ranks.values("(rank, offset)")[2:] == [(rank, rank * 10) for rank in ranks.all[2:]]
     error = ranks.fault("locked()", "raised", [1])
     assert "with lock: return 1" in error
@@ -71,8 +71,8 @@ trainer = Trainer(int(os.environ['RA' + 'NK'])); trainer.fit()""")
     trained = ranks.assert_equal("digest(trainer.net, trainer.opt)")
     text = ranks.follow(ranks.run("%ddp restart --ranks 1").text, "%ddp sync")
     assert ranks.assert_equal("digest(trainer.net, trainer.opt)") == trained
-    assert "an error to use: trainer.log. Assign only those again, with %%ddp --ranks 1" in text
-    assert re.search("Computed from the rank.*trainer", text)
+    assert re.search(r"Not copied: trainer.log\n.*\n.*Assign only .* %%ddp --ranks 1", text)
+    assert re.search("Check on rank 1: .*trainer", text)
     assert ranks.values("trainer.parent().process_index") == ranks.all
     assert "could not be copied" in ranks.fault("trainer.fit()", "raised", [1])
     ranks.ddp("trainer.log, trainer.rank = open(f'log{rank}', 'a'), rank", "--ranks 1")
@@ -167,5 +167,5 @@ shards_opt = torch.optim.Adam(shards.parameters())""")
     code = "shards(batch(8)).sum().backward()\nif rank == 0: raise ValueError\nshards_opt.step()"
     assert "shards_opt is sharded" in ranks.fault(code, "raised", [0])
     text = ranks.follow(ranks.run("%ddp restart --ranks 1").text, "%ddp sync")
-    assert re.findall(r"Not copied: (\w+)", text) == ["shards", "shards_opt"]
+    assert re.search(r"Not copied: shards \(.*\), shards_opt \(.*\)\n.* is lost", text)
     ranks.assert_equal()

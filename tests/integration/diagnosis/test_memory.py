@@ -16,6 +16,7 @@ adam = torch.optim.Adam(big.parameters())
 train(big, adam, 3, 2048)
 """
 WEIGHTS = 16 * MIB
+DELETION = re.compile(r" +%%ddp --ranks .*\n +del .*")
 
 
 def report(ranks):
@@ -124,7 +125,7 @@ def test_running_out_names_what_holds_the_memory_and_each_step_works(ranks):
     assert re.search(r"Rank \d held .*128 MiB of other variables", text)
     assert "Use a smaller batch, and accumulate" in text
     before = report(ranks)
-    ranks.ddp(re.search("del .*", text)[0])
+    ranks.run(DELETION.search(text)[0])
     assert "wrap the model again with gradient_as_bucket_view=True" in text
     ranks.ddp("big = dn.wrap(big, compile=False, gradient_as_bucket_view=True); step(4); step(4)")
     assert (
@@ -132,6 +133,30 @@ def test_running_out_names_what_holds_the_memory_and_each_step_works(ranks):
         == [[-128, -16, 0]] * ranks.n
     )
     ranks.assert_equal("digest(big, adam)")
+
+
+UNTIDY = """
+def block(): return torch.ones(8 << 20, device=device)
+if rank == 0: first_only = block()
+ring = [block()]; ring.append(ring)
+class Cache: kept = block()
+in_class = Cache.kept
+def fail(argument): 1 / 0
+"""
+
+
+def test_the_cells_that_delete_variables_free_what_they_say(ranks):
+    ranks.ddp(f"import gc; gc.disable(){UNTIDY}")
+    ranks.fail("%%ddp\nfail(ring)")
+    before, text = report(ranks), ranks.run("%ddp memory").text
+    assert "32 MiB on rank 0, if you no longer need first_only," in text
+    assert f"32 MiB on each of ranks 0-{ranks.last}, if you no longer need ring," in text
+    first, second = DELETION.findall(text)
+    assert (ranks.run(first).lines, ranks.run(second).lines) == ([], [])
+    after = report(ranks)
+    assert grown(after, before, "tensors") == [[-64]] + [[-32]] * ranks.last
+    assert all(other < 16 for [other] in grown(after, before, "other"))  # so they are not there
+    ranks.ddp("gc.enable(); del Cache, in_class")
 
 
 GRAPHED = """

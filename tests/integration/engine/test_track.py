@@ -88,8 +88,8 @@ def test_sync_copies_what_is_tracked_and_never_a_ranks_own(ranks):
 def test_a_new_rank_tracks_what_it_is_sent_and_is_not_sent_a_ranks_own(ranks):
     ranks.ddp("steps(2)")
     text = ranks.follow(ranks.run("%ddp restart --ranks 0").text, "%ddp sync")
-    assert "Not copied: own (it is tracked with per_rank=True). Make only that again" in text
-    assert re.search("an error to use: run.own. .* --ranks 0", text)
+    assert re.search(r"Not copied: own \(it is tracked with per_rank=True\)\n.*make only", text)
+    assert re.search(r"Not copied: run.own\n.*\n.* --ranks 0", text)
     code = "own = dn.track(types.SimpleNamespace(steps=0, origin=rank), per_rank=True)"
     ranks.ddp(f"assert 'own' not in globals(); {code}", "--ranks 0")
     ranks.fault("steps(1000, failing=(0, 3))", "raised", [0])

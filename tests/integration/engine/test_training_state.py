@@ -332,7 +332,7 @@ one, one_opt = pair(); stubborn = Stubborn(one_opt, 5); step([(one, one_opt)])""
     assert "Copied one, one_opt from" in text
     assert "stubborn was sent from rank 1, but still differs on rank 0" in text
     text = ranks.run("%ddp sync one stubborn --from 1").text
-    assert text.startswith("Synced one from rank 1.\nNot repaired: stubborn")
+    assert text.startswith("Synced one from rank 1.\n\nNot repaired: stubborn")
     ranks.ddp("del stubborn")
 
 
@@ -340,10 +340,9 @@ def test_what_has_no_counterpart_is_named_and_the_advice_works(ranks):
     ranks.ddp("run = types.SimpleNamespace(); run.net, run.opt = pair()")
     ranks.ddp("run.sched = torch.optim.lr_scheduler.StepLR(run.opt, 5)", "--ranks 0")
     text = ranks.run("%ddp sync run").text
-    assert "Not synced: run.sched has no counterpart" in text
+    assert "Not synced: run.sched\n" in text
     assert "Synced" not in text
-    code, flags, line = re.search("`(.*)` under %%ddp (.*), and then: (.*)", text).groups()
-    ranks.ddp(code, flags)
-    ranks.run(line)
+    ranks.ddp(*re.search("`(.*)` in a cell that begins: %%ddp (.*)", text).groups())
+    ranks.follow(text, "%ddp sync")
     assert ranks.assert_equal("run.sched.optimizer is run.opt")
     assert ranks.ddp("step([(run.net, run.opt)])").lines == []

@@ -221,6 +221,19 @@ def test_export_follows_the_page(notebook):
         expect(nb.output(4)).to_contain_text("are from export.ipynb")
         assert re.findall(r"word = '(\w+)'", (nb.path.parent / "moved.py").read_text()) == [*"bac"]
 
+        # Only the server can tell it from a copy that has taken its old name.
+        (moved := nb.path.with_name("elsewhere")).mkdir()
+        rename = "jupyterapp.serviceManager.contents.rename('export.ipynb', 'elsewhere/new.ipynb')"
+        nb.page.evaluate(rename)
+        nb.page.wait_for_function(
+            "jupyterapp.shell.currentWidget.sessionContext.session.path == 'elsewhere/new.ipynb'"
+        )
+        nb.path.write_text((moved / "new.ipynb").read_text().replace("word = 'a'", "word = 'z'"))
+        nb.path.with_name("moved.py").unlink()
+        act(5, "run-cell")
+        expect(nb.output(4)).to_contain_text("are from new.ipynb")
+        assert re.findall(r"word = '(\w+)'", (nb.path.parent / "moved.py").read_text()) == [*"bac"]
+
 
 SWEEP = """%%ddp
 import os, time, ddp_notebook as dn

@@ -2,13 +2,19 @@
 
 import os
 import re
+import shlex
+import shutil
 import time
+from types import SimpleNamespace
 
 import nbformat
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
-from ddp_notebook.magics import commands  # noqa: F401  (it declares the flags)
+from ddp_notebook.magics import (
+    commands,  # noqa: F401  (it declares the flags)
+    own_notebook,
+)
 from ddp_notebook.magics.exporting import export
 from ddp_notebook.records.errors import ArgumentError
 from ddp_notebook.records.journal import Journal, Step
@@ -176,3 +182,68 @@ def test_a_notebook_that_has_never_run(nb):
     assert "Set SCALE for that command too" in said
     line = "CUDA_VISIBLE_DEVICES=1,3 torchrun --nproc-per-node=1 --nnodes=2 --node-rank=1 "
     assert f"{line}--master-addr=a " in said
+
+
+OURS = {"train": "w = lr", "first": "lr = 0.1"}
+
+
+@pytest.mark.parametrize(
+    "stranger", [{"a": "lr = 0.1", "b": "theirs = 1"}, {"first": "theirs = 1"}], ids=["text", "id"]
+)
+def test_another_notebook_with_the_old_name_is_not_taken(nb, stranger):
+    nb.save(**OURS)
+    renamed = (nb.folder / "n.ipynb").rename(nb.folder / "renamed.ipynb")
+    nb.save(**stranger)
+    statements, said = nb.export()
+    assert (statements, "are from renamed.ipynb" in said) == (["w = lr", "lr = 0.1"], True)
+    renamed.unlink()
+    statements, said = nb.export()
+    assert (statements, "--notebook" in said) == (["lr = 0.1", "lr *= 2", "w = lr"], True)
+
+
+def test_copies_that_differ_are_refused_and_the_advice_works(nb, monkeypatch):
+    nb.save(**OURS, export="%ddp export t.py")
+    shutil.copy(nb.folder / "n.ipynb", nb.folder / "my copy.ipynb")
+    assert "are from n.ipynb" in nb.export()[1]
+    nb.save(**OURS, more="z = 1")
+    with pytest.raises(ArgumentError, match="Nothing was written") as refusal:
+        nb.export()
+    copy, named = map(shlex.split, re.findall("%ddp export .*", str(refusal.value)))
+    assert copy[3:5] == ["--force", "--notebook"]
+    assert (nb.export(copy[5])[0][-1], nb.export(named[5])[0][-1]) == ("lr = 0.1", "z = 1")
+
+    parent = {"metadata": {"cellId": "export"}}
+    kernel = SimpleNamespace(get_parent=lambda: parent)
+    monkeypatch.setattr(InteractiveShell.instance(), "kernel", kernel, raising=False)
+    assert "are from my copy.ipynb" in nb.export()[1]
+    parent["content"] = {"allow_stdin": False}
+    assert "latest runs, since a runner" in nb.export()[1]
+
+
+def test_a_copy_from_before_the_kernel_started_is_passed_over(nb, monkeypatch):
+    nb.save(**OURS)
+    (nb.folder / "n.ipynb").rename(nb.folder / "old.ipynb")
+    nb.save(**OURS, more="z = 1")
+    later = SimpleNamespace(create_time=lambda: time.time() + 60, parents=list)
+    monkeypatch.setattr(own_notebook.psutil_process, "process", lambda: later)
+    assert "are from n.ipynb" in nb.export()[1]
+
+
+def test_a_front_end_without_ids_needs_every_text_unless_it_names_the_file_now(nb):
+    nb.journal.clear()
+    for code in OURS.values():
+        nb.journal.begin_cell(None, (), f"%%ddp\n{code}")
+        nb.journal.record(Step(code, code, ending="finished"))
+    nb.save(**OURS)
+    assert "are from n.ipynb" in nb.export()[1]
+    nb.save(first="lr = 0.1", other="z = 1")
+    assert "from the latest runs" in nb.export()[1]
+    InteractiveShell.instance().user_ns["__vsc_ipynb_file__"] = str(nb.folder / "n.ipynb")
+    assert "are from n.ipynb" in nb.export()[1]
+
+
+def test_where_no_file_is_named_a_copy_in_the_folder_is_not_taken(nb, monkeypatch):
+    """So it is on Colab and Kaggle, where the notebook itself is not on the kernel's disk."""
+    monkeypatch.delenv("JPY_SESSION_NAME")
+    nb.save(**OURS)
+    assert "from the latest runs" in nb.export()[1]

@@ -4,12 +4,15 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from keyword import iskeyword
+from types import FrameType
 from typing import Any
 
 import torch
 
 from ddp_notebook._compat import torch_ddp, torch_nn
+from ddp_notebook.engine.features.memory.ownership import freed_by_deleting
 from ddp_notebook.engine.features.memory.storages import Search, Storages
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.runtime import memory_totals
@@ -34,8 +37,20 @@ class Meter:
 
     def measure(self, error: BaseException | None, *, running: bool = False) -> MemoryUse:
         """`error` is the one whose frames are kept. A `running` cell's frames may hold models."""
+        use = self._divide(error, running=running)  # its references are gone once it returns
+        typeable = (n for n in use.spare_variables if n.isidentifier() and not iskeyword(n))
+        namespace, frames = self._variables.namespace, _frames_of(error)
+        freed = {
+            name: freed_by_deleting(name, namespace, self._device, frames)
+            for name in list(typeable)[:_MOST_SPARE]
+        }
+        return replace(use, spare_variables=_largest(freed))
+
+    def _divide(self, error: BaseException | None, *, running: bool) -> MemoryUse:
+        """Its `spare_variables` are all those that hold nothing of the training's."""
         namespace, own = self._variables.namespace, self._variables.own()
-        search, counted = Search(self._device, [namespace, any_shell()]), set[int]()
+        hosts = [namespace, any_shell(), getattr(any_shell(), "kernel", None)]
+        search, counted = Search(self._device, hosts), set[int]()
         # Models first, so that their parameters count for them and not for their optimizers.
         names = sorted(own, key=lambda name: not issubclass(type(own[name]), torch.nn.Module))
         by_name = {name: search.under(own[name]) for name in names}
@@ -79,30 +94,15 @@ class Meter:
             capacity=whole.capacity,
             peak=self._peak(),
             variables=variables,
-            spare_variables=self._held_alone(own, by_name, _largest(spare), variables),
+            spare_variables={
+                n: size for n, size in _largest(spare).items() if size == variables.get(n)
+            },
             copied_gradients=sum(
                 self._buckets(w) for w in in_use if not w.ddp.gradient_as_bucket_view
             ),
             other_processes=whole.other_processes,
             device_id=whole.device_id,
         )
-
-    def _held_alone(
-        self,
-        own: dict[str, Any],
-        by_name: dict[str, Storages],
-        spare: dict[str, int],
-        variables: dict[str, int],
-    ) -> dict[str, int]:
-        """Of the largest variables with nothing of the training's, those that `del` would free."""
-        found = {}
-        for name in [name for name in spare if spare[name] == variables.get(name)][:_MOST_SPARE]:
-            search = Search(self._device, [self._variables.namespace, any_shell()])
-            others = Storages()
-            for other in own.keys() - {name}:
-                others |= search.under(own[other])
-            found[name] = sum(n for address, n in by_name[name].items() if address not in others)
-        return _largest(found)
 
     def _stale(
         self,
@@ -129,11 +129,16 @@ def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return optimized(optimizer) if "param_groups" in vars(optimizer) else []
 
 
+def _frames_of(error: BaseException | None) -> list[FrameType]:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None))
+    own = (f for f in frames if f.f_code.co_name != "<module>")
+    return list(dict.fromkeys(f for f in own if not is_hidden(f.f_code.co_filename)))
+
+
 def _locals_of(error: BaseException | None) -> Iterable[Any]:
-    for frame, _ in traceback.walk_tb(error.__traceback__ if error else None):
-        if frame.f_code.co_name != "<module>" and not is_hidden(frame.f_code.co_filename):
-            with contextlib.suppress(RuntimeError):
-                yield from list(frame.f_locals.values())
+    for frame in _frames_of(error):
+        with contextlib.suppress(RuntimeError):
+            yield from list(frame.f_locals.values())
 
 
 def _largest(sizes: dict[str, int]) -> dict[str, int]:

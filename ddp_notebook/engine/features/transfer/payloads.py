@@ -17,6 +17,7 @@ from torch.utils.data import DistributedSampler
 from ddp_notebook._compat import c10d, torch_ddp, torch_nn, torch_storage
 from ddp_notebook.engine.features.transfer import process_bound
 from ddp_notebook.engine.runtime.device import bytes_of
+from ddp_notebook.records.replicas import WIDGET
 from ddp_notebook.serialization.pickling import Pickler, Unpickler, keep_sources
 from ddp_notebook.training import model_records, search
 from ddp_notebook.training.model_records import optimized
@@ -120,6 +121,12 @@ class _Packer(Pickler):
             return _own_sampler, (vars(item),)
         if torch_nn.is_instance(item, "DeviceMesh") or torch_nn.is_shard(item):
             raise TypeError(f"each rank has its own {type(item).__name__}")
+        if process_bound.is_widget(item) and not self._context.to_itself:
+            is_part = item is not self._context.namespace.get(self.name)
+            if not (is_part and self.name in self._context.essential):
+                raise TypeError(WIDGET)
+            self.replaced.append((self.name, item))
+            return process_bound.NotCopied, (type(item).__name__,)
         if torch_nn.is_instance(item, "PowerSGDState"):  # its own pickle would lose its group
             errors: dict[str, Any] = {} if self._context.to_itself else {"error_dict": {}}
             return _by_attributes(item, search.attributes(item) | errors)

@@ -58,6 +58,12 @@ def reduce_or_replace(item: Any, reduce: Callable[[Any], Any], replaced: list[An
         return NotCopied, (type(item).__name__,)
 
 
+def is_widget(item: Any) -> bool:
+    """Whether it is an ipywidget. A copy of one would have no view in the front end."""
+    widgets = sys.modules.get("ipywidgets")
+    return widgets is not None and issubclass(type(item), widgets.Widget)
+
+
 def is_singleton(item: Any) -> bool:
     """Whether all objects of its class share one dict of attributes, as Accelerate's states do."""
     shared = vars(type(item)).get("_shared_state")

@@ -13,7 +13,7 @@ from ddp_notebook.engine.features.transfer import payloads, torch_settings
 from ddp_notebook.engine.features.transfer.payloads import Context, Reference
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.records.errors import ArgumentError
-from ddp_notebook.records.replicas import Delivery, NotSent, Variable
+from ddp_notebook.records.replicas import WIDGET, Delivery, NotSent, Variable
 from ddp_notebook.serialization import definitions
 from ddp_notebook.serialization.pickling import SerializationError
 from ddp_notebook.training import model_records, search
@@ -181,6 +181,11 @@ class StateSync:
             try:
                 pack({name: value})
             except Exception as error:
+                if name not in delivery.optional and str(error) == WIDGET:
+                    raise ArgumentError(
+                        f"{name} is or holds a widget, which works only on the rank that made it. "
+                        "Assign the widget's value to a variable there, and sync that."
+                    ) from None
                 if name not in delivery.optional:
                     raise ArgumentError(
                         f"{name} cannot be pickled ({error}). Leave it out, and make it again on "
