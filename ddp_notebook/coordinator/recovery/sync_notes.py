@@ -64,8 +64,7 @@ def refused(not_sent: NotSent, offered: Inventory, fresh: Ranks, source: int) ->
         is_trained = variable.kind in ("holder", "model") and not sent >= {*variable.parts.values()}
         if why == WIDGET and not is_trained:
             return (
-                f"A widget works only on the rank that made it. Rank {source}'s still work, and "
-                f"any from the old {who} do not.",
+                f"Rank {source}'s widgets still work. Any that {who} had shown no longer do.",
                 f"If you need them there, make and display them again, {_in_cell(fresh)}",
             )
         if why.startswith("each rank has its own"):
