@@ -35,7 +35,7 @@ def new_ranks(fresh: Ranks, source: int, others: Iterable[str], offered: Invento
     data = [name for name in others if offered[name].kind != "definition"]
     new = "is a new process" if len(fresh) == 1 else "are new processes"
     return [
-        f"{ranks_text(fresh).capitalize()} {new}, with new random seeds. Also copied there:",
+        f"{ranks_text(fresh).capitalize()} {new}, with new random seeds. Copied there:",
         *([f"  rank {source}'s values of {listed(data, _MOST_COPIED)}"] if data else []),
         f"  rank {source}'s imports, functions and classes, and its models' buffers",
     ]
