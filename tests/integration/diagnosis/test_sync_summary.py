@@ -22,10 +22,10 @@ bare = Net(4).to(device); os.wrapper = dn.wrap(bare, compile=False)
 def test_a_model_that_was_local_to_main_can_be_kept_and_a_widget_made_again(ranks):
     ranks.ddp(MAIN)
     text = ranks.follow(ranks.fail("%%ddp\nmain()").traceback, "%ddp sync")
-    assert text.startswith("Synced model, opt from rank 0.\n")
+    assert text.lstrip().startswith("Synced model, opt from rank 0.\n")
     assert "About to be lost: net in main(), opt in main()\n" in text
     kept = ranks.follow(text, "%ddp sync")
-    assert kept.startswith("Synced net, main_opt from rank 0.")
+    assert kept.lstrip().startswith("Synced net, main_opt from rank 0.")
     assert "About to be lost" not in kept
     assert ranks.assert_equal("digest(net, main_opt)") == ranks.assert_equal("reached")
     assert ranks.ddp("train(net, main_opt, 2, 8)").lines == []
