@@ -243,6 +243,8 @@ class Cluster:
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run a function on every rank, supervised like a cell, and return rank 0's value.
 
+        What `log` is given is a run on the chart, named after the call, unless it names another.
+
         Args:
             function: It takes copies of the notebook's variables that it uses along. For names
                 that the notebook lacks, such as `device`, it gets the rank's.

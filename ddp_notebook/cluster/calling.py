@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ddp_notebook.cluster import push_pull
+from ddp_notebook.cluster import item_labels, push_pull
 from ddp_notebook.cluster.session import Session
 from ddp_notebook.protocol import calls
 from ddp_notebook.records.errors import ArgumentError, ClusterError, interruption
@@ -43,8 +43,9 @@ def call(
     __tracebackhide__ = True
     ranks = range(len(session.plan.placement.devices))
     send(session, {FUNCTION: function, ARGUMENTS: (args, kwargs)})
+    run = item_labels.call_label(name_of(function), args, kwargs, session.item_labels)
     try:
-        session.run(calls.Order(Cell("", label, function="call"), "", ranks), now=False)
+        session.run(calls.Order(Cell("", label, function="call", run=run), "", ranks), now=False)
     except BaseException as failure:
         own = isinstance(failure, RankError) and _common_error(session, failure, len(ranks))
         session.connection.notify(calls.forget_call(False))

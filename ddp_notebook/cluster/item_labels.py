@@ -1,4 +1,4 @@
-"""Names the items of a map, for its progress, its errors and its runs on the chart."""
+"""Names calls and the items of a map, for progress, errors and their runs on the chart."""
 
 import numbers
 import os
@@ -21,9 +21,26 @@ def labels(name: str, items: Sequence[Any], used: Counter[str]) -> list[str]:
             text = ", ".join(f"{key}={_brief(item.get(key))}" for key in keys)
         else:
             text = _brief(item)
-        used[label := f"{name}({text or f'item {position}'})"] += 1
-        found.append(label if used[label] == 1 else f"{label} #{used[label]}")
+        found.append(_unused(f"{name}({text or f'item {position}'})", used))
     return found
+
+
+def call_label(
+    name: str, args: Sequence[Any], kwargs: Mapping[str, Any], used: Counter[str]
+) -> str:
+    """A name such as "fit(lr=0.1)", with the arguments that have a short text. As for `labels`."""
+    texts = []
+    for argument in (*args, kwargs):
+        if isinstance(argument, Mapping):
+            texts += [f"{key}={_brief(argument[key])}" for key in _differing_keys([argument])]
+        elif text := _brief(argument):
+            texts.append(text)
+    return _unused(f"{name}({', '.join(texts[: 2 * _FIELDS])})", used)
+
+
+def _unused(label: str, used: Counter[str]) -> str:
+    used[label] += 1
+    return label if used[label] == 1 else f"{label} #{used[label]}"
 
 
 def _differing_keys(items: Sequence[Any]) -> list[str]:

@@ -27,7 +27,7 @@ from ddp_notebook.records.requests import T
 from ddp_notebook.records.series import Series
 from ddp_notebook.reports.output import RankOutput
 from ddp_notebook.reports.status import Status
-from ddp_notebook.views.frontend import prompt_number
+from ddp_notebook.views.frontend import prompt_number, request_id
 from ddp_notebook.views.words import duration
 
 _ANSWER_SECONDS = 5.0
@@ -46,7 +46,7 @@ class Session:
         self.home, self.client = home, Client(dial, self._listen, host=host, force=force)
         self.connection = self.client.connection
         self._turns = Turns()
-        self.item_labels = Counter[str]()  # of every map, so that none takes an earlier one's runs
+        self.item_labels = Counter[str]()  # so that no map or call takes an earlier one's runs
         self._last_message = events.Closed("")
         self._journal: Journal | None = None  # the magics' cells, which kept ranks hand on
         self._parts = JournalParts()
@@ -119,7 +119,8 @@ class Session:
         on_event: Callable[[events.RankIsFree], None] | None = None,
     ) -> list[RankOutput]:
         with self.turn(now=now):
-            order, step = replace(order, token=secrets.token_hex(6)), self._recorded_step
+            order = replace(order, token=secrets.token_hex(6), origin=request_id())
+            step = self._recorded_step
             if not self.client.in_pause:
                 self.client.forget_background()
             if step:

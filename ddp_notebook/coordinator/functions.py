@@ -34,6 +34,7 @@ class Functions:
 
     def take(self, rank: int, free: Free) -> None:
         """Pass on a rank's notice, on the transport's thread."""
+        self._rpc.transcripts.end_item(rank, free.failure)
         caller = self.caller
         if caller and caller.client:
             caller.client.send(events.RankIsFree(caller.call.id, rank, free))

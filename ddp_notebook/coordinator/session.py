@@ -134,6 +134,7 @@ class Session:
         work = requests.profile_cell(cell) if order.profile else requests.run_cell(cell)
         run = runner.new_run(work, order.ranks, order.timeout, rank0_first=order.rank0_first)
         run.token, self.functions.caller = order.token, callers.current()
+        run.transcript.label, run.transcript.origin = cell.label, order.origin
         if order.background:
             self.cells.start(run)
             return []

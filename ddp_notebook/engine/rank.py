@@ -80,6 +80,7 @@ from ddp_notebook.records.requests import JobRequest, Request
 from ddp_notebook.records.snapshots import LeftGroups
 from ddp_notebook.records.usage import MemoryUse
 from ddp_notebook.training import collectives, cuda_graphs, metrics, model_records
+from ddp_notebook.training.state.model_keys import ModelKeys
 from ddp_notebook.training.state.objects import TrainingObjects
 from ddp_notebook.training.state.registry import ObjectRegistry
 from ddp_notebook.training.steps.clock import StepClock
@@ -104,6 +105,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     group = Group(spec, accelerator, tracker, rendezvous, shapes)
     variables, registry = Variables(shell, shell.dependence), ObjectRegistry(modules=on_device)
     registry.on_optimizer = model_records.watch_fsdp  # one is made between sharding and training
+    metrics.recorder.keys_of = ModelKeys(registry).of
     objects = TrainingObjects(variables.own, registry)
     rollback, streamed = None, []
     if on_device:
@@ -289,7 +291,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         noting = attempts.noting_progress(cell, job.steps.clock)
         with noting, guarding, settings.during(jobs.outermost.extra) if job.in_pause else counting:
             work = {"call": functions.call, "map": functions.map}.get(cell.function)
-            await (work() if work else shell.run_user_cell(cell))
+            await (work(cell) if work else shell.run_user_cell(cell))
 
     profilers: dict[str, Profiler] = {}  # by the label of a cell that has ended
 

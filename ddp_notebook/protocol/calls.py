@@ -36,6 +36,7 @@ class Order:
     rank0_first: bool = False
     profile: bool = False
     background: bool = False
+    origin: str = ""  # the same for all that one run of a notebook's cell orders
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Cell:
     retries: int = 0
     attempt: Attempt | None = None  # the coordinator sets it, if there are retries
     function: Literal["", "call", "map"] = ""  # how to run the pushed function, in place of code
+    run: str = ""  # of a call's logged values that name none
 
     @property
     def filename(self) -> str:
@@ -81,6 +82,7 @@ class CatchUp:
     next_steps: NextSteps = field(default_factory=dict)
     after_fault: bool = False  # some rank has stopped early since
     job: str = ""  # a name that is the same on all ranks, and that no earlier job had
+    run_models: dict[str, frozenset[str]] = field(default_factory=dict)  # keys, by named run
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ class Attempt:
     key: int  # the same for all attempts of one cell
     together: frozenset[int]  # the ranks that begin it at once, and so may issue collectives
     next_steps: dict[str, dict[str, int]] = field(default_factory=dict)  # as the cell began
+    run_models: dict[str, frozenset[str]] = field(default_factory=dict)  # likewise
 
 
 @dataclass(frozen=True)

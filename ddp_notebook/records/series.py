@@ -1,7 +1,9 @@
 """The values that `log` has been given."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+EventKind = Literal["save", "load", "fault", "retry", "now"]
 
 
 class StepNumber(NamedTuple):
@@ -19,6 +21,15 @@ class StepNumber(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Event:
+    """Something that the chart marks. The store gives it its step, on each metric's own axis."""
+
+    kind: EventKind
+    text: str
+    step: int = 0
+
+
+@dataclass(frozen=True)
 class Scalars:
     """A batch of one rank's logged values: for each name, the steps and the values."""
 
@@ -26,7 +37,10 @@ class Scalars:
     run: str | None = None
     # For each name that has one, its first value that is not finite.
     nonfinite: dict[str, tuple[StepNumber, float]] = field(default_factory=dict)
-    is_items: bool = False  # its run is a map's item, which no cell goes on with
+    is_items: bool = False  # its run is a map's item or a call, which no cell goes on with
+    models: frozenset[str] = frozenset()  # the keys of the models that its job has trained
+    is_new_model: bool = False  # earlier cells have trained other models in its run
+    event: Event | None = None  # a batch that has one has no values
 
 
 @dataclass(frozen=True)
@@ -43,3 +57,5 @@ class Series:
     run: str | None = None
     colour: int = 0  # its run's number, in the order they began
     retries: tuple[int, ...] = ()  # the last step that was logged before each retry of its cell
+    events: tuple[Event, ...] = ()  # apart from the retries
+    cell: str = ""  # with no run, the cell that logged it

@@ -1,7 +1,7 @@
 """Chooses the step of a value that `log` is given without one, also in a pause or after `load`."""
 
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sized
 from typing import NamedTuple, Protocol
 
 from torch.optim import Optimizer
@@ -14,6 +14,9 @@ class Clock(Protocol):
     """What a job has counted of its training."""
 
     iterations: int
+
+    @property
+    def models(self) -> Sized: ...
 
     def stepped(self) -> list[Optimizer]: ...
 
@@ -119,6 +122,13 @@ class LogSteps:
         for run, names in saved.items():
             for name in names:
                 self._logged.get(run, {}).pop(name, None)
+
+    def begin_again(self, run: str) -> bool:
+        """Forget where a run ended, unless a checkpoint of it was loaded. Returns whether so."""
+        if self._loaded and run in self._resumed:
+            return False
+        self._earlier = {**self._earlier, run: {}}
+        return True
 
     def _first(self, run: str | None, name: str) -> int:
         resumed, earlier = self._resumed if self._loaded else {}, self._earlier.get(run, {})

@@ -9,7 +9,9 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +19,7 @@ import torch.distributed as dist
 
 from ddp_notebook._compat import cuda_calls, torch_nn
 from ddp_notebook._compat.patching import graph_break
-from ddp_notebook.records.series import Scalars, StepNumber
+from ddp_notebook.records.series import Event, Scalars, StepNumber
 from ddp_notebook.training import cuda_graphs, user_code
 from ddp_notebook.training.log_steps import Carried, Clock, Counts, LogSteps
 
@@ -29,6 +31,8 @@ _COPIED_AT_ONCE = 1 << 15
 _POLL_SECONDS = 0.001
 _NAMES = 64
 _RUNS = 1000
+_HELD_CALLS = 5000
+_HELD_SECONDS = 30.0
 
 
 class _Entry(NamedTuple):
@@ -40,11 +44,32 @@ class _Entry(NamedTuple):
     stream: Any
 
 
+class _Call(NamedTuple):
+    """One call of `log`."""
+
+    step: int | None
+    own: StepNumber | None  # the step as the user counts it
+    values: dict[str, tuple[Any, Any]]
+
+
+class _Held(NamedTuple):
+    """A job's first calls for a run that an earlier job has trained, and when they began."""
+
+    iterations: int
+    time: float
+    calls: list[_Call]
+
+
 class Recorder:
-    """A buffer of logged values, which go to `sink` in batches. With none, rank 0 prints them."""
+    """A buffer of logged values, which go to `sink` in batches. With none, rank 0 prints them.
+
+    A named run begins again if a job trains none of the models that it had. Only a step of training
+    shows that, so the run's first values are held until the next one has ended.
+    """
 
     def __init__(self) -> None:
         self.sink: Callable[[Scalars], None] | None = None
+        self.keys_of: Callable[[torch.optim.Optimizer], frozenset[str]] = lambda _: frozenset()
         self._steps = LogSteps({})
         self._paused_thread: int | None = None
         self._start_afresh()
@@ -60,14 +85,21 @@ class Recorder:
         self,
         runs: Mapping[str, Mapping[str, int]] | None = None,
         clock: Clock | None = None,
-        run: str | None = None,
+        *,
+        models: Mapping[str, frozenset[str]] | None = None,
+        item: str | None = None,
     ) -> None:
         """Drop what has not been sent, and count from 0, or from these `runs`' next steps.
 
-        From now on, values that name no run belong to `run`.
+        `models` has the keys of each run's models. For a map's `item`, that is the default run, and
+        every run begins again.
         """
         with self._adding:
-            self._run = run
+            self.default_run, self._is_item, self._clock = item, bool(item), clock
+            self._undecided = {run: keys for run, keys in (models or {}).items() if keys}
+            self._held: dict[str, _Held] = {}
+            self._begun_again: set[str | None] = set()
+            self._models, self._seen = frozenset[str](), weakref.WeakSet[torch.optim.Optimizer]()
             self._entries: list[_Entry] = []
             self.latest: dict[str, StepNumber] = {}  # by name
             earlier: Counts = {name: dict(steps) for name, steps in (runs or {}).items()}
@@ -92,7 +124,14 @@ class Recorder:
         """Go on from a checkpoint of these optimizers. A paused job keeps its own count."""
         with self._adding:
             if self._paused_thread is None:
+                self._release_all()
                 self._steps.resume(saved, optimizers)
+
+    def mark(self, event: Event) -> None:
+        """Have the chart mark a save or a load, after the values so far."""
+        if self.sink:
+            self.flush()
+            self.sink(Scalars({}, event=event))
 
     def carried(self, optimizers: Mapping[str, torch.optim.Optimizer]) -> Carried:
         """What the job's steps take from earlier jobs, for `carry`."""
@@ -107,7 +146,8 @@ class Recorder:
     def discard(self) -> list[Any]:
         """Drop what has not been sent, and go on counting. Returns what was dropped."""
         with self._adding:
-            dropped, self._entries = self._entries, []
+            dropped: list[Any] = [*self._entries, *self._held.values()]
+            self._entries, self._held = [], {}
             self._drops += 1
         return dropped
 
@@ -115,24 +155,27 @@ class Recorder:
         own = user_code.step_number(sys._getframe(2)) if self.sink and step is None else None
         with self._adding:
             steps, in_pause = self._steps, self._paused_thread == threading.get_ident()
-            run = run or self._run
+            run = run or self.default_run
             if self.sink and run and not steps.has(run) and len(steps.runs()) >= _RUNS:
                 raise ValueError(
                     f"log keeps {_RUNS:,} runs, and {run!r} is one too many. Give all the steps "
-                    "of a run the same name."
+                    "of a run the same name. For a value that is called run, write "
+                    "log({'run': x})."
                 )
             if len(steps.names(run, in_pause=in_pause) | values.keys()) > _NAMES:
                 raise ValueError(
                     f"log keeps {_NAMES} names, and {list(values)[-1]!r} is one too many. "
                     "Use the same names at every step."
                 )
-            for given, (value, stream) in values.items():
-                if in_pause:
-                    name, at = steps.in_pause(run, given, step)
-                else:
-                    name, at = given, steps.advance(run, given, step)
-                number = self.latest[name] = own or StepNumber(at)
-                self._entries.append(_Entry(run, name, at, number, value, stream))
+            if run and self._clock and run in self._undecided and not in_pause:
+                first = _Held(self._clock.iterations, time.monotonic(), [])
+                self._held.setdefault(run, first).calls.append(_Call(step, own, values))
+                self.latest.update(dict.fromkeys(values, own) if own else {})
+                self._release_due()
+            else:
+                self._count(run, _Call(step, own, values), in_pause=in_pause)
+            if run and not in_pause:
+                self._note_models()
             if not self._gathering:
                 threading.Thread(target=self._gather, name="ddp_notebook-log", daemon=True).start()
                 self._gathering = True
@@ -141,6 +184,51 @@ class Recorder:
 
     def flush(self) -> None:
         """Send all that has been logged. This waits for the device."""
+        with self._adding:
+            self._release_all()
+        self._send()
+
+    def _count(self, run: str | None, call: _Call, *, in_pause: bool) -> None:
+        for given, (value, stream) in call.values.items():
+            if in_pause:
+                name, at = self._steps.in_pause(run, given, call.step)
+            else:
+                name, at = given, self._steps.advance(run, given, call.step)
+            number = self.latest[name] = call.own or StepNumber(at)
+            self._entries.append(_Entry(run, name, at, number, value, stream))
+
+    def _note_models(self) -> None:
+        for optimizer in self._clock.stepped() if self._clock else ():
+            if optimizer not in self._seen:
+                self._seen.add(optimizer)
+                self._models |= self.keys_of(optimizer)
+
+    def _release(self, run: str) -> None:
+        """Decide whether a run begins again, and count the calls that were held."""
+        self._note_models()
+        is_new = self._undecided.pop(run).isdisjoint(self._models) and bool(self._models)
+        if is_new and self._steps.begin_again(run):
+            self._begun_again.add(run)
+        for call in self._held.pop(run).calls:
+            self._count(run, call, in_pause=False)
+
+    def _release_all(self) -> None:
+        for run in list(self._held):
+            self._release(run)
+
+    def _release_due(self) -> None:
+        """A job that has run no model with gradients for long may never train."""
+        for run, held in list(self._held.items()):
+            assert self._clock
+            is_idle = not self._clock.models and time.monotonic() - held.time > _HELD_SECONDS
+            if (
+                self._clock.iterations != held.iterations
+                or is_idle
+                or len(held.calls) > _HELD_CALLS
+            ):
+                self._release(run)
+
+    def _send(self) -> None:
         with self._flushing, cuda_graphs.reading() as allowed:
             if not allowed:
                 return
@@ -152,8 +240,7 @@ class Recorder:
             runs: dict[str | None, Scalars] = {}
             for entry, value in zip(entries, values, strict=True):
                 if (scalars := runs.get(entry.run)) is None:
-                    is_items = entry.run is not None and entry.run == self._run
-                    scalars = runs[entry.run] = Scalars({}, entry.run, is_items=is_items)
+                    scalars = runs[entry.run] = self._empty_batch(entry.run)
                 if not math.isfinite(value):
                     scalars.nonfinite.setdefault(entry.name, (entry.number, value))
                 steps, numbers = scalars.series.setdefault(entry.name, ([], []))
@@ -162,15 +249,22 @@ class Recorder:
             for scalars in runs.values():
                 (self.sink or _print)(scalars)
 
+    def _empty_batch(self, run: str | None) -> Scalars:
+        if run is None:
+            return Scalars({})
+        is_new = self._is_item or run in self._begun_again
+        return Scalars({}, run, {}, run == self.default_run, self._models, is_new)
+
     def _gather(self) -> None:
         while True:
             time.sleep(_GATHER_SECONDS if self.sink else _PRINT_SECONDS)
             with self._adding:
-                if not self._entries:
+                self._release_due()
+                if not (self._entries or self._held):
                     self._gathering = False
                     return
             with contextlib.suppress(RuntimeError):  # a device's error is for the cell to report
-                self.flush()
+                self._send()
 
 
 recorder = Recorder()
@@ -191,11 +285,12 @@ def log(
         mapping: More values, for names such as "val/loss".
         step: The position on the x axis. By default each name counts its own calls, and goes on
             from a checkpoint that `load` has resumed.
-        run: A string that names a line on the chart, which lasts across cells. A number is a value.
+        run: A string or a number that names a line on the chart. Later cells go on with it. If
+            one trains a new model it begins again, and the earlier line gets another name.
         scalars: Numbers or one-element tensors, by name.
 
     Raises:
-        TypeError: A value is not one real number, or `step` is not a whole number.
+        TypeError: A value is not one real number, `step` is not a whole number, or `run` is no name.
         ValueError: The cell or the run has logged more than 64 names.
 
     Example:
@@ -208,8 +303,13 @@ def log(
                 "as in log(loss=loss) or log({'val/loss': loss})."
             )
         scalars = {**mapping, **scalars}
-    if not isinstance(run, str | None):
-        scalars["run"], run = run, None
+    if isinstance(run, Real):
+        run = str(run)
+    elif not isinstance(run, str | None):
+        raise TypeError(
+            f"log: run={run!r:.60} is not a name. Give a string, as in run='lr=0.1'. For a value "
+            "that is called run, write log({'run': x})."
+        )
     try:
         step = None if step is None else operator.index(step)
     except TypeError:

@@ -33,6 +33,13 @@ def is_headless() -> bool:
     return False
 
 
+def request_id() -> str:
+    """What tells this run of the notebook's cell from any other. Without a kernel, nothing."""
+    with contextlib.suppress(AttributeError, KeyError):
+        return str(any_shell().kernel.get_parent()["header"]["msg_id"])
+    return ""
+
+
 def prompt_number() -> int | None:
     """The number of the running cell, under IPython."""
     return len(any_shell().history_manager.input_hist_raw) - 1 if any_shell() else None

@@ -5,6 +5,7 @@ from html import escape
 
 from ddp_notebook.records.usage import MemoryUse
 from ddp_notebook.views.drawing.marks import BLUE, GREEN, GREY, ORANGE, RED, Chart, Mark
+from ddp_notebook.views.drawing.ticks import ticks
 from ddp_notebook.views.words import size
 
 COLOURS = {
@@ -15,7 +16,7 @@ COLOURS = {
     "other variables": "#d4b106",
     "stale": RED,
     "rest": GREY,
-    "cache": "#7fd1d9",
+    "cache": "#27b5c4",
 }
 
 
@@ -30,16 +31,19 @@ def chart(ranks: Mapping[int, MemoryUse]) -> Chart:
     """A bar for each rank, with a line at its last step's peak."""
     marks, rows = [], dict[float, str]()
     longest = max(max(use.in_use + use.cache, use.peak or 0, 1) for use in ranks.values())
+    unit, scale = ("GiB", 2**30) if longest >= 2**31 else ("MiB", 2**20)
     for row, (rank, use) in enumerate(ranks.items()):
         rows[row], start = f"rank {rank}", 0
         for name, n in parts(use).items():
-            corners = [(start / 2**20, row - 0.36), ((start := start + n) / 2**20, row + 0.36)]
-            marks += [Mark("box", corners, COLOURS[name], tooltip=f"{name}: {size(n)}")] * (n > 0)
+            corners = [(start / scale, row - 0.36), ((start := start + n) / scale, row + 0.36)]
+            tooltip = f"{name}: {size(n)}"
+            marks += [Mark("box", corners, COLOURS[name], tooltip=tooltip, opacity=1)] * (n > 0)
         if use.peak:
-            marks.append(Mark("line", [(use.peak / 2**20, row + end) for end in (-0.46, 0.46)]))
-    x, y = (0, 1.02 * longest / 2**20), (-0.5, len(rows) - 0.5)
-    ticks, area = {0: "0", x[1]: size(1.02 * longest)}, (680, 30 * len(rows) + 18)
-    return Chart(marks, x, y, area, (56, 0, 10, 18), "", ticks, rows, "MiB", COLOURS)
+            marks.append(Mark("line", [(use.peak / scale, row + end) for end in (-0.5, 0.5)]))
+    x, y = (0, 1.02 * longest / scale), (-0.5, len(rows) - 0.5)
+    labels = {value: f"{text} {unit}" if value else text for value, text in ticks(*x, 8).items()}
+    area = 680, 30 * len(rows) + 18
+    return Chart(marks, x, y, area, (56, 0, 24, 18), "", labels, rows, unit, COLOURS)
 
 
 def legend_html() -> str:

@@ -21,6 +21,7 @@ from ddp_notebook.protocol.calls import Output
 from ddp_notebook.protocol.events import CellState
 from ddp_notebook.records.errors import ClusterError, InterruptCount, interruption
 from ddp_notebook.records.profiles import Overlap
+from ddp_notebook.records.series import Event
 from ddp_notebook.reports.rank_error import RankError
 from ddp_notebook.views.output.areas import OutputArea
 from ddp_notebook.views.output.presenters import presenter_for
@@ -74,6 +75,7 @@ class Cells:
                     until_ended.enter_context(self._ending(run))
                 else:
                     self._last_in_pause = run
+                    self._rpc.transcripts.mark(Event("now", f"{run.label} ran with --now"))
                     self._interrupts[1:] = [interrupts]
                 self._rpc.transcripts.show(run.transcript, caller.area)
                 runner.drive(run, interrupts, self.gate if runner is self._runner else None)

@@ -79,6 +79,7 @@ class ChangeTracker:
             epochs=self._epochs[rank],
             autoreload=self._autoreload if reload else None,
             next_steps=self._workers.rpc.transcripts.next_steps(),
+            run_models=self._workers.rpc.transcripts.run_models(),
             after_fault=after_fault,
             job=self._job,
         )

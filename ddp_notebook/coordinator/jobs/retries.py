@@ -70,7 +70,8 @@ class Retrier:
         known = set(new.empty), set(new.incomplete), set(new.ever)
         run.retries = RetryHistory(key, cell.retries, self._tracker.epochs(), known)
         together = frozenset(run.ranks if len(run.turns) == 1 else ())
-        attempt = Attempt(key, together, self._rpc.transcripts.next_steps())
+        transcripts = self._rpc.transcripts
+        attempt = Attempt(key, together, transcripts.next_steps(), transcripts.run_models())
         run.work = replace(run.work, args=(replace(cell, attempt=attempt),))
 
     def retry(self, run: "AnyRun", job: Job, interrupts: InterruptCount) -> bool:

@@ -34,6 +34,7 @@ from ddp_notebook.records.jobs import Outcome
 from ddp_notebook.records.replicas import Delivery
 from ddp_notebook.records.requests import JobRequest, T
 from ddp_notebook.records.roster import EndedCell, OpenCell
+from ddp_notebook.records.series import Event
 from ddp_notebook.records.snapshots import Snapshot
 from ddp_notebook.records.usage import MemoryUse
 from ddp_notebook.records.verdicts import CellEnding, Evidence, Verdict
@@ -161,6 +162,9 @@ class Runner:
             self._retrier.finish(run)
             run.interrupted = interrupts.count > 0
             self._sum_up(run, job.evidence)
+            if run.verdict and run.transcript.charted and not run.interrupted:
+                ranks = run.verdict.culprits if run.function == "map" else None
+                self._rpc.transcripts.mark(Event("fault", run.verdict.headline), ranks)
             with self._rpc.transcripts.lock:  # a kernel that attaches sees it running, or ended
                 run.ended = True
 

@@ -5,14 +5,16 @@ import functools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ddp_notebook.coordinator import callers
 from ddp_notebook.coordinator.output.metric_store import MetricStore
 from ddp_notebook.coordinator.output.transcript import Transcript, View, within_limit
 from ddp_notebook.logs import contained
+from ddp_notebook.records.jobs import Failure
 from ddp_notebook.records.messages import Display, Output, ReplicaSample
-from ddp_notebook.records.series import Scalars, Series
+from ddp_notebook.records.series import Event, Scalars, Series
+from ddp_notebook.views.chart.live_chart import Place
 from ddp_notebook.views.output.areas import OutputArea
 from ddp_notebook.views.output.presenters import presenter_for
 
@@ -37,6 +39,7 @@ class Transcripts:
         self._open: list[Transcript] = []
         self._earlier: deque[View] = deque(maxlen=_UPDATABLE_CELLS)
         self._driven = _Driven()
+        self._place = Place()  # of the last chart
 
     @property
     def driven(self) -> Transcript:
@@ -55,7 +58,12 @@ class Transcripts:
     def view(self, transcript: Transcript, area: OutputArea, note: str = "") -> View:
         """Begin to show a transcript, from its start. Call `draw` and `finish` with the view."""
         with self.lock:
-            return View(transcript, area, self._read_chart, note)
+            if transcript.charted or not transcript.origin:  # it is being shown again elsewhere
+                place = Place()
+            elif (place := self._place).key != transcript.origin:
+                place = self._place = Place(transcript.origin)
+            read = functools.partial(self._read_chart, with_others=area.is_notebook)
+            return View(transcript, area, read, place, note)
 
     def show(self, transcript: Transcript, area: OutputArea, note: str = "") -> None:
         """As `view`, but the thread that drives the transcript's job draws it."""
@@ -128,13 +136,27 @@ class Transcripts:
         with self.lock:
             if any(rank in each.screens for each in self._open):
                 cell = self._open[0]
-                if not cell.charted:
-                    self.store.begin_cell()
-                self.store.add(rank, scalars)
-                cell.note_scalars(rank, scalars)
-                cell.last_output = time.monotonic()
-                for view in cell.views:
-                    view.chart.stale = True
+                if scalars.series and not cell.charted:
+                    self.store.begin_cell(cell.label, cell.origin)
+                if scalars.series:
+                    cell.note_scalars(rank, scalars)
+                if cell.charted or (scalars.event and scalars.event.kind == "load"):
+                    self.store.add(rank, scalars)
+                    cell.note_chart()
+
+    def mark(self, event: Event, ranks: Iterable[int] | None = None) -> None:
+        """Mark the running cell's chart, where these ranks or any have last logged."""
+        with self.lock:
+            if self._open and self._open[0].charted:
+                self.store.mark(event, ranks)
+                self._open[0].note_chart()
+
+    def end_item(self, rank: int, failure: Failure | None) -> None:
+        """Note that a rank has ended an item of a map."""
+        with self.lock:
+            if failure:
+                self.mark(Event("fault", f"rank {rank} raised {failure.type}"), [rank])
+            self.store.end_item(rank)
 
     def compare(self, rank: int, sample: ReplicaSample) -> None:
         """Take a sample of a model on the transport's thread. Between cells it is dropped."""
@@ -149,6 +171,10 @@ class Transcripts:
     def next_steps(self) -> dict[str, dict[str, int]]:
         with self.lock:
             return self.store.next_steps()
+
+    def run_models(self) -> dict[str, frozenset[str]]:
+        with self.lock:
+            return self.store.run_models()
 
     def refresh(self, status: str = "") -> None:
         """Set the status of the job that the calling thread drives, and draw what is new."""
@@ -180,6 +206,6 @@ class Transcripts:
             if own.cache_info().currsize:
                 own().finish()
 
-    def _read_chart(self, most_runs: int) -> list[Series]:
+    def _read_chart(self, *, with_others: bool) -> list[Series]:
         with self.lock:
-            return self.store.read_cell(most_runs)
+            return self.store.read_cell(with_others=with_others)

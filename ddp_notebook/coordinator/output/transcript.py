@@ -1,5 +1,6 @@
 """One cell's output, and the views that draw it."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ from ddp_notebook.logs import contained
 from ddp_notebook.records.messages import Display, Output
 from ddp_notebook.records.series import Scalars, Series, StepNumber
 from ddp_notebook.reports.output import RankOutput
-from ddp_notebook.views.chart.live_chart import LiveChart
+from ddp_notebook.views.chart.live_chart import LiveChart, Place
 from ddp_notebook.views.output.areas import OutputArea
 from ddp_notebook.views.output.presenters import presenter_for
 from ddp_notebook.views.output.screen import Rich, Screen
@@ -26,6 +27,7 @@ class Transcript:
         self.views: list[View] = []
         self.shown: list[View] = []  # those of them that its job's driver draws
         self.status = self.progress = ""  # the latter is a map's
+        self.label = self.origin = ""  # of a cell, as in its order
         self.muted = self.charted = False
         self.last_output = 0.0
         self.replicas = ReplicaComparison()
@@ -61,6 +63,11 @@ class Transcript:
         for name, (step, value) in scalars.nonfinite.items():  # in the order they were logged
             self._nonfinite.setdefault(rank, (step, name, value))
 
+    def note_chart(self) -> None:
+        self.last_output = time.monotonic()
+        for view in self.views:
+            view.chart.stale = self.charted
+
     def note_output(self) -> None:
         for view in self.views:
             view.presenter.stale = True
@@ -83,7 +90,8 @@ class View:
         self,
         transcript: Transcript,
         area: OutputArea,
-        read_chart: Callable[[int], Sequence[Series]],
+        read_chart: Callable[[], Sequence[Series]],
+        place: Place,
         note: str = "",
     ) -> None:
         self.transcript, self.area, self._note = transcript, area, note
@@ -92,7 +100,7 @@ class View:
             self.presenter.stale = any(screen.items() for screen in screens.values())
             if number < len(transcript.parts):
                 self.presenter.finish()
-        self.chart = LiveChart(read_chart, area)
+        self.chart = LiveChart(read_chart, area, place)
         self.chart.stale = transcript.charted
         transcript.views.append(self)
         if note and area.is_notebook:

@@ -29,6 +29,7 @@ from ddp_notebook.records.functions import (
     Free,
     Item,
 )
+from ddp_notebook.records.jobs import Cell
 from ddp_notebook.records.transfers import Holdings
 from ddp_notebook.serialization import errors
 from ddp_notebook.serialization.packing import parcel_of
@@ -53,9 +54,10 @@ class FunctionRunner:
     collector: Collector
     _items: queue.SimpleQueue[Item | None] = field(default_factory=queue.SimpleQueue)
 
-    async def call(self) -> None:
+    async def call(self, cell: Cell) -> None:
         """Call the function. Its result is held for a pull."""
         values = self.exchange.take_held()
+        metrics.recorder.default_run = cell.run or None
         args, kwargs = values[ARGUMENTS]
         work = functools.partial(values[FUNCTION], *args, **kwargs)
         self.exchange.held = {RESULT: await self.shell.run_function(work)}
@@ -69,7 +71,7 @@ class FunctionRunner:
             self.shell.user_ns[UNSENT_RESULT] = held[RESULT]
         self.collector.note_job()  # the result may have been a model
 
-    async def map(self) -> None:
+    async def map(self, _: Cell) -> None:
         """Run items until the notebook gives none."""
         self._items, isolation, last = queue.SimpleQueue(), Isolation(self.variables), Free()
         original = self.exchange.take_unopened()
@@ -96,7 +98,7 @@ class FunctionRunner:
     async def _run_item(self, original: Arrival, item: Item, isolation: Isolation) -> Free:
         """The function is loaded afresh, so that no item sees what another did to its variables."""
         job, recorder = self.jobs.current, metrics.recorder
-        recorder.reset(clock=job.steps.clock, run=item.label)
+        recorder.reset(clock=job.steps.clock, item=item.label)
         try:
             function = self.exchange.opened(original.copy())[FUNCTION]
             with isolation.during_item():

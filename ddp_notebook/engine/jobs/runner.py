@@ -41,7 +41,7 @@ class JobRunner:
             self.collector.collect_if_due()
         job = self.jobs.begin(number)
         if not job.in_pause:
-            metrics.recorder.reset(changes.next_steps, job.steps.clock)
+            metrics.recorder.reset(changes.next_steps, job.steps.clock, models=changes.run_models)
         try:
             with self.console.watched():
                 outcome = await self._run(job, changes, work)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from ddp_notebook._compat.patching import graph_break
+from ddp_notebook.records.series import Event
 from ddp_notebook.training import generators, log_steps, metrics, process
 from ddp_notebook.training.checkpoints import folders, notes, safe_pickle
 from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
@@ -67,6 +68,7 @@ def load(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
     values = loading.values()
     returned = [name for name in values if name not in objects]
     place = f"from {os.fspath(path)}" + f", and returned {listed(returned, 8)}" * bool(returned)
+    metrics.recorder.mark(Event("load", f"Loaded {os.fspath(path)}"))
     notes.summary("Loaded", objects, place, loading.nbytes, time.monotonic() - began)
     for note in loading.inexact():
         notes.warn("load", note)

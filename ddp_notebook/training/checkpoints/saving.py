@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from ddp_notebook._compat.dcp_files import Chunk, StoredTensor
 from ddp_notebook._compat.patching import graph_break
+from ddp_notebook.records.series import Event
 from ddp_notebook.training import metrics, process
 from ddp_notebook.training.checkpoints import archives, folders, listeners, notes, spoiled, writer
 from ddp_notebook.training.checkpoints.all_or_none import on_every_rank
@@ -66,6 +67,7 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
         reports = stage(lambda: saving.collect(path, objects))
         written = stage(lambda: saving.write(reports))
         nbytes = stage(lambda: saving.commit(written))[0]
+    metrics.recorder.mark(Event("save", f"Saved {os.fspath(path)}"))
     notes.summary("Saved", objects, f"to {os.fspath(path)}", nbytes, time.monotonic() - began)
     notes.warn_of_unequal([each.counts for each in reports], saving.folder)
     notes.warn_of_tracked(saving.contents.given.handlers)

@@ -1,29 +1,43 @@
 """The chart under a running cell."""
 
 import base64
-import functools
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from ddp_notebook.records.series import Series
-from ddp_notebook.views.chart import panels
+from ddp_notebook.views.chart import interactive, panels, still
 from ddp_notebook.views.output.areas import OutputArea
 from ddp_notebook.views.words import table
 
-_FRAME_SECONDS = (0.5, 5.0)  # at first, and in a long run
+_FRAME_SECONDS = (0.5, 5.0)  # at first, and in a long run, if frames are small
+_BYTES_PER_SECOND = (100_000, 2_500)  # likewise, at most
+_FRAME_POINTS = 1500
+_STILL_POINTS = (200, 8000)  # in a frame, and at the end
+_STILL_NAMES = 3  # in a frame
+
+
+@dataclass
+class Place:
+    """A notebook cell's one chart. Each job of a sweep there takes the last one's away."""
+
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+    display_id: str | None = None
+    began: float = field(default_factory=time.monotonic)
 
 
 class LiveChart:
-    """The chart of logged values under a cell. It is SVG while values come, and ends as a PNG."""
+    """The chart of logged values under a cell. Each frame is whole, so it can be the last."""
 
-    def __init__(self, read: Callable[[int], Sequence[Series]], area: OutputArea) -> None:
-        """`read` is told how many named runs to give at most."""
-        self._read = functools.partial(read, panels.RUNS + 1)  # the caption tells of the others
-        self._area = area
+    def __init__(
+        self, read: Callable[[], Sequence[Series]], area: OutputArea, place: Place
+    ) -> None:
+        self._read, self._area, self._place = read, area, place
         self._id: str | None = None
-        self._began = self._next_frame = time.monotonic()
+        # A quick job of a sweep leaves the last one's chart until it has ended.
+        self._next_frame = time.monotonic() + (_FRAME_SECONDS[0] if place.display_id else 0)
         self.stale = False
 
     def refresh(self) -> None:
@@ -31,10 +45,12 @@ class LiveChart:
         now = time.monotonic()
         is_due = now >= self._next_frame and not self._area.is_behind
         if self._area.is_notebook and self.stale and is_due:
-            shortest, longest = _FRAME_SECONDS
-            self._next_frame = now + min(max((now - self._began) / 60, shortest), longest)
             self.stale, metrics = False, self._read()
-            self._publish(metrics, {"text/html": panels.html(metrics)}, {})
+            picture = still.html(panels.of(metrics, points=_STILL_POINTS[0], names=_STILL_NAMES))
+            whole = panels.of(metrics, points=_FRAME_POINTS)
+            html = interactive.html(whole, picture, self._place.key)
+            size = self._publish(metrics, {"text/html": html}, {})
+            self._next_frame = now + pause(now - self._place.began, size)
 
     def finish(self) -> None:
         """Leave what a saved notebook will show, or in a terminal a table."""
@@ -45,17 +61,28 @@ class LiveChart:
             return
         from ddp_notebook.views.drawing import figures  # late, since matplotlib is slow to load
 
-        try:
-            made = figures.figure(panels.charts(metrics), caption=panels.caption(metrics))
-            png = figures.png_for_any_theme(made)
-        except (ValueError, OverflowError):  # values too far apart for matplotlib's ticks
-            self._publish(metrics, {"text/html": panels.html(metrics)}, {})
-        else:
-            image = {"image/png": base64.b64encode(png).decode()}
-            width = round(made.get_figwidth() * figures.PIXELS_PER_INCH)
-            self._publish(metrics, image, {"image/png": {"width": width}})
+        charts, caption = still.charts(panels.of(metrics, points=_STILL_POINTS[1]))
+        made = figures.figure(charts, caption=caption)
+        png = base64.b64encode(figures.png_for_any_theme(made)).decode()
+        width = round(made.get_figwidth() * figures.PIXELS_PER_INCH)
+        picture = f'<img src="data:image/png;base64,{png}" width="{width}" alt="The logged values">'
+        whole = panels.of(metrics, points=interactive.POINTS, names=interactive.NAMES)
+        data = {"text/html": interactive.html(whole, picture, self._place.key), "image/png": png}
+        self._publish(metrics, data, {"image/png": {"width": width}})
 
-    def _publish(self, metrics: Sequence[Series], data: dict[str, str], metadata: Any) -> None:
-        update, self._id = self._id is not None, self._id or uuid.uuid4().hex
+    def _publish(self, metrics: Sequence[Series], data: dict[str, str], metadata: Any) -> int:
+        """Returns the size of what was sent."""
+        update, place = self._id is not None, self._place
+        if not update:
+            if place.display_id:
+                self._area.publish({"text/plain": ""}, {}, place.display_id, update=True)
+            self._id = place.display_id = uuid.uuid4().hex
         data["text/plain"] = table(panels.rows(metrics))
         self._area.publish(data, metadata, self._id, update=update)
+        return sum(map(len, data.values()))
+
+
+def pause(elapsed: float, size: int) -> float:
+    """The seconds after a frame of this size. A server keeps them all while no browser is there."""
+    shortest, longest = map(max, _FRAME_SECONDS, (size / rate for rate in _BYTES_PER_SECOND))
+    return min(max(elapsed / 60, shortest), longest)

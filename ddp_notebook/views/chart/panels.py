@@ -1,28 +1,58 @@
-"""The values given to `log`, as a table and as one chart for each name."""
+"""The values given to `log`, as a table and as a panel for each name.
 
+`interactive.py` shows the panels in a browser, and `still.py` makes a picture of them.
+"""
+
+import colorsys
+import functools
+import itertools
 import math
 from collections.abc import Sequence
-from html import escape
+from dataclasses import dataclass, replace
 
-from ddp_notebook.records.series import Series
-from ddp_notebook.views.drawing.marks import BLUE, GREEN, GREY, ORANGE, RED, Chart, Mark
-from ddp_notebook.views.drawing.svg import svg
+from ddp_notebook.records.series import Event, EventKind, Series
+from ddp_notebook.views.chart import outliers
+from ddp_notebook.views.drawing.marks import BLUE, GREEN, ORANGE, RED
 
-_COLOURS = (BLUE, ORANGE, GREEN, RED, "#9b6fd6", "#b59b3c", "#e06bb5", "#27b5c4")
-RUNS = len(_COLOURS)  # that are drawn
-_PANELS = 12
-_SVG_POINTS = 150  # few, since each frame of a running cell's chart is sent whole
-_DOTTED_POINTS = 30
+_PURPLE = "#9b6fd6"
+_COLOURS = (BLUE, ORANGE, GREEN, RED, _PURPLE, "#b59b3c", "#e06bb5", "#27b5c4")
+_RUNS = 200  # that are drawn
+_FEWEST_POINTS = 12  # of a line that is thinned
+_LARGEST = 1e300  # the length of an axis beyond this could overflow
+# For each kind of event: its symbol, its colour and its name.
+SYMBOLS: dict[EventKind, tuple[str, str, str]] = {
+    "save": ("◆", GREEN, "save"),
+    "load": ("▶", BLUE, "load"),
+    "fault": ("■", RED, "fault"),
+    "retry": ("◀", ORANGE, "retry"),
+    "now": ("●", _PURPLE, "--now"),
+}
 
 
-def caption(metrics: Sequence[Series]) -> str:
-    n = len({each.name for each in metrics})
-    more = f" The first {_PANELS} of {n} names are drawn." if n > _PANELS else ""
-    if len({each.run for each in metrics} - {None}) > RUNS:
-        more += f" The latest {RUNS} runs are drawn."
-    if any(each.retries for each in metrics):
-        more += " Dashed: a retry."
-    return f"By step. Line: the mean over ranks. Band: the lowest to the highest rank.{more}"
+@dataclass(frozen=True)
+class Panel:
+    """One name's lines, in the order their runs began. Their `events` include the retries."""
+
+    name: str
+    lines: Sequence[Series]
+
+    @functools.cached_property
+    def ordinary(self) -> tuple[float, float] | None:
+        """The range to show, if there are outliers."""
+        return outliers.ordinary_range(self.lines)
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The whole chart."""
+
+    panels: Sequence[Panel]
+    runs: dict[str | None, tuple[str, str]]  # each one's label and colour
+    note: str
+
+    @property
+    def has_legend(self) -> bool:
+        return list(self.runs) != [None]
 
 
 def rows(metrics: Sequence[Series]) -> list[list[object]]:
@@ -35,25 +65,28 @@ def rows(metrics: Sequence[Series]) -> list[list[object]]:
     return table if any(each.run for each in metrics) else [row[1:] for row in table]
 
 
-def html(metrics: Sequence[Series]) -> str:
-    drawn = charts(metrics, _SVG_POINTS)
-    panels = "".join(svg(c, {"aria-label": c.title}) for c in drawn)
-    keys = "".join(
-        f'<span style="display:inline-block;margin-right:14px"><b style="color:{colour}">■</b> '
-        f"{escape(run)}</span>"
-        for run, colour in drawn[0].legend.items()
-    )
-    legend = keys and f'<div style="font-size:12px">{keys}</div>'
-    note = f'<div style="font-size:11px;opacity:.75">{caption(metrics)}</div>'
-    return f'<div class="ddpn-chart tex2jax_ignore mathjax_ignore">{panels}{legend}{note}</div>'
-
-
-def charts(metrics: Sequence[Series], most_points: float = math.inf) -> list[Chart]:
-    """A chart for each name, with a line for each of the latest runs."""
-    legend = _legend(metrics)
-    drawn = [each for each in metrics if each.run is None or each.run in legend]
-    panels = list(_by_name(drawn).values())[:_PANELS]
-    return [_chart(lines, legend, most_points) for lines in panels]
+def of(metrics: Sequence[Series], *, points: int, names: int = 12) -> Panels:
+    """The chart of the first `names`, with about so many `points` in all."""
+    runs = list(dict.fromkeys(each.run for each in metrics))
+    latest = {None, *runs[-_RUNS:]}
+    by_name = _by_name([each for each in metrics if each.run in latest])
+    drawn = dict(list(by_name.items())[:names])
+    lines = sorted((each for own in drawn.values() for each in own), key=lambda each: each.colour)
+    share = max(_FEWEST_POINTS, points // len(lines))
+    panels = [Panel(name, [_thinned(each, share) for each in own]) for name, own in drawn.items()]
+    legend = {
+        each.run: (each.run or each.cell or "unnamed", _colour(each.colour)) for each in lines
+    }
+    if list(legend) == [None]:
+        legend[None] = "", BLUE
+    notes = ["By step."]
+    if any(each.low != each.high for each in lines):
+        notes.append("Line: the mean over ranks. Band: the lowest to the highest rank.")
+    if len(by_name) > names:
+        notes.append(f"The first {names} of {len(by_name)} names are drawn.")
+    if len(runs) > _RUNS:
+        notes.append(f"The latest {_RUNS} of {len(runs):,} runs are drawn.")
+    return Panels(panels, legend, " ".join(notes))
 
 
 def _by_name(metrics: Sequence[Series]) -> dict[str, list[Series]]:
@@ -63,53 +96,32 @@ def _by_name(metrics: Sequence[Series]) -> dict[str, list[Series]]:
     return found
 
 
-def _legend(metrics: Sequence[Series]) -> dict[str, str]:
-    """The latest runs' colours. A run keeps its colour unless another that is drawn has it."""
-    latest = list({each.run: each.colour for each in metrics if each.run}.items())[-RUNS:]
-    legend: dict[str, str] = {}
-    for run, number in sorted(latest, key=lambda item: item[1]):
-        choices = (_COLOURS[(number + shift) % RUNS] for shift in range(RUNS))
-        legend[run] = next(colour for colour in choices if colour not in legend.values())
-    return legend
+def _colour(number: int) -> str:
+    """A run's colour. After the first few, each is a golden angle from the one before."""
+    if number < len(_COLOURS):
+        return _COLOURS[number]
+    shade = colorsys.hls_to_rgb(number * 0.381966 % 1, (0.42, 0.52, 0.6)[number % 3], 0.6)
+    return "#" + "".join(f"{round(255 * part):02x}" for part in shade)
 
 
-def _chart(lines: Sequence[Series], legend: dict[str, str], most_points: float) -> Chart:
-    unnamed = GREY if legend else BLUE
-    marks = [m for s in lines for m in _marks(s, legend.get(s.run or "", unnamed), most_points)]
-    marks.sort(key=lambda mark: mark.kind != "area")
-    steps = [step for mark in marks for step, _ in mark.points]
-    values = [value for mark in marks for _, value in mark.points if not math.isnan(value)]
-    retries = sorted({step for series in lines for step in series.retries})
-    marks += [Mark("rule", [(s, 0)], RED, tooltip=f"A retry after step {s:,}") for s in retries]
-    steps += retries
-    x, y = (min(steps), max(steps)), (max(values, default=0), min(values, default=0))
-    title = _short(lines[0].name) + (f"  {lines[0].mean[-1]:.4g}" if len(lines) == 1 else "")
-    ticks = {step: f"{step:,}" for step in x}, {value: f"{value:.3g}" for value in y if values}
-    return Chart(marks, x, y, (340, 170), (58, 24, 8, 22), title, *ticks, legend=legend)
+def _thinned(series: Series, most: int) -> Series:
+    """The line with neighbours averaged. Its first and its last point stay as they are."""
+    n = len(series.steps)
+    length = 1 << (math.ceil(n / most) - 1).bit_length()  # so that frames share their points
+    cuts = [0, *range(1, n - 1, length), *([n - 1] if n > 1 else []), n]
+    spans = list(itertools.pairwise(cuts))
 
+    def averaged(values: list[float]) -> list[float]:
+        means = (sum(values[a:b]) / (b - a) for a, b in spans)
+        return [mean * math.inf if abs(mean) > _LARGEST else mean for mean in means]
 
-def _marks(series: Series, colour: str, most_points: float) -> list[Mark]:
-    every = list(zip(series.steps, series.mean, series.low, series.high, strict=True))
-    length = max(1, math.ceil(len(every) / most_points))
-    points = [_averaged(every[i : i + length]) for i in range(0, len(every), length)]
-    line = [(step, mean) for step, mean, _, _ in points]
-    marks = [
-        Mark("line", line, colour),
-        *[Mark("dots", line, colour)] * (len(line) < _DOTTED_POINTS),
-    ]
-    finite = [point for point in points if not math.isnan(point[1])]
-    band = [(p[0], p[3]) for p in finite] + [(p[0], p[2]) for p in reversed(finite)]
-    return marks if band == band[::-1] else [Mark("area", band, colour), *marks]
-
-
-def _short(name: str) -> str:
-    """A name without its middle, if it would push the value out of the panel."""
-    return name if len(name) <= 24 else f"{name[:9]}…{name[-14:]}"
-
-
-def _averaged(points: Sequence[tuple[float, ...]]) -> tuple[float, ...]:
-    """The last step, then the mean of each value over the finite points, or NaN if none is."""
-    finite = [point[1:] for point in points if math.isfinite(sum(point))] or [(math.nan,) * 3]
-    return points[-1][0], *(
-        sum(v / len(finite) for v in each) for each in zip(*finite, strict=True)
+    retries = (Event("retry", "A retry", step) for step in series.retries)
+    return replace(
+        series,
+        steps=[series.steps[b - 1] for _, b in spans],
+        mean=averaged(series.mean),
+        low=averaged(series.low),
+        high=averaged(series.high),
+        steps_per_point=series.steps_per_point * length,
+        events=(*series.events, *retries),
     )

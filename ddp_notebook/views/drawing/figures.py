@@ -3,8 +3,9 @@
 import io
 import logging
 import math
+import textwrap
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from ddp_notebook.views.drawing.labels import fitted
 from ddp_notebook.views.drawing.marks import Chart, Mark
@@ -17,7 +18,6 @@ try:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
     from matplotlib.text import Text
-    from matplotlib.ticker import MaxNLocator
 finally:
     _log.disabled = _was_disabled
 
@@ -37,20 +37,20 @@ def figure(charts: Sequence[Chart], title: str = "", caption: str = "") -> Figur
         for mark, shown in fitted(chart):
             if shown:
                 _draw(axes, mark)
-        side: Literal["left", "right"] = "left" if title else "right"
-        axes.set_title(title or chart.title, loc=side, size=9, weight="bold", parse_math=False)
+        axes.set_title(title or chart.title, loc="left", size=9, weight="bold", parse_math=False)
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
-        if chart.y[0] < chart.y[1]:  # rows, from the top down
-            axes.set(xlim=chart.x, ylim=chart.y[::-1])
-            axes.set_yticks(list(chart.y_ticks), list(chart.y_ticks.values()))
-        else:
-            axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.set_yticks(list(chart.y_ticks), list(chart.y_ticks.values()))
+        if chart.grid:
+            axes.set_xticks(list(chart.x_ticks), list(chart.x_ticks.values()))
+            axes.grid(axis="y", color=_NEUTRAL, alpha=0.2)
+        axes.set(xlim=chart.x, ylim=chart.y[::-1])
         if not chart.x_ticks:
             axes.set_axis_off()
     legend = charts[0].legend
     if legend:
-        keys = [Patch(color=colour, alpha=0.45 if title else 1) for colour in legend.values()]
+        alpha = max((mark.opacity for mark in charts[0].marks if mark.kind == "box"), default=1)
+        keys = [Patch(color=colour, alpha=alpha) for colour in legend.values()]
         longest = _LETTER_INCHES * (max(map(len, legend)) + 6)
         across = max(1, min(len(legend), int(made.get_figwidth() / longest)))
         made.set_figheight(made.get_figheight() + 0.2 * math.ceil(len(legend) / across))
@@ -60,14 +60,17 @@ def figure(charts: Sequence[Chart], title: str = "", caption: str = "") -> Figur
         )
         for text in shown_keys.get_texts():
             text.set_parse_math(False)
-    made.supxlabel(caption, size=8, color="#555555", visible=bool(caption))
+    lines = textwrap.wrap(caption, int(made.get_figwidth() / _LETTER_INCHES * 1.1))
+    made.set_figheight(made.get_figheight() + 0.14 * len(lines[1:]))
+    made.supxlabel("\n".join(lines), size=8, color="#555555", visible=bool(lines), parse_math=False)
     return made
 
 
 def png_for_any_theme(made: Figure) -> bytes:
     """The figure with no background, in a grey that reads on a light and on a dark page."""
     for text in made.findobj(Text):
-        text.set_color(_NEUTRAL)
+        if text.get_gid() != "symbol":
+            text.set_color(_NEUTRAL)
     for axes in made.axes:
         axes.tick_params(colors=_NEUTRAL)
         axes.spines[:].set_color(_NEUTRAL)
@@ -78,7 +81,8 @@ def png_for_any_theme(made: Figure) -> bytes:
 def _draw(axes: Axes, mark: Mark) -> None:
     (xs, ys), colour = zip(*mark.points, strict=True), mark.colour or "#333333"
     if mark.kind == "box":
-        axes.barh(ys[0], xs[1] - xs[0], ys[1] - ys[0], xs[0], align="edge", fc=colour, alpha=0.45)
+        size = xs[1] - xs[0], ys[1] - ys[0]
+        axes.barh(ys[0], *size, xs[0], align="edge", fc=colour, alpha=mark.opacity)
     elif mark.kind == "area":
         axes.fill(xs, ys, color=colour, alpha=0.25, linewidth=0)
     elif mark.kind == "hatched":
@@ -87,7 +91,9 @@ def _draw(axes: Axes, mark: Mark) -> None:
         axes.plot(xs, ys, "-" if mark.kind == "line" else ".", color=colour, lw=1.2, markersize=4)
     elif mark.kind == "rule":
         axes.axvline(xs[0], color=colour, lw=1, linestyle=(0, (3, 3)))
-    if mark.text:
+    if mark.kind == "symbol":
+        axes.text(*mark.points[0], mark.text, c=colour, ha="center", va="center", gid="symbol")
+    elif mark.text:
         x, y = sum(xs) / len(xs), sum(ys) / len(ys)
         align = {"start": "left", "end": "right"}.get(mark.kind, "center")
         paper = None if mark.kind == "box" else {"color": "white", "pad": 1}

@@ -13,10 +13,13 @@ Point = tuple[float, float]
 class Mark:
     """A shape or a text. A box has two opposite corners, and a text has one point.
 
-    A rule is a dashed line from the top of the chart to its bottom, at its point's x.
+    A rule is a dashed line from the top of the chart to its bottom, at its point's x. A symbol
+    is one character in the mark's colour.
     """
 
-    kind: Literal["box", "area", "hatched", "line", "dots", "rule", "start", "middle", "end"]
+    kind: Literal[
+        "box", "area", "hatched", "line", "dots", "rule", "symbol", "start", "middle", "end"
+    ]
     points: Sequence[Point]
     colour: str = ""  # the default is that of the page's text
     text: str = ""  # inside a box, or for the last three kinds, aligned so at the point
@@ -24,6 +27,7 @@ class Mark:
     attributes: Mapping[str, object] = field(default_factory=dict)  # in SVG, for CSS and scripts
     labels: Sequence[Sequence[str]] = ()  # for each line of a box's text, its forms, longest first
     priority: int | None = None  # a text that has one gives way to those with lower numbers
+    opacity: float = 0.45  # of a box
 
 
 @dataclass(frozen=True)
@@ -40,3 +44,4 @@ class Chart:
     y_ticks: Mapping[float, str] = field(default_factory=dict)
     unit: str = ""  # of x, if y's ticks are the names of rows
     legend: Mapping[str, str] = field(default_factory=dict)  # colours by name, for an image
+    grid: bool = False  # y's ticks are values, and have lines across the chart

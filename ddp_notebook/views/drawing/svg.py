@@ -30,6 +30,10 @@ def svg(chart: Chart, attributes: Mapping[str, object]) -> str:
     if chart.x_ticks:
         axes = {"points": f"{left} {top} {left} {bottom} {right} {bottom}", "fill": "none"}
         parts.append(_element("polyline", {**axes, "stroke": "currentColor", "opacity": 0.4}))
+    for value in chart.y_ticks if chart.grid else ():
+        y = pixel(chart.x[0], value)[1]
+        line = {"points": f"{left} {y} {right} {y}", "stroke": "currentColor", "opacity": 0.12}
+        parts.append(_element("polyline", line))
     for tick, shown in fitted(replace(chart, marks=_ticks(chart))):
         place = pixel(*tick.points[0])[0], bottom + _LINE_PIXELS
         parts.append(_text(*place, tick.text, tick.kind, _extras(tick, shown)))
@@ -96,7 +100,10 @@ def _shape(mark: Mark, points: list[Pixel], hatch: Mapping[str, str]) -> str:
         case "box":
             width, height = max(round(points[1][0] - x, 2), 0.1), points[1][1] - y
             style = {"x": x, "y": y, "width": width, "height": height, "fill": colour}
-            parts, lines = [tooltip, _element("rect", {**style, "fill-opacity": 0.45})], mark.text
+            parts, lines = (
+                [tooltip, _element("rect", {**style, "fill-opacity": mark.opacity})],
+                mark.text,
+            )
             top = y + (height - _LINE_PIXELS * lines.count("\n")) // 2 + 4
             for number, line in enumerate(lines.splitlines()):
                 parts.append(_text(x + width // 2, top + _LINE_PIXELS * number, line, "middle", {}))
@@ -111,6 +118,8 @@ def _shape(mark: Mark, points: list[Pixel], hatch: Mapping[str, str]) -> str:
         case "rule":
             style |= {"stroke": colour, "stroke-dasharray": "3 3"}
             return _element("polyline", {**style, **mark.attributes}, tooltip)
+        case "symbol":
+            return _text(x, y + 4, mark.text, "middle", {"fill": colour})
         case "dots":
             return "".join(f'<circle cx="{x}" cy="{y}" r="2" fill="{colour}"/>' for x, y in points)
     return _text(x, y + 4, mark.text, mark.kind, mark.attributes)

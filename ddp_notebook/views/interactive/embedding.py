@@ -11,6 +11,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
+from html import escape
 from pathlib import Path
 
 _MODULE_SYNTAX = re.compile(r'^import [^;]* from "[./\w]+\.js";\n|^export ', re.MULTILINE)
@@ -29,15 +30,19 @@ class View:
     styles: tuple[str, ...]
 
 
-def html(view: View, data: object, fallback: str) -> str:
-    """The markup. It shows `fallback` where scripts do not run, as in an untrusted notebook."""
+def html(view: View, data: object, fallback: str, key: str = "") -> str:
+    """The markup. It shows `fallback` where scripts do not run, as in an untrusted notebook.
+
+    Outputs with the same `key` are frames of one view. `render` also gets the last one's element.
+    """
     tag, script = _program(view)
     text = json.dumps(data, separators=(",", ":"))
     packed = base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
+    frames = f' data-frame-of="{escape(key)}"' if key else ""
     # The classes keep MathJax from reading dollar signs in names as formulas.
     return (
         f'<div class="tex2jax_ignore mathjax_ignore"><div class="ddpn-fallback">{fallback}</div>'
-        f'<{tag} data-packed="{packed}"></{tag}><script>{script}</script></div>'
+        f'<{tag} data-packed="{packed}"{frames}></{tag}><script>{script}</script></div>'
     )
 
 

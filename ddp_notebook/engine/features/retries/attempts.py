@@ -85,7 +85,7 @@ class Attempts:
         if attempt is None:
             return
         self.sharded.reshard()
-        metrics.recorder.reset(attempt.next_steps, clock)
+        metrics.recorder.reset(attempt.next_steps, clock, models=attempt.run_models)
         if self._start:
             self._go_back(self._start, attempt)
         elif loaded:
