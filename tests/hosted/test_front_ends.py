@@ -85,7 +85,7 @@ def saved(tmp_path_factory):
     with jupyter(folder, app, widgets=False) as opener, opener("views", CELLS, app) as nb:
         nb.run(0)
         nb.run(1)
-        expect(nb.run(2, wait=False).locator(".ddpn-chart svg")).to_contain_text(["accuracy"])
+        expect(nb.run(2, wait=False).locator(".ddpn-chart")).to_contain_text("accuracy")
         (folder / "gate").touch()
         nb.run(3)
         nb.run(4)

@@ -63,8 +63,8 @@ export function extent(values) {
 }
 
 /** A moving average with no bias towards 0. A value that is not `ordinary` stays as it is. */
-export function smoothed({ mean, per }, weight, ordinary) {
-  const decay = weight ** per;
+export function smoothed({ mean, thinning }, weight, ordinary) {
+  const decay = weight ** thinning;
   let [sum, count] = [0, 0];
   return mean.map((value) => {
     if (!ordinary(value)) return value;

@@ -88,11 +88,11 @@ class LogChart {
   }
 }
 
-function unpacked({ run, gaps, mean, band, per, events }, runs) {
+function unpacked({ run, gaps, mean, band, ...rest }, runs) {
   const steps = [];
   for (const gap of gaps) steps.push((steps.at(-1) ?? 0) + gap);
   const [values, ...edges] = [mean, ...(band ?? [])].map((each) => each.map(Number));
-  return { run: runs[run], steps, mean: values, band: band && edges, per, events };
+  return { run: runs[run], steps, mean: values, band: band && edges, ...rest };
 }
 
 /** `last` is the last frame's element. If it has been `moved` here, it takes the new values. */

@@ -9,7 +9,7 @@ from ddp_notebook.views.chart.panels import SYMBOLS, Panels
 from ddp_notebook.views.interactive import embedding
 
 _VIEW = embedding.View("chart", ("axes.js", "plot.js", "chart.js"), ("chart.css",))
-POINTS, NAMES = 40_000, 64  # in a chart that stays
+POINTS, NAMES = 30_000, 64  # in a chart that stays
 
 
 def html(whole: Panels, fallback: str, key: str = "") -> str:
@@ -19,7 +19,10 @@ def html(whole: Panels, fallback: str, key: str = "") -> str:
         {
             "name": panel.name,
             "ordinary": panel.ordinary and _plain(panel.ordinary),
-            "lines": [{"run": numbers[line.run], **_line(line)} for line in panel.lines],
+            "lines": [
+                {"run": numbers[line.run], "thinning": thinning, **_line(line)}
+                for line, thinning in zip(panel.lines, panel.thinning, strict=True)
+            ],
         }
         for panel in whole.panels
     ]

@@ -15,8 +15,9 @@ from ddp_notebook.views.words import table
 _FRAME_SECONDS = (0.5, 5.0)  # at first, and in a long run, if frames are small
 _BYTES_PER_SECOND = (100_000, 2_500)  # likewise, at most
 _FRAME_POINTS = 1500
-_STILL_POINTS = (200, 8000)  # in a frame, and at the end
+_STILL_POINTS = (200, 3000)  # in a frame, and at the end
 _STILL_NAMES = 3  # in a frame
+_PNG_RUNS = 8  # matplotlib would slow each trial of a sweep that has more
 
 
 @dataclass
@@ -36,8 +37,9 @@ class LiveChart:
     ) -> None:
         self._read, self._area, self._place = read, area, place
         self._id: str | None = None
+        self._follows = place.display_id is not None
         # A quick job of a sweep leaves the last one's chart until it has ended.
-        self._next_frame = time.monotonic() + (_FRAME_SECONDS[0] if place.display_id else 0)
+        self._next_frame = time.monotonic() + (_FRAME_SECONDS[0] if self._follows else 0)
         self.stale = False
 
     def refresh(self) -> None:
@@ -47,7 +49,7 @@ class LiveChart:
         if self._area.is_notebook and self.stale and is_due:
             self.stale, metrics = False, self._read()
             picture = still.html(panels.of(metrics, points=_STILL_POINTS[0], names=_STILL_NAMES))
-            whole = panels.of(metrics, points=_FRAME_POINTS)
+            whole = panels.of(metrics, points=_FRAME_POINTS, fewest=64)
             html = interactive.html(whole, picture, self._place.key)
             size = self._publish(metrics, {"text/html": html}, {})
             self._next_frame = now + pause(now - self._place.began, size)
@@ -59,16 +61,16 @@ class LiveChart:
         if not self._area.is_notebook:
             self._area.say(table(panels.rows(metrics)))
             return
-        from ddp_notebook.views.drawing import figures  # late, since matplotlib is slow to load
-
-        charts, caption = still.charts(panels.of(metrics, points=_STILL_POINTS[1]))
-        made = figures.figure(charts, caption=caption)
-        png = base64.b64encode(figures.png_for_any_theme(made)).decode()
-        width = round(made.get_figwidth() * figures.PIXELS_PER_INCH)
-        picture = f'<img src="data:image/png;base64,{png}" width="{width}" alt="The logged values">'
-        whole = panels.of(metrics, points=interactive.POINTS, names=interactive.NAMES)
-        data = {"text/html": interactive.html(whole, picture, self._place.key), "image/png": png}
-        self._publish(metrics, data, {"image/png": {"width": width}})
+        few, data, metadata = panels.of(metrics, points=_STILL_POINTS[1]), {}, {}
+        if self._follows and len(few.runs) > _PNG_RUNS:
+            picture = still.html(few)
+        else:
+            png, width = _png(few)
+            data["image/png"], metadata["image/png"] = png, {"width": width}
+            picture = f'<img src="data:image/png;base64,{png}" width="{width}" alt="A chart">'
+        whole = panels.of(metrics, points=interactive.POINTS, names=interactive.NAMES, fewest=64)
+        data["text/html"] = interactive.html(whole, picture, self._place.key)
+        self._publish(metrics, data, metadata)
 
     def _publish(self, metrics: Sequence[Series], data: dict[str, str], metadata: Any) -> int:
         """Returns the size of what was sent."""
@@ -80,6 +82,16 @@ class LiveChart:
         data["text/plain"] = table(panels.rows(metrics))
         self._area.publish(data, metadata, self._id, update=update)
         return sum(map(len, data.values()))
+
+
+def _png(whole: panels.Panels) -> tuple[str, int]:
+    """The picture in base64, and its width on a page."""
+    from ddp_notebook.views.drawing import figures  # late, since matplotlib is slow to load
+
+    charts, caption = still.charts(whole)
+    made = figures.figure(charts, caption=caption)
+    png = base64.b64encode(figures.png_for_any_theme(made)).decode()
+    return png, round(made.get_figwidth() * figures.PIXELS_PER_INCH)
 
 
 def pause(elapsed: float, size: int) -> float:

@@ -17,7 +17,6 @@ from ddp_notebook.views.drawing.marks import BLUE, GREEN, ORANGE, RED
 _PURPLE = "#9b6fd6"
 _COLOURS = (BLUE, ORANGE, GREEN, RED, _PURPLE, "#b59b3c", "#e06bb5", "#27b5c4")
 _RUNS = 200  # that are drawn
-_FEWEST_POINTS = 12  # of a line that is thinned
 _LARGEST = 1e300  # the length of an axis beyond this could overflow
 # For each kind of event: its symbol, its colour and its name.
 SYMBOLS: dict[EventKind, tuple[str, str, str]] = {
@@ -35,6 +34,7 @@ class Panel:
 
     name: str
     lines: Sequence[Series]
+    thinning: Sequence[int]  # for each line, how many stored points make one
 
     @functools.cached_property
     def ordinary(self) -> tuple[float, float] | None:
@@ -65,15 +65,19 @@ def rows(metrics: Sequence[Series]) -> list[list[object]]:
     return table if any(each.run for each in metrics) else [row[1:] for row in table]
 
 
-def of(metrics: Sequence[Series], *, points: int, names: int = 12) -> Panels:
-    """The chart of the first `names`, with about so many `points` in all."""
+def of(metrics: Sequence[Series], *, points: int, names: int = 12, fewest: int = 12) -> Panels:
+    """The chart of the first `names`, with about so many `points`, or `fewest` to a line."""
     runs = list(dict.fromkeys(each.run for each in metrics))
     latest = {None, *runs[-_RUNS:]}
     by_name = _by_name([each for each in metrics if each.run in latest])
     drawn = dict(list(by_name.items())[:names])
     lines = sorted((each for own in drawn.values() for each in own), key=lambda each: each.colour)
-    share = max(_FEWEST_POINTS, points // len(lines))
-    panels = [Panel(name, [_thinned(each, share) for each in own]) for name, own in drawn.items()]
+    share = max(fewest, points // len(lines))
+    panels = []
+    for name, own in drawn.items():
+        # Powers of two, so that one frame's points are mostly the last one's.
+        lengths = [1 << (math.ceil(len(each.steps) / share) - 1).bit_length() for each in own]
+        panels.append(Panel(name, list(map(_thinned, own, lengths)), lengths))
     legend = {
         each.run: (each.run or each.cell or "unnamed", _colour(each.colour)) for each in lines
     }
@@ -104,10 +108,9 @@ def _colour(number: int) -> str:
     return "#" + "".join(f"{round(255 * part):02x}" for part in shade)
 
 
-def _thinned(series: Series, most: int) -> Series:
+def _thinned(series: Series, length: int) -> Series:
     """The line with neighbours averaged. Its first and its last point stay as they are."""
     n = len(series.steps)
-    length = 1 << (math.ceil(n / most) - 1).bit_length()  # so that frames share their points
     cuts = [0, *range(1, n - 1, length), *([n - 1] if n > 1 else []), n]
     spans = list(itertools.pairwise(cuts))
 

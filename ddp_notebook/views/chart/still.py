@@ -29,7 +29,7 @@ def html(whole: Panels) -> str:
     """The picture in markup that a sanitiser leaves alone. It needs no matplotlib."""
     drawn, caption = charts(whole)
     images = "".join(image(chart, f"A chart of {chart.title}") for chart in drawn)
-    swatch = '<span style="color:{}">■</span> {} &nbsp; '
+    swatch = '<span style="color:{}">■</span>&nbsp;{} &nbsp; '
     keys = "".join(swatch.format(colour, escape(run)) for run, colour in drawn[0].legend.items())
     return f"{images}<p>{keys}</p><p>{escape(caption)}</p>"
 

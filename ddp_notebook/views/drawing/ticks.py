@@ -16,7 +16,8 @@ def _label(value: float, gap: float, largest: float) -> str:
     if value == 0:
         return "0"
     if largest >= 1e15 or largest < 1e-3:
-        return f"{value:.8g}" if abs(value) < 1e-4 or largest > 1 else f"{value:.1e}"
+        digits, power = f"{value:.9e}".split("e")
+        return f"{float(digits):.10g}e{int(power)}"
     for suffix, scale in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if largest >= 10 * scale and gap >= scale / 10:
             return f"{value / scale:.8g}{suffix}"

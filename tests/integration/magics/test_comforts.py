@@ -19,9 +19,9 @@ def test_log_draws_while_the_cell_runs_and_leaves_a_figure(pair):
             dn.log(total=total, lr=0.5)
         while not os.path.exists('logged'): time.sleep(0.01)
         if rank == 0: dn.log(step=7, **{'<b>$odd': float('nan')})""").wait_for("total")
-    assert "<svg" in cell.bundles("text/html")[0]
+    assert "data:image/svg+xml" in cell.bundles("text/html")[0]
     (pair.cwd / "logged").touch()
-    assert (len(cell.finish().bundles("image/png")), cell.bundles("text/html")) == (1, [])
+    assert len(cell.finish().bundles("image/png")) == len(cell.bundles("text/html")) == 1
     pair.ddp("pass")
     found = pair.value("_dn.current().metrics().to_dict()")
     assert found["total"] == {

@@ -81,4 +81,4 @@ def test_a_run_shows_under_its_cell_and_comes_back_after_a_restart(notebook, tmp
         return [(o.output_type, sorted(o.get("data", ()))) for o in shown]
 
     assert saved(5)[-4:] == saved(6)
-    assert ("display_data", ["image/png", "text/plain"]) in saved(6)
+    assert ("display_data", ["image/png", "text/html", "text/plain"]) in saved(6)

@@ -7,7 +7,7 @@ def metrics(pair, run=None):
 
 def test_runs_share_a_chart_and_go_on_across_cells(pair):
     pair.ddp("for i in range(3): dn.log({'val/loss': i + rank}, run='a<b>', lr=1)")
-    cell = pair.ddp("for i in range(2): dn.log({'val/loss': 9}, run='b'); dn.log(run=4)")
+    cell = pair.ddp("for i in range(2): dn.log({'val/loss': 9}, run='b'); dn.log({'run': 4})")
     assert [line.split()[0] for line in cell.lines[1:]] == ["run", "a<b>", "b"]
     assert len(cell.bundles("image/png")) == 1
     found = metrics(pair)
@@ -37,6 +37,76 @@ def test_a_run_goes_on_after_an_interrupt(pair):
     pair.ddp("dn.log(run='long', loss=5)")
     found = metrics(pair, "long")["loss"]
     assert found["steps"] == found["mean"] == list(range(6))
+
+
+TRAINING = """
+def build():
+    global net, sgd
+    net = dn.wrap(torch.nn.Linear(2, 1), compile=False)
+    sgd = torch.optim.SGD(net.parameters(), 0.1)
+def train(steps, value):
+    for _ in range(steps):
+        dn.log(cost=value, run=0.01)
+        sgd.zero_grad(); net(torch.ones(2, device=device)).sum().backward(); sgd.step()
+"""
+
+
+def curves(pair, name):
+    runs = metrics(pair)[name]["runs"]
+    assert all(each["steps"] == [*range(len(each["steps"]))] for each in runs.values())
+    assert all(each["min"] == each["max"] for each in runs.values())
+    return {run: each["mean"] for run, each in runs.items()}
+
+
+def marks(pair, run):
+    found = f"_dn.current().metrics({run!r})._series[0].events"
+    return pair.value(f"[f'{{each.kind}} {{each.step}}' for each in {found}]")
+
+
+def test_a_new_model_begins_its_run_again_and_the_same_one_goes_on(pair):
+    pair.ddp(f"{TRAINING}build(); train(2, 1)")
+    pair.ddp("sgd = torch.optim.Adam(net.parameters()); train(1, 2)")
+    assert curves(pair, "cost") == {"0.01": [1, 1, 2]}
+    pair.ddp("build(); train(2, 3); dn.save('again', net=net, sgd=sgd); train(1, 9)")
+    pair.fail("%%ddp\nbuild(); dn.load('again', net=net, sgd=sgd); train(2, 4); 1 / 0")
+    assert curves(pair, "cost") == {"0.01 (earlier 1)": [1, 1, 2], "0.01": [3, 3, 4, 4]}
+    assert marks(pair, 0.01) == ["save 1", "load 1", "fault 3"]
+
+    pair.run("%ddp restart --ranks 1")
+    pair.run("%ddp sync")
+    pair.ddp("sgd = torch.optim.SGD(net.parameters(), 0.1); train(1, 5)")
+    assert curves(pair, "cost")["0.01"] == [3, 3, 4, 4, 5]
+    pair.ddp("del net, sgd, build, train")
+
+
+def test_a_sweep_in_one_cell_leaves_one_chart_with_every_run(pair):
+    cell = pair.run("""
+def trial(size, lr=0):
+    import os, ddp_notebook
+    ddp_notebook.log(score=size)
+    if size == 21: os._exit(1)
+    if size == 22: 1 / 0
+for size in range(10): _dn.current().call(trial, size, lr=0.5)
+for size in (10, 11): _dn.current().run(f'dn.log(score={size})')
+_dn.current().map(trial, range(20, 40), return_exceptions=True);""")
+    assert len(cell.bundles("text/html")) == 1
+    found = curves(pair, "score")
+    assert found["trial(3, lr=0.5)"] == [3]
+    assert {value for [value] in found.values()} >= {*range(12), 20, *range(22, 40)}
+    assert all(run in cell.text for run in found)
+    assert (marks(pair, "trial(20)"), marks(pair, "trial(22)")) == ([], ["fault 0"])
+    pair.run("%ddp sync")
+
+
+def test_a_now_cell_is_marked(pair):
+    loop = f"""{TRAINING}build()
+while True:
+    sgd.zero_grad(); net(torch.ones(2, device=device)).sum().backward(); sgd.step()
+    dn.log(pace=1, run='paused'); time.sleep(0.01)"""
+    pair.ddp(loop, "--background").later(lambda cell: cell.bundles("text/html"))
+    pair.ddp("pass", "--now")
+    pair.run("%ddp interrupt")
+    assert [each.split()[0] for each in marks(pair, "paused")] == ["now"]
 
 
 def test_a_value_needs_a_name(pair):

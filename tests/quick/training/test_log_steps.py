@@ -1,6 +1,7 @@
 """The steps of logged values in a pause, and after `load`."""
 
 import gc
+import uuid
 
 import pytest
 import torch
@@ -17,17 +18,19 @@ class Rank:
     def __init__(self, monkeypatch):
         self.store, self.recorder = MetricStore(), metrics.Recorder()
         self.recorder.sink = lambda scalars: self.store.add(0, scalars)
+        self.recorder.keys_of = lambda optimizer: frozenset([optimizer.key])
         monkeypatch.setattr(metrics, "recorder", self.recorder)
         self.build()
         self.cell()
 
     def build(self):
         self.opt = torch.optim.SGD([torch.zeros(1)], 0.1)
+        self.opt.key = uuid.uuid4().hex
 
     def cell(self):
         self.recorder.flush()
         self.clock = StepClock()
-        self.recorder.reset(self.store.next_steps(), self.clock)
+        self.recorder.reset(self.store.next_steps(), self.clock, models=self.store.run_models())
         self.store.begin_cell()
 
     def train(self, steps, log=lambda _: dn.log(loss=1)):
@@ -126,3 +129,34 @@ def test_a_run_that_is_not_resumed_begins_at_0(rank, why):
     gc.collect()
     rank.train(1)
     assert rank.steps() == [0]
+
+
+@pytest.mark.parametrize("own_steps", [False, True])
+def test_a_new_model_begins_again_with_what_it_logged_before_training(rank, own_steps):
+    for steps in (3, 2, 1):
+        rank.cell()
+        rank.build()
+        dn.log(val=1, run="a")
+        rank.train(steps, lambda n: dn.log(loss=1, run="a", step=n if own_steps else None))
+    runs = "a (earlier 1)", "a (earlier 2)", "a"
+    assert [rank.steps(run=run) for run in runs] == [[0, 1, 2], [0, 1], [0]]
+    assert [rank.steps("val", run) for run in runs] == [[0]] * 3
+
+
+def test_a_run_goes_on_if_nothing_trains_or_a_new_model_gives_later_steps(rank):
+    rank.train(2, lambda _: dn.log(loss=1, run="a"))
+    rank.cell()
+    rank.build()
+    dn.log(loss=1, run="a")
+    rank.cell()
+    rank.train(1, lambda _: dn.log(loss=1, run="a", step=3))
+    assert rank.steps(run="a") == [0, 1, 2, 3]
+    assert len(rank.store.read()) == 1
+
+
+def test_a_number_names_a_run_and_the_advice_charts_a_value_called_run(rank):
+    dn.log(loss=1, run=0.01)
+    with pytest.raises(TypeError, match=r"log\(\{'run': x\}\)"):
+        dn.log(run=torch.ones(1))
+    dn.log({"run": torch.ones(1)})
+    assert (rank.steps(run="0.01"), rank.steps("run")) == ([0], [0])

@@ -4,8 +4,6 @@ from ddp_notebook.coordinator.output.metric_store import MetricStore
 from ddp_notebook.records.messages import Text
 from ddp_notebook.records.series import Scalars
 from ddp_notebook.reports.metrics import Metrics
-from ddp_notebook.views.chart import panels
-from ddp_notebook.views.drawing import figures
 from ddp_notebook.views.output.screen import Screen
 
 
@@ -21,8 +19,7 @@ def test_repeated_steps_replace_the_lost_ones_and_leave_a_mark():
     log(store, range(2, 4), 1.0)
     points = Metrics(store.read()).to_dict()["loss"]
     assert (points["mean"], points["retries"]) == ([9, 9, 1, 1], [4])
-    assert "<title>A retry after step 4</title>" in panels.html(store.read())
-    [axes] = figures.figure(panels.charts(store.read())).axes
+    [axes] = Metrics(store.read()).plot().axes
     assert [4, 4] in [list(line.get_xdata()) for line in axes.lines]
 
     store.begin_cell()
