@@ -198,10 +198,11 @@ class Recorder:
             self._entries.append(_Entry(run, name, at, number, value, stream))
 
     def _note_models(self) -> None:
-        for optimizer in self._clock.stepped() if self._clock else ():
-            if optimizer not in self._seen:
-                self._seen.add(optimizer)
-                self._models |= self.keys_of(optimizer)
+        with contextlib.suppress(RuntimeError):  # another thread has just stepped a new optimizer
+            for optimizer in self._clock.stepped() if self._clock else ():
+                if optimizer not in self._seen:
+                    self._models |= self.keys_of(optimizer)
+                    self._seen.add(optimizer)
 
     def _release(self, run: str) -> None:
         """Decide whether a run begins again, and count the calls that were held."""
@@ -290,7 +291,7 @@ def log(
         scalars: Numbers or one-element tensors, by name.
 
     Raises:
-        TypeError: A value is not one real number, `step` is not a whole number, or `run` is no name.
+        TypeError: A value is not one real number, `step` is not whole, or `run` is no name.
         ValueError: The cell or the run has logged more than 64 names.
 
     Example:

@@ -29,8 +29,8 @@ class _Points:
         self._ranks: dict[int, tuple[array[float], array[int]]] = {}
         self._series: Series | None = None  # until a point changes
 
-    def begins_before(self, step: int) -> bool:
-        return bool(self._steps) and self._steps[0] < step
+    def is_mostly_before(self, step: int) -> bool:
+        return bool(self._steps) and self._steps[0] + self._steps[-1] < 2 * step
 
     def mark(self, event: Event, step: int) -> None:
         """Once there are too many events, every second save or load is dropped, or the oldest."""
@@ -173,11 +173,14 @@ class MetricStore:
                     metrics[name].mark(load, step - 1)
 
     def _begin_again(self, run: str, scalars: Scalars) -> None:
-        """If a new model's values would replace a whole curve, keep that under another name."""
+        """If a new model's values would replace most of a curve, keep that under another name.
+
+        Later steps than that are those of a run that a framework has resumed in a new model.
+        """
         metrics = self._runs.get(run, {})
         old = {name: each for name, each in metrics.items() if (run, name) not in self._of_cell}
         firsts = ((old[name], own[0]) for name, (own, _) in scalars.series.items() if name in old)
-        if any(not series.begins_before(step) for series, step in firsts):
+        if any(not series.is_mostly_before(step) for series, step in firsts):
             names = (f"{run} (earlier {number})" for number in itertools.count(1))
             earlier = self._set_aside(next(each for each in names if each not in self._runs), old)
             self._colours[earlier], self._colours[run] = self._colours[run], self._colours[earlier]

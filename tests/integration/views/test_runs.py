@@ -63,20 +63,19 @@ def marks(pair, run):
     return pair.value(f"[f'{{each.kind}} {{each.step}}' for each in {found}]")
 
 
-def test_a_new_model_begins_its_run_again_and_the_same_one_goes_on(pair):
-    pair.ddp(f"{TRAINING}build(); train(2, 1)")
-    pair.ddp("sgd = torch.optim.Adam(net.parameters()); train(1, 2)")
-    assert curves(pair, "cost") == {"0.01": [1, 1, 2]}
-    pair.ddp("build(); train(2, 3); dn.save('again', net=net, sgd=sgd); train(1, 9)")
-    pair.fail("%%ddp\nbuild(); dn.load('again', net=net, sgd=sgd); train(2, 4); 1 / 0")
-    assert curves(pair, "cost") == {"0.01 (earlier 1)": [1, 1, 2], "0.01": [3, 3, 4, 4]}
-    assert marks(pair, 0.01) == ["save 1", "load 1", "fault 3"]
+def test_a_now_cell_is_marked(pair):
+    loop = f"""{TRAINING}build()
+while True:
+    sgd.zero_grad(); net(torch.ones(2, device=device)).sum().backward(); sgd.step()
+    dn.log(pace=1, run='paused'); time.sleep(0.01)"""
+    pair.ddp(loop, "--background").later(lambda cell: cell.bundles("text/html"))
+    pair.ddp("pass", "--now")
+    pair.run("%ddp interrupt")
+    assert [each.split()[0] for each in marks(pair, "paused")] == ["now"]
 
-    pair.run("%ddp restart --ranks 1")
-    pair.run("%ddp sync")
-    pair.ddp("sgd = torch.optim.SGD(net.parameters(), 0.1); train(1, 5)")
-    assert curves(pair, "cost")["0.01"] == [3, 3, 4, 4, 5]
-    pair.ddp("del net, sgd, build, train")
+
+def test_a_value_needs_a_name(pair):
+    assert "log(loss=loss)" in pair.fail("%%ddp\ndn.log(0.5)").traceback
 
 
 def test_a_sweep_in_one_cell_leaves_one_chart_with_every_run(pair):
@@ -95,19 +94,19 @@ _dn.current().map(trial, range(20, 40), return_exceptions=True);""")
     assert {value for [value] in found.values()} >= {*range(12), 20, *range(22, 40)}
     assert all(run in cell.text for run in found)
     assert (marks(pair, "trial(20)"), marks(pair, "trial(22)")) == ([], ["fault 0"])
-    pair.run("%ddp sync")
 
 
-def test_a_now_cell_is_marked(pair):
-    loop = f"""{TRAINING}build()
-while True:
-    sgd.zero_grad(); net(torch.ones(2, device=device)).sum().backward(); sgd.step()
-    dn.log(pace=1, run='paused'); time.sleep(0.01)"""
-    pair.ddp(loop, "--background").later(lambda cell: cell.bundles("text/html"))
-    pair.ddp("pass", "--now")
-    pair.run("%ddp interrupt")
-    assert [each.split()[0] for each in marks(pair, "paused")] == ["now"]
+def test_a_new_model_begins_its_run_again_and_the_same_one_goes_on(ranks):
+    ranks.ddp(f"{TRAINING}build(); train(2, 1)")
+    ranks.ddp("sgd = torch.optim.Adam(net.parameters()); train(1, 2)")
+    assert curves(ranks, "cost") == {"0.01": [1, 1, 2]}
+    ranks.ddp("build(); train(2, 3); dn.save('again', net=net, sgd=sgd); train(1, 9)")
+    ranks.fail("%%ddp\nbuild(); dn.load('again', net=net, sgd=sgd); train(2, 4); 1 / 0")
+    assert curves(ranks, "cost") == {"0.01 (earlier 1)": [1, 1, 2], "0.01": [3, 3, 4, 4]}
+    assert marks(ranks, 0.01) == ["save 1", "load 1", "fault 3"]
 
-
-def test_a_value_needs_a_name(pair):
-    assert "log(loss=loss)" in pair.fail("%%ddp\ndn.log(0.5)").traceback
+    ranks.run("%ddp restart --ranks 1")
+    ranks.run("%ddp sync --from 0")
+    ranks.ddp("sgd = torch.optim.SGD(net.parameters(), 0.1); train(1, 5)")
+    assert curves(ranks, "cost")["0.01"] == [3, 3, 4, 4, 5]
+    ranks.ddp("del net, sgd, build, train")
