@@ -62,7 +62,7 @@ def see_the_timeline(area):
 
 def use_every_view(page, output):
     see_the_timeline(output(1))
-    expect(output(2).locator("img")).to_be_visible()
+    expect(output(2).get_by_role("img", name="accuracy")).to_be_visible()
     use_the_explorer(output(3))
     use_the_grid(output(4))
     for complaint in COMPLAINTS:
@@ -100,6 +100,7 @@ def saved(tmp_path_factory):
         copy = nbformat.read(nb.path, 4)
         copy.cells[0].source += " "
         with opener("untrusted", copy, app) as other:
+            expect(other.output(2).get_by_alt_text("A chart")).to_be_visible()
             expect(other.output(3).get_by_alt_text("Splits above")).to_be_visible()
             expect(other.output(3).locator("table").first).to_contain_text("layers.2.weight")
             expect(other.output(3)).not_to_contain_text("customElements")
@@ -144,7 +145,9 @@ def test_each_output_in_a_frame_of_its_own(saved, page, theme):
     cells = nbformat.read(saved, 4).cells
     for index, check in [(1, see_the_timeline), (3, use_the_explorer), (4, use_the_grid)]:
         pieces = [each.get("data", {}).get("text/html", "") for each in cells[index].outputs]
-        html = next(piece for piece in pieces if "data-packed" in piece)
+        html = next(
+            piece for piece in pieces if "data-packed" in piece and "frame-of=" not in piece
+        )
         page.set_content('<iframe sandbox="allow-scripts" width=1000 height=690></iframe>')
         document = f'<!doctype html><body style="{style}">{html}'
         page.locator("iframe").evaluate("(frame, text) => { frame.srcdoc = text }", document)

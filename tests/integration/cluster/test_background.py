@@ -1,6 +1,7 @@
 """Cells in the background: their output, their faults, `wait`, `interrupt` and taking turns."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -22,7 +23,8 @@ def _loop(ranks):
 def saved(cell):
     """What the notebook's file would hold, without the empty displays that a status leaves."""
     found = [o.get("text") or o["data"] for o in cell.outputs]
-    return sorted(repr(each) for each in found if each != {"text/plain": ""})
+    texts = (repr(each) for each in found if each != {"text/plain": ""})
+    return sorted(re.sub(r'data-frame-of=".*?"', "", text) for text in texts)
 
 
 def test_output_stays_under_its_cell_and_ends_as_that_of_a_normal_one(ranks):
