@@ -101,9 +101,11 @@ def test_a_new_model_begins_its_run_again_and_the_same_one_goes_on(ranks):
     ranks.ddp("sgd = torch.optim.Adam(net.parameters()); train(1, 2)")
     assert curves(ranks, "cost") == {"0.01": [1, 1, 2]}
     ranks.ddp("build(); train(2, 3); dn.save('again', net=net, sgd=sgd); train(1, 9)")
-    ranks.fail("%%ddp\nbuild(); dn.load('again', net=net, sgd=sgd); train(2, 4); 1 / 0")
+    # On NCCL a fault drops the values that have not been sent, and a save sends them.
+    resume = "build(); dn.load('again', net=net, sgd=sgd); train(2, 4); dn.save('last', net=net)"
+    ranks.fail(f"%%ddp\n{resume}; 1 / 0")
     assert curves(ranks, "cost") == {"0.01 (earlier 1)": [1, 1, 2], "0.01": [3, 3, 4, 4]}
-    assert marks(ranks, 0.01) == ["save 1", "load 1", "fault 3"]
+    assert marks(ranks, 0.01) == ["save 1", "load 1", "save 3", "fault 3"]
 
     ranks.run("%ddp restart --ranks 1")
     ranks.run("%ddp sync --from 0")
