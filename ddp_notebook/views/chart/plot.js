@@ -130,7 +130,9 @@ export class Plot {
     const { steps, mean, shown, band, run } = line;
     const at = (n, v) => `${this.x.pixel(steps[n]).toFixed(1)} ${this.y.pixel(v[n]).toFixed(1)}`;
     const finite = [...mean.keys()].filter((n) => Number.isFinite(mean[n]));
-    const move = (n) => (Number.isFinite(mean[n - 1]) ? "L" : "M");
+    // A run that swings from above the scale to below it would cover the others.
+    const swings = (n) => this.side(mean[n - 1]) * this.side(mean[n]) < 0;
+    const move = (n) => (Number.isFinite(mean[n - 1]) && !swings(n) ? "L" : "M");
     const path = (v) => finite.map((n) => move(n) + at(n, v)).join("");
     const parts = [];
     if (banded && band && finite.length) {
@@ -146,22 +148,26 @@ export class Plot {
     return line.group;
   }
 
-  /** Where each stretch of a line begins that the scale does not show. */
+  /** 1 above the scale, -1 below it, and otherwise 0. */
+  side(value) {
+    const pixel = this.y.pixel(value);
+    return Number(pixel < TOP) - Number(pixel > this.y.first);
+  }
+
+  /** For each stretch that the scale does not show, where each symbol first applies. */
   offScale({ steps, mean }, from, to) {
-    const symbols = mean.map((value, n) => {
-      if (steps[n] < from || steps[n] > to) return "";
-      const pixel = this.y.pixel(value);
-      if (!Number.isFinite(value)) return "✕";
-      return pixel < TOP ? "▲" : pixel > this.y.first ? "▼" : "";
-    });
-    return symbols.flatMap((symbol, n) => {
-      if (!symbol || symbol === symbols[n - 1]) return [];
-      let value = mean[n];
-      for (let m = n; symbol !== "✕" && symbols[m] === symbol; m++) {
-        if (Math.abs(mean[m]) > Math.abs(value)) value = mean[m];
+    const [found, stretch] = [[], new Map()];
+    mean.forEach((value, n) => {
+      const symbol = Number.isFinite(value) ? ["▼", "", "▲"][this.side(value) + 1] : "✕";
+      if (!symbol || steps[n] < from || steps[n] > to) stretch.clear();
+      else if (!stretch.has(symbol)) {
+        found.push({ symbol, step: steps[n], value });
+        stretch.set(symbol, found.at(-1));
+      } else if (symbol !== "✕" && Math.abs(value) > Math.abs(stretch.get(symbol).value)) {
+        stretch.get(symbol).value = value;
       }
-      return [{ symbol, step: steps[n], value }];
     });
+    return found;
   }
 
   drawHead() {

@@ -86,10 +86,11 @@ def _line(line: Series, colour: str, low: float, high: float) -> Iterator[Mark]:
         value = line.mean[n]
         return float(line.steps[n]), min(max(value, low), high) if math.isfinite(value) else high
 
-    for symbol, group in itertools.groupby(range(len(line.steps)), symbol_at):
+    for is_off, group in itertools.groupby(range(len(line.steps)), lambda n: bool(symbol_at(n))):
         own = list(group)
-        if symbol:
-            yield Mark("symbol", [point(own[0])], colour, symbol)
+        if is_off:
+            firsts = {symbol_at(n): point(n) for n in reversed(own)}
+            yield from (Mark("symbol", [at], colour, symbol) for symbol, at in firsts.items())
             continue
         joined = range(max(own[0] - 1, 0), min(own[-1] + 2, len(line.steps)))
         yield Mark("line", [point(n) for n in joined if math.isfinite(line.mean[n])], colour)

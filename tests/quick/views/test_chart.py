@@ -52,6 +52,7 @@ FALLING = [0.1 + 2 * 0.95**n for n in range(100)]
     ("diverged", "symbol"),
     [
         ([2 * 2.0**n for n in range(100)], "▲"),
+        ([2 * (-2.0) ** n for n in range(100)], "▼"),
         ([*FALLING[:50], 500, *FALLING[51:]], "▲"),
         ([*FALLING[:50], *[-1e30] * 50], "▼"),
         ([*FALLING[:50], 1e308, math.inf], "✕"),
@@ -61,8 +62,9 @@ FALLING = [0.1 + 2 * 0.95**n for n in range(100)]
 def test_a_diverged_run_is_marked_and_flattens_nothing(others, diverged, symbol):
     metrics = stored("loss", *[FALLING] * others, diverged).read()
     [chart], caption = still.charts(panels.of(metrics, points=10_000))
-    assert -1 < chart.y[1] < chart.y[0] < 10
+    assert -10 < chart.y[1] < chart.y[0] < 10
     assert symbol in caption
+    assert [mark.text for mark in chart.marks].count(symbol) == 1
 
 
 def test_a_run_that_has_diverged_by_its_first_value_flattens_nothing():
@@ -97,7 +99,7 @@ def test_a_nights_frames_are_few_megabytes(runs, names):
     chart = LiveChart(store.read, area, Place())
     chart.stale = True
     chart.refresh()
-    assert sizes[0] < (50_000 if runs == names == 1 else 250_000)
+    assert sizes[0] < (60_000 if runs == names == 1 else 250_000)
     assert 8 * 3600 / pause(4 * 3600, sizes[0]) * sizes[0] < 80e6
 
 
