@@ -3,11 +3,14 @@
 import functools
 import os
 import re
-from collections.abc import Iterable
+import sysconfig
+import traceback
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.graph import inplace_methods, magic_methods
 
 from ddp_notebook.records.graphs import Break, Input, Node
 from ddp_notebook.records.jobs import CELL_FILE
@@ -16,6 +19,8 @@ _NOT_THE_USERS = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
 )
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_LONGEST_CONSTANT = 80
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(?: {4}(.*))?')
 _LIBRARY = re.compile(r"(?:site|dist)-packages/(\w+)")
 _PATH_STEP = re.compile(r"\['?([^]']+)'?\]|\.(\w+)")
@@ -48,25 +53,55 @@ def nodes_of(gm: fx.GraphModule) -> dict[fx.Node, Node]:
     inputs = {node: i for i, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
     operations = [node for node in gm.graph.nodes if node.op not in ("placeholder", "output")]
     positions = {node: i for i, node in enumerate(operations)}
+    outer = _calling_line()
 
     def read(node: fx.Node) -> Node:
         stack = node.meta.get("nn_module_stack")
+        source, caller = _lines(node.meta.get("stack_trace") or "", outer)
         plain = [arg for arg in node.args if isinstance(arg, fx.Node)]
         return Node(
             name=node.name,
             op=getattr(node.target, "__name__", None) or str(node.target),
             module=_module_path(next(reversed(stack.values()))[0]) if stack else "",
             value=value_text(node.meta.get("example_value")),
-            source=_source(node.meta.get("stack_trace") or ""),
+            source=source,
             args=tuple(positions[arg] for arg in node.all_input_nodes if arg in positions),
             reads=tuple(inputs[arg] for arg in node.all_input_nodes if arg in inputs),
             counted=tuple(inputs[arg] for arg in plain if arg in inputs),
             split=0,
             output=any(user.op == "output" for user in node.users),
             weight=_weight(node, gm),
+            call=_call(node, inputs),
+            caller=caller,
         )
 
     return {node: read(node) for node in operations}
+
+
+def _call(node: fx.Node, inputs: Mapping[fx.Node, int]) -> str:
+    def text(value: Any) -> str:
+        if isinstance(value, fx.Node):
+            return f"⟨{inputs[value]}⟩" if value in inputs else value.name
+        if isinstance(value, slice):
+            ends = ("" if x is None else text(x) for x in (value.start, value.stop, value.step))
+            return ":".join(ends).removesuffix(":")
+        if isinstance(value, list):
+            return f"[{', '.join(map(text, value))}]"
+        if isinstance(value, tuple):
+            return f"({', '.join(map(text, value))}{',' * (len(value) == 1)})"
+        shown = "..." if value is ... else getattr(value, "__name__", None) or repr(value)
+        return shown[:_LONGEST_CONSTANT] + "…" * (len(shown) > _LONGEST_CONSTANT)
+
+    name, arguments = getattr(node.target, "__name__", str(node.target)), [*map(text, node.args)]
+    is_operator = getattr(node.target, "__module__", "") == "_operator"
+    if is_operator and (form := (magic_methods | inplace_methods).get(name)):
+        if name.endswith("etitem") and isinstance(node.args[1], tuple) and node.args[1]:
+            arguments[1] = arguments[1][1:-1]
+        return form.format(*arguments)
+    arguments += [f"{key}={text(value)}" for key, value in node.kwargs.items()]
+    if node.op == "call_method":
+        return f"{arguments[0]}.{name}({', '.join(arguments[1:])})"
+    return f"self.{name}" if node.op == "get_attr" else f"{name}({', '.join(arguments)})"
 
 
 def _weight(node: fx.Node, gm: fx.GraphModule) -> int:
@@ -94,8 +129,14 @@ def guard_of(reason: str) -> tuple[str, str]:
     guard = re.sub(r"^[\d/]+: |\s+#.*|\s+$", "", first)
     guard = re.sub(r"^([^ ]+) == (.+)", r"\1 changed from \2", guard)
     guard = re.sub(r"(?<![\w.])model\.", "self.", guard)  # `wrap` calls the module by that name
-    place = _GUARD_PLACE.search(first)
-    return guard, _place(place[2], place[3], place[1]) if place else ""
+    guard = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", guard)
+    if not (place := _GUARD_PLACE.search(first)):
+        return guard, ""
+    # Dynamo writes torch's own files relative to its folder, or to the folder above.
+    paths = (os.path.join(_NOT_THE_USERS[0], up, place[2]) for up in ("", os.pardir))
+    if any(os.path.isfile(p) and os.path.normpath(p).startswith(_NOT_THE_USERS) for p in paths):
+        return guard, _lines(reason, _calling_line())[0]
+    return guard, _place(place[2], place[3], place[1])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -106,10 +147,28 @@ def _module_path(source: str) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _source(stack_trace: str) -> str:
-    frames = _FRAME.findall(stack_trace)
-    own = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)]
-    return _place(*own[-1]) if own else ""
+def _lines(stack_trace: str, outer: str) -> tuple[str, str]:
+    """The innermost line outside torch, and the user's line that led there if it is a library's.
+
+    `outer` is the user's line that called the model. The trace begins below it.
+    """
+    frames = [f for f in _FRAME.findall(stack_trace) if not f[0].startswith(_NOT_THE_USERS)]
+    if not frames:
+        return outer, ""
+    own = next((_place(*frame) for frame in reversed(frames) if _is_the_users(frame[0])), outer)
+    return _place(*frames[-1]), "" if _is_the_users(frames[-1][0]) else own
+
+
+def _calling_line() -> str:
+    """The innermost line of the user's that this thread is running."""
+    own = [frame for frame in traceback.extract_stack() if _is_the_users(frame.filename)]
+    return _place(own[-1].filename, own[-1].lineno, own[-1].line) if own else ""
+
+
+def _is_the_users(filename: str) -> bool:
+    if filename.startswith((*_NOT_THE_USERS, _STANDARD_LIBRARY, "<frozen", "<string")):
+        return False
+    return not _LIBRARY.search(filename)
 
 
 def _place(filename: str, line: object, text: str | None) -> str:

@@ -49,7 +49,7 @@ def events_of(session: Any) -> list[Event]:
         start = (event.start_ns() - origin) / 1e6
         made = Event(event.name(), start, start + event.duration_ns() / 1e6)
         if event.device_type() == DeviceType.CPU:
-            found.append(made)
+            found.append(made._replace(node=event.sequence_nr()))
         elif not event.is_user_annotation() and event.correlation_id() in launches:
             found.append(made._replace(launched=launches[event.correlation_id()]))
     return found

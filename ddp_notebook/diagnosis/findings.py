@@ -1,5 +1,6 @@
 """Derives findings, each with its fix, from a model's splits and buckets."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,7 +10,8 @@ from ddp_notebook.views.explorer import flows
 from ddp_notebook.views.words import count, listed, ranks_text, size
 
 _LISTED = 3
-_SMALL_BYTES = 4 << 20
+SMALL_BYTES = 4 << 20  # of gradients, below which overlap gains little
+_NOTABLE = 0.1  # of the gradients
 
 
 def findings(
@@ -34,7 +36,7 @@ def findings(
         text += f"a graph that was compiled earlier may not compute them. To mend it, {_run(model)}"
         found.append(Finding("unfrozen", text))
     found += _unreached(model)
-    if not model.final:
+    if not model.final and model.forwards:
         text = "The buckets are provisional: the reducer settles them in the second training step."
         found.append(Finding("provisional", f"{text} Run two steps, then look again."))
     return found
@@ -85,7 +87,7 @@ def _compilation(model: ModelSplits) -> Iterator[Finding]:
         where = f", at {model.limit.source}" if model.limit.source else ""
         what = f"{'Some of its code' if model.graphs else 'It'} reached the recompile limit and "
         what += f"now runs eagerly ({model.limit.reason}{where})"
-        fix = _against_recompiles(model.limit.reason)
+        fix = _against_recompiles(model, model.limit.reason)
         fix += " Then wrap it again." if "size" in model.limit.reason else f" Then {_run(model)}"
         yield Finding("recompile-limit", f"{what}. {fix}", what)
     elif not model.graphs:
@@ -157,27 +159,55 @@ def _cuts(model: ModelSplits) -> Iterator[Finding]:
         yield from dropped
     elif len(splits) == len(model.graphs):
         yield Finding("single-split", _why_uncut(model))
-    distances = flows.boundary_distances(model) if model.final else []
-    far = [distance for distance in distances if distance > max(model.caps) / 10]
-    waiting = [flow for flow in flows.flows(model) if flow.waits_for is not None]
-    if far and waiting:
-        if not model.rebuilds:
-            fix = "With find_unused_parameters, buckets follow the order in which parameters were "
-            fix += "defined. Add static_graph=True if every step uses the same ones."
-        elif model.wrapping != "wrap":
-            fix = f"To line them up, {_run(model)}"
-        elif not model.cap_list:
-            fix = "Before torch 2.11 all buckets but the first share one cap, so they follow only "
-            fix += "splits of about the same size. Try another bucket_cap_mb."
-        else:
-            fix = "This graph allows no better at this cap. Try another bucket_cap_mb."
-        buckets, early = len({f.bucket for f in waiting}), sum(flow.bytes for flow in waiting)
+    if is_misaligned(model):
+        waiting = [flow for flow in flows.flows(model) if flow.waits_for is not None]
+        early, total = sum(f.bytes for f in waiting), sum(b.bytes for b in model.buckets)
         yield Finding(
             "misaligned",
-            f"In {buckets} of {count(len(model.buckets), 'bucket')}, "
-            f"gradients that are ready wait for more of backward: {size(early)} in all. "
-            f"A bucket ends up to {size(max(far))} from a cut. {fix}",
+            f"In {len({f.bucket for f in waiting})} of {count(len(model.buckets), 'bucket')}, "
+            f"gradients that are ready wait for more of backward: {size(early)}, which is "
+            f"{early / total:.0%} of all. {_against_waiting(model)}",
         )
+
+
+def is_misaligned(model: ModelSplits) -> bool:
+    """Whether a notable share of the gradients waits because buckets do not end at cuts."""
+    early = sum(flow.bytes for flow in flows.flows(model) if flow.waits_for is not None)
+    return model.final and early > _NOTABLE * sum(bucket.bytes for bucket in model.buckets)
+
+
+def _against_waiting(model: ModelSplits) -> str:
+    reduced, compiled = [p for p in model.parameters if p.role == "reduced"], flows.homes(model)
+    outside = listed((each.name for each in reduced if each.name not in compiled), _LISTED)
+    if not model.rebuilds:
+        why = "With find_unused_parameters, buckets follow the order in which parameters were "
+        why += "defined, and not that of backward."
+        if outside:
+            line = model.line.text("static_graph=True")
+            return f"{why} If every step uses the same parameters, run: {line}"
+        line = model.line.text("find_unused_parameters=False")
+        return f"{why} The latest forward read them all. If every loss depends on all, run: {line}"
+    if outside:
+        return (
+            f"Buckets can end at the cuts only if every parameter is in a graph, unlike {outside}. "
+            "Freeze those that forward never uses, and wrap the model again."
+        )
+    if len(dtypes := sorted({each.value.partition("[")[0] for each in reduced})) > 1:
+        return (
+            f"Each dtype has buckets of its own ({', '.join(dtypes)}), so they cannot end at the "
+            "cuts. Keep the trained parameters in one dtype, and use autocast."
+        )
+    if model.wrapping != "wrap":
+        return f"Buckets close by size, inside splits. To line them up, {_run(model)}"
+    if not model.cap_list:
+        return (
+            "Before torch 2.11 all buckets but the first share one cap, so they follow only "
+            "splits of about the same size. Try another bucket_cap_mb."
+        )
+    return (
+        "The buckets were settled in the first step, which may have run other code than this. "
+        f"To settle them again, {_run(model)}"
+    )
 
 
 def _dropped(model: ModelSplits) -> Iterator[Finding]:
@@ -204,22 +234,35 @@ def _why_uncut(model: ModelSplits) -> str:
         text += f", which is under the {cap} cap."
     if len(model.graphs) > 1 and len(model.buckets) > 1:
         return f"{text} The graph breaks divide backward instead, so buckets leave between them."
-    if sum(bucket.bytes for bucket in model.buckets) < _SMALL_BYTES and len(model.buckets) < 3:
+    if sum(bucket.bytes for bucket in model.buckets) < SMALL_BYTES and len(model.buckets) < 3:
         return f"{text} Communication this small rarely matters."
-    return f"{text} To overlap communication with backward, wrap with a smaller bucket_cap_mb."
+    smaller = (each for each in model.predictions if each.cap_mb * 2**20 < max(model.caps))
+    counts = {each.cap_mb: sum(map(len, each.graphs)) - len(model.graphs) for each in smaller}
+    if not any(counts.values()):
+        return f"{text} No smaller bucket_cap_mb would cut it either."
+    enough = min(_LISTED, max(counts.values()))
+    cap_mb = max(each for each, cuts in counts.items() if cuts >= enough)
+    line = model.line.text(f"bucket_cap_mb={cap_mb:g}")
+    return f"{text} To overlap communication with backward, run: {line}"
 
 
 def _tracing(model: ModelSplits) -> Iterator[Finding]:
+    compiled = flows.homes(model)
+    names = (each.name for each in model.parameters if each.role == "reduced")
+    harmless = len(model.graphs) == 1 and all(name in compiled for name in names)
     for each in model.breaks[:_LISTED]:
         whose, fix = "Your code", "Move that line out of forward, if you can."
         if each.library:
             whose = f"Code in {each.library}"
             fix = "That line is not yours, but an argument or a setting of the model may avoid it."
+        if harmless:
+            fix = "All parameters are still in one graph, so this costs no overlap."
         text = f"{whose} breaks the graph at {each.source} ({each.reason})."
-        if model.graphs:
-            text += " Each graph is split by itself."
-        full = "With compile={'fullgraph': True}, Dynamo explains it in full."
-        yield Finding("graph-break", f"{text} {fix} {full}")
+        if each is model.breaks[0]:
+            text += " Each graph is split by itself." * (len(model.graphs) > 1)
+            full = " Under wrap(…, compile={'fullgraph': True}), Dynamo explains it in full."
+            fix += full * (not harmless)
+        yield Finding("graph-break", f"{text} {fix}")
     if len(model.breaks) > _LISTED:
         yield Finding("graph-break", f"There are {len(model.breaks) - _LISTED} more graph breaks.")
 
@@ -228,15 +271,26 @@ def _tracing(model: ModelSplits) -> Iterator[Finding]:
     if not model.limit and (again := sum(versions.values()) - len(versions)):
         latest = max((g for g in graphs.values() if versions[g.frame] > 1), key=lambda g: g.compile)
         reason = latest.recompile_reason or "no reason was recorded"
-        fix = _against_recompiles(reason)
+        fix = _against_recompiles(model, reason)
         yield Finding("recompiled", f"Recompiled {count(again, 'time')}, last for: {reason}. {fix}")
 
 
-def _against_recompiles(reason: str) -> str:
+def _against_recompiles(model: ModelSplits, reason: str) -> str:
     if "size mismatch" in reason:
-        return "Keep shapes fixed (drop_last=True), or pass compile={'dynamic': True}."
+        option = "compile={'dynamic': True}"
+        option = option if model.wrapping == "wrap" else "dynamic=True to torch.compile"
+        cure = "drop_last=True" if "at index 0" in reason else "pad to one length"
+        return f"Keep shapes fixed ({cure}), or pass {option}."
+    if "stride mismatch" in reason:
+        return "Call .contiguous() on that tensor before you pass it."
+    if any(word in reason for word in ("dtype mismatch", "rank mismatch", "type mismatch")):
+        return "Give that input the same type and number of dimensions in every call."
+    if "autocast" in reason:
+        return "Calls inside and outside autocast each take one compile."
     if ".size()" in reason:
         return "Some sizes, such as 1, need code of their own. drop_last=True avoids a short batch."
     if any(word in reason for word in ("grad_mode", "requires_grad", "training", "dispatch key")):
         return "Training, evaluation and inputs that need a gradient each take one compile."
-    return "Keep that value fixed, or keep it in a tensor, such as a buffer."
+    if re.fullmatch(r"[^(]+ changed from -?[\d.e-]+", reason):
+        return "Keep that number fixed, or, if your own code reads it, keep it in a tensor."
+    return "Each form of the call takes one compile, which matters only if there are ever more."

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
 
+from ddp_notebook.diagnosis.findings import SMALL_BYTES
 from ddp_notebook.records.profiles import Overlap, RankProfile, Span, Stall, StepTrace, Times
 from ddp_notebook.views.words import alike, count, ranks_text
 
@@ -59,12 +60,14 @@ def overlap(profiles: Mapping[int, RankProfile]) -> Overlap | None:
         by_rank=by_rank,
         straggler=_straggler(by_rank)[0],
         stalls=stalls,
-        advice=_stall_advice(stalls, len(shared), by_rank[most]) or _advice(first, most, by_rank),
+        advice=_stall_advice(stalls, len(shared), by_rank[most])
+        or _advice(first, most, by_rank, steps[most]),
         parameters=parameters,
         later_steps=first.later_steps,
         later_step_ms=first.later_step_ms,
         sharded=first.sharded,
         cupti_attached=any(each.cupti_attached for each in profiles.values()),
+        layout=first.layout,
     )
 
 
@@ -130,7 +133,12 @@ def _straggler(by_rank: Mapping[int, Times]) -> tuple[int | None, float]:
     return (last if wait > _NOTABLE else None), wait
 
 
-def _advice(profile: RankProfile, most_exposed: int, by_rank: Mapping[int, Times]) -> str:
+def _advice(
+    profile: RankProfile,
+    most_exposed: int,
+    by_rank: Mapping[int, Times],
+    steps: Sequence[StepTrace],
+) -> str:
     (straggler, wait), whole = _straggler(by_rank), by_rank[most_exposed]
 
     def share(milliseconds: float) -> str:
@@ -150,12 +158,7 @@ def _advice(profile: RankProfile, most_exposed: int, by_rank: Mapping[int, Times
                 f"Collectives other than {own} take {share(others)}: look at barriers, "
                 f"at metrics that are reduced in every step, and at {also}."
             )
-        if profile.sharded:
-            cure = "try larger batches, or fully_shard(..., reshard_after_forward=False)"
-        elif len(profile.buckets) == 1 or len(profile.splits) == 1:
-            cure = "it starts only when backward ends, so try a lower bucket_cap_mb, or tune()"
-        else:
-            cure = "try larger batches, accumulating under no_sync(), or a compression hook"
+        cure = _against_exposure(profile, steps)
         return (
             f"Communication limits the step, with {share(whole.exposed_comm_ms)} exposed: {cure}."
         )
@@ -164,8 +167,28 @@ def _advice(profile: RankProfile, most_exposed: int, by_rank: Mapping[int, Times
             f"Work outside the model takes {share(whole.outside_ms)}: try more DataLoader "
             "workers, and less logging or evaluation between steps."
         )
-    buckets = not profile.sharded
+    updating = statistics.fmean(covered(step.of("optimizer")) for step in steps)
+    if updating > whole.compute_ms / 2:
+        return f"The optimizer takes {share(updating)}: try its fused=True, or larger batches."
+    cures = ["mixed precision"] * profile.may_mix_precision
+    cures += ["compiling the model"] * bool(profile.buckets and not profile.splits)
+    cure = f": try {', or '.join(cures)}" if cures else ""
+    buckets = " Other bucket sizes will gain little." * (not profile.sharded)
     return (
         f"Compute limits the step, with only {share(whole.exposed_comm_ms)} spent on exposed "
-        f"communication: try mixed precision{', since other buckets will gain little' * buckets}."
+        f"communication{cure}.{buckets}"
     )
+
+
+def _against_exposure(profile: RankProfile, steps: Sequence[StepTrace]) -> str:
+    if profile.sharded:
+        return "try larger batches, or fully_shard(..., reshard_after_forward=False)"
+    if sum(span.number == 0 for span in steps[0].of("all_reduce")) > 1:
+        return "several backwards of a step all-reduce, so put all but the last under no_sync()"
+    if profile.gradient_bytes is not None and profile.gradient_bytes < SMALL_BYTES:
+        return "the gradients are too small for overlap to gain much, so try larger batches"
+    if profile.misaligned:
+        return "gradients that are ready wait for their buckets, so see misaligned in %ddp splits"
+    if len(profile.buckets) == 1 or len(profile.splits) == 1:
+        return "it starts only when backward ends, so try a lower bucket_cap_mb, or tune()"
+    return "try larger batches, accumulating more of them under no_sync(), or a compression hook"

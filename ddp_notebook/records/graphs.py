@@ -21,6 +21,8 @@ class Node:
     kind: int = 0  # equal for the same operation in each repeat of a block
     weight: int = 1  # the operations that it stands for, as a checkpointed function does
     obstacle: str = ""  # why no cut may come just before it
+    call: str = ""  # as Python, with ⟨3⟩ for the graph's input at position 3
+    caller: str = ""  # the user's line that led to `source`, if that is a library's
 
 
 @dataclass(frozen=True)
@@ -185,4 +187,4 @@ class Flow:
     bucket: int
     params: tuple[str, ...]
     bytes: int
-    waits_for: int | None = None  # a split whose backward comes later, and holds the bucket up
+    waits_for: int | None = None  # a later split that holds it up, if its bucket is misaligned

@@ -11,6 +11,15 @@ class Event(NamedTuple):
     start: float
     end: float
     launched: float | None = None  # for a device's kernel, when the CPU queued it
+    node: int = -1  # for a part of backward, autograd's number for its node
+
+
+class GraphRun(NamedTuple):
+    """One run of a compiled graph in a profiled forward."""
+
+    nodes: range  # autograd's numbers for the nodes that it made
+    splits: range  # the explorer's numbers for its splits
+    frozen: int = 0  # so many of the first splits read no parameter that trains
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,10 @@ class RankProfile:
     later_step_ms: float = 0.0
     sharded: bool = False  # the model is FSDP's
     cupti_attached: bool = False  # it stays after the profiler stops, and may slow each launch
+    misaligned: bool = False  # the explorer has that finding
+    gradient_bytes: int | None = None
+    may_mix_precision: bool = False  # it runs on an accelerator, and all in float32
+    layout: str = ""  # equal for a profile and an explorer that have the same splits and buckets
 
 
 @dataclass(frozen=True)
@@ -99,6 +112,7 @@ class Overlap:
     later_step_ms: float
     sharded: bool = False
     cupti_attached: bool = False
+    layout: str = ""
 
     @property
     def whole(self) -> Times:

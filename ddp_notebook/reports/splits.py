@@ -8,6 +8,7 @@ from ddp_notebook.records.graphs import ModelSplits
 from ddp_notebook.reports.base import ChartReport
 from ddp_notebook.views.drawing.marks import Chart
 from ddp_notebook.views.explorer import flows, pages
+from ddp_notebook.views.explorer.folds import folds
 from ddp_notebook.views.explorer.overview import overview
 from ddp_notebook.views.explorer.overview_chart import chart
 from ddp_notebook.views.tables import Names, Part, Table, as_html
@@ -49,7 +50,8 @@ class Splits(ChartReport):
         }
 
     def _charts(self) -> tuple[Sequence[Chart], str, str]:
-        return [chart(overview(self._first.model))], self._first.summary, ""
+        model = self._first.model
+        return [chart(overview(model, folds(model)))], self._first.summary, ""
 
     def _repr_html_(self) -> str:
         return pages.html(self._variants, as_html(self._tables()), opened=True)

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddp_notebook._compat import dynamo, features, torch_ddp, torch_nn
 from ddp_notebook.training import model_records, process
 from ddp_notebook.training.compile import buckets
+from ddp_notebook.training.compile.capture import is_ours
 from ddp_notebook.training.wrapper import forward_cache
 from ddp_notebook.training.wrapper.wrapper_settings import WrapperSettings
 
@@ -124,6 +125,9 @@ def wrap(
     for each, wrapper in zip(earlier, wrappers, strict=True):
         torch_ddp.detach_reducer(wrapper)
         each.replaced = True
+    resized = wrappers and torch_ddp.bucket_caps(wrappers[-1]) != torch_ddp.bucket_caps(ddp)
+    if resized and is_ours(ddp) and (watched := model_records.of(ddp)):
+        watched.capture.announce()
     return ddp
 
 

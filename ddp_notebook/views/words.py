@@ -2,7 +2,6 @@
 
 import difflib
 import itertools
-import re
 import signal
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
@@ -84,22 +83,6 @@ def listed(names: Iterable[str], most: int = 6) -> str:
     names = list(dict.fromkeys(names))
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
-
-
-def module_labels(parameters: Sequence[str]) -> list[str]:
-    """Ways to name the modules that hold these parameters, from the longest to the shortest."""
-    modules = list(dict.fromkeys(name.rpartition(".")[0] or name for name in parameters))
-    if len(modules) < 2:
-        return list(dict.fromkeys([*modules, *map(block_of, modules)]))
-    ends = [modules[0], modules[-1]]
-    blocks = list(dict.fromkeys(map(block_of, ends)))
-    return list(dict.fromkeys([" … ".join(ends), " … ".join(blocks)]))
-
-
-def block_of(module: str) -> str:
-    """The repeated block that a module is in: ``h.7`` for ``transformer.h.7.mlp.c_fc``."""
-    indexed = re.search(r"(?:[^.]+\.)?(?<![^.])\d+(?![^.])", module)
-    return indexed[0] if indexed else module.rpartition(".")[2]
 
 
 def not_kept(settings: Sequence[str]) -> list[str]:

@@ -16,9 +16,11 @@ import torch
 from torch.profiler import ProfilerActivity, record_function
 
 from ddp_notebook._compat import dynamo, kineto
+from ddp_notebook.diagnosis.findings import is_misaligned
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.logs import observing
-from ddp_notebook.records.profiles import RankProfile
+from ddp_notebook.records.graphs import ModelSplits
+from ddp_notebook.records.profiles import GraphRun, RankProfile
 from ddp_notebook.training.checks import tracing
 from ddp_notebook.training.compile.capture import GraphCall
 from ddp_notebook.training.model_records import DDPRecord, FSDPRecord, Model, optimized
@@ -43,6 +45,9 @@ class Profiler(StepListener):
         self._following = self._running = self._training = False
         self._syncing_forwards = 0  # of the traced ones
         self._calls: list[GraphCall] = []  # of the last whole forward that trained
+        self._traced: list[GraphCall] = []  # of every traced forward
+        self._graphs: list[GraphRun] = []  # the same, once the splits have their numbers
+        self._autocast = self._finds_unused = False
         self._model: RankProfile | None = None  # without its steps
         # Dynamo's count of compiles as each traced forward began, and as its optimizer step ended.
         self._compiles: dict[int, int] = {}
@@ -64,8 +69,14 @@ class Profiler(StepListener):
         """The steps in which nothing was compiled."""
         if (model := self._model) is None:
             return None
-        events, sizes = kineto.events_of(self._session), (len(model.splits), len(model.buckets))
-        found = tracing.steps(events, *sizes, self._stepped, sharded=model.sharded)
+        found = tracing.steps(
+            kineto.events_of(self._session),
+            self._graphs,
+            len(model.buckets),
+            self._stepped,
+            sharded=model.sharded,
+            finds_unused=self._finds_unused,
+        )
         # The first step only gives the second its start: the ranks did not begin it together.
         pairs = itertools.pairwise(found)
         steps = [step for last, step in pairs if not self._compiled(last.number, step.number)]
@@ -90,10 +101,12 @@ class Profiler(StepListener):
             return
         if self._training and self._running and isinstance(model, DDPRecord):
             self._calls = model.capture.calls
+            self._traced += self._calls
         self._training = torch.is_grad_enabled()
         if not self._training:
             return
         self._record = model
+        self._autocast |= torch.is_autocast_enabled(self._device.type)
         # A model's first step compiles, and has one provisional bucket.
         if self._session is None and model.forwards and not kineto.is_profiling():
             self._start(model)
@@ -142,13 +155,39 @@ class Profiler(StepListener):
         self._session.stop()
         with observing("a profiled model's splits"):
             self._model = self._described(self._record)
-        self._ddp, self._calls = None, []
+        self._ddp, self._calls, self._traced = None, [], []
 
     def _described(self, model: Model) -> RankProfile:
         if isinstance(model, FSDPRecord):
             paths = (path for path, v in self._variables.trainers().items() if v is self._ddp)
             return RankProfile(next(paths, type(self._ddp).__name__), (), (), (), sharded=True)
         name = self._variables.name_of(model)
-        found = split_records.record(model, name, False, calls=self._calls)
-        splits = tuple(split.params for split in flows.all_splits(found))
-        return RankProfile(found.name, (), splits, tuple(each.params for each in found.buckets))
+        calls = self._calls or model.capture.calls
+        found = split_records.record(model, name, False, calls=calls)
+        runs = dict(zip(dict.fromkeys(c.key for c in calls), _graph_runs(found), strict=True))
+        traced = (call for call in (*self._traced, *model.capture.calls) if call.key in runs)
+        self._graphs = [runs[call.key]._replace(nodes=call.nodes) for call in traced]
+        self._finds_unused = not found.rebuilds
+        values = [each.value for each in found.parameters]
+        values += [node.value for graph in found.graphs for node in graph.nodes]
+        is_mixed = self._autocast or any("float16" in value for value in values)
+        return RankProfile(
+            found.name,
+            (),
+            *flows.contents(found),
+            misaligned=is_misaligned(found),
+            gradient_bytes=sum(bucket.bytes for bucket in found.buckets),
+            may_mix_precision=self._device.type != "cpu" and not is_mixed,
+            layout=flows.layout_key(found),
+        )
+
+
+def _graph_runs(model: ModelSplits) -> Iterator[GraphRun]:
+    """For each graph, a run that has its splits and no nodes yet."""
+    trained = {each.name for each in model.parameters if each.role in ("reduced", "ignored")}
+    first = 0
+    for graph in model.graphs:
+        inputs = {i for i, each in enumerate(graph.inputs) if each.name in trained}
+        frozen = next((n.split for n in graph.nodes if not inputs.isdisjoint(n.reads)), 0)
+        yield GraphRun(range(0), range(first, first + len(graph.splits)), frozen)
+        first += len(graph.splits)

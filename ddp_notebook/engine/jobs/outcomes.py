@@ -80,8 +80,8 @@ class OutcomeReader:
         )
 
     def compiled_since(self, moment: int) -> tuple[str | None, ...]:
-        """The names of the models that were compiled since `last_compile` gave this."""
-        models = [each for each in model_records.live() if each.capture.compiled > moment]
+        """The names of the models that got compiled code since `last_compile` gave this."""
+        models = [each for each in model_records.live() if each.recency[0] > moment]
         return tuple(map(self.variables.name_of, sorted(models, key=lambda each: each.recency)))
 
     def _note_unfinished(self, job: JobState, threaded: bool) -> bool:
@@ -102,4 +102,4 @@ class OutcomeReader:
 
 
 def last_compile() -> int:
-    return max((record.capture.compiled for record in model_records.live()), default=0)
+    return max((record.recency[0] for record in model_records.live()), default=0)

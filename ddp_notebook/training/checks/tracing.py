@@ -2,22 +2,23 @@
 
 import bisect
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ddp_notebook._compat import kineto
-from ddp_notebook.records.profiles import Event, Span, StepTrace
+from ddp_notebook.records.profiles import Event, GraphRun, Span, StepTrace
 
 MARK = "ddp_notebook forward "
 
 
 def steps(
     events: Sequence[Event],
-    splits: int,
+    graphs: Sequence[GraphRun],
     buckets: int,
     stepped: Collection[int] = (),
     *,
     sharded: bool = False,
+    finds_unused: bool = False,
 ) -> list[StepTrace]:
     """The steps, each numbered as its last forward. Every forward begins at a mark.
 
@@ -27,10 +28,11 @@ def steps(
     host = sorted((e for e in events if e.launched is None), key=lambda e: e.start)
     clock = _Clock([e for e in events if e.launched is not None], host)
     marks = [position for position, event in enumerate(host) if event.name.startswith(MARK)]
+    splits = _split_numbers(host, graphs)
     by_forward: dict[int, list[Span]] = {}
     for first, last in itertools.pairwise([*marks, len(host)]):
         number, part = int(host[first].name.removeprefix(MARK)), host[first:last]
-        by_forward[number] = [*_spans(part, clock, splits, buckets, sharded)]
+        by_forward[number] = [*_spans(part, clock, splits, buckets, sharded, finds_unused)]
         if sharded:
             by_forward[number] = _without_waits(by_forward[number], clock)
     if not stepped:
@@ -45,6 +47,21 @@ def steps(
         own = spans[bisect.bisect_left(starts, start) : bisect.bisect_left(starts, end)]
         cut = tuple(replace(span, end=min(span.end, end)) for span in own)
         found += [StepTrace(number, start, end, cut)] * (end > start)
+    return found
+
+
+def _split_numbers(events: Sequence[Event], graphs: Sequence[GraphRun]) -> dict[int, int]:
+    """The split of each compiled node of backward, where that is certain.
+
+    A graph makes its splits' nodes in order. Other graphs, such as a loss's, make nodes too.
+    """
+    nodes = sorted({event.node for event in events if event.name.startswith(kineto.COMPILED_NODE)})
+    found: dict[int, int] = {}
+    for run in graphs:
+        first, last = (bisect.bisect_left(nodes, n) for n in (run.nodes.start, run.nodes.stop))
+        for splits in (run.splits, run.splits[run.frozen :]):
+            if last - first == len(splits):
+                found.update(zip(nodes[first:last], splits, strict=True))
     return found
 
 
@@ -102,7 +119,12 @@ def _without_waits(spans: list[Span], clock: _Clock) -> list[Span]:
 
 
 def _spans(
-    events: Sequence[Event], clock: _Clock, splits: int, buckets: int, sharded: bool
+    events: Sequence[Event],
+    clock: _Clock,
+    splits: Mapping[int, int],
+    buckets: int,
+    sharded: bool,
+    finds_unused: bool,
 ) -> Iterator[Span]:
     nodes = [event for event in events if event.name.startswith(kineto.NODE)]
     began = nodes[0].start if nodes else events[-1].end  # several forwards may share a backward
@@ -110,20 +132,21 @@ def _spans(
     yield Span("forward", *clock.compute(events[0].start, began))
     if nodes:
         yield Span("backward", *clock.compute(began, ended))
-    compiled = [node for node in nodes if node.name.startswith(kineto.COMPILED_NODE)]
-    for position, node in enumerate(compiled):
-        number = splits - 1 - position if len(compiled) == splits else None
-        yield Span("split", *clock.compute(node.start, node.end), number)
+    for node in nodes:
+        if node.name.startswith(kineto.COMPILED_NODE):
+            yield Span("split", *clock.compute(node.start, node.end), splits.get(node.node))
 
     calls = [event for event in events if event.name.startswith(kineto.COLLECTIVE)]
     in_backward = (call for call in calls if began <= call.start <= ended)
     reducing = [call for call in in_backward if call.name.startswith(kineto.ALL_REDUCE)]
+    # After its last bucket, DDP may all-reduce which parameters were used. A hook may make
+    # calls of its own, and then it is not known which bucket each is for.
+    known = reducing[:buckets] if 0 <= len(reducing) - buckets <= finds_unused else []
     for call in calls:
         if sharded and (name := kineto.sharding_collective(call.name)):
             yield Span("all_reduce", *clock.collective(call), name=name)
         elif call in reducing:
-            # A hook, or the search for unused parameters, may make other calls too.
-            number = reducing.index(call) if len(reducing) == buckets else None
+            number = known.index(call) if call in known else None
             yield Span("all_reduce", *clock.collective(call), number)
         else:
             yield Span("collective", *clock.collective(call))

@@ -44,7 +44,7 @@ class Compiled(Description):
     settings: tuple[object, ...]
 
 
-@dataclass(frozen=True)
+@dataclass
 class GraphCall:
     """One run of a compiled graph.
 
@@ -54,6 +54,12 @@ class GraphCall:
 
     compiled: Compiled
     state: list[torch.Tensor]
+    nodes: range = range(0)  # autograd's numbers for the nodes that it made
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """What is equal for each run of the same graph on the same parameters."""
+        return self.compiled, *map(id, self.state)
 
 
 @dataclass(eq=False)
@@ -91,6 +97,10 @@ class Capture:
     def share(self, found: Findings) -> None:
         """Take the findings of code that may be compiled already, and count as compiled now."""
         self.found, self.compiled, self.inherited = found, next(_compiles), len(found.compiles)
+
+    def announce(self) -> None:
+        """Have the cell end with this model's line, although nothing was compiled."""
+        self.compiled = next(_compiles)
 
     def note_unreached(self, parameters: list[torch.Tensor]) -> bool:
         """A split's backward has no gradient for these. Returns whether it may give them None.
@@ -279,13 +289,17 @@ def _recorded(
     compiled = Compiled(graph, description.counted, description.fillers, state, settings)
 
     def run(*args: Any) -> Any:
-        if capture := active():
-            call = GraphCall(compiled, [args[i] for i in compiled.state])
-            capture.calls.append(call)
-            capture.adopted = capture.adopted or next(_compiles)
-            if len(capture.history) < _REMEMBERED_GRAPHS:
-                capture.history.setdefault(compiled, call)
-        return function(*args)
+        if (capture := active()) is None:
+            return function(*args)
+        call = GraphCall(compiled, [args[i] for i in compiled.state])
+        capture.calls.append(call)
+        capture.adopted = capture.adopted or next(_compiles)
+        if len(capture.history) < _REMEMBERED_GRAPHS:
+            capture.history.setdefault(compiled, call)
+        first = aot_autograd.next_node_number()
+        outputs = function(*args)
+        call.nodes = range(first, aot_autograd.next_node_number())
+        return outputs
 
     return run
 

@@ -29,7 +29,7 @@ def record(
     names = {key: parameter.name for key, parameter in parameters.items()}
     settings = capture.settings_of(ddp)
     # A graph that runs in a loop over the same parameters is shown once.
-    calls = {(c.compiled, *map(id, c.state)): c for c in calls or watched.capture.calls}.values()
+    calls = {c.key: c for c in calls or watched.capture.calls}.values()
     current = {call.compiled for call in calls}
     graphs = tuple(_named(call, names, settings) for call in calls)
     breaks = {g.ends_at.source: g.ends_at for g in graphs if g.ends_at} | found.breaks

@@ -1,5 +1,5 @@
 import { button, count, element, size, soft } from "../interactive/dom.js";
-import { crossings, grouped, groupsIn, openedAtFirst, visible } from "./outline.js";
+import { crossings, grouped, groupsIn, openedAtFirst, positionsIn, visible } from "./outline.js";
 
 const ROW = 26;
 const GUTTER = 76;
@@ -13,7 +13,7 @@ const INDENT = 16;
 export class Canvas {
   constructor(graph, split, parameters, chip, choose) {
     Object.assign(this, { graph, parameters, chip, choose, scale: 1, current: null });
-    const own = [...graph.nodes.keys()].filter((position) => graph.nodes[position].split === split);
+    const own = positionsIn(graph.nodes, split);
     const { arriving, leaving } = crossings(graph.nodes, split);
     const read = new Set(own.flatMap((position) => graph.nodes[position].reads));
     const data = [...read].filter((input) => !parameters.has(graph.inputs[input].name));
@@ -126,8 +126,15 @@ export class Canvas {
     if (row.crossing) content = [name(node.name), soft(row.crossing), value];
     if (row.children) {
       const bytes = names.reduce((sum, each) => sum + this.parameters.get(each).bytes, 0);
-      const summary = count(row.positions.length, "op") + (bytes ? `, ${size(bytes)}` : "");
-      content = [name(`${row.open ? "▾" : "▸"} ${row.path}`), soft(summary), !row.open && value];
+      const summary = [row.like, count(row.positions.length, "op"), bytes && size(bytes)];
+      const roles = new Set(names.map((each) => this.parameters.get(each).role));
+      const unreduced = ["frozen", "ignored"].filter((role) => roles.has(role) && !row.open);
+      content = [
+        name(`${row.open ? "▾" : "▸"} ${row.path}`),
+        soft(summary.filter(Boolean).join(", ")),
+        !row.open && value,
+        ...unreduced.map((role) => element("span", { class: "ddpx-chip ddpx-odd" }, `has ${role}`)),
+      ];
     }
     const attributes = {
       class: row.crossing ? "ddpx-row ddpx-crossing" : "ddpx-row",

@@ -1,14 +1,20 @@
 import { button, element, menu, refill, soft } from "../interactive/dom.js";
-import { Zoomable } from "../interactive/zoom.js";
+import { SharedSelection } from "../interactive/selection.js";
 import { Canvas } from "./canvas.js";
+import { listing } from "./code.js";
 import {
   bucketFacts,
+  card,
   compileTable,
+  crossingFacts,
+  MEANINGS,
+  outsideFacts,
   parameterFacts,
   parameterTable,
   rowFacts,
   splitFacts,
 } from "./panels.js";
+import { Picture } from "./picture.js";
 import { preview } from "./preview.js";
 
 const MOST_RESULTS = 12;
@@ -19,16 +25,15 @@ class Explorer {
     this.model = model;
     this.parameters = new Map(model.parameters.map((each) => [each.name, each]));
     this.splits = model.graphs.flatMap((graph) => graph.splits.map((_, part) => ({ graph, part })));
-    Object.assign(this, { split: 0, bucket: null, older: null, lit: new Set() });
+    Object.assign(this, { split: 0, filter: null, older: null, lit: new Set(), raw: false });
     this.tab = this.splits.length ? "Graph" : "Parameters";
 
-    const overview = new Zoomable(model.picture);
-    this.picture = overview.pane;
-    for (const box of this.picture.querySelectorAll(".ddpx-box")) this.activate(box);
-    this.menus = element("span", { class: "ddpx-bar ddpx-grow" });
+    this.picture = new Picture(model, (kind, number) => this.show({ kind, number }));
+    this.selection = new SharedSelection(model.layout, (selected) => this.show(selected));
     this.tabs = element("div", { class: "ddpx-bar" });
     this.results = element("div", { class: "ddpx-results" });
     this.facts = element("div", { class: "ddpx-facts", "aria-live": "polite" });
+    this.detail = element("div", { class: "ddpx-detail", "aria-live": "polite" });
     this.pane = element("div");
     const search = element("input", {
       type: "search",
@@ -38,39 +43,54 @@ class Explorer {
       oninput: () => this.search(search.value.trim().toLowerCase()),
       onkeydown: (event) => event.key === "Enter" && this.results.querySelector("button")?.click(),
     });
-    const findings = model.findings.map((each) =>
-      element("li", {}, element("b", {}, each.code), ` ${each.message}`),
-    );
-    const columns = element("div", { class: "ddpx-columns" }, this.pane, this.facts);
-    const heading = element("div", { class: "ddpx-bar" }, this.menus, search);
+    const columns = element("div", { class: "ddpx-columns" }, this.pane, this.detail);
+    const finder = element("div", { class: "ddpx-bar" }, search, this.markButtons());
     this.root = element(
       "div",
       {},
-      this.picture,
-      element("p", { class: "ddpx-key" }, model.key, overview.controls()),
-      element("ul", { class: "ddpx-findings" }, findings),
+      element("ul", { class: "ddpx-findings" }, model.findings.map(card)),
+      this.picture.root,
+      this.facts,
+      finder,
+      this.results,
+      this.tabs,
+      columns,
       this.splits.length > 0 && model.predictions.length > 0 && preview(model),
-      element("div", { class: "ddpx-section" }, heading, this.results, this.tabs, columns),
     );
     const sizes = this.splits.map(({ graph, part }) => graph.splits[part].bytes);
-    this.showSplit(Math.max(0, sizes.indexOf(Math.max(...sizes))));
+    const largest = { kind: "split", number: sizes.indexOf(Math.max(...sizes)) };
+    this.show(this.selection.current ?? (sizes.length ? largest : { kind: "outside", number: -1 }));
   }
 
-  activate(box) {
-    const number = Number(box.dataset.number);
-    const show = () => {
-      if (box.dataset.kind === "split")
-        this.showSplit(number, this.tab === "Code" ? "Code" : "Graph");
-      else this.showBucket(box.dataset.kind === "bucket" ? number : null);
-    };
-    box.setAttribute("role", "button");
-    box.setAttribute("tabindex", 0);
-    box.addEventListener("click", show);
-    box.addEventListener("keydown", (event) => {
-      if (event.key !== "Enter" && event.key !== " ") return;
-      event.preventDefault();
-      show();
+  /** A button for each mark that some parameters have, which lists them. */
+  markButtons() {
+    const marks = new Set(this.model.parameters.flatMap((each) => each.marks));
+    marks.delete("buffer");
+    return [...marks].map((mark) => {
+      const has = (each) => each.marks.includes(mark);
+      const meaning = MEANINGS[mark] ?? "it has several names";
+      const list = () => this.list({ label: `${mark}: ${meaning}`, has });
+      const label = `${this.model.parameters.filter(has).length} ${mark}`;
+      return button(label, list, { class: "ddpx-mark", title: `List the ${mark} parameters` });
     });
+  }
+
+  show({ kind, number }) {
+    if (kind === "split") this.showSplit(number, this.tab === "Code" ? "Code" : "Graph");
+    else if (kind === "bucket") this.showBucket(number);
+    else this.showOutside();
+  }
+
+  /** Select a split or a bucket, here and in any timeline of this model. */
+  select(kind, number, parameters) {
+    this.selected = { kind, number };
+    if (kind === "split" || kind === "bucket") this.selection.set(kind, number);
+    this.light(parameters, false);
+  }
+
+  title(kind, number) {
+    const modules = this.model.modules[kind][number];
+    return `${kind === "split" ? "Split" : "Bucket"} ${number}${modules ? `: ${modules}` : ""}`;
   }
 
   /** The graph and the part of it that is shown: the latest forward's, or another compile's. */
@@ -79,36 +99,50 @@ class Explorer {
   }
 
   showSplit(split, tab = this.tab, older = null) {
-    Object.assign(this, { split, tab, older, bucket: null });
-    this.light([], older ? [] : [split]);
+    Object.assign(this, { split, tab, older, filter: null });
+    const finished = this.model.parameters.filter((each) => !older && each.split === split);
+    this.select(older ? "older" : "split", split, finished);
     this.draw();
-    const title = older
-      ? `Compile ${older.graph.compile + 1}, part ${older.part}`
-      : `Split ${split}`;
-    const code = older ? older.graph.splits.map((each, n) => each.twin ?? n) : this.model.codeOf;
-    const own = code[older ? older.part : split];
+    const { graph, part } = this.shown;
+    const title = older ? `Compile ${graph.compile + 1}, part ${part}` : this.title("split", split);
+    const code = older ? graph.splits.map((each, n) => each.twin ?? n) : this.model.codeOf;
+    const own = code[older ? part : split];
     const sharing = code.flatMap((first, number) => (first === own ? [number] : []));
-    refill(this.facts, this.shown && splitFacts(this.shown.graph, this.shown.part, title, sharing));
+    refill(this.facts, splitFacts(graph, part, title, sharing, finished));
   }
 
   showBucket(bucket) {
-    const members = this.model.parameters.filter(
-      (each) => bucket !== null && each.bucket === bucket,
-    );
-    const split = members.find((each) => each.split !== null)?.split ?? this.split;
-    Object.assign(this, { split, bucket, tab: "Parameters", older: null });
-    this.light(members, [], bucket);
+    const has = (each) => each.bucket === bucket;
+    const members = this.model.parameters.filter(has);
+    this.split = members.find((each) => each.split !== null)?.split ?? this.split;
+    this.older = null;
+    this.select("bucket", bucket, members);
+    this.list({ label: `in bucket ${bucket}`, has });
+    const last = this.model.departures[bucket];
+    refill(this.facts, bucketFacts(this.title("bucket", bucket), members, last));
+  }
+
+  showOutside() {
+    const has = (each) => each.split === null && each.bucket !== null;
+    const members = this.model.parameters.filter(has);
+    this.select("outside", -1, members);
+    this.list(this.splits.length ? { label: "in no graph", has } : null);
+    refill(this.facts, outsideFacts(members));
+  }
+
+  /** List the parameters that a filter has, or all. */
+  list(filter) {
+    Object.assign(this, { filter, tab: "Parameters" });
     this.draw();
-    refill(this.facts, bucket !== null && bucketFacts(bucket, members));
   }
 
   showParameter(parameter) {
     const reads = (graph, node) =>
       node.reads.some((input) => graph.inputs[input].name === parameter.name);
-    if (!this.showFirst(reads)) this.showBucket(null);
+    if (!this.showFirst(reads)) this.list({ label: "", has: (each) => each === parameter });
     this.light([parameter]);
     const readers = this.model.graphs.flatMap((g) => g.nodes.filter((node) => reads(g, node)));
-    refill(this.facts, parameterFacts(parameter, readers));
+    refill(this.detail, parameterFacts(parameter, readers));
   }
 
   /** Go to the first operation that matches. Returns whether there is one. */
@@ -130,32 +164,15 @@ class Explorer {
       ? []
       : row.positions.flatMap((position) => graph.nodes[position].reads);
     const parameters = read.map((input) => this.parameters.get(graph.inputs[input].name));
-    if (!this.older) this.light(parameters.filter(Boolean), [this.split]);
-    refill(this.facts, rowFacts(graph, row));
+    if (!this.older) this.light(parameters.filter(Boolean));
+    refill(this.detail, rowFacts(graph, row));
   }
 
-  /** Mark these parameters in every view, with the splits and buckets that they are in. */
-  light(parameters, alsoSplits = [], alsoBucket = null) {
-    const splits = new Set([...alsoSplits, ...parameters.map((each) => each.split)]);
-    const buckets = new Set([alsoBucket, ...parameters.map((each) => each.bucket)]);
-    this.lit = new Set(parameters.map((each) => each.name));
-    for (const box of this.picture.querySelectorAll(".ddpx-box")) {
-      const chosen = (box.dataset.kind === "bucket" ? buckets : splits).has(
-        Number(box.dataset.number),
-      );
-      box.classList.toggle("ddpx-chosen", chosen);
-      box.setAttribute("aria-pressed", chosen);
-    }
-    for (const ribbon of this.picture.querySelectorAll(".ddpx-ribbon")) {
-      const carried = !parameters.length || buckets.has(Number(ribbon.dataset.bucket));
-      ribbon.classList.toggle("ddpx-chosen", carried && splits.has(Number(ribbon.dataset.split)));
-    }
-    const links = [
-      ...[...splits].map((n) => `split ${n}`),
-      ...[...buckets].map((n) => `bucket ${n}`),
-    ];
-    const detail = { model: this.model.name, links }; // for a timeline in the same page
-    document.dispatchEvent(new CustomEvent("ddpn-select", { detail }));
+  /** Mark the splits and buckets that these parameters are in, and perhaps their chips. */
+  light(parameters, chips = true) {
+    const [splits, buckets] = ["split", "bucket"].map((kind) => parameters.map((p) => p[kind]));
+    this.picture.mark(this.selected, splits, buckets);
+    this.lit = new Set(chips ? parameters.map((each) => each.name) : []);
     for (const chip of this.pane.querySelectorAll(".ddpx-chip")) {
       chip.classList.toggle("ddpx-chosen", this.lit.has(chip.title));
     }
@@ -178,6 +195,8 @@ class Explorer {
     if (this.model.compiles.length > 1) names.push("Compiles");
     const tabs = names.map((tab) => {
       const choose = () => {
+        const ofSplit = tab === "Graph" || tab === "Code";
+        if (ofSplit) return this.showSplit(this.split, tab, this.older);
         this.tab = tab;
         this.draw();
       };
@@ -185,6 +204,7 @@ class Explorer {
     });
     let pane;
     let controls = [];
+    refill(this.detail, this.tab === "Graph" && crossingFacts(this.shown.graph, this.shown.part));
     if (this.tab === "Graph") {
       const { graph, part } = this.shown;
       this.canvas = new Canvas(
@@ -198,24 +218,27 @@ class Explorer {
     } else if (this.tab === "Code") {
       const { graph, part } = this.shown;
       const { code } = graph.splits[graph.splits[part].twin ?? part];
-      pane = element("div", { class: "ddpx-pane", tabindex: 0 }, element("pre", {}, code));
+      const text = this.raw ? element("pre", {}, code) : listing(graph, part, this.parameters);
+      pane = element("div", { class: "ddpx-pane", tabindex: 0 }, text);
+      const toggle = () => {
+        this.raw = !this.raw;
+        this.draw();
+      };
+      controls = [
+        button("As torch wrote it", toggle, { "aria-pressed": this.raw, "data-key": "raw" }),
+      ];
     } else if (this.tab === "Compiles") {
       pane = compileTable(this.model.compiles);
     } else {
-      const listed = this.model.parameters.filter(
-        (each) => this.bucket === null || each.bucket === this.bucket,
-      );
+      const listed = this.model.parameters.filter((each) => this.filter?.has(each) ?? true);
       pane = parameterTable(listed, (parameter) => this.showParameter(parameter));
-      if (this.bucket !== null)
-        controls = [
-          soft(`in bucket ${this.bucket}`),
-          button("Show all", () => this.showBucket(null)),
-        ];
+      if (this.filter)
+        controls = [soft(this.filter.label), button("Show all", () => this.list(null))];
     }
     this.pane.replaceWith(pane);
     this.pane = pane;
-    refill(this.tabs, tabs, element("span", { class: "ddpx-grow" }), controls);
-    refill(this.menus, this.shown ? this.drawMenus() : []);
+    const menus = this.tab === "Graph" || this.tab === "Code" ? this.drawMenus() : [];
+    refill(this.tabs, tabs, menus, element("span", { class: "ddpx-grow" }), controls);
   }
 
   drawMenus() {
@@ -235,7 +258,6 @@ class Explorer {
       (each, n) => `${n + 1}${each === latest ? " (latest forward)" : ""}`,
     );
     return [
-      element("b", {}, "Look inside"),
       menu("Graph", graphNames, graphs.indexOf(latest), (n) => this.showSplit(firstOf(graphs[n]))),
       menu("Compile", versionNames, versions.indexOf(graph), (n) => show(versions[n], 0)),
       menu(

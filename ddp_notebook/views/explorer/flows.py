@@ -1,8 +1,12 @@
 """Computes which split finishes which bucket's gradients. Pure functions."""
 
+import hashlib
 import itertools
+import math
 
 from ddp_notebook.records.graphs import Flow, ModelSplits, Split
+
+Groups = tuple[tuple[str, ...], ...]
 
 
 def all_splits(model: ModelSplits) -> list[Split]:
@@ -33,30 +37,62 @@ def homes(model: ModelSplits) -> dict[str, int]:
 
 
 def flows(model: ModelSplits) -> list[Flow]:
-    """One flow for each split and bucket that share parameters."""
+    """One flow for each split and bucket that share parameters.
+
+    Splits that a bucket holds whole, and in the order of backward, were meant to leave together.
+    So a flow counts as waiting only if its bucket begins or ends away from a cut.
+    """
     home, sizes = homes(model), {p.name: p.bytes for p in model.parameters}
+    leaves = departures(model)
+    firsts = [max((home.get(name, -1) for name in b.params), default=-1) for b in model.buckets]
+    after = [*itertools.accumulate(reversed(firsts), max, initial=-1)][-2::-1]
+    ends_at_cut = [last is None or last > later for last, later in zip(leaves, after, strict=True)]
     found = []
-    for number, bucket in enumerate(model.buckets):
+    for number, (bucket, last) in enumerate(zip(model.buckets, leaves, strict=True)):
+        aligned = all(ends_at_cut[max(0, number - 1) : number + 1])
         by_split: dict[int | None, list[str]] = {}
         for name in bucket.params:
             by_split.setdefault(home.get(name), []).append(name)
-        last = min((split for split in by_split if split is not None), default=None)
         for split, names in by_split.items():
-            waits_for = last if split is not None and split != last else None
+            waits_for = None if aligned or split in (None, last) else last
             size = sum(sizes.get(name, 0) for name in names)
             found.append(Flow(split, number, tuple(names), size, waits_for))
     return found
 
 
-def boundary_distances(model: ModelSplits) -> list[int]:
-    """For each boundary between buckets, the bytes of gradient between it and the nearest cut."""
-    home, sizes = homes(model), {p.name: p.bytes for p in model.parameters}
-    order = [name for bucket in model.buckets for name in bucket.params]
-    ends = list(itertools.accumulate(sizes.get(name, 0) for name in order))
-    # A split ends with the last of its gradients. Outside a graph, each arrives by itself.
-    cuts = [0, *{home.get(name, name): end for name, end in zip(order, ends, strict=True)}.values()]
-    boundaries = itertools.accumulate(bucket.bytes for bucket in model.buckets[:-1])
-    return [min(abs(boundary - cut) for cut in cuts) for boundary in boundaries]
+def departures(model: ModelSplits) -> list[int | None]:
+    """For each bucket, the split whose backward must end before it is sent, if there is one.
+
+    DDP sends buckets strictly in order, so a full one also waits for those before it.
+    """
+    home = homes(model)
+    own = (min((home[n] for n in b.params if n in home), default=math.inf) for b in model.buckets)
+    return [None if last == math.inf else int(last) for last in itertools.accumulate(own, min)]
+
+
+def parameters_read(model: ModelSplits) -> Groups:
+    """The parameters that each split reads, in that order, whether or not DDP reduces them."""
+    names = {each.name for each in model.parameters if each.role != "buffer"}
+    found: list[dict[str, None]] = []
+    for graph in model.graphs:
+        own: list[dict[str, None]] = [{} for _ in graph.splits]
+        for node in graph.nodes:
+            own[node.split] |= {graph.inputs[i].name: None for i in node.reads}
+        found += own
+    return tuple(tuple(filter(names.__contains__, each)) for each in found)
+
+
+def contents(model: ModelSplits) -> tuple[Groups, Groups]:
+    """The parameters of each split and of each bucket, in the order that forward reads them."""
+    known = dict.fromkeys([*homes(model), *(each.name for each in model.parameters)])
+    order = {name: position for position, name in enumerate(known)}
+    buckets = (sorted(b.params, key=lambda name: order.get(name, -1)) for b in model.buckets)
+    return parameters_read(model), tuple(map(tuple, buckets))
+
+
+def layout_key(model: ModelSplits) -> str:
+    """What is equal for views in which each number means the same split or bucket."""
+    return hashlib.sha256(repr((model.name, contents(model))).encode()).hexdigest()[:16]
 
 
 def marks(model: ModelSplits) -> dict[str, list[str]]:

@@ -17,12 +17,12 @@ from ddp_notebook.views.words import count, size
 
 _BUCKETS = "Buckets: gradients sent in one all-reduce"
 _GAP = 1
-_ZIGZAG_PIXELS = 12  # for each cut, below which a graph break is a straight line too
+_ZIGZAG_PIXELS = 12  # for each graph break, below which they are straight lines
 
 
 def chart(layout: Overview) -> Chart:
     width, bold, low = layout.width, {"class": "ddpx-title"}, HEIGHT - 10
-    crowded = len(layout.cuts) * _ZIGZAG_PIXELS > width
+    crowded = len(layout.breaks) * _ZIGZAG_PIXELS > width
     marks = [
         Mark(
             "start", [(0, 9)], "", "Splits: the parts of the compiled graph", "", bold, priority=0
@@ -38,7 +38,7 @@ def chart(layout: Overview) -> Chart:
         ),
         *map(_ribbon, layout.ribbons),
         *map(_box, layout.boxes),
-        *(mark for x, is_break in layout.cuts for mark in _cut(x, is_break, crowded)),
+        *(mark for x in layout.breaks for mark in _graph_break(x, crowded)),
         *(_block(number, x, name) for number, (x, name) in enumerate(layout.blocks)),
         *(mark for ruler in layout.rulers for mark in _ruler(ruler)),
     ]
@@ -58,7 +58,9 @@ def _box(box: Box) -> Mark:
     corners = [(box.x + gap, y), (box.x + box.width - gap, y + BOX_HEIGHT)]
     colour = ORANGE if box.waits else {"split": BLUE, "bucket": GREEN}.get(box.kind, GREY)
     classes = f"ddpx-box ddpx-{box.kind}{' ddpx-waits' * box.waits}"
+    classes += " ddpx-fold" * (box.last is not None) + " ddpx-frozen" * box.frozen
     attributes = {"class": classes, "data-kind": box.kind, "data-number": box.number}
+    attributes["data-last"] = box.number if box.last is None else box.last
     return Mark("box", corners, colour, "", box.description, attributes, box.lines)
 
 
@@ -73,18 +75,16 @@ def _ribbon(ribbon: Ribbon) -> Mark:
     attributes = {"class": "ddpx-ribbon", "data-split": split, "data-bucket": flow.bucket}
     if flow.waits_for is None:
         return Mark("area", outline, BLUE, "", tooltip, attributes)
-    tooltip += f": ready after split {split}, but not sent until split {flow.waits_for} is done"
+    tooltip += ": ready, but not sent until the backward of an earlier split has ended"
     return Mark("hatched", outline, ORANGE, "", tooltip, attributes)
 
 
-def _cut(x: float, is_break: bool, crowded: bool) -> Iterator[Mark]:
-    top, style = SPLITS_Y - 3, {"class": "ddpx-break" if is_break else "ddpx-cut"}
+def _graph_break(x: float, crowded: bool) -> Iterator[Mark]:
+    top, style = SPLITS_Y - 3, {"class": "ddpx-break"}
     zigzag = [(x + (0, 3, 0, -3)[step % 4], top + 3 * step) for step in range(23)]
-    line = zigzag if is_break and not crowded else zigzag[::22]
-    if is_break or not crowded:
-        yield Mark("line", line, RED if is_break else GREY, "", "", {**style, "data-anchored": ""})
-        text, priority = ("graph break", 2) if is_break else ("cut", 30)
-        yield Mark("middle", [(x, SPLITS_Y - 25)], "", text, "", style, priority=priority)
+    line = zigzag[::22] if crowded else zigzag
+    yield Mark("line", line, RED, "", "", {**style, "data-anchored": ""})
+    yield Mark("middle", [(x, SPLITS_Y - 25)], "", "graph break", "", style, priority=2)
 
 
 def _ruler(ruler: Ruler) -> Iterator[Mark]:

@@ -8,22 +8,56 @@ from typing import Any
 from ddp_notebook.records.graphs import Finding, Graph, ModelSplits
 from ddp_notebook.views.drawing.svg import image, svg
 from ddp_notebook.views.explorer import flows
-from ddp_notebook.views.explorer.overview import overview
+from ddp_notebook.views.explorer.folds import folds, likeness
+from ddp_notebook.views.explorer.labels import module_labels
+from ddp_notebook.views.explorer.overview import Overview, overview
 from ddp_notebook.views.explorer.overview_chart import chart
 from ddp_notebook.views.interactive import embedding
-from ddp_notebook.views.words import count, ranks_text
+from ddp_notebook.views.words import count, ranks_text, size
 
 _DESCRIPTION = "Splits above, buckets below"
 _CAP = "CAP"  # stands for the number in the slider's line
-_NODE_FIELDS = ("name", "op", "value", "source", "args", "reads", "split", "output")
+_NODE_FIELDS = (
+    "name",
+    "op",
+    "value",
+    "source",
+    "args",
+    "reads",
+    "split",
+    "output",
+    "call",
+    "caller",
+)
+_TITLES = {
+    "not-compiled": "The model is not compiled",
+    "partly-compiled": "Part of the model is not compiled",
+    "graph-break": "The graph breaks",
+    "recompiled": "It was compiled again",
+    "recompile-limit": "It was compiled too often",
+    "single-split": "The graph is not cut",
+    "cut-dropped": "A split did not compile",
+    "misaligned": "Gradients wait for their buckets",
+    "provisional": "The buckets will still change",
+    "unused": "The loss leaves parameters out",
+    "unfrozen": "Some gradients are not averaged",
+    "no-bfloat16": "The GPU has no bfloat16",
+    "ranks-differ": "The ranks' graphs differ",
+    "optimizer-off": "DDPOptimizer is off",
+    "reused": "The splits are from other settings",
+}
 _VIEW = embedding.View(
     "explorer",
     (
         "../interactive/zoom.js",
+        "../interactive/selection.js",
         "preview.js",
         "outline.js",
         "canvas.js",
+        "code.js",
         "panels.js",
+        "legend.js",
+        "picture.js",
         "explorer.js",
     ),
     ("overview.css", "explorer.css"),
@@ -41,6 +75,8 @@ class Variant:
     @property
     def summary(self) -> str:
         model = self.model
+        if not model.forwards and model.wrapping == "wrap":
+            return f"{model.name}: its next forward compiles it, with a {size(max(model.caps))} cap"
         splits = len(flows.all_splits(model))
         graphs = f" in {len(model.graphs)} graphs" if len(model.graphs) > 1 else ""
         cut = count(splits, "split") + graphs if splits else "not compiled"
@@ -54,9 +90,10 @@ def html(variants: Sequence[Variant], tables: str, *, opened: bool) -> str:
     """The explorer. Where scripts do not run, it shows the overview, the findings and `tables`."""
     first = variants[0]
     notes = "".join(f"<li><b>{f.code}</b> {escape(f.message)}</li>" for f in first.findings)
+    picture = image(chart(overview(first.model, folds(first.model))), _DESCRIPTION)
     fallback = (
         f"<details{' open' * opened}><summary>{escape(first.summary)}</summary>"
-        f"{image(chart(overview(first.model)), _DESCRIPTION)}<ul>{notes}</ul>{tables}</details>"
+        f"{picture}<ul>{notes}</ul>{tables}</details>"
     )
     return embedding.html(_VIEW, {"variants": [*map(data, variants)], "opened": opened}, fallback)
 
@@ -65,20 +102,25 @@ def data(variant: Variant) -> dict[str, Any]:
     """What the explorer's script needs about one variant."""
     model = variant.model
     marks, homes = flows.marks(model), flows.homes(model)
+    read, sent = flows.contents(model)
     buckets = {name: i for i, bucket in enumerate(model.buckets) for name in bucket.params}
     return {
         "name": model.name,
         "ranks": ranks_text(variant.ranks),
         "summary": variant.summary,
-        **_picture(model),
-        "findings": [{"code": f.code, "message": f.message} for f in variant.findings],
+        "layout": flows.layout_key(model),
+        "picture": _picture(overview(model)),
+        "folded": _picture(overview(model, folded)) if (folded := folds(model)) else None,
+        "findings": _cards(variant.findings),
+        "modules": {"split": [*map(_modules, read)], "bucket": [*map(_modules, sent)]},
+        "departures": flows.departures(model),
         "caps": model.caps,
         "predictions": [vars(each) for each in model.predictions],
         "compiles": compile_rows(model),
         "line": model.line.text(f"bucket_cap_mb={_CAP}").split(f"={_CAP}"),
         "codeOf": flows.code_numbers(model),
-        "graphs": list(map(_graph, model.graphs)),
-        "otherGraphs": list(map(_graph, model.other_graphs)),
+        "graphs": [_graph(graph, marks) for graph in model.graphs],
+        "otherGraphs": [_graph(graph, marks) for graph in model.other_graphs],
         "parameters": [
             dict(vars(p), marks=marks[p.name], split=homes.get(p.name), bucket=buckets.get(p.name))
             for p in model.parameters
@@ -94,21 +136,33 @@ def compile_rows(model: ModelSplits) -> list[list[str]]:
     return [["step", "seconds", "reason", "line"], *rows]
 
 
-def _picture(model: ModelSplits) -> dict[str, str]:
-    picture = overview(model)
-    waits = any(ribbon.flow.waits_for is not None for ribbon in picture.ribbons)
-    key = "Widths are bytes. A ribbon is gradients on their way from a split to a bucket."
-    key += " Hatched ones are ready early, but wait for the rest of their bucket." * waits
-    root = {"class": "ddpx-overview", "role": "group", "aria-label": _DESCRIPTION}
-    return {"picture": svg(chart(picture), root), "key": key}
+def _picture(layout: Overview) -> str:
+    return svg(
+        chart(layout), {"class": "ddpx-overview", "role": "group", "aria-label": _DESCRIPTION}
+    )
 
 
-def _graph(graph: Graph) -> dict[str, Any]:
+def _modules(parameters: Sequence[str]) -> str:
+    return next(iter(module_labels(parameters)), "")
+
+
+def _cards(findings: Sequence[Finding]) -> list[dict[str, Any]]:
+    """One for each code. A message that ends with a line to run has that apart."""
+    cards: dict[str, dict[str, Any]] = {}
+    for each in findings:
+        text, run, line = each.message.rpartition("run: ")
+        note = [text + run, line] if run and "wrap(" in line else [each.message, ""]
+        new = {"code": each.code, "title": _TITLES[each.code], "notes": []}
+        cards.setdefault(each.code, new)["notes"].append(note)
+    return list(cards.values())
+
+
+def _graph(graph: Graph, marks: dict[str, list[str]]) -> dict[str, Any]:
     return {
         "nodes": [
             {name: getattr(n, name) for name in _NODE_FIELDS}
-            | {"module": f"{graph.module}.{n.module}".strip(".")}
-            for n in graph.nodes
+            | {"module": f"{graph.module}.{n.module}".strip("."), "like": like}
+            for n, like in zip(graph.nodes, likeness(graph, marks), strict=True)
         ],
         "inputs": [vars(each) for each in graph.inputs],
         "splits": [{k: v for k, v in vars(s).items() if k != "params"} for s in graph.splits],

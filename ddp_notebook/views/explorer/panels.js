@@ -1,8 +1,10 @@
 import { button, count, element, size, soft } from "../interactive/dom.js";
-import { crossings } from "./outline.js";
+import { crossings, ranges } from "./outline.js";
 
 const MOST_LISTED = 12;
-const MEANINGS = {
+const FITS_PARAMETERS = 24;
+const FEWEST_ALIKE = 4;
+export const MEANINGS = {
   ignored: "DDP was told to ignore it, so it is in no bucket",
   frozen: "it needs no gradient, so it is in no bucket",
   "frozen since wrapping": "DDP still waits for its gradient, until you wrap the model again",
@@ -15,7 +17,7 @@ const MEANINGS = {
 function facts(title, entries) {
   const rows = entries
     .filter(([, value]) => value && value.length !== 0)
-    .flatMap(([term, value]) => [element("dt", {}, term), element("dd", {}, value)]);
+    .map(([term, value]) => element("div", {}, element("dt", {}, term), element("dd", {}, value)));
   return [element("b", {}, title), element("dl", {}, rows)];
 }
 
@@ -28,33 +30,48 @@ function lines(texts) {
     : shown;
 }
 
-/** "1-3, 7" for [1, 2, 3, 7]. */
-function ranges(numbers) {
-  const starts = numbers.filter((n) => !numbers.includes(n - 1));
-  const ends = numbers.filter((n) => !numbers.includes(n + 1));
-  return starts.map((n, i) => (n === ends[i] ? `${n}` : `${n}-${ends[i]}`)).join(", ");
+function total(parameters) {
+  return size(parameters.reduce((sum, each) => sum + each.bytes, 0));
 }
 
-/** `sharing` has the numbers of the splits that run this one's compiled code, with its own. */
-export function splitFacts(graph, split, title, sharing) {
-  const { arriving, leaving } = crossings(graph.nodes, split);
-  const values = (positions) =>
-    lines(positions.map((p) => `${graph.nodes[p].name}: ${graph.nodes[p].value}`));
-  const { bytes, extended, obstacle } = graph.splits[split];
+function numbered(noun, numbers) {
+  const text = ranges(numbers);
+  return text && `${noun}${/\D/.test(text) ? "s" : ""} ${text}`;
+}
+
+/**
+ * `sharing` has the numbers of the splits that run this one's compiled code, with its own.
+ * `finished` has the parameters that it is the first to read.
+ */
+export function splitFacts(graph, split, title, sharing, finished) {
+  const { bytes, ops, extended, obstacle } = graph.splits[split];
   const purpose = obstacle ? `where no cut is legal: ${obstacle}` : "to get an output";
-  const ops = graph.nodes.filter((node) => node.split === split).length;
-  const last = graph.nodes.at(-1)?.split === split;
-  const { reason, source, library } = (last && graph.endsAt) || {};
+  const { reason, source, library } = (graph.nodes.at(-1)?.split === split && graph.endsAt) || {};
   const whose = library ? `a graph break in ${library}` : "your graph break";
+  const unreduced = ["frozen", "ignored"].flatMap((role) => {
+    const own = finished.filter((each) => each.role === role);
+    return own.length ? [`${own.length} ${role}, ${total(own)}`] : [];
+  });
+  const buckets = finished.map((each) => each.bucket);
   return facts(title, [
     ["Holds", `${count(ops, "operation")}, ${size(bytes)} of parameters`],
+    ["Its gradients go to", numbered("bucket", buckets)],
+    ["In no bucket", unreduced.join("; ")],
     ["Why it is cut here", whyCut(graph, split)],
     ["Extended", extended && `by ${count(extended, "operation")} past the cap, ${purpose}`],
     ["Shares its code", sharing.length > 1 && `Splits ${ranges(sharing)} were compiled once.`],
+    ["Ends at", reason && `${whose}: ${reason}. ${source}`],
+    ["Recompiled because", graph.recompileReason],
+  ]);
+}
+
+export function crossingFacts(graph, split) {
+  const { arriving, leaving } = crossings(graph.nodes, split);
+  const values = (positions) =>
+    lines(positions.map((p) => `${graph.nodes[p].name}: ${graph.nodes[p].value}`));
+  return facts("Click an operation for its line of code", [
     ["Takes across the cut", values(arriving)],
     ["Hands on", values(leaving)],
-    ["Ends at", last && (reason ? `${whose}: ${reason}. ${source}` : "the end of the graph")],
-    ["Recompiled because", graph.recompileReason],
   ]);
 }
 
@@ -78,15 +95,22 @@ function whyCut(graph, split) {
   return ["Filled from the end; ", element("code", {}, filled_by), effect];
 }
 
-export function bucketFacts(number, members) {
-  const splits = [...new Set(members.map((each) => each.split))].filter((split) => split !== null);
-  const last = Math.min(...splits);
-  const others = splits.filter((split) => split !== last).join(", ");
-  const bytes = members.reduce((sum, each) => sum + each.bytes, 0);
-  return facts(`Bucket ${number}`, [
-    ["Holds", `${count(members.length, "gradient")}, ${size(bytes)}`],
-    ["Can be sent", splits.length && `when the backward of split ${last} has ended`],
-    ["Waiting until then", others && `gradients from split ${others}`],
+/** `last` is the split whose backward must end before the bucket is sent. */
+export function bucketFacts(title, members, last) {
+  const splits = members.map((each) => each.split);
+  const early = members.filter((each) => each.split !== null && each.split !== last);
+  const behind = splits.includes(last) ? "" : ", since an earlier bucket needs that";
+  const waiting = early.map((each) => each.split);
+  return facts(title, [
+    ["Holds", `${count(members.length, "gradient")}, ${total(members)}`],
+    ["Can be sent", last !== null && `when the backward of split ${last} has ended${behind}`],
+    ["Waiting until then", early.length && `${total(early)} from ${numbered("split", waiting)}`],
+  ]);
+}
+
+export function outsideFacts(members) {
+  return facts("In no graph", [
+    ["Holds", `${count(members.length, "gradient")}, ${total(members)}`],
   ]);
 }
 
@@ -109,6 +133,7 @@ export function rowFacts(graph, row) {
   if (row.children) {
     return facts(row.path, [
       ["Holds", count(row.positions.length, "operation")],
+      ["Is", row.like],
       ["Last value", node.value],
     ]);
   }
@@ -118,6 +143,7 @@ export function rowFacts(graph, row) {
     ["Module", node.module],
     ["Value", node.value],
     ["Source", node.source && element("code", {}, node.source)],
+    ["Called from", node.caller && element("code", {}, node.caller)],
     ["Reads", lines(read.map((each) => `${each.name}: ${each.value}`))],
   ]);
 }
@@ -138,17 +164,46 @@ export function compileTable([, ...compiles]) {
   return element("div", { class: "ddpx-pane" }, element("table", {}, row("th", heading), rows));
 }
 
+/** Parameters that differ only in their block's index, or else each by itself. */
+function families(parameters) {
+  const found = new Map();
+  for (const each of parameters) {
+    const [, head, index, tail] = each.name.match(/^((?:.*?\.)??)(\d+)(\..*|)$/) ?? [];
+    const folds = index !== undefined && parameters.length > FITS_PARAMETERS;
+    const key = folds ? JSON.stringify([head, tail, each.value, each.marks]) : each.name;
+    if (!found.has(key)) found.set(key, { head, tail, indices: [], members: [] });
+    found.get(key).indices.push(Number(index));
+    found.get(key).members.push(each);
+  }
+  return [...found.values()];
+}
+
 export function parameterTable(parameters, choose) {
-  const rows = parameters.map((each) =>
+  const cells = (name, action, members) =>
     row("td", [
-      button(each.name, () => choose(each), { class: "ddpx-link" }),
-      element("code", {}, each.value),
-      size(each.bytes),
-      each.split ?? "-",
-      each.bucket ?? "-",
-      each.marks.join(", "),
-    ]),
-  );
-  const heading = row("th", ["name", "value", "size", "split", "bucket", "marks"]);
+      button(name, action, { class: "ddpx-link" }),
+      members[0].marks.map((mark) => element("span", { class: "ddpx-chip ddpx-odd" }, mark)),
+      element("code", {}, members[0].value),
+      `${members.length > 1 ? `${members.length} × ` : ""}${size(members[0].bytes)}`,
+      ranges(members.map((each) => each.split)) || "-",
+      ranges(members.map((each) => each.bucket)) || "-",
+    ]);
+  const single = (each) => cells(each.name, () => choose(each), [each]);
+  const rows = families(parameters).flatMap(({ head, tail, indices, members }) => {
+    if (members.length < FEWEST_ALIKE) return members.map(single);
+    const unfold = () => folded.replaceWith(...members.map(single));
+    const folded = cells(`▸ ${head}[${ranges(indices)}]${tail}`, unfold, members);
+    return [folded];
+  });
+  const heading = row("th", ["name", "", "value", "size", "split", "bucket"]);
   return element("div", { class: "ddpx-pane" }, element("table", {}, heading, rows));
+}
+
+/** A finding: its title, its cause and fix, and any line to run. */
+export function card({ code, title, notes }) {
+  const parts = notes.flatMap(([text, line]) => [
+    element("p", {}, text),
+    line && element("code", {}, line),
+  ]);
+  return element("li", {}, element("b", {}, title), " ", soft(code), parts);
 }

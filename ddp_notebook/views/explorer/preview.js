@@ -19,25 +19,29 @@ export function preview(model) {
 
   function show({ cap_mb: cap, graphs, buckets }) {
     const all = graphs.flat().reduce((sum, [bytes]) => sum + bytes, 0);
-    const boxes = graphs.flatMap((splits, graph) =>
-      splits.map(([bytes, ops], number) =>
-        element(
-          "div",
-          {
-            class: graph && !number ? "ddpx-after-break" : undefined,
-            style: `flex-grow:${bytes}`,
-            title: `${size(bytes)}, ${count(ops, "operation")}`,
-          },
-          bytes > all / 14 ? size(bytes) : "\u00a0",
-        ),
-      ),
-    );
+    const runs = []; // of splits that have the same size
+    graphs.forEach((splits, graph) => {
+      splits.forEach(([bytes, ops], number) => {
+        const last = runs.at(-1);
+        if (number && last.bytes === bytes && last.ops === ops) last.times++;
+        else runs.push({ bytes, ops, times: 1, afterBreak: graph && !number });
+      });
+    });
+    const boxes = runs.map(({ bytes, ops, times, afterBreak }) => {
+      const text = `${times > 1 ? `${times} × ` : ""}${size(bytes)}`;
+      const attributes = {
+        class: afterBreak ? "ddpx-after-break" : undefined,
+        style: `flex-grow:${bytes * times}`,
+        title: `${text}, ${count(ops, "operation")}`,
+      };
+      return element("div", attributes, bytes * times > all / 12 ? text : "\u00a0");
+    });
     const line = model.line.join(`=${cap}`);
     slider.setAttribute("aria-valuetext", `${cap} MiB`);
     refill(
       reading,
       element("b", {}, "Prediction, not compiled: "),
-      `${count(boxes.length, "split")} at ${cap} MiB`,
+      `${count(graphs.flat().length, "split")} at ${cap} MiB`,
       buckets && `, in ${count(buckets, "bucket")}`,
     );
     refill(

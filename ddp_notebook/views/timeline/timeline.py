@@ -2,17 +2,23 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from html import escape
 
 from ddp_notebook.records.profiles import Overlap, Span, StepTrace
-from ddp_notebook.views.chart import panel
 from ddp_notebook.views.drawing.marks import BLUE, GREEN, ORANGE, RED, Chart, Mark
-from ddp_notebook.views.words import module_labels
+from ddp_notebook.views.drawing.svg import image, svg
+from ddp_notebook.views.explorer.labels import module_labels
+from ddp_notebook.views.interactive import embedding
 
 _COLOURS = {"forward": "#8b95a5", "backward": "#7aa7f0", "split": "#3b82f6"}
 _COLOURS |= {"all_reduce": GREEN, "collective": "#b59b3c", "optimizer": "#9b6fd6"}
 _KEY = "Above: compute. Below: communication, underlined in orange where no backward hides it. "
-_KEY += "Click a bucket or a split for its parameters."
 _SHARDED_KEY = "Above: compute. Below: communication, underlined in orange where nothing hides it."
+_VIEW = embedding.View(
+    "timeline",
+    ("../interactive/zoom.js", "../interactive/selection.js", "timeline.js"),
+    ("timeline.css",),
+)
 _LEFT, _WIDTH, _TRACK, _ROW = 56, 940, 17, 64  # pixels
 _FEWEST_TICKS = 16
 
@@ -64,14 +70,24 @@ def chart(
 
 def html(overlap: Overlap, picture: Chart) -> str:
     key = _SHARDED_KEY if overlap.sharded else _KEY
-    return panel.html([picture, _lengths(overlap)], key, overlap.model, overlap.parameters)
+    lengths = _lengths(overlap)
+    data = {
+        "timeline": svg(picture, {"aria-label": key, "role": "group"}),
+        "lengths": svg(lengths, {"aria-label": lengths.title}),
+        "legend": dict(picture.legend),
+        "key": key,
+        "layout": overlap.layout,
+        "parameters": overlap.parameters,
+    }
+    fallback = f"{image(picture, key)}<p>{escape(key)}</p>{image(lengths, lengths.title)}"
+    return embedding.html(_VIEW, data, fallback)
 
 
 def _bar(
     span: Span, corners: Sequence[tuple[float, float]], names: Sequence[str], *, labelled: bool
 ) -> Mark:
     name, modules = label(span), module_labels(names)
-    choices = [*(f"{name}: {each}" for each in modules), *modules[-1:], name]
+    choices = [*(f"{name}: {each}" for each in modules), name]
     choices += [] if span.number is None else [str(span.number)]
     tooltip = f"{name}{f' ({modules[0]})' if modules else ''}: {span.length:.3g} ms"
     link = {} if span.number is None else {"data-link": name}

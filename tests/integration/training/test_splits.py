@@ -323,6 +323,57 @@ def test_findings_agree_with_the_picture(pair):
     assert findings(pair)["misaligned"].startswith(f"In {len(waiting)} of 4 buckets")
 
 
+def test_buckets_in_the_order_of_definition_wait_until_the_advice_is_followed(pair):
+    pair.ddp("""
+class Backwards(MLP):
+    def forward(self, x): return self.run(x, self.layers[::-1])
+model = dn.wrap(Backwards(), compile=QUICK, bucket_cap_mb=1, find_unused_parameters=True)
+steps(model)""")
+    message = findings(pair)["misaligned"]
+    assert "83% of all" in message
+    pair.ddp(f"{message.partition('run: ')[2]}\nsteps(model)")
+    assert finding_codes(report(pair)) == []
+
+
+def test_the_advice_for_a_single_split_cuts_it_and_a_new_cap_is_reported(pair):
+    pair.ddp("model = dn.wrap(MLP(), compile=QUICK); steps(model)")
+    said = pair.ddp(findings(pair)["single-split"].partition("run: ")[2]).text
+    assert "model: its next forward compiles it, with a 1 MiB cap" in said
+    assert "model: 6 splits" in pair.ddp("steps(model)").text
+    assert finding_codes(report(pair)) == []
+    stock = "model = torch.compile(DDP(MLP(), bucket_cap_mb={}), **QUICK); steps(model)"
+    pair.ddp(f"torch._dynamo.reset(); {stock.format(2)}")
+    assert "reused" in pair.ddp(stock.format(3)).text
+
+
+def test_lines_inside_torch_are_given_as_the_users_call(pair):
+    pair.ddp("""
+model = dn.wrap(nn.TransformerEncoderLayer(8, 2, 8), compile={'backend': 'eager'})
+for model.module.dropout.p in (0.1, 0.2): model(torch.randn(2, 2, 8)).sum().backward()""")
+    [graph], compiles = explorer_data(pair)["graphs"], report(pair)["compiles"]
+    assert compiles[1]["reason"] == "self.dropout.p changed from 0.1"
+    [line] = {node["source"] for node in graph["nodes"]} | {each["line"] for each in compiles}
+    assert re.match(r"Cell .*: for model.module.dropout.p in", line)
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_that_computes_its_loss(pair):
+    pair.ddp(
+        """
+net, ids = GPT2(), torch.randint(1000, (4, 8)); del net.transformer.h[1:]
+model = dn.wrap(net, compile=QUICK, bucket_cap_mb=0.5)
+for _ in range(4): model(ids, labels=ids).loss.backward()""",
+        "--profile",
+    )
+    [graph] = explorer_data(pair)["graphs"]
+    assert graph["nodes"][0]["source"].startswith("modeling_gpt2.py")
+    assert graph["nodes"][0]["caller"].endswith("model(ids, labels=ids).loss.backward()")
+    pair.run("_dn.current().profile().save('trace.json')")
+    events = json.loads((pair.cwd / "trace.json").read_text())["traceEvents"]
+    named = {each["name"] for each in events if each["name"].startswith("split")}
+    assert named == {f"split {number}" for number in range(len(graph["splits"]))}
+
+
 def test_a_graph_break_in_a_library_is_not_called_the_users(pair):
     pair.ddp("""
 source = 'def activate(x):\\n    x = x.sin()\\n    print(end="")\\n    return x.cos()'

@@ -60,7 +60,7 @@ def test_in_jupyterlab(notebook):
         nb.run(1)
         output = nb.run(2)
         view = output.locator(".ddpx")
-        facts = view.locator(".ddpx-facts")
+        facts, detail = view.locator(".ddpx-facts"), view.locator(".ddpx-detail")
         expect(output.locator(".ddpn-fallback")).to_be_hidden()
         expect(view).to_have_text("model: 5 splits, 4 buckets (misaligned)")
         view.locator("summary").click()
@@ -69,12 +69,12 @@ def test_in_jupyterlab(notebook):
         expect(view.locator(".ddpx-overview")).to_contain_text("first cap 1 MiB")
 
         view.locator(".ddpx-split").nth(1).click()
-        expect(facts).to_contain_text("Takes across the cut")
+        expect(detail).to_contain_text("Takes across the cut")
         expect(facts).to_contain_text(re.compile(r"Filled from the end; blocks\S+ took it to"))
         view.get_by_role("treeitem").filter(has_text="linear").first.click()
-        expect(facts).to_contain_text("return x + self.down(")
-        expect(facts).to_contain_text("float32[8, ")
-        expect(view.locator(".ddpx-bucket.ddpx-chosen").first).to_be_visible()
+        expect(detail).to_contain_text("return x + self.down(")
+        expect(detail).to_contain_text("float32[8, ")
+        expect(view.locator(".ddpx-bucket.ddpx-related").first).to_be_visible()
         nb.photograph("explorer", view)
 
         rows = view.get_by_role("treeitem").count()
@@ -87,6 +87,7 @@ def test_in_jupyterlab(notebook):
         expect(view.get_by_role("treeitem").nth(2)).to_have_attribute("aria-expanded", "true")
         expect(view.locator(".ddpx-canvas")).to_have_css("zoom", "1.25")
         view.get_by_role("button", name="Code").click()
+        view.get_by_role("button", name="As torch wrote it").click()
         expect(view.locator("pre")).to_contain_text("def forward")
 
         view.locator(".ddpx-bucket[data-number='0']").press("Enter")
@@ -160,6 +161,7 @@ def test_shared_code_and_the_list_of_compiles(notebook):
         expect(view.locator(".ddpx-facts")).to_contain_text("Splits 1-6 were compiled once")
         expect(view.locator(".ddpx-facts")).to_contain_text("The model repeats a block")
         view.get_by_role("button", name="Code", exact=True).click()
+        view.get_by_role("button", name="As torch wrote it").click()
         expect(view.locator("pre")).to_contain_text("def forward")
         view.get_by_role("button", name="Compiles").click()
         expect(view.locator("table tr")).to_have_count(3)
@@ -255,6 +257,8 @@ def test_many_splits_in_a_narrow_page(notebook):
     with notebook("many", [*cells, WIDE, "%%ddp --profile\ntrain(6)", long]) as nb:
         outputs = [nb.run(index) for index in range(6)]
         deep, wide, profile = outputs[2:5]
+        for output in (deep, wide):
+            output.get_by_role("button", name="Unfold repeats").click()
         # One for each block, and in each of the two graphs one for what comes before the blocks.
         expect(deep.locator(".ddpx-split")).to_have_count(42)
         expect(wide.locator(".ddpx-split")).to_have_count(500)
@@ -269,7 +273,7 @@ def test_many_splits_in_a_narrow_page(notebook):
 
         deep.get_by_role("searchbox").fill("module._orig_mod.h.7.0.weight")
         deep.get_by_role("searchbox").press("Enter")
-        expect(deep.locator(".ddpx-facts")).to_contain_text("x = block(x)")
+        expect(deep.locator(".ddpx-detail")).to_contain_text("x = block(x)")
         deep.locator(".ddpx-split[data-number='7']").click()
         expect(deep.locator(".ddpx-facts")).to_contain_text("The model repeats a block")
         for output, label, times in ((deep, "h.7", 3), (wide, "h.62", 7), (profile, "h.", 5)):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddp_notebook.diagnosis.overlap import covered, overlap, times_of
-from ddp_notebook.records.profiles import Event, RankProfile, Span, StepTrace
+from ddp_notebook.records.profiles import Event, GraphRun, RankProfile, Span, StepTrace
 from ddp_notebook.records.trials import Timing
 from ddp_notebook.reports.profile import Profile
 from ddp_notebook.reports.tuning import Tuning
@@ -30,14 +30,63 @@ def test_tune_says_what_is_within_noise():
 
 def test_on_a_device_spans_are_when_the_kernels_ran():
     node = "autograd::engine::evaluate_function: CompiledFunctionBackward"
-    host = [(f"{MARK}2", 0, 0), (node, 2, 3), ("c10d::allreduce_", 3.1, 3.2), (node, 4, 5)]
-    host += [("c10d::allreduce_", 4.8, 4.9)]
+    host = [(f"{MARK}2", 0, 0), (node, 2, 3, None, 8), ("c10d::allreduce_", 3.1, 3.2)]
+    host += [(node, 4, 5, None, 7), ("c10d::allreduce_", 4.8, 4.9)]
     kernels = [("gemm", 10, 20, 1), ("gemm", 20, 30, 2.5), ("ncclDevKernel", 30, 38, 3.15)]
     kernels += [("gemm", 30, 40, 4.5), ("ncclDevKernel", 40, 47, 4.85)]
-    [step] = steps([Event(*each) for each in host + kernels], splits=2, buckets=2)
+    graphs = [GraphRun(range(7, 9), range(2))]
+    [step] = steps([Event(*each) for each in host + kernels], graphs, buckets=2)
     assert step.of("split") == [Span("split", 20, 30, 1), Span("split", 30, 40, 0)]
     times = times_of(step)
     assert (times.step_ms, times.hidden_comm_ms, times.exposed_comm_ms) == (37, 8, 7)
+
+
+@pytest.mark.parametrize(
+    ("made", "frozen", "expected"),
+    [
+        ([10, 11, 12, 20], 0, [None, 2, 1, 0]),  # a loss with a graph of its own
+        ([11, 12], 1, [2, 1]),  # the first split has no backward
+        ([11, 12], 0, [None, None]),  # one has none, and it is not known which
+    ],
+)
+def test_a_backward_has_the_number_of_the_split_that_made_it(made, frozen, expected):
+    node = "autograd::engine::evaluate_function: CompiledFunctionBackward"
+    events = [Event(node, 1 + at, 2 + at, node=n) for at, n in enumerate(reversed(made))]
+    graphs = [GraphRun(range(10, 13), range(3), frozen)]
+    [step] = steps([Event(f"{MARK}2", 0, 0), *events], graphs, buckets=1)
+    assert [span.number for span in step.of("split")] == expected
+
+
+@pytest.mark.parametrize(
+    ("facts", "exposed", "words", "absent"),
+    [
+        ({}, 0, "Compute limits the step", "mixed precision"),
+        ({"may_mix_precision": True}, 0, "try mixed precision", "compiling"),
+        ({"splits": ()}, 0, "try compiling the model", "mixed precision"),
+        ({"gradient_bytes": 1000, "buckets": ((),)}, 50, "try larger batches", "bucket_cap_mb"),
+        ({"gradient_bytes": 2**30, "buckets": ((),)}, 50, "a lower bucket_cap_mb", "batches"),
+        ({"misaligned": True}, 50, "see misaligned", "batches"),
+    ],
+)
+def test_advice_fits_the_model(facts, exposed, words, absent):
+    spans = Span("backward", 0, 20), Span("all_reduce", 10, 20 + exposed, 0)
+    step = StepTrace(1, 0, 20 + exposed, spans)
+    facts = {"splits": ((), ()), "buckets": ((), ()), **facts}
+    advice = overlap({0: RankProfile("m", (step,), **facts)}).advice
+    assert words in advice
+    assert absent not in advice
+
+
+@pytest.mark.parametrize(
+    ("later", "words"),
+    [
+        ([Span("optimizer", 12, 60)], "The optimizer takes 80%"),
+        ([Span("backward", 12, 22), Span("all_reduce", 22, 60, 0)], "all but the last under"),
+    ],
+)
+def test_advice_fits_the_loop(later, words):
+    step = StepTrace(1, 0, 60, (Span("backward", 0, 10), Span("all_reduce", 10, 12, 0), *later))
+    assert words in overlap({0: RankProfile("m", (step,), ((),), ((),))}).advice
 
 
 def ranks_that_sleep(sleeps, **facts):
