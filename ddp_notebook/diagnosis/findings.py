@@ -180,13 +180,13 @@ def _against_waiting(model: ModelSplits) -> str:
     reduced, compiled = [p for p in model.parameters if p.role == "reduced"], flows.homes(model)
     outside = listed((each.name for each in reduced if each.name not in compiled), _LISTED)
     if not model.rebuilds:
-        why = "With find_unused_parameters, buckets follow the order in which parameters were "
-        why += "defined, and not that of backward."
+        why = "With find_unused_parameters, buckets fill by size, in the order in which "
+        why += "parameters were defined."
         if outside:
             line = model.line.text("static_graph=True")
             return f"{why} If every step uses the same parameters, run: {line}"
         line = model.line.text("find_unused_parameters=False")
-        return f"{why} The latest forward read them all. If every loss depends on all, run: {line}"
+        return f"{why} If every step uses every parameter, run: {line}"
     if outside:
         return (
             f"Buckets can end at the cuts only if every parameter is in a graph, unlike {outside}. "
@@ -257,12 +257,13 @@ def _tracing(model: ModelSplits) -> Iterator[Finding]:
             fix = "That line is not yours, but an argument or a setting of the model may avoid it."
         if harmless:
             fix = "All parameters are still in one graph, so this costs no overlap."
+            fix *= each is model.breaks[0]
         text = f"{whose} breaks the graph at {each.source} ({each.reason})."
         if each is model.breaks[0]:
             text += " Each graph is split by itself." * (len(model.graphs) > 1)
             full = " Under wrap(…, compile={'fullgraph': True}), Dynamo explains it in full."
             fix += full * (not harmless)
-        yield Finding("graph-break", f"{text} {fix}")
+        yield Finding("graph-break", f"{text} {fix}".rstrip())
     if len(model.breaks) > _LISTED:
         yield Finding("graph-break", f"There are {len(model.breaks) - _LISTED} more graph breaks.")
 

@@ -8,7 +8,7 @@ from ddp_notebook.records.graphs import Graph, ModelSplits
 from ddp_notebook.views.explorer import flows
 
 _READABLE_SPLITS = 10  # so many are shown as they are
-_FEWEST_FOLDED, _LONGEST_PERIOD = 4, 16
+_FEWEST_FOLDED, _LONGEST_PERIOD = 3, 16
 
 
 class Fold(NamedTuple):

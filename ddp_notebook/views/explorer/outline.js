@@ -43,7 +43,8 @@ export function grouped(nodes, positions, depth = 0) {
 
 /** Whether the `length` operations from `other` are those from `first` again, joined alike. */
 function repeats(nodes, first, other, length) {
-  const joins = (start, i) => `${nodes[start + i].args.map((arg) => Math.max(-1, arg - start))}`;
+  const inside = (start, i) => nodes[start + i].args.filter((arg) => arg >= start);
+  const joins = (start, i) => `${inside(start, i).map((arg) => arg - start)}`;
   for (let i = 0; i < length; i++) {
     if (nodes[first + i].like !== nodes[other + i].like) return false;
     if (joins(first, i) !== joins(other, i)) return false;

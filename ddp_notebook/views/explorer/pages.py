@@ -1,5 +1,6 @@
 """The split explorer's data and HTML."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
@@ -111,7 +112,7 @@ def data(variant: Variant) -> dict[str, Any]:
         "layout": flows.layout_key(model),
         "picture": _picture(overview(model)),
         "folded": _picture(overview(model, folded)) if (folded := folds(model)) else None,
-        "findings": _cards(variant.findings),
+        "findings": _cards(variant.findings, model),
         "modules": {"split": [*map(_modules, read)], "bucket": [*map(_modules, sent)]},
         "departures": flows.departures(model),
         "caps": model.caps,
@@ -146,12 +147,18 @@ def _modules(parameters: Sequence[str]) -> str:
     return next(iter(module_labels(parameters)), "")
 
 
-def _cards(findings: Sequence[Finding]) -> list[dict[str, Any]]:
-    """One for each code. A message that ends with a line to run has that apart."""
+def _cards(findings: Sequence[Finding], model: ModelSplits) -> list[dict[str, Any]]:
+    """One for each code. A note has a message's words, and the line to run if it has one.
+
+    Every second piece of the words is a line of the model's code.
+    """
+    places = filter(None, (*model.breaks, *model.skipped, model.limit))
+    sources = "|".join(re.escape(each.source) for each in places if each.source)
     cards: dict[str, dict[str, Any]] = {}
     for each in findings:
         text, run, line = each.message.rpartition("run: ")
-        note = [text + run, line] if run and "wrap(" in line else [each.message, ""]
+        text, line = (text + run, line) if run and "wrap(" in line else (each.message, "")
+        note = [re.split(f"({sources})", text) if sources else [text], line]
         new = {"code": each.code, "title": _TITLES[each.code], "notes": []}
         cards.setdefault(each.code, new)["notes"].append(note)
     return list(cards.values())

@@ -3,7 +3,6 @@ import { crossings, ranges } from "./outline.js";
 
 const MOST_LISTED = 12;
 const FITS_PARAMETERS = 24;
-const FEWEST_ALIKE = 4;
 export const MEANINGS = {
   ignored: "DDP was told to ignore it, so it is in no bucket",
   frozen: "it needs no gradient, so it is in no bucket",
@@ -190,7 +189,7 @@ export function parameterTable(parameters, choose) {
     ]);
   const single = (each) => cells(each.name, () => choose(each), [each]);
   const rows = families(parameters).flatMap(({ head, tail, indices, members }) => {
-    if (members.length < FEWEST_ALIKE) return members.map(single);
+    if (members.length === 1) return members.map(single);
     const unfold = () => folded.replaceWith(...members.map(single));
     const folded = cells(`▸ ${head}[${ranges(indices)}]${tail}`, unfold, members);
     return [folded];
@@ -201,8 +200,12 @@ export function parameterTable(parameters, choose) {
 
 /** A finding: its title, its cause and fix, and any line to run. */
 export function card({ code, title, notes }) {
-  const parts = notes.flatMap(([text, line]) => [
-    element("p", {}, text),
+  const parts = notes.flatMap(([pieces, line]) => [
+    element(
+      "p",
+      {},
+      pieces.map((piece, n) => (n % 2 ? element("code", {}, piece) : piece)),
+    ),
     line && element("code", {}, line),
   ]);
   return element("li", {}, element("b", {}, title), " ", soft(code), parts);

@@ -336,7 +336,7 @@ steps(model)""")
 
 
 def test_the_advice_for_a_single_split_cuts_it_and_a_new_cap_is_reported(pair):
-    pair.ddp("model = dn.wrap(MLP(), compile=QUICK); steps(model)")
+    pair.ddp("model = dn.wrap(MLP(), compile=QUICK, bucket_cap_mb=25); steps(model)")
     said = pair.ddp(findings(pair)["single-split"].partition("run: ")[2]).text
     assert "model: its next forward compiles it, with a 1 MiB cap" in said
     assert "model: 6 splits" in pair.ddp("steps(model)").text
