@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.graph import inplace_methods, magic_methods
+from torch.fx.graph import magic_methods
 
 from ddp_notebook.records.graphs import Break, Input, Node
 from ddp_notebook.records.jobs import CELL_FILE
@@ -94,8 +94,8 @@ def _call(node: fx.Node, inputs: Mapping[fx.Node, int]) -> str:
 
     name, arguments = getattr(node.target, "__name__", str(node.target)), [*map(text, node.args)]
     is_operator = getattr(node.target, "__module__", "") == "_operator"
-    if is_operator and (form := (magic_methods | inplace_methods).get(name)):
-        if name.endswith("etitem") and isinstance(node.args[1], tuple) and node.args[1]:
+    if is_operator and (form := magic_methods.get(name)):
+        if name == "getitem" and isinstance(node.args[1], tuple) and node.args[1]:
             arguments[1] = arguments[1][1:-1]
         return form.format(*arguments)
     arguments += [f"{key}={text(value)}" for key, value in node.kwargs.items()]

@@ -294,4 +294,6 @@ def _against_recompiles(model: ModelSplits, reason: str) -> str:
         return "Training, evaluation and inputs that need a gradient each take one compile."
     if re.fullmatch(r"[^(]+ changed from -?[\d.e-]+", reason):
         return "Keep that number fixed, or, if your own code reads it, keep it in a tensor."
+    if model.limit or "changed from" in reason:
+        return "Keep that value the same in every call."
     return "Each form of the call takes one compile, which matters only if there are ever more."

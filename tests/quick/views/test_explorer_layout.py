@@ -56,6 +56,39 @@ def test_misaligned_goes_by_the_bytes_that_wait(buckets, share):
     assert f"{share} of all" in found["misaligned"] if share else found == {}
 
 
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"value": "bfloat16[1]"}, "Each dtype has buckets of its own"),
+        ({"name": "spare"}, "every parameter is in a graph, unlike spare"),
+    ],
+)
+def test_wrap_is_not_advised_where_it_could_not_line_buckets_up(change, words):
+    model = chain([0] * 3, [whole(0), whole(1), whole(2)], wrapping="compile outside")
+    model = replace(model, parameters=(*model.parameters, replace(model.parameters[1], **change)))
+    [finding] = findings(model, [])
+    assert words in finding.message
+    assert "run: " not in finding.message
+
+
+@pytest.mark.parametrize(
+    ("reason", "words"),
+    [
+        ("tensor 'x' size mismatch at index 0. expected 4, actual 5", "drop_last=True"),
+        ("tensor 'x' size mismatch at index 1. expected 4, actual 5", "pad to one length"),
+        ("tensor 'x' dtype mismatch. expected Float, actual Double", "the same type"),
+        ("tensor 'x' stride mismatch at index 0. expected 4, actual 1", "contiguous"),
+        ("self.scale changed from 0.5", "in a tensor"),
+        ("self.mode changed from 'a'", "the same in every call"),
+    ],
+)
+def test_advice_on_a_recompile_fits_its_reason(reason, words):
+    model = chain([0] * 2, [whole(1), whole(0)])
+    again = replace(model.graphs[0], compile=1, recompile_reason=reason)
+    [finding] = findings(replace(model, other_graphs=(again,)), [])
+    assert words in finding.message
+
+
 @st.composite
 def models(draw):
     kinds = draw(st.lists(st.sampled_from([[0], [0] * 7, [1], [0, 1] * 5]), min_size=1, max_size=4))
