@@ -64,6 +64,10 @@ def connections(process):
     return [each for each in psutil.net_connections() if each.pid == process.pid]
 
 
+def _is_card(output):
+    return "ddp_notebook_card" in output.get("metadata", ())
+
+
 @dataclass(eq=False)
 class Cell:
     """One execution, and its outputs so far."""
@@ -78,7 +82,8 @@ class Cell:
     @property
     def text(self):
         """All the text that is showing, without the error."""
-        texts = [o.get("text") or o["data"].get("text/plain", "") + "\n" for o in self.outputs]
+        shown = (o for o in self.outputs if not _is_card(o))
+        texts = [o.get("text") or o["data"].get("text/plain", "") + "\n" for o in shown]
         return ANSI.sub("", "".join(texts))
 
     @property
@@ -87,7 +92,9 @@ class Cell:
 
     @property
     def traceback(self):
-        return ANSI.sub("", "\n".join(self.error["traceback"])) if self.error else ""
+        """The error's whole text. A RankError has that in its card."""
+        cards = [o["data"]["text/plain"] for o in self.outputs if _is_card(o)]
+        return ANSI.sub("", "\n".join(cards or self.error["traceback"])) if self.error else ""
 
     def bundles(self, mime):
         return [o["data"][mime] for o in self.outputs if mime in o.get("data", {})]

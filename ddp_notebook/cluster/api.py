@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from ddp_notebook.cluster import calling, mapping, push_pull, starting
+from ddp_notebook.cluster.controls import new_slot
 from ddp_notebook.cluster.keeping import kept
 from ddp_notebook.cluster.keeping.ended import refuse_if_ended
 from ddp_notebook.cluster.keyboard import held_interrupts
@@ -490,6 +491,7 @@ class Cluster:
             presenter_for({}, RunningArea()).finish("\n".join(lines))
             if noun == "attach":
                 session.client.begin(calls.take_up(), shows_later=True).result(interruptible=False)
+                session.controls.offer_stop(new_slot())
             if interrupts.count:
                 raise interruption("The ranks had already started.")
 

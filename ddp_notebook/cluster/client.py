@@ -12,6 +12,7 @@ from typing import Any, Literal
 from ddp_notebook import own_copy
 from ddp_notebook.cluster import waiting
 from ddp_notebook.cluster.connection import Connection, Dial, Inbox, Lost, Replaced
+from ddp_notebook.cluster.controls import Controls
 from ddp_notebook.cluster.waiting import PendingCall
 from ddp_notebook.cluster.widget_relay import WidgetRelay
 from ddp_notebook.protocol import calls, events
@@ -20,7 +21,7 @@ from ddp_notebook.records.jobs import CatchUp
 from ddp_notebook.records.launch import Settings
 from ddp_notebook.records.requests import Request, T
 from ddp_notebook.views.frontend import notebook_names
-from ddp_notebook.views.output.areas import EarlierArea, OutputArea, RunningArea
+from ddp_notebook.views.output.areas import EarlierArea, OutputArea, RunningArea, redirected
 from ddp_notebook.views.output.presenters import STATUS_CHARS
 
 AnyCall = Request[Literal["quick", "coordinator"], T]
@@ -32,11 +33,18 @@ class Client:
     """The caller of a coordinator. `listener` hears of each `Standing`, `Closed` and `Replaced`."""
 
     def __init__(
-        self, dial: Dial, listener: Callable[[Any], None], *, host: str = "", force: bool = False
+        self,
+        dial: Dial,
+        listener: Callable[[Any], None],
+        controls: Controls,
+        *,
+        host: str = "",
+        force: bool = False,
     ) -> None:
         self.connection = Connection(dial, self._on_event, host=host, force=force)
         self.settings = Settings()  # with which this kernel starts agents for the coordinator
         self.in_pause = False
+        self._controls = controls
         self._listener, self._widgets = listener, WidgetRelay()
         self._background: tuple[int, OutputArea] | None = None  # a call that may show more later
         self._with_status: events.Show | None = None  # that call's latest display, if it has one
@@ -57,7 +65,7 @@ class Client:
         shows_later: bool = False,
     ) -> PendingCall[T]:
         """A call to send. One that `shows_later` goes on showing under its cell after its end."""
-        area = RunningArea()
+        area = redirected.get() or RunningArea()
 
         def keep_area(number: int) -> None:
             if shows_later and area.is_notebook:
@@ -71,7 +79,7 @@ class Client:
 
         if self.connection.is_lost:
             waiting.await_connection(self.connection, area, seconds)
-        return PendingCall(self.connection, send, area)
+        return PendingCall(self.connection, send, area, self._controls.note_call(request.name))
 
     def forget_background(self) -> None:
         """Note that another cell begins, so that nothing more is for the one in the background."""
@@ -107,12 +115,12 @@ class Client:
         if isinstance(event, events.AskUser):
             inbox.put(event) if inbox else None
         elif background and event.call == number:
-            waiting.show(event, background)
+            waiting.show(event, background, self._controls.note_ending)
             self._note_status(event)
         elif inbox := inbox or (self.connection.inbox() if fits_any else None):
             inbox.put(event)
         elif background and fits_any:
-            waiting.show(event, background)
+            waiting.show(event, background, self._controls.note_ending)
         elif isinstance(event, events.Write) and fits_any:
             sys.stderr.write(event.text)
 

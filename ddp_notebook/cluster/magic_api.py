@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ddp_notebook.cluster.api import Cluster
     from ddp_notebook.cluster.session import Session
     from ddp_notebook.config.planning import Plan
+    from ddp_notebook.reports.splits import Splits
 
 
 class JournalKeeper:
@@ -82,6 +83,13 @@ def wait() -> None:
     from ddp_notebook.protocol import calls
 
     _session().call(calls.wait(None, False))
+
+
+def offer_apply(report: "Splits") -> None:
+    """Add a slider and Apply under the explorer that the running cell has just shown."""
+    from ddp_notebook.cluster import api
+
+    _session().controls.offer_apply(report._first.model, api.current().run)  # noqa: SLF001
 
 
 def describe(code: str, cursor: int, rank: int, detail: int) -> dict[str, str] | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ddp_notebook.cluster.client import AnyCall, Client
 from ddp_notebook.cluster.connection import Dial, Replaced
+from ddp_notebook.cluster.controls import Controls, new_slot
 from ddp_notebook.cluster.journal_parts import JournalParts
 from ddp_notebook.cluster.keeping import kept
 from ddp_notebook.cluster.keeping.kept import ClusterFolder
@@ -43,7 +44,8 @@ class Session:
     changes: NotebookChanges
 
     def __init__(self, home: Home, dial: Dial, *, host: str = "", force: bool = False) -> None:
-        self.home, self.client = home, Client(dial, self._listen, host=host, force=force)
+        self.home, self.controls = home, Controls(self)
+        self.client = Client(dial, self._listen, self.controls, host=host, force=force)
         self.connection = self.client.connection
         self._turns = Turns()
         self.item_labels = Counter[str]()  # of every map, so that none takes an earlier one's runs
@@ -57,6 +59,10 @@ class Session:
     def closed(self) -> str:
         """Why no call can be made any more, or nothing."""
         return self.connection.closed
+
+    @property
+    def has_journal(self) -> bool:
+        return self._journal is not None
 
     @property
     def folder(self) -> ClusterFolder:
@@ -126,6 +132,7 @@ class Session:
                 step.end("finished")  # it counts as that for as long as it runs
                 step.token, self._unended[order.token] = order.token, step
                 self._hand_on_journal()
+            slot = new_slot() if order.background else None  # above the cell's output
             try:
                 request = calls.run(order, not (step or order.cell.function))
                 look = functools.partial(self.changes.look, order.cell.code)
@@ -134,6 +141,7 @@ class Session:
                 outputs = call.result(is_kept_cell=bool(self.plan.settings.keep))
             finally:
                 self._note_unsent()
+            self.controls.offer_stop(slot)
         return [RankOutput(*each) for each in outputs]
 
     def metrics(self) -> list[Series]:
@@ -194,7 +202,7 @@ class Session:
         with self.turn(now=bool(steering), advised=advised):
             if self.client.in_pause:
                 step = Step("", command=steering, paused_for=step)
-            step.label, journal.running = f"In[{prompt_number()}]", step
+            step.label, journal.running = step.label or f"In[{prompt_number()}]", step
             self._recorded_step = step
             try:
                 yield

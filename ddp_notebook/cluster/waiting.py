@@ -1,13 +1,11 @@
 """Waits for a call's result. Meanwhile it shows the call's output, and passes on Interrupts."""
 
-import builtins
 import contextlib
-import getpass
 import math
 import queue
 import time
 from collections.abc import Callable
-from typing import Any, Generic, Self, cast
+from typing import Generic, Self, cast
 
 from ddp_notebook._compat import ipython
 from ddp_notebook.cluster.connection import Connection, Inbox
@@ -31,14 +29,20 @@ class NoAnswer(ClusterError):
     """The error when the coordinator does not answer in time."""
 
 
-def show(event: events.Show | events.Write | events.ShowError, area: OutputArea) -> None:
+OnError = Callable[[BaseException], None]
+
+
+def show(
+    event: events.Show | events.Write | events.ShowError, area: OutputArea, on_error: OnError
+) -> None:
     with contained("draw the output", "%ddp logs has it."):
         if isinstance(event, events.Show):
             area.publish(event.data, event.metadata, event.display_id, update=event.update)
         elif isinstance(event, events.Write):
             area.write(event.text, stderr=event.stderr)
         else:
-            area.show_error(errors.as_exception(event.error))
+            on_error(error := errors.as_exception(event.error))
+            area.show_error(error)
 
 
 def await_connection(connection: Connection, area: OutputArea, seconds: float) -> None:
@@ -58,8 +62,13 @@ class PendingCall(Generic[T]):
     """A call. `send` sends it, given the inbox for its events, and returns its id."""
 
     def __init__(
-        self, connection: Connection, send: Callable[[Inbox], int], area: OutputArea
+        self,
+        connection: Connection,
+        send: Callable[[Inbox], int],
+        area: OutputArea,
+        on_error: OnError,
     ) -> None:
+        self._on_error = on_error  # it sees each error before that is raised or shown
         self._connection, self._send, self._area = connection, send, area
         self._number, self._inbox = 0, Inbox()
         self._passed_on = 0  # Interrupts
@@ -87,7 +96,8 @@ class PendingCall(Generic[T]):
             finally:
                 self._connection.forget(self._number)
             if result.error:
-                raise errors.as_exception(result.error)
+                self._on_error(error := errors.as_exception(result.error))
+                raise error
             return cast(T, result.value)
 
     def _wait(self, interrupts: InterruptCount, seconds: float) -> events.Result:
@@ -104,7 +114,7 @@ class PendingCall(Generic[T]):
                 elif isinstance(event, events.RankIsFree):
                     self.on_event(event) if self.on_event else None
                 elif event:
-                    show(event, self._area)
+                    show(event, self._area, self._on_error)
                 self._pass_on(interrupts)
                 if time.monotonic() > deadline:
                     raise NoAnswer(f"No answer from {_whom(self._connection)} in {seconds:g} s.")
@@ -135,10 +145,10 @@ class PendingCall(Generic[T]):
 
     def _ask(self, question: events.AskUser) -> Answer:
         """What the user types. The answer has no id if they interrupt instead."""
-        ask: Any = getpass.getpass if question.secret else builtins.input
         try:
             with raised_interrupts():
-                return Answer(question.question, ask(question.prompt))
+                typed = self._area.read(question.prompt, secret=question.secret)
+                return Answer(question.question, typed)
         except KeyboardInterrupt:
             self._leave_if_shutting_down()
             return Answer(None)

@@ -110,8 +110,9 @@ def _part_of(rank: int, evidence: Evidence, kind: str, culprits: list[int]) -> R
     freed_by = consequence.traceback if consequence and state == "waiting" else ""
     output = evidence.output.get(rank, "")
     unfolded = evidence.failures[rank].unfolded if state == "raised" else ""
+    message = evidence.failures[rank].message if state == "raised" else ""
     return RankVerdict(
-        rank, state, summary, detail, freed_by, output, snapshot.operations, unfolded
+        rank, state, summary, detail, freed_by, output, snapshot.operations, unfolded, message
     )
 
 

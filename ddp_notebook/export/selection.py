@@ -47,6 +47,8 @@ class Selection:
         self.cells.add(entry.steps[0].cell)
         if entry.raised:
             self.leave_out(entry, "they raised")
+        elif entry.is_from_control and self._was_undone(entry):
+            self.leave_out(entry, "a later cell has made that model anew")
         elif not entry.replaced_only:
             self.entries.append(entry)
         elif self._is_repair(entry):
@@ -54,6 +56,12 @@ class Selection:
         else:
             note = "it ran on a replaced rank alone. If it was a repair, remove it."
             self.entries.append(_noted(entry, note))
+
+    def _was_undone(self, entry: Entry) -> bool:
+        """Whether a later cell has assigned its variables, without using their values."""
+        later = (each for each in self.recorded if each.last_run > entry.last_run)
+        used = (names(each) for each in later if not each.raised)
+        return any(names(entry)[0] & names(entry)[1] & (binds - needs) for binds, needs in used)
 
     def _is_repair(self, entry: Entry) -> bool:
         """Whether it repeats another cell, or defines again what the replaced ranks lacked."""
@@ -134,7 +142,9 @@ def from_notebook(
             chosen.take(entry)
     saved, texts = len(chosen.entries), {cell.source.strip() for cell in cells}
     for entry in reversed([entry for entry in entries if entry not in places]):
-        if entry.deleted is None and entry.time > saved_at:
+        if entry.is_from_control:
+            chosen.take(entry)
+        elif entry.deleted is None and entry.time > saved_at:
             chosen.take(_noted(entry, _UNSAVED))
         elif not _texts(entry) & texts:
             chosen.leave_out(entry, "they are not code cells of the notebook")
@@ -182,6 +192,10 @@ def _merged(saved: list[Entry], unsaved: list[Entry]) -> list[Entry]:
     for entry in unsaved:
         following = bisect_right(runs, (entry.last_run, len(saved)))
         position = runs[following][1] if following < len(runs) else len(saved)
+        if entry.is_from_control:  # no cell says where it belongs, so it follows what it needs
+            needs = names(entry)[1]
+            makers = [n for n, each in enumerate(saved) if needs & names(each)[0]]
+            position = max([position, *(n + 1 for n in makers[-1:])])
         places.append(((position, entry.last_run), entry))
     return [entry for _, entry in sorted(places, key=lambda each: each[0])]
 

@@ -152,7 +152,8 @@ class Commands:
     )
     def splits(self, name: str | None) -> None:
         """Show DDPOptimizer's graph splits of a model, beside DDP's buckets."""
-        show(dn.current().splits(name))
+        show(report := dn.current().splits(name))
+        magic_api.offer_apply(report)
 
     @command("%ddp memory")
     def memory(self) -> None:

@@ -10,6 +10,7 @@ from ddp_notebook.records.effects import RankEffects
 # The global generators, and the settings: the folder, sys.path, the environment and torch's modes.
 PROCESS_STATES = frozenset(["random", "numpy", "torch", "settings"])
 Checksum = tuple[int, float, float]
+CONTROL = "control: "  # begins the `cell` of a step that a button has run, which is in no cell
 _LITERAL_CHARS = 2000
 _SCALARS = (type(None), bool, int, str, bytes)
 
@@ -104,6 +105,10 @@ class Entry:
         return self.steps[0].label
 
     @property
+    def is_from_control(self) -> bool:
+        return self.steps[0].cell.startswith(CONTROL)
+
+    @property
     def raised(self) -> bool:
         return all(step.ending == "raised" for step in self.steps)
 
@@ -161,8 +166,13 @@ class Journal:
         """
         self._clock += 1
         now, key, self.running = self._clock, self._cell_id or step.text, None
-        step.number, step.cell = now, key
+        is_from_control = step.cell.startswith(CONTROL)
+        step.number, step.cell = now, step.cell if is_from_control else key
         self._note_run(step)
+        if is_from_control:
+            if step.ending != "raised":  # else an earlier click's step still holds
+                self._entries[step.cell] = Entry([step], now, now, 1, time=time.time())
+            return
         self.pushed |= step.pushed
         if step.pushed:
             step.history, step.place = self.history, (len(self.history), self._pushes)

@@ -78,6 +78,7 @@ class RankVerdict:
     output: str
     operations: tuple[Operation, ...]
     unfolded: str = ""  # its whole traceback, if `detail` leaves frames out
+    message: str = ""  # of the error that it raised
 
 
 @dataclass(frozen=True)

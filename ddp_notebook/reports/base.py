@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ddp_notebook.records.errors import ArgumentError
+from ddp_notebook.views.controls.embedded import as_widget
 from ddp_notebook.views.drawing.marks import Chart
 from ddp_notebook.views.frontend import enable_figures
 from ddp_notebook.views.tables import Part, as_html, as_page, as_text
 
 if TYPE_CHECKING:
+    from ipywidgets import Widget
     from matplotlib.figure import Figure
 
 
@@ -21,6 +23,10 @@ class Report(ABC):
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data, as in `json.dumps(report.to_dict())`. NaN and inf are None."""
+
+    def widget(self) -> "Widget":
+        """The report for a layout of your own, as in `ipywidgets.Tab([report.widget()])`."""
+        return as_widget({"text/plain": repr(self), "text/html": self._repr_html_()})
 
     @abstractmethod
     def _parts(self) -> list[Part]: ...

@@ -29,7 +29,7 @@ def test_an_error_is_judged_repaired_and_debugged(ranks):
     )
     cell = ranks.fail(f"%%ddp\n{code}")
     assert re.search(r"Cell In\[\d+\], line 5\n +work\(41\)", cell.traceback)
-    assert cell.lines[-1] == "Ranks 0,2: waiting. Rank 1: raised."
+    assert "ranks 0,2  waited for rank 1" in cell.traceback
     assert "Gloo]" not in cell.text
     debugger = ranks.begin("%ddp debug")
     ranks.answer("p n + 1", "q")

@@ -51,7 +51,8 @@ def use_the_explorer(area):
 
 def use_the_grid(area):
     expect(area.locator(".ddpn-errors")).to_contain_text("ValueError: </script><i>bad</i> batch")
-    area.get_by_role("button", name="0 waiting").click()
+    area.get_by_text("Details").click()
+    area.get_by_role("button", name="Rank 0: waiting").click()
     expect(area.locator(".ddpn-errors")).to_contain_text("Rank 0 waited for rank 1 in barrier")
 
 
@@ -103,7 +104,8 @@ def saved(tmp_path_factory):
             expect(other.output(3).get_by_alt_text("Splits above")).to_be_visible()
             expect(other.output(3).locator("table").first).to_contain_text("layers.2.weight")
             expect(other.output(3)).not_to_contain_text("customElements")
-            expect(other.output(4)).to_contain_text("Rank 0: waiting. Rank 1: raised.")
+            for part in ("<i>bad</i> batch", "waited for rank 1", "kept all variables"):
+                expect(other.output(4).locator("pre", has_text=part)).to_be_visible()
             expect(other.page.locator(".ddpx")).to_have_count(0)
             for index in (1, 3, 4):
                 other.photograph(f"{app}-untrusted-{index}", other.output(index))

@@ -16,7 +16,7 @@ from ddp_notebook.coordinator import callers
 from ddp_notebook.coordinator.jobs.change_tracker import ChangeTracker
 from ddp_notebook.coordinator.jobs.job import Job, State
 from ddp_notebook.coordinator.jobs.retries import Retrier
-from ddp_notebook.coordinator.jobs.runs import AnyRun, Run, error_of, show_verdict
+from ddp_notebook.coordinator.jobs.runs import AnyRun, Run, error_of
 from ddp_notebook.coordinator.jobs.supervisor import Supervisor
 from ddp_notebook.coordinator.launch.worker_group import WorkerGroup
 from ddp_notebook.coordinator.output.transcript import Transcript
@@ -243,14 +243,13 @@ class Runner:
             skipped = "What you have just asked for was not run."
             if verdict and verdict.kind == "died":
                 verdict = replace(verdict, repairs=(*verdict.repairs, skipped))
-                show_verdict(verdict, [], callers.current().area)
                 raise error_of(verdict, interrupted=interrupted) or RankError(verdict)
             if interrupted:
                 raise interruption("\n".join([skipped, *notes]))
             if self.unfinished:
                 raise ClusterError("\n".join(notes))
             self.on_cell(None)
-            show_verdict(None, notes, callers.current().area)
+            _warn(["\n".join(notes)] if notes else [])
 
     def update(self, ranks: Sequence[int]) -> None:
         """Bring these ranks up to date with the notebook, without a job."""

@@ -7,7 +7,6 @@ from typing import Any, Generic
 from ddp_notebook.coordinator.jobs.retries import RetryHistory
 from ddp_notebook.coordinator.jobs.supervisor import Supervisor
 from ddp_notebook.coordinator.output.transcript import Transcript
-from ddp_notebook.logs import contained
 from ddp_notebook.protocol.events import CellState
 from ddp_notebook.records.effects import RankEffects
 from ddp_notebook.records.errors import ArgumentError, interruption
@@ -89,22 +88,10 @@ class Run(Generic[T]):
         """Show all that comes between the ranks' output and the error."""
         for warning in dict.fromkeys(self.warnings):
             area.warn(warning)
-        # The notebook may well catch a function's error, as Optuna does to prune a trial.
-        if not (self.refusal or (self.function and self.verdict)):
-            show_verdict(self.verdict, self.notes, area)
+        if self.notes and not (self.refusal or self.verdict):
+            area.warn("\n".join(self.notes))
         for report in self.reports:
             area.show(report)
-
-
-def show_verdict(verdict: Verdict | None, notes: Sequence[str], area: OutputArea) -> None:
-    """Show the grid of ranks where there is a front end for it, or with no verdict the notes."""
-    if verdict is None and notes:
-        area.warn("\n".join(notes))
-    if verdict and verdict.culprits and area.is_notebook:
-        from ddp_notebook.views.verdict import grid
-
-        with contained("draw the grid of ranks"):
-            area.show(grid.bundle(verdict))
 
 
 def error_of(verdict: Verdict | None, *, interrupted: bool) -> BaseException | None:

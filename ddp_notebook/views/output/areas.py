@@ -1,8 +1,11 @@
 """Where a cell's outputs go: to the running cell, to an earlier one, or to a terminal."""
 
+import builtins
+import getpass
 import shutil
 import sys
 from abc import ABC, abstractmethod
+from contextvars import ContextVar
 from typing import Any
 
 from ddp_notebook.views.frontend import is_headless, notebook_shell
@@ -31,6 +34,10 @@ class OutputArea(ABC):
     @abstractmethod
     def write(self, text: str, *, stderr: bool = False) -> None: ...
 
+    def read(self, prompt: str, *, secret: bool) -> str:
+        """A line that the user types. It raises what `input` does."""
+        return getpass.getpass(prompt) if secret else builtins.input(prompt)
+
     def show_error(self, error: BaseException) -> None:
         """Show an error as IPython would have, had the cell raised it."""
         self.warn(f"{type(error).__name__}: {error}")
@@ -46,6 +53,10 @@ class OutputArea(ABC):
 
     def warn(self, text: str) -> None:
         self.write(f"{text}\n", stderr=True)
+
+
+# Where this thread's calls show their output, if not under the running cell.
+redirected = ContextVar[OutputArea | None]("redirected", default=None)
 
 
 class RunningArea(OutputArea):
@@ -78,6 +89,7 @@ class EarlierArea(OutputArea):
         from ddp_notebook._compat import ipython  # late, since the coordinator needs no IPython
 
         self._send, self._render = ipython.cell_sender(notebook_shell()), ipython.rendered
+        self.is_headless = is_headless()
 
     def publish(
         self, data: Bundle, metadata: Bundle, display_id: str | None, *, update: bool
@@ -90,6 +102,7 @@ class EarlierArea(OutputArea):
         self._send("stream", {"name": "stderr" if stderr else "stdout", "text": text})
 
     def show_error(self, error: BaseException) -> None:
-        lines = self._render(error)
+        show_in = getattr(error, "_show_in", None)  # a RankError draws a card
+        lines = show_in(self) if show_in else self._render(error)
         content = {"ename": type(error).__name__, "evalue": str(error), "traceback": lines}
         self._send("error", content)

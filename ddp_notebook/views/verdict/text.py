@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from ddp_notebook.records.jobs import Failure
 from ddp_notebook.records.usage import Pace
 from ddp_notebook.records.verdicts import RankVerdict, Verdict
+from ddp_notebook.views.verdict.advice import kept_and_steps
 from ddp_notebook.views.verdict.operations import lined_up
 from ddp_notebook.views.words import alike, ranks_text, size, table
 
@@ -14,7 +15,7 @@ _MOSTLY, _BUSY_PERCENT = 0.5, 80
 
 
 def verdict_text(verdict: Verdict) -> str:
-    """All of a verdict: the cause first, then the other ranks, the hints and the repairs."""
+    """All of a verdict: the cause first, then the other ranks, what was kept and what to do."""
 
     def sections(state: str, title: str, body: Callable[[RankVerdict], str]) -> list[str]:
         texts = {part.rank: body(part) for part in verdict.ranks if part.state == state}
@@ -31,8 +32,8 @@ def verdict_text(verdict: Verdict) -> str:
     if verdict.kind == "deadlock":
         rows = lined_up({p.rank: p.operations for p in verdict.ranks}, verdict.culprits[0])
         parts += [f"Last operations:\n{_indented(table(rows))}"] if rows else []
-    parts += [f"Hint: {hint}" for hint in verdict.hints]
-    parts.append("\n".join(verdict.repairs))
+    kept, steps = kept_and_steps(verdict) if verdict.hints else (verdict.repairs, ())
+    parts += ["\n".join(kept), *(f"Hint: {hint}" for hint in verdict.hints), "\n".join(steps)]
     return "\n\n".join(part for part in parts if part)
 
 

@@ -90,7 +90,7 @@ def test_status_has_what_a_closed_page_missed(pair):
     until(lambda: "died" in status()["ranks"][1]["state"], "the death to be noticed")
     cell = pair.fail("%%ddp\npass")
     assert "--ranks" not in cell.traceback
-    assert "Rank 0: idle." in cell.text
+    assert "rank 0  idle" in cell.traceback
     pair.ddp("pass")
     text = pair.run("%ddp status").text
     assert ("replaced and not synced" in text, status()["unsynced"]) == (True, [1])

@@ -61,11 +61,11 @@ dist.all_reduce(x)"""
 
 CROWD = """
 from ddp_notebook.records.verdicts import RankVerdict, Verdict
-from ddp_notebook.views.verdict import grid
+from ddp_notebook.views.verdict import card
 states = ['absent' if r == 41 else 'finished' if r % 9 == 0 else 'waiting' for r in range(64)]
 parts = [RankVerdict(r, s, s, 'a stack', '', '', ()) for r, s in enumerate(states)]
 verdict = Verdict('deadlock', (41,), 'deadlock: rank 41 never joined barrier', parts)
-display(grid.bundle(verdict), raw=True)"""
+display(card.bundle(verdict), raw=True)"""
 
 
 @pytest.mark.slow
@@ -75,11 +75,14 @@ def test_the_grid_of_ranks(notebook):
     with notebook("errors", cells) as nb:
         nb.run(0)
         widget = nb.run(1).locator(".ddpn-errors")
+        expect(widget.locator("dt")).to_have_text(["Ranks 1-2", "Ranks 0,3", "Kept", "Next"])
+        widget.get_by_text("Details").click()
         buttons = widget.locator("button")
-        expect(buttons).to_have_text(["0 waiting", "1 raised", "2 raised", "3 waiting"])
-        expect(widget.locator("button[aria-pressed=true]")).to_have_text("1 raised")
+        states = ["waiting", "raised", "raised", "waiting"]
+        expect(buttons).to_have_text([f"Rank {r}: {state}" for r, state in enumerate(states)])
+        expect(widget.locator("button[aria-pressed=true]")).to_have_text("Rank 1: raised")
         expect(widget).to_contain_text("the same on ranks 1-2")
-        expect(widget.get_by_text("ValueError: <i>bad</i> batch")).to_be_visible()
+        expect(widget.get_by_text("ValueError: <i>bad</i> batch").last).to_be_visible()
         colours = buttons.evaluate_all("all => all.map(b => getComputedStyle(b).borderLeftColor)")
         assert colours[0] == colours[3] != colours[1]
 
@@ -95,7 +98,8 @@ def test_the_grid_of_ranks(notebook):
         buttons.nth(1).click()
 
         expect(nb.run(2).locator(".ddpn-errors table")).to_contain_text("barrier (pending)")
-        crowd = nb.run(3).locator("button")
+        nb.run(3).get_by_text("Details").click()
+        crowd = nb.output(3).locator("button")
         expect(crowd).to_have_count(64)
         assert crowd.evaluate_all("all => all.every(b => b.scrollWidth <= b.clientWidth)")
         for index in (1, 2, 3):
@@ -103,9 +107,110 @@ def test_the_grid_of_ranks(notebook):
 
         nb.save()
         nb.reopen()
+        widget.get_by_text("Details").click()
         buttons.nth(0).click()
         expect(widget).to_contain_text("Rank 0 waited for ranks 1-2 in all_reduce")
         nb.photograph("errors-reopened", nb.output(1))
+
+
+MODEL = """%%ddp
+import os, time, ddp_notebook as dn
+net = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4)))
+model = dn.wrap(net, compile={'backend': 'eager'}, bucket_cap_mb=1)
+opt = torch.optim.SGD(model.parameters(), lr=0.01)
+def step(x):
+    opt.zero_grad(); model(x).sum().backward(); opt.step()
+step(torch.ones(2, 512))"""
+BAD_BATCH = """%%ddp
+for number in range(20):
+    if rank == 1 and number == 10:
+        raise ValueError("a bad batch")
+    step(torch.ones(2, 512))"""
+LAYOUT = """import ipywidgets as w, ddp_notebook as dn
+try: dn.current().run('1 / rank')
+except dn.RankError as error: failed = error.widget()
+w.Tab([w.HBox([dn.current().status().widget(), failed]), dn.current().splits().widget()])"""
+ON_A_RANK = """%%ddp
+import ipywidgets as w
+report = dn.check(dn.wrap(torch.nn.Linear(2, 2), compile=False), lambda m: m(torch.ones(1, 2)).sum())
+w.HBox([report.widget()]) if rank == 0 else None"""
+
+
+def test_controls(notebook):
+    def button(area, name):
+        return area.get_by_role("button", name=name, exact=True)
+
+    def type_in(area, command):
+        box = area.locator(".ddpn-controls input[type=text]")
+        expect(box).to_have_value("")
+        box.fill(command)
+        box.press("Enter")
+
+    cells = ["%load_ext ddp_notebook\n%ddp start -n 2 --device cpu", MODEL, BAD_BATCH]
+    cells += ["%%ddp --background\nwhile True: time.sleep(0.01)", "%ddp splits", LAYOUT]
+    cells += ["%%ddp\nprint('cap', model.bucket_bytes_cap >> 20)", "%ddp export train.py"]
+    cells += ["%%ddp\nif rank: os._exit(3)", "%%ddp\nprint('has', number)", ON_A_RANK]
+    with notebook("controls", cells) as nb:
+        nb.run(0), nb.run(1)
+        failed = nb.run(2)
+        expect(failed.locator(".ddpn-next")).to_contain_text("%ddp debug --rank 1")
+        expect(failed.get_by_text("ValueError: a bad batch").locator("visible=true")).to_have_count(
+            1
+        )
+        expect(button(failed, "Debug this rank")).to_be_visible()
+        nb.photograph("error", failed)
+        button(failed, "Debug this rank").click()
+        for times in (1, 2):
+            type_in(failed, "p number + 32")
+            expect(failed).to_contain_text(re.compile(r"\n42\n.*" * times, re.DOTALL))
+        nb.photograph("debug", failed)
+
+        running = nb.run(3)  # with the debugger left open
+        expect(button(failed, "Debug this rank")).to_have_count(0)
+        expect(button(running, "Stop")).to_be_visible()
+        nb.photograph("stop", running)
+        button(running, "Stop").click()
+        expect(running).to_contain_text("KeyboardInterrupt")
+        expect(button(running, "Stop")).to_have_count(0)
+
+        explorer = nb.run(4)
+        explorer.locator(".ddpn-controls .noUi-handle").press("End")
+        expect(explorer.locator(".ddpn-controls")).to_contain_text("1 split")
+        line = explorer.locator(".ddpn-controls pre").first.inner_text().splitlines()[-1]
+        button(explorer, "Apply").click()
+        expect(explorer).to_contain_text("Applied.")
+        nb.photograph("apply", explorer)
+        expect(nb.run(6)).to_contain_text(f"cap {re.search(r'_mb=([0-9]+)', line)[1]}")
+        nb.save()
+        expect(nb.run(7)).to_contain_text("are from controls.ipynb")
+        script = (nb.path.parent / "train.py").read_text()
+        assert script.index("def step") < script.index(line) < script.index("print('cap'")
+
+        layout = nb.run(5)
+        expect(nb.output(5).locator(".ddpn-errors")).to_have_count(1)  # the caught one shows none
+        layout.get_by_text("Details").click()
+        button(layout, "Rank 1: finished").click()
+        expect(layout.locator(".ddpn-details")).to_contain_text("Rank 1 finished the cell")
+        nb.photograph("layout-0", layout)
+        layout.get_by_role("tab").last.click()
+        expect(layout.locator(".ddpx")).to_be_visible()
+        nb.photograph("layout-1", layout)
+        expect(nb.run(10).locator(".widget-output")).to_contain_text("OK")
+
+        died = nb.run(8)
+        expect(button(died, "Sync")).to_be_visible()
+        nb.photograph("died", died)
+        button(died, "Sync").click()
+        expect(button(died, "Sync")).to_have_count(0)
+        expect(nb.run(9)).to_have_text("has 10")
+
+        expect(button(nb.run(2), "Debug this rank")).to_be_visible()
+        nb.save()
+        nb.reopen()
+        expect(failed.locator(".ddpn-next")).to_be_visible()
+        expect(failed.locator(".jupyter-widgets")).to_contain_text("model not found")
+        expect(failed.locator(".jupyter-widgets")).to_be_hidden()
+        nb.photograph("reopened", failed)
 
 
 WIDGETS = """%%ddp

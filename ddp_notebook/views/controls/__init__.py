@@ -1,0 +1,1 @@
+"""Buttons beside a view, made of ipywidgets' core widgets."""
