@@ -98,14 +98,14 @@ class Controls:
             return
         moment = moment_shown = self._changes
 
-        def apply(code: str) -> str:
+        def apply(code: str, label: str) -> str:
             nonlocal moment
             with self._acting(moment, _step("Apply", moment_shown, code=code)):
                 try:
                     run(code)
                 finally:
                     moment = self._changes
-            return "Applied. The next step compiles it, and %ddp splits then shows the result."
+            return f"Applied {label}. The next step compiles it, and %ddp splits then shows that."
 
         def controls() -> "list[Control]":
             from ddp_notebook.views.controls.panel import Action, Control
@@ -113,8 +113,8 @@ class Controls:
             actions = {}
             for each in model.predictions:
                 code = model.line.text(f"bucket_cap_mb={each.cap_mb:g}")
-                label = f"{each.cap_mb:g} MiB: {count(sum(map(len, each.graphs)), 'split')}"
-                actions[label] = Action(f"%%ddp\n{code}", functools.partial(apply, code))
+                label = f"{each.cap_mb:g} MiB ({count(sum(map(len, each.graphs)), 'split')})"
+                actions[label] = Action(f"%%ddp\n{code}", functools.partial(apply, code, label))
             gaps = [abs(each.cap_mb - max(model.caps) / 2**20) for each in model.predictions]
             return [Control("Apply", actions, gaps.index(min(gaps)), "Bucket size")]
 

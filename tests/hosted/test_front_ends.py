@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -67,7 +68,14 @@ def use_every_view(page, output):
     use_the_explorer(output(3))
     use_the_grid(output(4))
     for complaint in COMPLAINTS:
-        expect(page.get_by_text(complaint)).to_have_count(0)
+        expect(page.get_by_text(complaint).locator("visible=true")).to_have_count(0)
+
+
+def use_the_debugger(area):
+    area.get_by_role("button", name="Debug this rank").click()
+    area.locator("input[type=text]").fill("p rank + 41")
+    area.locator("input[type=text]").press("Enter")
+    expect(area).to_contain_text(re.compile(r"\n42\n"))
 
 
 def keep(target, name):
@@ -91,11 +99,14 @@ def saved(tmp_path_factory):
         nb.run(3)
         nb.run(4)
         use_every_view(nb.page, nb.output)
+        if app == "classic":
+            use_the_debugger(nb.output(4))
         for index in (1, 3, 4):
             nb.photograph(f"{app}-{index}", nb.output(index))
         assert [cell.source for cell in nb.save().cells] == CELLS
         nb.reopen()
         use_every_view(nb.page, nb.output)
+        expect(nb.page.get_by_role("button", name="Debug this rank")).to_have_count(0)
 
         # A colleague's copy, which the server has not signed.
         copy = nbformat.read(nb.path, 4)
@@ -121,12 +132,14 @@ def page():
         assert problems == []
 
 
-def test_the_saved_notebook_is_valid_and_has_no_widget(saved):
+def test_the_saved_notebook_is_valid_and_has_no_widget_without_a_manager(saved):
     document = json.loads(saved.read_text())
     nbformat.validate(document)
     assert "widgets" not in document["metadata"]  # GitHub refuses it unless it has a state
     outputs = [output for cell in document["cells"] for output in cell["outputs"]]
     kinds = {kind for output in outputs for kind in output.get("data", ())}
+    if metadata.version("ipywidgets").startswith("7."):  # Notebook 6 had one
+        kinds.remove("application/vnd.jupyter.widget-view+json")
     assert kinds == {"text/plain", "text/html", "image/png"}
 
 

@@ -158,8 +158,9 @@ class Supervisor:
         news = "\n".join(filter(None, [transcript.news, pace]))
         troubled = self._calls and (evidence.failures or evidence.deaths)
         advice = "%ddp interrupt stops the cell." if background else "Interrupt stops the cell."
-        if background and self._workers.prompts:
-            advice = f"%ddp wait shows its input box. {advice}"
+        if background:
+            does = "shows its input box" if self._workers.prompts else "follows it"
+            advice = f"%ddp wait {does}. {advice}"
         # Where a rank is says nothing while all of them make steps.
         if not (troubled or job.silent) and (not quiet or paces.keys() == set(job.busy)) and pace:
             return f"{status_text(now - job.began, {}, {}, advice)}{news}"

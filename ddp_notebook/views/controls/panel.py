@@ -49,7 +49,7 @@ class Panel(OutputArea):
     is_notebook = False
 
     def __init__(self, controls: Sequence[Control], place: slot.Slot) -> None:
-        self._slot, self._text = place, ""
+        self._slot, self._line, self._text = place, "", ""  # the last line that ran, and its output
         self._busy = threading.Lock()
         self._typed = queue.SimpleQueue[str]()
         self._input_ended = threading.Event()
@@ -71,7 +71,7 @@ class Panel(OutputArea):
                 time.sleep(_POLL_SECONDS)
             self.end_input()
             self._busy.acquire()  # for good, so that a late click does nothing
-            self._slot.leave(self._text.rstrip())
+            self._slot.leave(f"{self._line}\n{self._text}".strip())
             slot.close(self._root)
 
         self._slot.show(self._root)
@@ -84,7 +84,8 @@ class Panel(OutputArea):
     def publish(
         self, data: Bundle, metadata: Bundle, display_id: str | None, *, update: bool
     ) -> None:
-        self.say(data.get("text/plain", ""))
+        if not update:  # an update is of some cell's display
+            self.say(data.get("text/plain", ""))
 
     def write(self, text: str, *, stderr: bool = False) -> None:
         self._text = (self._text + without_colour(text))[-_KEPT_CHARS:]
@@ -119,7 +120,8 @@ class Panel(OutputArea):
             choice = widgets.Dropdown(layout={"width": "auto"}, **options)
         if len(labels) == 1:
             choice.layout.display = "none"
-        reading = widgets.Label(layout={"display": None if control.slider else "none"})
+        reading = widgets.Label(layout={"margin": "2px 12px"})
+        reading.layout.display = None if control.slider else "none"
 
         def show_choice(_: object = None) -> None:
             line.value, reading.value = _code(control.actions[choice.value].line), choice.value
@@ -150,8 +152,8 @@ class Panel(OutputArea):
         redirected.set(self)
         try:
             self._disable(True)
-            self._text = ""
-            self.say(action.line)
+            self._line, self._text = action.line, ""
+            self.write("")
             self.say(action.run() or "Done.")
         except BaseException as error:  # the ranks' Interrupt is a KeyboardInterrupt
             if isinstance(error, Refusal):

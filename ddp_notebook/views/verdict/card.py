@@ -16,6 +16,7 @@ from ddp_notebook.views.words import alike, ranks_text
 METADATA = {"ddp_notebook_card": True}
 _VIEW = embedding.View("verdict", ("card.js",), ("card.css",))
 _COMMAND = re.compile(r"(?m)(^ +\S.*$|%ddp [^%\n]*?[^.:\s]$)")
+_OF_LOSSES = re.compile("variables|died|[Rr]etr|[Aa]ttempt")
 _ROWS, _MESSAGE_LINES, _MESSAGE_CHARS = 4, 5, 600
 
 
@@ -42,8 +43,8 @@ def _summary(verdict: Verdict, can_debug: bool) -> str:
         reports, last = verdict.repairs[:-1], verdict.repairs[-1:]
         return f"{title}<dl>{_row('Failed', map(_pre, reports))}{_row('Kept', _notes(last))}</dl>"
     kept, steps = advice.kept_and_steps(verdict)
-    if verdict.kind != "died" and not steps and not any("variables" in note for note in kept):
-        kept = ("Every rank has kept all variables.", *kept)
+    if verdict.kind != "died" and not steps and not any(map(_OF_LOSSES.search, kept)):
+        kept = ("This failure cost no variables.", *kept)
     hints = verdict.hints
     if not steps:
         steps, hints = hints, ()

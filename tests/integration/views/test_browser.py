@@ -119,7 +119,7 @@ net = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4)))
 model = dn.wrap(net, compile={'backend': 'eager'}, bucket_cap_mb=1)
 opt = torch.optim.SGD(model.parameters(), lr=0.01)
 def step(x):
-    opt.zero_grad(); model(x).sum().backward(); opt.step()
+    opt.zero_grad(); model(x).square().mean().backward(); opt.step()
 step(torch.ones(2, 512))"""
 BAD_BATCH = """%%ddp
 for number in range(20):
@@ -132,7 +132,8 @@ except dn.RankError as error: failed = error.widget()
 w.Tab([w.HBox([dn.current().status().widget(), failed]), dn.current().splits().widget()])"""
 ON_A_RANK = """%%ddp
 import ipywidgets as w
-report = dn.check(dn.wrap(torch.nn.Linear(2, 2), compile=False), lambda m: m(torch.ones(1, 2)).sum())
+small = dn.wrap(torch.nn.Linear(2, 2), compile=False)
+report = dn.check(small, lambda m: m(torch.ones(1, 2)).sum())
 w.HBox([report.widget()]) if rank == 0 else None"""
 
 
@@ -178,7 +179,7 @@ def test_controls(notebook):
         expect(explorer.locator(".ddpn-controls")).to_contain_text("1 split")
         line = explorer.locator(".ddpn-controls pre").first.inner_text().splitlines()[-1]
         button(explorer, "Apply").click()
-        expect(explorer).to_contain_text("Applied.")
+        expect(explorer).to_contain_text("Applied ")
         nb.photograph("apply", explorer)
         expect(nb.run(6)).to_contain_text(f"cap {re.search(r'_mb=([0-9]+)', line)[1]}")
         nb.save()
