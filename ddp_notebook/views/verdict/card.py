@@ -15,7 +15,7 @@ from ddp_notebook.views.words import alike, ranks_text
 
 METADATA = {"ddp_notebook_card": True}
 _VIEW = embedding.View("verdict", ("card.js",), ("card.css",))
-_COMMAND = re.compile(r"(?m)(^ +\S.*$|%ddp [^%\n]*?[^.:\s]$)")
+_COMMAND = re.compile(r"(?m)(^    +\S.*$|%ddp [^%\n]*?[^.:\s]$)")
 _OF_LOSSES = re.compile("variables|died|[Rr]etr|[Aa]ttempt")
 _ROWS, _MESSAGE_LINES, _MESSAGE_CHARS = 4, 5, 600
 
@@ -41,7 +41,7 @@ def _summary(verdict: Verdict, can_debug: bool) -> str:
     title = f"<h3>{escape(verdict.headline[:1].upper() + verdict.headline[1:])}</h3>"
     if not verdict.ranks:  # a map's, whose notes are its items' reports and then the results' place
         reports, last = verdict.repairs[:-1], verdict.repairs[-1:]
-        return f"{title}<dl>{_row('Failed', map(_pre, reports))}{_row('Kept', _notes(last))}</dl>"
+        return f"{title}<dl>{_row('Failed', map(_item, reports))}{_row('Kept', _notes(last))}</dl>"
     kept, steps = advice.kept_and_steps(verdict)
     if verdict.kind != "died" and not steps and not any(map(_OF_LOSSES.search, kept)):
         kept = ("This failure cost no variables.", *kept)
@@ -52,6 +52,14 @@ def _summary(verdict: Verdict, can_debug: bool) -> str:
         steps = (_usual_step(verdict, can_debug),)
     rest = _row("Kept", _notes(kept)) + _row("Hint", _notes(hints))
     return f"{title}<dl>{_places(verdict)}{rest}{_row('Next', _notes(steps), 'next')}</dl>"
+
+
+def _item(report: str) -> str:
+    """A report on a map's item, with its traceback's frames a click away."""
+    lines = without_colour(report).splitlines()
+    said = [line for line in lines if line[:1].strip() and not line.startswith("Traceback (")]
+    short = f"<p>{escape(' '.join(said)[:_MESSAGE_CHARS])}</p>"
+    return f"{short}<details><summary>Details</summary>{_pre(report)}</details>"
 
 
 def _usual_step(verdict: Verdict, can_debug: bool) -> str:
@@ -102,7 +110,7 @@ def _notes(notes: Iterable[str]) -> list[str]:
     """A paragraph for each note. A line to paste is marked as code."""
 
     def marked(note: str) -> str:
-        pieces = _COMMAND.split(without_colour(note))
+        pieces = _COMMAND.split(re.sub(r"(?m)^  (?=\S)", "", without_colour(note)))
         return "".join(
             f"<code>{escape(piece.strip())}</code>" if n % 2 else escape(piece)
             for n, piece in enumerate(pieces)

@@ -39,6 +39,21 @@ def test_the_users_text_stays_text():
     assert re.findall("<[bius]>|x<y", html) == []
 
 
+def test_only_a_line_to_paste_is_marked_as_code():
+    hint = "Memory ran out.\n  Use less.\n  %ddp memory shows more."
+    html = summary(verdict([hint, "Send it with %ddp push x"], ["Run:\n    %ddp sync --from 0"]))
+    assert re.findall("<code>(.*?)</code>", html) == ["%ddp push x", "%ddp sync --from 0"]
+
+
+def test_a_maps_card_has_each_error_before_its_frames():
+    item = "fit(0):\nOn rank 1:\nTraceback (most recent call last):\n  a frame\nKeyError: 3\n"
+    shown, _, details = summary(verdict(repairs=[item, "Results."], ranks=())).partition(
+        "<details>"
+    )
+    assert ("fit(0): On rank 1: KeyError: 3" in shown, "a frame" in shown) == (True, False)
+    assert "a frame" in details
+
+
 def test_debug_is_the_next_step_only_where_it_can_open():
     assert "%ddp debug --rank 1" in summary(verdict(), can_debug=True)
     assert "%ddp debug" not in summary(verdict())
