@@ -62,7 +62,6 @@ def planted(run, target):
         "coordinator.jobs.runner.judge",
         "views.chart.live_chart.LiveChart.finish",
         "views.output.screen.Screen.write",
-        "views.verdict.grid.bundle",
     ],
 )
 def test_a_job_is_recovered_though_a_view_or_a_handler_raises(pair, target):

@@ -5,6 +5,7 @@ import gzip
 import json
 import pickle
 import re
+from types import SimpleNamespace
 
 import ipywidgets
 import pytest
@@ -80,3 +81,10 @@ def test_an_error_has_a_widget_and_is_pickled_without_its_buttons():
     widget = pickle.loads(pickle.dumps(error)).widget()
     assert isinstance(widget, ipywidgets.Widget)
     assert widget.outputs[0]["data"]["text/plain"] == f"RankError: {error}"
+
+
+def test_a_card_that_cannot_be_drawn_leaves_the_whole_text(monkeypatch, capsys):
+    monkeypatch.setattr(card, "bundle", lambda *_, **__: {}["planted"])
+    error, area = RankError(verdict()), SimpleNamespace(is_notebook=True, is_headless=False)
+    assert error._show_in(area)[0].endswith(str(error))
+    assert "could not draw the error's card" in capsys.readouterr().err
