@@ -42,7 +42,7 @@ class MemoryReport(ChartReport):
         return [memory_chart.chart(self._ranks)], "Memory by rank", _KEY
 
     def _repr_html_(self) -> str:
-        picture = panel.html([memory_chart.chart(self._ranks)], _KEY)
+        picture = panel.html(memory_chart.chart(self._ranks), _KEY)
         return f"<p>{memory_chart.legend_html()}</p>{picture}{as_html(self._parts())}"
 
     def _parts(self) -> list[Part]:

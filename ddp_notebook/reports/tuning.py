@@ -64,7 +64,7 @@ class Tuning(ChartReport):
 
     def _repr_html_(self) -> str:
         label = "A bar for each median, a dot for each round"
-        return as_html(self._parts()) + panel.html([chart(self._timings)], label)
+        return as_html(self._parts()) + panel.html(chart(self._timings), label)
 
     def _is_close(self, timing: Timing) -> bool:
         """Whether its difference from the fastest, round by round, could be chance."""

@@ -23,7 +23,7 @@ def test_covered_time_counts_each_moment_once(pairs):
 def test_tune_says_what_is_within_noise():
     rounds = {"a": (10, 12, 10, 12), "b": (12, 10.5, 12, 10.5), "c": (20, 22, 21, 22)}
     report = Tuning([Timing(label, {"bucket_cap_mb": 5}, own) for label, own in rounds.items()])
-    assert "Fastest: a. Its lead over b is within noise." in repr(report)
+    assert 'Fastest: a. "b" is within noise of it.' in repr(report)
     assert "model = ddp_notebook.wrap(model, bucket_cap_mb=5)" in repr(report)
     assert len(report.plot().axes[0].patches) == 3
 
