@@ -92,7 +92,7 @@ def test_the_grid_of_ranks(notebook):
         expect(widget).to_contain_text("Rank 3 waited for ranks 1-2 in all_reduce")
         widget.get_by_text("Last output", exact=True).press("Enter")
         expect(widget.get_by_text("<b>last words</b> of 3")).to_be_visible()
-        expect(widget.locator("details", has_text="a consequence")).not_to_have_attribute(
+        expect(widget.locator("details details", has_text="a consequence")).not_to_have_attribute(
             "open", ""
         )
         buttons.nth(1).click()
