@@ -58,10 +58,14 @@ class Selection:
             self.entries.append(_noted(entry, note))
 
     def _was_undone(self, entry: Entry) -> bool:
-        """Whether a later cell has assigned its variables, without using their values."""
+        """Whether later cells have assigned its variables before any has used their values."""
+        own = names(entry)[0] & names(entry)[1]
         later = (each for each in self.recorded if each.last_run > entry.last_run)
-        used = (names(each) for each in later if not each.raised)
-        return any(names(entry)[0] & names(entry)[1] & (binds - needs) for binds, needs in used)
+        for each in sorted(later, key=lambda each: each.last_run):
+            binds, needs = names(each)
+            if not (each.raised or each.is_from_control) and own & (binds | needs):
+                return not own & needs
+        return False
 
     def _is_repair(self, entry: Entry) -> bool:
         """Whether it repeats another cell, or defines again what the replaced ranks lacked."""
@@ -194,7 +198,8 @@ def _merged(saved: list[Entry], unsaved: list[Entry]) -> list[Entry]:
         position = runs[following][1] if following < len(runs) else len(saved)
         if entry.is_from_control:  # no cell says where it belongs, so it follows what it needs
             needs = names(entry)[1]
-            makers = [n for n, each in enumerate(saved) if needs & names(each)[0]]
+            earlier = (n for n, each in enumerate(saved) if 0 <= each.first_run < entry.last_run)
+            makers = [n for n in earlier if needs & (names(saved[n])[0] - names(saved[n])[1])]
             position = max([position, *(n + 1 for n in makers[-1:])])
         places.append(((position, entry.last_run), entry))
     return [entry for _, entry in sorted(places, key=lambda each: each[0])]

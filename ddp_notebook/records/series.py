@@ -38,7 +38,7 @@ class Scalars:
     # For each name that has one, its first value that is not finite.
     nonfinite: dict[str, tuple[StepNumber, float]] = field(default_factory=dict)
     is_items: bool = False  # its run is a map's item or a call, which no cell goes on with
-    models: frozenset[str] = frozenset()  # the keys of the models that its job has trained
+    models: frozenset[str] = frozenset()  # the keys of the models that its job has trained in it
     is_new_model: bool = False  # earlier cells have trained other models in its run
     event: Event | None = None  # a batch that has one has no values
 
@@ -59,3 +59,5 @@ class Series:
     retries: tuple[int, ...] = ()  # the last step that was logged before each retry of its cell
     events: tuple[Event, ...] = ()  # apart from the retries
     cell: str = ""  # with no run, the cell that logged it
+    is_items: bool = False  # these two are as in `Scalars`
+    models: frozenset[str] = frozenset()

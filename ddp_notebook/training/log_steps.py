@@ -20,6 +20,8 @@ class Clock(Protocol):
 
     def stepped(self) -> list[Optimizer]: ...
 
+    def steps(self, optimizer: Optimizer) -> int: ...
+
 
 class _Last(NamedTuple):
     """The last value of a name."""

@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.001
 _NAMES = 64
 _RUNS = 1000
 _HELD_CALLS = 5000
-_HELD_SECONDS = 30.0
+_HELD_SECONDS = 30.0, 300.0  # in a job that has run no model with gradients, and in any
 
 
 class _Entry(NamedTuple):
@@ -58,6 +58,21 @@ class _Held(NamedTuple):
     iterations: int
     time: float
     calls: list[_Call]
+
+
+class _Trained:
+    """The keys of the models that have been trained since a job first logged to a run."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.keys = frozenset[str]()
+        self._clock, self._seen = clock, weakref.WeakSet[torch.optim.Optimizer]()
+        self._before = weakref.WeakKeyDictionary({o: clock.steps(o) for o in clock.stepped()})
+
+    def update(self, keys_of: Callable[[torch.optim.Optimizer], frozenset[str]]) -> None:
+        for each in self._clock.stepped():
+            if each not in self._seen and self._clock.steps(each) != self._before.get(each):
+                self.keys |= keys_of(each)
+                self._seen.add(each)
 
 
 class Recorder:
@@ -99,7 +114,7 @@ class Recorder:
             self._undecided = {run: keys for run, keys in (models or {}).items() if keys}
             self._held: dict[str, _Held] = {}
             self._begun_again: set[str | None] = set()
-            self._models, self._seen = frozenset[str](), weakref.WeakSet[torch.optim.Optimizer]()
+            self._trained: dict[str, _Trained] = {}
             self._entries: list[_Entry] = []
             self.latest: dict[str, StepNumber] = {}  # by name
             earlier: Counts = {name: dict(steps) for name, steps in (runs or {}).items()}
@@ -128,9 +143,9 @@ class Recorder:
                 self._steps.resume(saved, optimizers)
 
     def mark(self, event: Event) -> None:
-        """Have the chart mark a save or a load, after the values so far."""
+        """Have the chart mark a save or a load, after the values that are not held."""
         if self.sink:
-            self.flush()
+            self.flush(undecided_too=False)
             self.sink(Scalars({}, event=event))
 
     def carried(self, optimizers: Mapping[str, torch.optim.Optimizer]) -> Carried:
@@ -167,6 +182,8 @@ class Recorder:
                     f"log keeps {_NAMES} names, and {list(values)[-1]!r} is one too many. "
                     "Use the same names at every step."
                 )
+            if run and not in_pause:
+                self._note_models(run)
             if run and self._clock and run in self._undecided and not in_pause:
                 first = _Held(self._clock.iterations, time.monotonic(), [])
                 self._held.setdefault(run, first).calls.append(_Call(step, own, values))
@@ -174,18 +191,19 @@ class Recorder:
                 self._release_due()
             else:
                 self._count(run, _Call(step, own, values), in_pause=in_pause)
-            if run and not in_pause:
-                self._note_models()
             if not self._gathering:
                 threading.Thread(target=self._gather, name="ddp_notebook-log", daemon=True).start()
                 self._gathering = True
         if len(self._entries) > _BACKLOG:
             self.flush()
 
-    def flush(self) -> None:
-        """Send all that has been logged. This waits for the device."""
+    def flush(self, *, undecided_too: bool = True) -> None:
+        """Send what has been logged. This waits for the device.
+
+        Without `undecided_too`, values stay held if no step has shown yet whose they are.
+        """
         with self._adding:
-            self._release_all()
+            self._release_all() if undecided_too else self._release_due()
         self._send()
 
     def _count(self, run: str | None, call: _Call, *, in_pause: bool) -> None:
@@ -197,17 +215,20 @@ class Recorder:
             number = self.latest[name] = call.own or StepNumber(at)
             self._entries.append(_Entry(run, name, at, number, value, stream))
 
-    def _note_models(self) -> None:
+    def _note_models(self, run: str) -> None:
         with contextlib.suppress(RuntimeError):  # another thread has just stepped a new optimizer
-            for optimizer in self._clock.stepped() if self._clock else ():
-                if optimizer not in self._seen:
-                    self._models |= self.keys_of(optimizer)
-                    self._seen.add(optimizer)
+            if run in self._trained:
+                self._trained[run].update(self.keys_of)
+            elif self._clock:
+                self._trained[run] = _Trained(self._clock)
+
+    def _models(self, run: str) -> frozenset[str]:
+        return self._trained[run].keys if run in self._trained else frozenset()
 
     def _release(self, run: str) -> None:
         """Decide whether a run begins again, and count the calls that were held."""
-        self._note_models()
-        is_new = self._undecided.pop(run).isdisjoint(self._models) and bool(self._models)
+        self._note_models(run)
+        is_new = self._undecided.pop(run).isdisjoint(self._models(run)) and bool(self._models(run))
         if is_new and self._steps.begin_again(run):
             self._begun_again.add(run)
         for call in self._held.pop(run).calls:
@@ -218,10 +239,10 @@ class Recorder:
             self._release(run)
 
     def _release_due(self) -> None:
-        """A job that has run no model with gradients for long may never train."""
+        """A job that has made no step for long may never make one."""
         for run, held in list(self._held.items()):
             assert self._clock
-            is_idle = not self._clock.models and time.monotonic() - held.time > _HELD_SECONDS
+            is_idle = time.monotonic() - held.time > _HELD_SECONDS[bool(self._clock.models)]
             if (
                 self._clock.iterations != held.iterations
                 or is_idle
@@ -254,7 +275,7 @@ class Recorder:
         if run is None:
             return Scalars({})
         is_new = self._is_item or run in self._begun_again
-        return Scalars({}, run, {}, run == self.default_run, self._models, is_new)
+        return Scalars({}, run, {}, run == self.default_run, self._models(run), is_new)
 
     def _gather(self) -> None:
         while True:

@@ -218,7 +218,8 @@ class MetricStore:
                 pairs = zip(each.steps, values, strict=True)
                 points.add(rank, ((step, value, 1) for step, value in pairs if value is not None))
             if each.run is not None:
-                self._colours[each.run] = each.colour
+                self._colours[each.run], self._models[each.run] = each.colour, each.models
+                self._of_items.update([each.run] * each.is_items)
 
     def mark_retry(self) -> None:
         """Mark where the cell's metrics end. The steps that it logs again replace the lost ones."""
@@ -262,4 +263,5 @@ class MetricStore:
         series = self._runs[run][name].series(name)
         if run is None:
             return replace(series, cell=self._label, colour=len(self._colours))
-        return replace(series, run=run, colour=self._colours[run])
+        is_items, models = run in self._of_items, self._models.get(run, frozenset())
+        return replace(series, run=run, colour=self._colours[run], is_items=is_items, models=models)

@@ -18,6 +18,8 @@ class FailedBackwards(StepListener):
         try:
             return backward(*args, **kwargs)
         except Exception as error:
+            if "ready only once" in str(error):  # DDP's own complaint is no cause
+                raise
             name = "OutOfMemoryError" if limits.is_out_of_memory(error) else type(error).__name__
             for record in model_records.live():
                 record.backward_error = name

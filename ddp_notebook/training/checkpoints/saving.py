@@ -55,7 +55,7 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     listeners.announce_save()
     # A retry does not log these steps again, so a death must not lose them.
     if metrics.recorder.sink:
-        metrics.recorder.flush()
+        metrics.recorder.flush(undecided_too=False)
 
     def stage(work: Callable[[], T]) -> list[T]:
         return on_every_rank("save", work, "Any earlier checkpoint is as it was.")

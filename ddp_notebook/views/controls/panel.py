@@ -13,7 +13,7 @@ import ipywidgets as widgets
 from ddp_notebook import logs
 from ddp_notebook.records.errors import Refusal
 from ddp_notebook.views.controls import slot
-from ddp_notebook.views.output.areas import Bundle, OutputArea, redirected
+from ddp_notebook.views.output.areas import Bundle, HasCard, OutputArea, redirected
 from ddp_notebook.views.output.screen import without_colour
 
 _POLL_SECONDS = 0.5
@@ -158,7 +158,7 @@ class Panel(OutputArea):
         except BaseException as error:  # the ranks' Interrupt is a KeyboardInterrupt
             if isinstance(error, Refusal):
                 self.say(str(error))
-            elif hasattr(error, "_render_traceback_"):
+            elif isinstance(error, KeyboardInterrupt | HasCard):
                 self.show_error(error)
             else:
                 self.say(logs.describe(error))

@@ -6,7 +6,7 @@ import shutil
 import sys
 from abc import ABC, abstractmethod
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from ddp_notebook.views.frontend import is_headless, notebook_shell
 
@@ -59,6 +59,13 @@ class OutputArea(ABC):
 redirected = ContextVar[OutputArea | None]("redirected", default=None)
 
 
+@runtime_checkable
+class HasCard(Protocol):
+    """An error that draws itself in an area, and returns the lines for its traceback."""
+
+    def _show_in(self, area: OutputArea) -> list[str]: ...
+
+
 class RunningArea(OutputArea):
     """The output area of this process's running cell. Outside a notebook it is the terminal."""
 
@@ -102,7 +109,6 @@ class EarlierArea(OutputArea):
         self._send("stream", {"name": "stderr" if stderr else "stdout", "text": text})
 
     def show_error(self, error: BaseException) -> None:
-        show_in = getattr(error, "_show_in", None)  # a RankError draws a card
-        lines = show_in(self) if show_in else self._render(error)
+        lines = error._show_in(self) if isinstance(error, HasCard) else self._render(error)  # noqa: SLF001
         content = {"ename": type(error).__name__, "evalue": str(error), "traceback": lines}
         self._send("error", content)

@@ -32,3 +32,24 @@ def test_a_buttons_line_is_in_the_script_after_a_save(later, expected):
     saved = [selection.SavedCell(name, code, [Step(name, code)]) for name, code in CELLS.items()]
     chosen = selection.from_notebook(saved, journal.entries(), math.inf)
     assert [entry.label for entry in chosen.entries] == expected
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"train": "from x import wrap\nfit(model)"},
+        {"train": "model = fit(model)"},
+        {"unwrap": "model = model.module"},
+        {"second": "model = Big()\nfit(model)"},
+    ],
+)
+def test_a_click_before_the_training_stays_there_whatever_later_cells_assign(more):
+    journal, cells = Journal(), CELLS | more
+    for name, code in cells.items():
+        if name == "train":
+            journal.record(Step(WRAP, WRAP, ending="finished", cell=f"{CONTROL}Apply"))
+        journal.begin_cell(name, (), code)
+        journal.record(Step(name, code, ending="finished"))
+    saved = [selection.SavedCell(name, code, [Step(name, code)]) for name, code in cells.items()]
+    chosen = selection.from_notebook(saved, journal.entries(), math.inf)
+    assert [entry.label for entry in chosen.entries][:4] == ["top", "make", WRAP, "train"]

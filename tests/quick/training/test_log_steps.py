@@ -8,6 +8,7 @@ import torch
 
 import ddp_notebook as dn
 from ddp_notebook.coordinator.output.metric_store import MetricStore
+from ddp_notebook.records.series import Event
 from ddp_notebook.training import metrics
 from ddp_notebook.training.steps.clock import StepClock
 
@@ -152,6 +153,28 @@ def test_a_run_goes_on_if_nothing_trains_or_a_new_model_gives_later_steps(rank):
     rank.train(1, lambda _: dn.log(loss=1, run="a", step=3))
     assert rank.steps(run="a") == [0, 1, 2, 3]
     assert len(rank.store.read()) == 1
+
+
+def test_each_run_goes_by_the_model_that_trains_while_it_is_logged(rank):
+    def train(run):
+        rank.train(2, lambda _: dn.log(loss=1, run=run))
+
+    train("a")
+    first = rank.opt
+    rank.build()
+    train("b")
+    rank.cell()
+    rank.build()
+    dn.log(val=1, run="b")
+    rank.recorder.mark(Event("save", "best"))
+    train("b")
+    dn.log(loss=1, run="a")  # an evaluation of the first model
+    rank.opt = first
+    train("a")
+    runs = "a", "b", "b (earlier 1)"
+    assert [rank.steps(run=run) for run in runs] == [[0, 1, 2, 3, 4], [0, 1], [0, 1]]
+    (restored := MetricStore()).restore(rank.store.read())
+    assert restored.run_models() == rank.store.run_models()
 
 
 def test_a_number_names_a_run_and_the_advice_charts_a_value_called_run(rank):
