@@ -116,7 +116,7 @@ class Controls:
                 label = f"{each.cap_mb:g} MiB ({count(sum(map(len, each.graphs)), 'split')})"
                 actions[label] = Action(f"%%ddp\n{code}", functools.partial(apply, code, label))
             gaps = [abs(each.cap_mb - max(model.caps) / 2**20) for each in model.predictions]
-            return [Control("Apply", actions, gaps.index(min(gaps)), "Bucket size")]
+            return [Control("Apply", actions, gaps.index(min(gaps)))]
 
         _offer(slot, controls, lambda: self._is_current(moment) or self._is_acting)
 

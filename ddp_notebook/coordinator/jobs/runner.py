@@ -364,7 +364,7 @@ class Runner:
                 notes += self._repair(repairer)
                 job.evidence.deaths |= self._replaced
                 if self._replaced:
-                    notes.append(self.replacements.advice(self._replaced))
+                    notes += self.replacements.advice(self._replaced)
                 notes += repairer.last_notes
                 break
             except RanksGone:

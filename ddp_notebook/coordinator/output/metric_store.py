@@ -244,14 +244,16 @@ class MetricStore:
     def read_cell(self, *, with_others: bool) -> list[Series]:
         """What the last cell logged, and `with_others` the same metrics of other runs.
 
-        Those are the named runs and the rest of its sweep. Any other joins only a chart of few.
+        Those are the rest of its sweep, and for a named run the other named ones. Other sweeps'
+        runs join only a chart of few.
         """
         logged = self._of_origin if with_others else self._of_cell
         shown, compared = {run for run, _ in logged}, {name for run, name in logged if run}
         if with_others:
             others = [run for run, own in self._runs.items() if run and compared & own.keys()]
-            shown.update(run for run in others if run not in self._of_items)
-            spare = [run for run in reversed(others) if run not in shown]
+            if shown - self._of_items - {None}:
+                shown.update(run for run in others if run not in self._of_items)
+            spare = [r for r in reversed(others) if r in self._of_items and r not in shown]
             shown.update(spare[: max(0, _FEW_RUNS - len(shown))])
         named = ((run, name) for run, own in self._runs.items() if run in shown for name in own)
         unnamed = [self._series(None, name) for name in self._runs.get(None, ())]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from ddp_notebook.coordinator.recovery import sync_notes
 from ddp_notebook.coordinator.rpc.client import RpcClient
 from ddp_notebook.records import requests
 from ddp_notebook.records.verdicts import Unsynced
@@ -37,19 +38,21 @@ class Replacements:
             f"run: %ddp sync --from {self.unsynced.source}"
         ]
 
-    def advice(self, new: Collection[int]) -> str:
-        """The note that says these ranks were started, with the `%ddp sync` line to run."""
+    def advice(self, new: Collection[int]) -> list[str]:
+        """The notes that say these ranks were started, with the `%ddp sync` line to run."""
         rpc, started = self._rpc, f"Started a new process for {ranks_text(new)}."
         choices = (set(rpc.ranks) - set(each) for each in (self.incomplete, self.empty, new))
         if (survivors := next(filter(None, choices), None)) is None:
             self.filled()
-            return f"{started} No rank survived, so run your cells again."
+            return [f"{started} No rank survived, so run your cells again."]
         # Only a member of a subgroup has its models, and the variable that holds it.
         shared = rpc.call_main(survivors, requests.groups_shared_with(set(new))).results()
         source = max(sorted(survivors), key=shared.__getitem__)
         lacking = frozenset(rpc.call_main([source], requests.names()).results()[source])
         self.unsynced = Unsynced(frozenset(self.incomplete), lacking, source)
-        return (
+        line = (
             f"{started} To send your variables there, and go on from rank {source}'s step, run:\n"
             f"    %ddp sync --from {source}"
         )
+        local = rpc.call_main([source], requests.error_locals()).results()[source].values()
+        return [line, sync_notes.about_to_be_lost(local, source)] if local else [line]

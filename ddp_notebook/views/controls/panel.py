@@ -32,12 +32,11 @@ class Action:
 
 @dataclass(frozen=True)
 class Control:
-    """A button. With several `actions`, a menu or a slider chooses one by its label."""
+    """A button. With several `actions`, a menu chooses one by its label."""
 
     name: str
     actions: Mapping[str, Action]
     chosen: int = 0
-    slider: str = ""  # its label, if it has one in place of a menu
 
 
 class Panel(OutputArea):
@@ -112,19 +111,12 @@ class Panel(OutputArea):
     def _row(self, control: Control) -> Any:
         labels, line = list(control.actions), widgets.HTML(layout={"flex": "1 1 16em"})
         button = widgets.Button(description=control.name, layout={"width": "auto"})
-        options = {"options": labels, "index": control.chosen}
-        if control.slider:
-            choice = widgets.SelectionSlider(description=control.slider, readout=False, **options)
-            choice.style.description_width = "initial"
-        else:
-            choice = widgets.Dropdown(layout={"width": "auto"}, **options)
+        choice = widgets.Dropdown(options=labels, index=control.chosen, layout={"width": "auto"})
         if len(labels) == 1:
             choice.layout.display = "none"
-        reading = widgets.Label(layout={"margin": "2px 12px"})
-        reading.layout.display = None if control.slider else "none"
 
         def show_choice(_: object = None) -> None:
-            line.value, reading.value = _code(control.actions[choice.value].line), choice.value
+            line.value = _code(control.actions[choice.value].line)
 
         show_choice()
         choice.observe(show_choice, "value")
@@ -132,10 +124,7 @@ class Panel(OutputArea):
         self._buttons.append(button)
         line.layout.margin = "2px 8px"
         row = {"flex_flow": "row wrap", "align_items": "center"}
-        if control.slider:
-            rows = [choice, reading], [button, line]
-            return widgets.VBox([widgets.HBox(each, layout=row) for each in rows])
-        return widgets.HBox([button, choice, reading, line], layout=row)
+        return widgets.HBox([button, choice, line], layout=row)
 
     def _take_typed(self, change: Any) -> None:
         if change.new:

@@ -14,7 +14,10 @@ export function preview(model) {
     "aria-label": "Bucket size",
     max: predictions.length - 1,
     value: start,
-    oninput: () => show(predictions[slider.value]),
+    oninput: () => {
+      show(predictions[slider.value]);
+      chooseForApply(slider);
+    },
   });
 
   function show({ cap_mb: cap, graphs, buckets }) {
@@ -59,4 +62,15 @@ export function preview(model) {
   reading.append(soft(`now ${predictions[start].cap_mb} MiB`));
   const bar = element("div", { class: "ddpx-bar" }, "Try another bucket size", slider, reading);
   return element("div", { class: "ddpx-section ddpx-preview" }, bar, result);
+}
+
+/** Where the Apply button follows the explorer, set its menu to the slider's bucket size. */
+function chooseForApply(slider) {
+  const { host } = slider.getRootNode();
+  const menus = host?.closest(".jp-OutputArea, .output")?.querySelectorAll(".ddpn-controls select");
+  const follows = (each) => host.compareDocumentPosition(each) & Node.DOCUMENT_POSITION_FOLLOWING;
+  const menu = [...(menus ?? [])].find(follows);
+  if (menu?.length !== Number(slider.max) + 1) return;
+  menu.selectedIndex = slider.value;
+  menu.dispatchEvent(new Event("change", { bubbles: true }));
 }

@@ -13,6 +13,7 @@ from ddp_notebook.views.interactive import embedding
 _COLOURS = {"forward": "#8b95a5", "backward": "#7aa7f0", "split": "#3b82f6"}
 _COLOURS |= {"all_reduce": GREEN, "collective": "#b59b3c", "optimizer": "#9b6fd6"}
 _KEY = "Above: compute. Below: communication, underlined in orange where no backward hides it. "
+_ONE_STEP = "One typical step. The figures above are means. "
 _SHARDED_KEY = "Above: compute. Below: communication, underlined in orange where nothing hides it."
 _VIEW = embedding.View(
     "timeline",
@@ -69,7 +70,7 @@ def chart(
 
 
 def html(overlap: Overlap, picture: Chart) -> str:
-    key = _SHARDED_KEY if overlap.sharded else _KEY
+    key = _ONE_STEP + (_SHARDED_KEY if overlap.sharded else _KEY)
     lengths = _lengths(overlap)
     data = {
         "timeline": svg(picture, {"aria-label": key, "role": "group"}),

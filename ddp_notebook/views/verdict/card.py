@@ -17,6 +17,7 @@ METADATA = {"ddp_notebook_card": True}
 _VIEW = embedding.View("verdict", ("card.js",), ("card.css",))
 _COMMAND = re.compile(r"(?m)(^    +\S.*$|%ddp [^%\n]*?[^.:\s]$)")
 _OF_LOSSES = re.compile("variables|died|[Rr]etr|[Aa]ttempt")
+_NOT_RUN = "What you have just asked for was not run"
 _ROWS, _MESSAGE_LINES, _MESSAGE_CHARS = 4, 5, 600
 
 
@@ -43,15 +44,20 @@ def _summary(verdict: Verdict, can_debug: bool) -> str:
         reports, last = verdict.repairs[:-1], verdict.repairs[-1:]
         return f"{title}<dl>{_row('Failed', map(_item, reports))}{_row('Kept', _notes(last))}</dl>"
     kept, steps = advice.kept_and_steps(verdict)
+    skipped = [note for note in (*kept, *steps) if _NOT_RUN in note]
+    kept, steps = (tuple(n for n in notes if n not in skipped) for notes in (kept, steps))
     if verdict.kind != "died" and not steps and not any(map(_OF_LOSSES.search, kept)):
         kept = ("This failure cost no variables.", *kept)
     hints = verdict.hints
     if not steps:
         steps, hints = hints, ()
+    elif verdict.kind == "raised":  # the repair's steps leave the error itself
+        steps = (*steps, _usual_step(verdict, can_debug))
     if not steps:
         steps = (_usual_step(verdict, can_debug),)
     rest = _row("Kept", _notes(kept)) + _row("Hint", _notes(hints))
-    return f"{title}<dl>{_places(verdict)}{rest}{_row('Next', _notes(steps), 'next')}</dl>"
+    first = _row("Not run", _notes(skipped), "next") + _places(verdict)
+    return f"{title}<dl>{first}{rest}{_row('Next', _notes(steps), 'next')}</dl>"
 
 
 def _item(report: str) -> str:

@@ -21,7 +21,9 @@ bare = Net(4).to(device); os.wrapper = dn.wrap(bare, compile=False)
 
 def test_a_model_that_was_local_to_main_can_be_kept_and_a_widget_made_again(ranks):
     ranks.ddp(MAIN)
-    text = ranks.follow(ranks.fail("%%ddp\nmain()").traceback, "%ddp sync")
+    report = ranks.fail("%%ddp\nmain()").traceback
+    assert "%ddp sync net main_opt --from 0" in report
+    text = ranks.follow(report, "%ddp sync")
     assert text.lstrip().startswith("Synced model, opt from rank 0.\n")
     assert "About to be lost: net in main(), opt in main()\n" in text
     kept = ranks.follow(text, "%ddp sync")

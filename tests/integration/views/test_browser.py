@@ -175,9 +175,10 @@ def test_controls(notebook):
         expect(button(running, "Stop")).to_have_count(0)
 
         explorer = nb.run(4)
-        explorer.locator(".ddpn-controls .noUi-handle").press("End")
-        expect(explorer.locator(".ddpn-controls")).to_contain_text("1 split")
-        line = explorer.locator(".ddpn-controls pre").first.inner_text().splitlines()[-1]
+        expect(button(explorer, "Apply")).to_be_visible()
+        explorer.get_by_role("slider").press("End")
+        line = explorer.locator(".ddpx-preview code").inner_text()
+        expect(explorer.locator(".ddpn-controls pre").first).to_contain_text(line)
         button(explorer, "Apply").click()
         expect(explorer).to_contain_text("Applied ")
         nb.photograph("apply", explorer)

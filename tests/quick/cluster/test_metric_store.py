@@ -59,3 +59,11 @@ def test_a_logged_value_takes_few_bytes(runs, names, steps):
     finally:
         tracemalloc.stop()
     assert kept < 32 * 2 * runs * names * min(steps, metric_store.POINTS)
+
+
+def test_a_sweeps_chart_leaves_out_named_runs_and_a_named_runs_has_them():
+    store = MetricStore()
+    for run, is_items, shown in (("a", False, "a"), ("b", False, "ab"), ("c", True, "c")):
+        store.begin_cell()
+        store.add(0, Scalars({"loss": ([0], [1.0])}, run, is_items=is_items))
+        assert "".join(each.run for each in store.read_cell(with_others=True)) == shown

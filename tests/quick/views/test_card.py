@@ -88,3 +88,10 @@ def test_a_card_that_cannot_be_drawn_leaves_the_whole_text(monkeypatch, capsys):
     error, area = RankError(verdict()), SimpleNamespace(is_notebook=True, is_headless=False)
     assert error._show_in(area)[0].endswith(str(error))
     assert "could not draw the error's card" in capsys.readouterr().err
+
+
+def test_what_was_not_run_comes_first_and_a_repairs_step_does_not_hide_the_cause():
+    skipped = "That was In[3]. What you have just asked for was not run: run it again."
+    html = summary(verdict(repairs=["Run:\n    %ddp sync i --from 0", skipped]))
+    places = [html.index(each) for each in ("was not run", "waited", "sync i", "Fix the cause")]
+    assert places == sorted(places)
