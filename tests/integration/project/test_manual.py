@@ -117,7 +117,8 @@ def test_lora(notebook):
 
 def test_cross_validation(notebook):
     list(follow(notebook, "docs/cross-validation.md"))
-    assert len(notebook.value("list(cluster.metrics().to_dict()['loss']['runs'])")) == 5
+    runs = notebook.value("sorted(cluster.metrics().to_dict()['loss']['runs'])")
+    assert runs == ["fit(0)", "fit(0) #2", *(f"fit({fold})" for fold in range(1, 5))]
 
 
 def test_sweeps(notebook):
