@@ -58,7 +58,8 @@ class Transcripts:
     def view(self, transcript: Transcript, area: OutputArea, note: str = "") -> View:
         """Begin to show a transcript, from its start. Call `draw` and `finish` with the view."""
         with self.lock:
-            if transcript.charted or not transcript.origin:  # it is being shown again elsewhere
+            is_shown_again = transcript.charted or transcript.views
+            if is_shown_again or not transcript.origin:
                 place = Place()
             elif (place := self._place).key != transcript.origin:
                 place = self._place = Place(transcript.origin)

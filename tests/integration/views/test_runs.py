@@ -96,6 +96,15 @@ _dn.current().map(trial, range(20, 40), return_exceptions=True);""")
     assert (marks(pair, "trial(20)"), marks(pair, "trial(22)")) == ([], ["fault 0"])
 
 
+def test_waiting_before_the_first_value_leaves_a_chart_under_both_cells(pair):
+    code = "while not os.path.exists('log'): time.sleep(0.01)\ndn.log(late=1)"
+    first = pair.ddp(code, "--background")
+    second = pair.begin("%ddp wait").wait_for("Following")
+    (pair.cwd / "log").touch()
+    second.finish()
+    assert [len(cell.bundles("image/png")) for cell in (first, second)] == [1, 1]
+
+
 def test_a_new_model_begins_its_run_again_and_the_same_one_goes_on(ranks):
     ranks.ddp(f"{TRAINING}build(); train(2, 1)")
     ranks.ddp("sgd = torch.optim.Adam(net.parameters()); train(1, 2)")
