@@ -120,6 +120,7 @@ def test_what_cannot_travel_is_named_and_a_result_is_kept(pair):
 
 
 def test_optuna_prunes_and_its_study_is_never_copied(pair):
+    pytest.importorskip("optuna")
     pair.run(f"""{NOTEBOOK}
 import optuna
 def score(x):

@@ -294,13 +294,11 @@ dn.find_batch_size(model, slow, optimizer=opt)""")
 @pytest.mark.simulated
 @pytest.mark.nccl
 @pytest.mark.parametrize("_shared_ranks", ["nccl"], indirect=True, ids=[""])
-@pytest.mark.parametrize(
-    "keywords", ["", pytest.param("gradient_as_bucket_view=True", marks=pytest.mark.release)]
-)
+@pytest.mark.parametrize("keywords", ["", "gradient_as_bucket_view=True"])
 def test_the_size_trains_on_gpus_of_unequal_room_and_a_larger_one_does_not(ready, keywords):
     ready.ddp(f"""
 import gc
-net = adam = None; gc.collect(); torch.cuda.empty_cache()
+net = adam = loss = None; gc.collect(); torch.cuda.empty_cache()
 mib = torch.cuda.memory_reserved() / 2**20 + (200 if rank == last else 400)
 torch.cuda.set_per_process_memory_fraction(mib * 2**20 / torch.cuda.mem_get_info()[1])
 class Table(nn.Module):
