@@ -24,6 +24,7 @@ LONGEST = [
     *("tuning", "real_code", "reuse", "control", "transfer", "nccl_weights", "nccl_verdicts"),
     *("nccl_modes", "steering", "checkpoints", "loaders", "background", "deaths", "verdicts"),
     *("training_state", "nccl_driver", "shared_splits", "pip_install", "retries", "coordinator"),
+    *("manual", "functions", "like_one_process"),
 ]
 
 
