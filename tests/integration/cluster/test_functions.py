@@ -383,9 +383,10 @@ cluster.run("while True: train(model, opt)", background=True)
     assert ranks.values("after") == [1] * ranks.n
 
 
+@pytest.mark.gpu
+@pytest.mark.nccl
+@pytest.mark.parametrize("_shared_ranks", ["nccl"], indirect=True, ids=[""])
 def test_an_item_that_ruins_its_gpu_leaves_the_rest_to_other_ranks(ranks):
-    if ranks.backend != "nccl":
-        pytest.skip("it needs a GPU for each rank")
     ranks.run(f"""{NOTEBOOK}
 def work(n):
     if n == 1: torch._assert_async(torch.zeros(1, device=device)); torch.cuda.synchronize()
