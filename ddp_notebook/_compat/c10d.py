@@ -17,6 +17,7 @@ from torch.distributed import distributed_c10d
 
 from ddp_notebook._compat import native as libraries
 from ddp_notebook._compat import patches
+from ddp_notebook._compat.patching import attributes_kept
 
 module: Any = distributed_c10d
 native: Any = torch._C._distributed_c10d
@@ -100,10 +101,10 @@ def fake_peers() -> Iterator[None]:
     """
     import torch.testing._internal.distributed.fake_pg  # noqa: F401  (it registers the backend)
 
-    size, excepthook = dist.get_world_size(), sys.excepthook  # torch wraps it on each init
+    size = dist.get_world_size()
     with default_group_set_aside():
-        dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=size)
-        sys.excepthook = excepthook
+        with attributes_kept(sys, "excepthook"):  # torch wraps it once more on each init
+            dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=size)
         yield
 
 

@@ -84,15 +84,15 @@ def send(session: Session, values: Mapping[str, Any]) -> tuple[Manifest, Holding
     def packed(holdings: Holdings) -> tuple[Manifest, ScatteredBytes]:
         nonlocal theirs
         theirs = Holdings(holdings.classes)
-        settings, found = function_sources.ModuleSettings(), dict[str, Any]()
+        settings = function_sources.ModuleSettings()
 
         def noted(value: Any) -> Any:
             settings.note(value)
-            found.update(settings)  # it is pickled last
             return refuse_unfit(value)
 
         try:
-            return pack({**values, MODULES: found}, theirs, noted)
+            # The settings come last, since pickling the values fills them in.
+            return pack({**values, MODULES: settings.by_module}, theirs, noted)
         except SerializationError as error:
             culprit = _unpicklable_global(values[error.name], theirs)
             name = f"{culprit}, which {name_of(values[FUNCTION])} uses," if culprit else error.name

@@ -19,11 +19,14 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), PACKAGE)
 _ADDING = {"append", "extend", "update", "add", "setdefault", "insert"}
 
 
-class ModuleSettings(dict[str, dict[str, Any]]):
+class ModuleSettings:
     """For each of the user's modules that `note` has met, what the notebook has set in it.
 
     The ranks import those modules for themselves, and so would miss ``config.LR = 0.1``.
     """
+
+    def __init__(self) -> None:
+        self.by_module: dict[str, dict[str, Any]] = {}
 
     def note(self, value: Any) -> None:
         """Look at an object that is being pickled."""
@@ -34,7 +37,10 @@ class ModuleSettings(dict[str, dict[str, Any]]):
 
     def _add(self, module: ModuleType | None) -> None:
         path = vars(module).get("__file__") if module else None
-        if not (module and path and path.endswith(".py")) or module.__name__ in (*self, "__main__"):
+        if not (module and path and path.endswith(".py")) or module.__name__ in (
+            *self.by_module,
+            "__main__",
+        ):
             return
         if path.startswith(_LIBRARIES) or "-packages" in path:
             return
@@ -42,7 +48,7 @@ class ModuleSettings(dict[str, dict[str, Any]]):
         with contextlib.suppress(OSError, SyntaxError):
             written = _literals(path, os.stat(path).st_mtime_ns)
         changed = (n for n in written if n in now and _is_plain(now[n]) and now[n] != written[n])
-        self[module.__name__] = {name: now[name] for name in changed}
+        self.by_module[module.__name__] = {name: now[name] for name in changed}
         for member in list(now.values()):
             self.note(member)
 

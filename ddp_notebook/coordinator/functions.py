@@ -16,7 +16,7 @@ class Functions:
 
     def __init__(self, rpc: RpcClient, cells: Cells) -> None:
         self._rpc, self._cells = rpc, cells
-        self.caller: Caller | None = None  # that of the last map
+        self.caller: Caller | None = None  # that of the last cell
 
     def variables(self, names: Collection[str]) -> dict[int, frozenset[str]]:
         held = self._rpc.call_main(self._rpc.ranks, requests.holdings()).results()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from ddp_notebook._compat import accelerate, c10d
+from ddp_notebook._compat.patching import attributes_kept
 from ddp_notebook.training import process
 
 # LOCAL_RANK stays, since programs choose their device by it.
@@ -25,10 +26,9 @@ def world_of_one() -> Iterator[None]:
     process.ensure_group()
     backend, device = dist.get_backend(), dist.group.WORLD.bound_device_id  # type: ignore[union-attr]
     with _variables_replaced(), accelerate.state_set_aside(), c10d.default_group_set_aside():
-        excepthook = sys.excepthook  # torch wraps it once more on each init
-        store = dist.HashStore()
-        dist.init_process_group(backend, store=store, rank=0, world_size=1, device_id=device)
-        sys.excepthook = excepthook
+        with attributes_kept(sys, "excepthook"):  # torch wraps it once more on each init
+            store = dist.HashStore()
+            dist.init_process_group(backend, store=store, rank=0, world_size=1, device_id=device)
         yield
 
 

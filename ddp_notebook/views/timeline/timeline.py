@@ -18,7 +18,7 @@ _SHARDED_KEY = "Above: compute. Below: communication, underlined in orange where
 _VIEW = embedding.View(
     "timeline",
     ("../interactive/zoom.js", "../interactive/selection.js", "timeline.js"),
-    ("timeline.css",),
+    ("../chart/panel.css", "timeline.css"),
 )
 _LEFT, _WIDTH, _TRACK, _ROW = 56, 940, 17, 64  # pixels
 _FEWEST_TICKS = 16
