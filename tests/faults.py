@@ -1,12 +1,16 @@
 """What the fault tests share. They are one suite over backends."""
 
 import functools
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from harness import Kernel
+
+ONE_GPU = Path(__file__).parent / "one_gpu"
 
 SETUP = """
 import os, signal, sys, threading, time
@@ -73,16 +77,17 @@ def gpus():
 
 
 class Ranks(Kernel):
-    """Three CPU ranks on Gloo, two that share the only GPU, or up to four on NCCL."""
+    """Three CPU ranks on Gloo, two on Gloo that share the only GPU, or two to four on NCCL."""
 
     def __init__(self, cwd, kind, cpu_for_gpu=False, flags=""):
-        if kind == "nccl" and gpus() < 2:
-            pytest.skip(f"NCCL needs a GPU for each of 2 ranks, and there are {gpus()}")
+        if kind == "nccl" and not gpus():
+            pytest.skip("NCCL needs a GPU, and there is none")
         if kind == "shared" and gpus() != 1 and not cpu_for_gpu:
             pytest.skip(f"ranks share a GPU only if there is exactly 1, and there are {gpus()}")
-        super().__init__(cwd)
+        path = os.pathsep.join([str(ONE_GPU), *filter(None, [os.environ.get("PYTHONPATH")])])
+        super().__init__(cwd, {"PYTHONPATH": path} if kind == "nccl" and gpus() == 1 else None)
         self.backend = "nccl" if kind == "nccl" else "gloo"
-        self.n = min(4, gpus()) if kind == "nccl" else {"gloo": 3, "shared": 2}[kind]
+        self.n = max(2, min(4, gpus())) if kind == "nccl" else {"gloo": 3, "shared": 2}[kind]
         self.last, self.all = self.n - 1, list(range(self.n))
         device = "cpu" if kind == "gloo" or cpu_for_gpu else "cuda"
         self.started = self.run(f"%ddp start -n {self.n} --device {device} {flags}").text
