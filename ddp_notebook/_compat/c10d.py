@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+from torch.utils import _pytree
 
 from ddp_notebook._compat import native as libraries
 from ddp_notebook._compat import patches
@@ -141,6 +142,17 @@ def backend_of(group: Any) -> str:
 def is_streamed(group: Any) -> bool:
     """Whether a group's operations are queued on a device's stream, and so return at once."""
     return backend_of(group).startswith(("nccl", "xccl"))
+
+
+def takes_cpu(group: Any) -> bool:
+    """Whether a group has a backend for tensors on the CPU, as "cpu:gloo,cuda:nccl" has."""
+    return any(device.type == "cpu" for device in group._device_types)
+
+
+def is_for_the_cpu(arguments: Any) -> bool:
+    """Whether a collective's tensors, or else a barrier's options, name the CPU."""
+    devices = (getattr(each, "device", None) for each in _pytree.tree_leaves(arguments))
+    return next(filter(None, devices), torch.device("cpu")).type == "cpu"
 
 
 def await_watchdog(group: Any) -> None:

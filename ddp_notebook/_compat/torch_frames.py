@@ -103,6 +103,11 @@ def users_collective(frame: FrameType | None) -> str | None:
     return None if isinstance(threading.current_thread(), threading._DummyThread) else call
 
 
+def autograd_is_calling() -> bool:
+    """Whether autograd is running a backward's work on this thread."""
+    return torch._C._current_autograd_node() is not None
+
+
 def ddp_stage(stack: Sequence[CodeType]) -> str:
     """The part of DDP that is running: "backward", "buffers", "buckets", "constructor" or "".
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from ddp_notebook.records.snapshots import Comm, Operation, Route, Snapshot
+from ddp_notebook.records.snapshots import HELD, Comm, Operation, Route, Snapshot
 
 Snapshots = Mapping[int, Snapshot]  # of the living ranks
 
@@ -136,5 +136,6 @@ def disagree(ours: Operation, theirs: Operation, roots: set[int | None]) -> bool
     if ours.route:
         return False
     if ours.unread or theirs.unread:
-        return len({ours.asked, theirs.asked} - {""}) > 1 or len(roots - {None}) > 1
+        asked = {ours.asked, theirs.asked} - {""}
+        return HELD in asked or len(asked) > 1 or len(roots - {None}) > 1
     return (theirs.kind, theirs.elements) != (ours.kind, ours.elements) or len(roots - {None}) > 1

@@ -16,7 +16,6 @@ from ddp_notebook._compat import c10d, dynamo, features
 from ddp_notebook.engine.distributed import device_waits, frameworks, scripts
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.group import Group
-from ddp_notebook.engine.distributed.meetings import Meetings
 from ddp_notebook.engine.distributed.reductions import ReductionCheck
 from ddp_notebook.engine.distributed.rendezvous import Rendezvous
 from ddp_notebook.engine.distributed.shapes import ShapeCheck
@@ -80,7 +79,7 @@ from ddp_notebook.records.replicas import StateSummary, WholeNumbers
 from ddp_notebook.records.requests import JobRequest, Request
 from ddp_notebook.records.snapshots import LeftGroups
 from ddp_notebook.records.usage import MemoryUse
-from ddp_notebook.training import collectives, cuda_graphs, metrics, model_records
+from ddp_notebook.training import cuda_graphs, metrics, model_records
 from ddp_notebook.training.state.model_keys import ModelKeys
 from ddp_notebook.training.state.objects import TrainingObjects
 from ddp_notebook.training.state.registry import ObjectRegistry
@@ -111,20 +110,12 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     rollback, streamed = None, []
     if on_device:
         cuda_graphs.install()
-        collectives.meet = Meetings(
-            rank=spec.rank,
-            world_size=spec.world_size,
-            device=device,
-            tracker=tracker,
-            shapes=shapes,
-            guard=interrupts.guard,
-        ).meet
         device_waits.install(accelerator, tracker, interrupts.after_wait)
         rollback = Rollback(accelerator, DeviceState(variables, registry, device))
         before, running = rollback.note_new_objects, lambda: jobs.current.number
         streamed = [StreamedCalls(tracker, accelerator, interrupts.guard, before, running)]
         interrupts.after_release = rollback.restore
-    shapes.install(on_gloo=not on_device)
+    shapes.install()
     backends.install()  # after every other patch of `new_group`
     threads, main_thread_calls = TrainingThreads(), MainThreadCalls(interrupts)
     sharded, history, load = ShardedModels(threads), OptimizerHistory(), DeviceLoad(device)
@@ -161,7 +152,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             *([] if job.in_pause else [pause]),
             threads,
             main_thread_calls,
-            *(streamed if on_device else [ReductionCheck(shapes)]),
+            ReductionCheck(shapes),
+            *streamed,
             guard,
             job.steps.clock,
             # These read the clock, and tell it what to undo with a step.

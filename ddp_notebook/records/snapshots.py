@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ddp_notebook.records.usage import Pace
 
 CONTEXT_LOST = "a GPU's context was lost"  # as a snapshot's `broken`
+HELD = "held"  # as `asked`, for a collective that is not issued since a peer issues another
 
 
 class ShapeMismatchError(RuntimeError):

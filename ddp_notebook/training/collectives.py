@@ -26,8 +26,6 @@ _MARK = b"ddp_note"
 _HEAD_BYTES = len(_MARK) + 8  # with the message's length
 _MESSAGE_BYTES = 1000  # a longer message takes a second exchange
 
-meet: Callable[[], None] | None = None  # a rank's wait for its peers, before it sends anything
-
 
 class _BadInput(Exception):
     """The error for one rank's argument. Its args are the class and the text to raise on all."""
@@ -276,8 +274,6 @@ def _from_every_rank(call: str, describe: Callable[[], T]) -> list[T]:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         process.ensure_group()
     alone = not dist.is_initialized() or dist.get_world_size() == 1
-    if meet and not alone:
-        meet()
     answers = [own] if alone else [pickle.loads(e) for e in _exchanged(call, pickle.dumps(own))]
     if len(calls := alike({rank: each[0] for rank, each in enumerate(answers)})) > 1:
         made = (f"{ranks_text(ranks)} called {name}" for name, ranks in calls.items())

@@ -66,6 +66,21 @@ def test_the_watchdog_is_awaited_where_there_is_one(group):
     assert c10d.await_watchdog(group) is None  # Gloo's raises
 
 
+def test_a_collective_tells_whether_it_is_for_the_cpu(group):
+    assert c10d.takes_cpu(dist.group.WORLD)
+    options = dist.BarrierOptions()
+    options.device = torch.device("cuda", 0)
+    calls = ([[torch.ones(1)]], {}), ([[torch.ones(1, device="meta")]], {}), ((), {"opts": options})
+    assert [c10d.is_for_the_cpu(each) for each in calls] == [True, False, False]
+
+
+def test_a_hook_can_tell_that_autograd_is_calling():
+    seen, leaf = [torch_frames.autograd_is_calling()], torch.ones(1, requires_grad=True)
+    leaf.register_hook(lambda _: seen.append(torch_frames.autograd_is_calling()))
+    leaf.sum().backward()
+    assert seen == [False, True]
+
+
 def test_a_group_counts_its_operations(group):
     before = c10d.sequence_number(group)
     dist.all_reduce(torch.ones(1))

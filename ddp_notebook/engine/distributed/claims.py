@@ -27,7 +27,6 @@ from ddp_notebook.records.snapshots import Comm, Operation
 BACKWARD = "backward"
 _TURN = 1024  # a sequence uses its slots in turn, so a rank that is this far behind is not checked
 _SLOTS, _SLOT_BYTES = 4096, 512
-_MEETINGS = _SLOTS  # one more slot, with a byte for each rank that counts its meetings
 _LOCK_SECONDS = 2.0
 _WITHDRAWN = b"-"
 Shapes = Sequence[tuple[str, Sequence[int]]]  # each tensor's dtype and sizes
@@ -66,7 +65,7 @@ class FileTable:
     is_local = True
 
     def __init__(self, path: Path) -> None:
-        self._file, size = open(path, "a+b", buffering=0), (_SLOTS + 1) * _SLOT_BYTES  # noqa: SIM115
+        self._file, size = open(path, "a+b", buffering=0), _SLOTS * _SLOT_BYTES  # noqa: SIM115
         try:
             self._file.truncate(size)
             if sys.platform == "linux":  # or a write to a full disk would end the process
@@ -150,7 +149,6 @@ class Claims:
 
     def __init__(self, table: Table | None) -> None:
         self._table, self._lock = table, threading.Lock()
-        self._meetings = 0
 
     def make(self, own: Claim) -> Claim | None:
         """Make a claim, unless a peer has made one first. Returns that one.
@@ -189,24 +187,10 @@ class Claims:
 
         self._update(own, change)
 
-    def arrive(self, rank: int, world_size: int) -> Callable[[], bool]:
-        """Begin this rank's next meeting. Returns a test of whether all ranks have come to it.
-
-        The test passes if the table cannot be read.
-        """
-        own = self._meetings = (self._meetings + 1) % 256
-
-        def change(old: bytes) -> bytes:
-            counts = bytearray(old or world_size)
-            counts[rank] = own
-            return bytes(counts)
-
-        def all_have_come() -> bool:
-            # A process that was suspended may have run out of time for the lock.
-            counts = self._update_slot(_MEETINGS, change) or self._update_slot(_MEETINGS, change)
-            return (own - 1) % 256 not in counts
-
-        return all_have_come
+    def find(self, sequence: str, number: int) -> Claim | None:
+        """The claim that some rank has made for this operation, if any."""
+        found = _decoded(self._update(Claim(sequence, number, [], "", ()), lambda old: old))
+        return found if found and found[:2] == (sequence, number) else None
 
     def close(self) -> None:
         with self._lock:
@@ -216,9 +200,6 @@ class Claims:
 
     def _update(self, claim: Claim, change: Change) -> bytes:
         slot = (zlib.crc32(claim.sequence.encode()) + claim.number % _TURN) % _SLOTS
-        return self._update_slot(slot, change)
-
-    def _update_slot(self, slot: int, change: Change) -> bytes:
         with self._lock:
             return self._table.update(slot, change) if self._table else b""
 

@@ -10,6 +10,7 @@ import itertools
 import os
 import sys
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -26,7 +27,7 @@ from ddp_notebook.engine.distributed.scripts import FORKED
 from ddp_notebook.engine.runtime import tracebacks
 from ddp_notebook.engine.runtime.device import ANSWER_SECONDS, Accelerator
 from ddp_notebook.engine.runtime.device_thread import DriverBlocked
-from ddp_notebook.records.snapshots import Comm, Operation, Route
+from ddp_notebook.records.snapshots import HELD, Comm, Operation, Route
 from ddp_notebook.views.words import ranks_text
 
 _LATEST = 16
@@ -74,10 +75,13 @@ class OperationTracker:
 
     def issued(self) -> dict[Comm, int]:
         """How many collectives were issued on each communicator."""
+        return self._sent_out() | {held.comm: held.number for held in list(self._held.values())}
+
+    def _sent_out(self) -> dict[Comm, int]:
         counts = dict(self._blocking_calls)
         for group, comm in c10d.live_groups().items():
             counts[Comm(*comm)] = c10d.sequence_number(group) - self._lead.get(group, 0)
-        return counts | {held.comm: held.number for held in list(self._held.values())}
+        return counts
 
     def next_number(self, group: Any) -> int | None:
         """A number that a group's next collective has on every rank, if one is known."""
@@ -122,7 +126,7 @@ class OperationTracker:
                 read = self._accelerator.ask(read_device, patience)
                 queued = stream_operations.recorded(self.calls, read, self.errors(), _LATEST)
         except DriverBlocked:
-            issued = {comm: count for comm, count in self.issued().items() if comm in streamed}
+            issued = {comm: count for comm, count in self._sent_out().items() if comm in streamed}
             queued = stream_operations.unread(self.calls, issued, self.errors())
         return (
             *(on_host[i].operation(tracebacks.users_place) for i in sorted(kept)),
@@ -147,9 +151,9 @@ class OperationTracker:
             )
 
     @contextlib.contextmanager
-    def waiting_for(self, operation: Operation | None) -> Iterator[None]:
-        """Record that the calling thread waits for this operation, or else for any pending one."""
-        thread = threading.get_ident()
+    def waiting_for(self, operation: Operation | None, thread: int = 0) -> Iterator[None]:
+        """Record that a thread, by default the caller, waits for this operation or else for any."""
+        thread = thread or threading.get_ident()
         outer, self.waiting[thread] = self.waiting.get(thread), (next(self._serial), operation)
         try:
             yield
@@ -160,12 +164,20 @@ class OperationTracker:
                 self.waiting.pop(thread, None)
 
     @contextlib.contextmanager
-    def holding(self, kind: str, comm: Comm, payload: str) -> Iterator[None]:
-        """Record a collective that is held back as one that is issued, and matches no peer's."""
-        thread, held = threading.get_ident(), self._here(kind, comm, self.issued()[comm] + 1)
-        self._held[thread] = replace(held, payload=payload, elements=f"held {payload}")
+    def holding(
+        self, kind: str, comm: Comm, payload: str, thread: int, streamed: bool
+    ) -> Iterator[None]:
+        """Record that `thread` holds a collective back, as one that matches no peer's."""
+        self._held[thread] = replace(
+            self._here(kind, comm, self.issued()[comm] + 1),
+            payload=payload,
+            elements=f"{HELD} {payload}",
+            asked=HELD,
+            background=thread != threading.main_thread().ident,
+            issued_at=time.time_ns() if streamed else 0,
+        )
         try:
-            with self.waiting_for(None):
+            with self.waiting_for(None, thread):
                 yield
         finally:
             del self._held[thread]

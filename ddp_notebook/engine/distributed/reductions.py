@@ -1,12 +1,12 @@
-"""Keeps DDP's all-reduces on Gloo from meeting another collective, which could end a process.
+"""Keeps DDP's all-reduces from meeting another collective.
 
-The reducer issues them from C++, so a backward makes one claim for them all as it begins. Only if
-a peer has claimed something else are the gradients watched, to see whether DDP really issues any.
+Gloo could end a process, and NCCL would take the other's data for gradients. The reducer issues
+them from C++, so a backward makes one claim for them all as it begins. Only if a peer has claimed
+something else are the gradients watched, to see whether DDP really issues any.
 """
 
 import contextlib
 import functools
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -31,10 +31,10 @@ class ReductionCheck(StepListener):
         self._expected = defaultdict[int, set[weakref.ref[DDPRecord]]](set)
 
     def on_forward(self, model: Model) -> None:
-        if threading.get_ident() in self._shapes.backwards:  # a checkpoint's second forward
+        if (thread := self._shapes.caller()) in self._shapes.backwards:  # a checkpoint's second one
             return
         if isinstance(model, DDPRecord) and torch.is_grad_enabled():
-            ddp, expected = model.ddp, self._expected[threading.get_ident()]
+            ddp, expected = model.ddp, self._expected[thread]
             # A hook, or the Python reducer, calls the group's methods, where that is checked.
             in_python = torch_ddp.hook_module(ddp) is not None or torch_ddp.uses_python_reducer(ddp)
             if ddp.require_backward_grad_sync and not in_python:
@@ -43,7 +43,7 @@ class ReductionCheck(StepListener):
                 expected.discard(weakref.ref(model))
 
     def around_backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        shapes, thread = self._shapes, threading.get_ident()
+        shapes, thread = self._shapes, self._shapes.caller()
         if thread in shapes.backwards or not kwargs.get("accumulate_grad"):
             return backward(*args, **kwargs)
         expected = self._expected[thread]
@@ -52,16 +52,25 @@ class ReductionCheck(StepListener):
         try:
             hooks += [hook for each in expected & unreached for hook in _drop(each, unreached)]
             self._claim(expected, hooks)
-            result, ended = backward(*args, **kwargs), True
+            result = shapes.whole_backward(functools.partial(backward, *args, **kwargs))
+            ended = True
             return result
         finally:
             del shapes.backwards[thread]
             for hook in hooks:
                 hook.remove()
             # To forget a model costs only a check.
-            if shapes.end_backward(groups) or not ended or not all(groups.values()):
+            if (used := shapes.end_backward(groups)) and ended:
+                self._expect_rebuilds(expected - unreached)
+            if used or not ended or not all(groups.values()):
                 expected.intersection_update(unreached if ended else ())
             groups.clear()  # a traceback keeps this frame, and a recovery would search for them
+
+    def _expect_rebuilds(self, reduced: set[weakref.ref[DDPRecord]]) -> None:
+        """Note the models whose first backward this was. A static graph's rebuild comes later."""
+        for ddp in (model.reference() for each in reduced if (model := each())):
+            if ddp is not None and not (torch_ddp.buckets_are_final(ddp) or ddp.static_graph):
+                self._shapes.rebuilds[ddp.reducer] = weakref.ref(ddp.process_group)
 
     def _claim(self, expected: set[weakref.ref[DDPRecord]], hooks: list[Any]) -> None:
         """Claim each group's next collective. Where a peer issues another, add to `hooks`."""

@@ -4,7 +4,10 @@ Gloo would end the process, and NCCL would hang or give garbage. The first rank 
 operation claims it and goes on. Each later rank goes on only if it agrees with that claim.
 
 Where both made the same call with other shapes, the later rank raises. Where different calls have
-met on Gloo, it holds its own back. That is an ordinary deadlock, whose report shows both sides.
+met, it holds its own back. That is an ordinary deadlock, whose report shows both sides.
+
+Gloo pairs only collectives of one kind. NCCL pairs them by their order alone, so there a barrier
+or a broadcast could be taken for a peer's gradients.
 """
 
 import functools
@@ -14,9 +17,10 @@ import sys
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 
@@ -25,21 +29,33 @@ from ddp_notebook.engine.distributed.claims import BACKWARD, Claim, Claims, Shap
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.records.snapshots import Comm, Operation, ShapeMismatchError
 
+T = TypeVar("T")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _GLOO_RUNS_AS = {"reduce_scatter": "all_reduce", BACKWARD: "all_reduce"}
+_ANY_KIND, _FAILED = "any kind", "failed backward"  # names of sequences
 _LONGEST_POLL_SECONDS = 0.02
 
 
-@dataclass
+@dataclass(eq=False)
 class _GroupState:
     comm: Comm
     prefix: str
     on_gloo: bool
-    issued: int = 0  # the number of the last collective that was checked
+    streamed: bool
+    mixed: bool  # it has another backend for tensors on the CPU, which its numbers leave out
+    # The number of the last collective that was checked, by whether it was for that other backend.
+    checked: Counter[bool] = field(default_factory=Counter)
+    failed_backward: int | None = None  # the number at which one began, until the next collective
+
+    def pairs_by_order(self, number: int) -> bool:
+        return self.streamed and number > 1  # it stays at 1 on a backend that does not count
+
+    def sequence(self, kind: str) -> str:
+        return f"{self.prefix}/{_GLOO_RUNS_AS.get(kind, kind)}"
 
 
 class ShapeCheck:
-    """The wrapper of the user's collectives and transfers, and on Gloo of all that Python issues.
+    """The wrapper of the collectives and transfers that Python issues.
 
     `guard` raises once the job is aborted.
     """
@@ -50,14 +66,24 @@ class ShapeCheck:
         self._groups = weakref.WeakKeyDictionary[Any, _GroupState]()
         # By thread, each group that its backward has used. A claim there may yet be withdrawn.
         self.backwards: dict[int, dict[Any, Claim | None]] = {}
+        # The reducers whose next forward broadcasts the order of their buckets, and their groups.
+        self.rebuilds = weakref.WeakKeyDictionary[Any, weakref.ref[Any]]()
 
-    def install(self, *, on_gloo: bool) -> None:
+    def install(self) -> None:
         """Wrap the collectives. Call it after the other wrappers, so that this one runs first."""
         patches.collectives.wrap(self._collective)
         self._tracker.around_transfer = self._transfer
-        if on_gloo:
-            patches.buffer_broadcast.wrap(self._buffer_broadcast)
-            patches.model_verification.wrap(self._model_verification)
+        patches.buffer_broadcast.wrap(self._buffer_broadcast)
+        patches.model_verification.wrap(self._model_verification)
+        patches.bucket_rebuild.wrap(self._bucket_rebuild)
+
+    def caller(self) -> int:
+        """The calling thread. On a device, autograd's thread acts for the one in `backward`."""
+        if isinstance(threading.current_thread(), threading._DummyThread):
+            threads = list(self.backwards)
+            if len(threads) == 1 and torch_frames.autograd_is_calling():
+                return threads[0]
+        return threading.get_ident()
 
     def use(self, table: Table) -> None:
         """Take a new default group's table."""
@@ -66,21 +92,46 @@ class ShapeCheck:
         self._groups.clear()
 
     def claim_backward(self, group: Any, models: Shapes, *, certain: bool = False) -> bool:
-        """Claim a Gloo group's next collective for DDP. Returns False if a peer issues another.
+        """Claim a group's next collective for DDP. Returns False if a peer issues another.
 
         If it is `certain` that DDP will issue one, this is held back instead.
         """
         state, number = self._state_of(group), self._tracker.next_number(group)
-        if state is None or number is None or not state.on_gloo:
+        if state is None or number is None or not (state.on_gloo or state.pairs_by_order(number)):
             return True
-        sequence = f"{state.prefix}/{_GLOO_RUNS_AS[BACKWARD]}"
+        sequence = state.sequence(BACKWARD if state.on_gloo else _ANY_KIND)
         own = Claim(sequence, number, [self._rank], BACKWARD, models)
         first = self.claims.make(own)
         if first and certain:
-            self._hold(state.comm, "all_reduce", own, "")
-        if (groups := self.backwards.get(threading.get_ident())) is not None:
+            self._hold(state, "all_reduce", own, "")
+        if (groups := self.backwards.get(self.caller())) is not None:
             groups[group] = own
         return first is None
+
+    def whole_backward(self, backward: Callable[[], T]) -> T:
+        """Run a backward, and hold this rank back after it if a peer has left its own half done.
+
+        A peer that catches a backward's error may call a collective in place of its last buckets.
+        On NCCL this rank's gradients are then garbage.
+        """
+        begun = self._next_numbers()
+        try:
+            result = backward()
+        except BaseException:
+            for state, number in begun.items():
+                state.failed_backward = number
+            raise
+        for state, number in self._next_numbers().items():
+            state.failed_backward = None
+            if number > begun.get(state, number):
+                found = self.claims.find(state.sequence(_FAILED), begun[state])
+                if found and int(found.kind) < number:
+                    self._hold_while(lambda: True, state, "all_reduce", "")
+        return result
+
+    def _next_numbers(self) -> dict[_GroupState, int]:
+        groups = [(group, state) for group, state in list(self._groups.items()) if state.streamed]
+        return {state: n for group, state in groups if (n := self._tracker.next_number(group))}
 
     def end_backward(self, groups: dict[Any, Claim | None]) -> bool:
         """Withdraw the claims that DDP has not used. Returns whether it has used any."""
@@ -97,21 +148,22 @@ class ShapeCheck:
         if os.getpid() != self._pid or (state := self._state_of(group)) is None:
             return issue()
         call = torch_frames.users_collective(sys._getframe(2))
-        if call is None and not (state.on_gloo and self._begins_a_series(group)):
+        can_hold = state.on_gloo or state.streamed
+        if call is None and not (can_hold and self._begins_a_series(group)):
             return issue()
         try:
             kind, tensors = c10d.collective_tensors(original.__name__, args, group.size())
             parts = dict(_parts(kind, tensors, state.comm.members, self._rank))
+            aside = state.mixed and c10d.is_for_the_cpu((args, kwargs))
         except (AttributeError, LookupError, TypeError, ValueError):  # torch is the judge of those
             return issue()
-        return self._checked(issue, group, kind, parts, call)
+        return self._checked(issue, group, kind, parts, call, aside=aside)
 
     def _begins_a_series(self, group: Any) -> bool:
         """Whether to check a collective that is not the user's. In backward, only the first is."""
-        if isinstance(threading.current_thread(), threading._DummyThread):
-            return False  # a hook's callback, which races with the backward for its number
-        if (groups := self.backwards.get(threading.get_ident())) is None:
-            return True
+        if (groups := self.backwards.get(self.caller())) is None:
+            # A hook's callback on Gloo's thread races with the backward for its number.
+            return not isinstance(threading.current_thread(), threading._DummyThread)
         is_first = group not in groups
         self.end_backward({group: groups.get(group)})  # this takes the number, and not DDP
         groups[group] = None
@@ -122,36 +174,63 @@ class ShapeCheck:
     ) -> Any:
         issue = functools.partial(original, group, tensors, *args, **kwargs)
         count = sum(map(torch.Tensor.numel, tensors))
-        return self._blocking(issue, group, "broadcast", [("buffers", (count,))] if count else [])
+        shapes = [("buffers", (count,))] if count else []
+        return self._native(issue, group, "broadcast", shapes, tensors)
 
     def _model_verification(self, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
         issue = functools.partial(original, group, *args, **kwargs)
-        return self._blocking(issue, group, "all_gather", [("int64", (1,))])  # of a count
+        return self._native(issue, group, "all_gather", [("int64", (1,))], args)  # of a count
 
-    def _blocking(self, issue: Any, group: Any, kind: str, shapes: Shapes) -> Any:
-        """Make one of DDP's native calls, given the first collective that it issues and awaits."""
-        state = self._state_of(group)
-        parts = {kind: shapes} if shapes and state and state.on_gloo else None
+    def _bucket_rebuild(self, original: Any, reducer: Any) -> Any:
+        if not self.rebuilds or (group := self.rebuilds.pop(reducer, lambda: None)()) is None:
+            return original(reducer)
+        issue = functools.partial(original, reducer)
+        return self._native(issue, group, "broadcast", [("bucket order", ())], None)
+
+    def _native(self, issue: Any, group: Any, kind: str, shapes: Shapes, operands: Any) -> Any:
+        """Make one of DDP's native calls, given the first collective that it issues."""
+        state = self._state_of(group) if shapes else None
+        if state and state.mixed and (operands is None or c10d.is_for_the_cpu(operands)):
+            state = None
+        if state and (state.on_gloo or state.streamed):
+            issue = functools.partial(self._checked, issue, group, kind, {kind: shapes}, None)
+        if c10d.is_streamed(group):
+            return issue()
         with self._tracker.waiting_for(None):
-            return self._checked(issue, group, kind, parts, None) if parts else issue()
+            return issue()
 
     def _checked(
-        self, issue: Any, group: Any, kind: str, parts: dict[str, Shapes], call: str | None
+        self,
+        issue: Any,
+        group: Any,
+        kind: str,
+        parts: dict[str, Shapes],
+        call: str | None,
+        *,
+        aside: bool = False,
     ) -> Any:
-        """Issue a collective, if it agrees with the peers'. Only the user's has a `call`."""
+        """Issue a collective, if it agrees with the peers'. Only the user's has a `call`.
+
+        One that is `aside` goes to another backend than the one whose collectives are numbered.
+        """
         state, number = self._state_of(group), self._tracker.next_number(group)
         # The number stands still on a backend that does not count.
-        if state is None or number is None or number <= state.issued:
+        if state is None or number is None or number <= state.checked[aside]:
+            return issue()
+        if by_order := state.pairs_by_order(number) and not aside:
+            parts = {_ANY_KIND: parts.pop(kind, ()), **parts}
+            self._report_failed_backward(state, number)
+        elif state.streamed and call is None:
             return issue()
         claims = []
         try:
             for name, shapes in parts.items():
-                sequence = f"{state.prefix}/{_GLOO_RUNS_AS.get(name, name)}"
+                sequence = state.sequence(name)
                 own = Claim(sequence, number, [self._rank], kind, shapes, call is not None)
                 claims.append(own)
                 first = self.claims.make(own)
-                if state.on_gloo and _is_another_call(own, first):
-                    first = self._hold(state.comm, kind, own, ", ".join(_texts(shapes)))
+                if (state.on_gloo or by_order) and _is_another_call(own, first):
+                    first = self._hold(state, kind, own, ", ".join(_texts(shapes)))
                 if first and first.kind == kind and not _all_agree(shapes, first.shapes):
                     self._guard()
                     given = {self._rank: shapes, first.ranks[0]: first.shapes}
@@ -161,24 +240,41 @@ class ShapeCheck:
             for own in claims:
                 self.claims.withdraw(own)
             raise
-        state.issued = number
+        state.checked[aside] = number
         return work
 
-    def _hold(self, comm: Comm, kind: str, own: Claim, payload: str) -> Claim | None:
+    def _report_failed_backward(self, state: _GroupState, number: int) -> None:
+        """Tell the peers' `whole_backward` if this collective follows a backward that raised."""
+        if (begun := state.failed_backward) is not None:
+            state.failed_backward = None
+            self.claims.make(Claim(state.sequence(_FAILED), begun, [self._rank], str(number), ()))
+
+    def _hold(self, state: _GroupState, kind: str, own: Claim, payload: str) -> Claim | None:
         """Wait for as long as a peer claims another call. Returns the claim that then stands."""
-        claims, seconds = self.claims, 0.0002
-        with self._tracker.holding(kind, comm, payload):
-            while _is_another_call(own, first := claims.make(own)):
-                time.sleep(seconds := min(1.5 * seconds, _LONGEST_POLL_SECONDS))
-                self._guard()
+        claims, first = self.claims, None
+
+        def clashes() -> bool:
+            nonlocal first
+            return _is_another_call(own, first := claims.make(own))
+
+        self._hold_while(clashes, state, kind, payload)
         if claims is not self.claims:  # a thread that has outlived its job
             raise RuntimeError(f"This {kind} was called on a group that has since been replaced.")
         return first
 
+    def _hold_while(
+        self, condition: Callable[[], bool], state: _GroupState, kind: str, payload: str
+    ) -> None:
+        seconds = 0.0002
+        with self._tracker.holding(kind, state.comm, payload, self.caller(), state.streamed):
+            while condition():
+                time.sleep(seconds := min(1.5 * seconds, _LONGEST_POLL_SECONDS))
+                self._guard()
+
     def _transfer(self, transfer: Operation, group: Any, tensors: Any, issue: Any) -> Any:
         """Issue a send, or a receive from a known rank, if the peer's tensor is as large."""
         # A peer that is held back by this backward's claim might be the one that has to send.
-        self.end_backward(self.backwards.get(threading.get_ident(), {}))
+        self.end_backward(self.backwards.get(self.caller(), {}))
         state, route = self._state_of(group), transfer.route
         if not (state and route and _are_plain(tensors)) or os.getpid() != self._pid:
             return issue()
@@ -200,7 +296,8 @@ class ShapeCheck:
         if known and not c10d.is_alone(known[0]):
             comm = Comm(*known)
             prefix = f"{comm.name}/{hash(comm.members)}/{self._tracker.times_made(comm)}"
-            state = _GroupState(comm, prefix, on_gloo=c10d.backend_of(group) == "gloo")
+            on_gloo, streamed = c10d.backend_of(group) == "gloo", c10d.is_streamed(group)
+            state = _GroupState(comm, prefix, on_gloo, streamed, streamed and c10d.takes_cpu(group))
             self._groups[group] = state
         return state
 
@@ -250,7 +347,8 @@ def _parts(
 
 
 def _all_agree(ours: Shapes, theirs: Shapes) -> bool:
-    return len(ours) == len(theirs) and all(map(_agree, ours, theirs))
+    """Whether two collectives' tensors agree, as far as they are known."""
+    return not (ours and theirs) or (len(ours) == len(theirs) and all(map(_agree, ours, theirs)))
 
 
 def _agree(ours: tuple[str, Sequence[int]], theirs: tuple[str, Sequence[int]]) -> bool:

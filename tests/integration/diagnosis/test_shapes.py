@@ -155,7 +155,6 @@ def test_a_total_after_fewer_batches(ranks):
     ranks.assert_trains_on()
 
 
-@on_gloo
 @pytest.mark.parametrize(
     "code",
     [
@@ -168,7 +167,6 @@ def test_either_may_come_first(ranks, code):
     ranks.assert_trains_on()
 
 
-@on_gloo
 @pytest.mark.parametrize(
     ("made", "ours", "theirs"),
     [
@@ -185,10 +183,10 @@ def test_either_may_come_first(ranks, code):
             "two()[0].backward(); dist.all_reduce(x)",
             "[loss.backward() for loss in two()]",
         ),
-        ("plain()", "dist.reduce_scatter_tensor(x[:1].clone(), x)", None),
+        ("plain()", "dist.reduce_scatter_tensor(ones(1), ones(world_size))", None),
         ("plain(process_group=(g := dist.new_group()))", "dist.all_reduce(x, group=g)", None),
-        ("None", "dist.all_gather([x.clone() for _ in range(3)], x)", "plain()"),
-        ("None", "dist.all_gather([x.clone() for _ in range(3)], x)", "dn.save('saved', x=x)"),
+        ("None", "dist.all_gather(each(x), x)", "plain()"),
+        ("None", "dist.all_gather(each(x), x)", "dn.save('saved', x=x)"),
     ],
 )
 def test_other_calls_that_meet(ranks, made, ours, theirs):
@@ -197,7 +195,43 @@ def test_other_calls_that_meet(ranks, made, ours, theirs):
     ranks.ddp("del net")
 
 
-@on_gloo
+@pytest.mark.parametrize(
+    ("net", "steps", "call"),
+    [
+        ("Net(8)", 3, "dist.all_reduce(ones(216) * 1e30)"),  # as large as the only bucket
+        ("Net(8)", 3, "dist.barrier()"),
+        ("Net(8)", 3, "dist.broadcast(ones(216) * 1e30, 0)"),
+        ("Net(8)", 1, "dist.all_gather(each(x), x * 1e30)"),  # against the rebuild of the buckets
+        ("Net(8)", 1, "dist.broadcast(x * 1e30, 0)"),
+        ("nn.BatchNorm1d(8)", 3, "dist.broadcast(ones(16) * 1e30, 0)"),
+    ],
+)
+def test_a_collective_after_stopping_early_is_not_taken_for_training(ranks, net, steps, call):
+    made = f"""
+torch.manual_seed(0); net = DDP({net}.to(device)); sgd = torch.optim.SGD(net.parameters(), 0.1)
+train(net, sgd, {steps}, 8)"""
+    ranks.ddp(made)
+    expected = ranks.assert_equal("digest(net)")
+    text = ranks.fail(f"%%ddp{made}\nif rank: train(net, sgd, 1, 8)\n{call}").traceback
+    assert "deadlock" in text
+    assert ranks.assert_equal("digest(net)") == expected
+    assert ranks.values("all(each.abs().max() < 100 for each in net.buffers())") == [True] * ranks.n
+    ranks.ddp("del net, sgd")
+
+
+def test_a_collective_after_a_caught_backward_is_not_taken_for_its_last_bucket(ranks):
+    before = ranks.assert_equal()
+    text = ranks.fail("""%%ddp
+def fail(*_): raise torch.OutOfMemoryError('no room')
+hook = model.module.layers[0].weight.register_hook(fail if rank == 0 else lambda _: None)
+try: train(model, opt)
+except torch.OutOfMemoryError: dist.all_reduce(ones(512 * 513) * 1e30)""").traceback
+    ranks.ddp("hook.remove()")
+    assert "deadlock" in text
+    assert ranks.assert_equal() == before
+
+
+@on_gloo  # on a GPU the hook sleeps on autograd's thread, which no Interrupt reaches
 def test_an_interrupt_ends_a_call_that_is_held_back(ranks):
     code = """
 def stall(_): tell(); time.sleep(600)
@@ -207,11 +241,10 @@ else: hold(flag); print('ready'); dist.all_reduce(x)"""
     ranks.assert_trains_on()
 
 
-@on_gloo
 @pytest.mark.parametrize("first", [0, 1])
 def test_a_backward_that_reduces_nothing_is_left_alone(ranks, first):
     code = f"""
-net, local = plain(), nn.Linear(8, 1)
+net, local = plain(), nn.Linear(8, 1, device=device)
 net(batch(8))
 if rank == 0:
     if {first}: hold(flag)
@@ -224,11 +257,13 @@ work.wait(); del net"""
     assert ranks.ddp(code).lines == []
 
 
-@on_gloo
 @pytest.mark.parametrize(
     ("before", "local"),
     [
-        ("net = DDP(nn.Embedding(5, 8, sparse=True)); net(torch.tensor([1]))", "nn.Linear(8, 1)"),
+        (
+            "net = DDP(nn.Embedding(5, 8, sparse=True).to(device)); net(ones(1).long())",
+            "nn.Linear(8, 1, device=device)",
+        ),
         (
             "net = plain(); from torch.utils.checkpoint import checkpoint\n"
             "checkpoint(net, batch(8).requires_grad_(), use_reentrant=True).sum().backward()",
@@ -243,10 +278,9 @@ work = dist.all_reduce(x, async_op=True); tell(); work.wait(); del net"""
     assert ranks.ddp(code).lines == []
 
 
-@on_gloo
 def test_a_gradient_that_never_comes_is_still_named(ranks):
     code = """
-net = Net(8); net.spare = nn.Linear(1, 1); net = DDP(net)
+net = Net(8); net.spare = nn.Linear(1, 1); net = DDP(net.to(device))
 if rank: hold(flag)
 backward(net); work = dist.all_reduce(x, async_op=True); tell(); work.wait()
 backward(net)"""
@@ -254,7 +288,6 @@ backward(net)"""
     ranks.ddp("del net")
 
 
-@on_gloo
 def test_join_and_collectives_within_backward_are_left_alone(ranks):
     code = """
 def averaged(gradient):
@@ -275,4 +308,4 @@ for net in nets:
         for _ in range(1 + 2 * rank): backward(net)
     dist.all_reduce(x.clone())
 del nets, net"""
-    assert ranks.ddp(code).lines == []
+    assert [line for line in ranks.ddp(code).lines if "find_unused_parameters" not in line] == []

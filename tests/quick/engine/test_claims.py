@@ -79,17 +79,12 @@ def test_a_claim_too_long_for_its_slot_spoils_no_other(on_file):
 
 
 @pytest.mark.parametrize("in_store", [False, True])
-def test_a_meeting_ends_when_the_last_rank_has_come(in_store, tmp_path):
+def test_finding_a_claim_changes_nothing(in_store, tmp_path):
     store = dist.HashStore()
-    ranks = [on_store(store) if in_store else Claims(FileTable(tmp_path / "met")) for _ in range(3)]
-    last_tests = []
-    for number in range(300):  # the counts wrap round
-        order = [(number + n) % 3 for n in range(3)]
-        first = ranks[order[0]].arrive(order[0], 3)
-        assert not first()
-        assert all(test() for rank, test in last_tests if rank != order[0])
-        last_tests = [(order[0], first), *((r, ranks[r].arrive(r, 3)) for r in order[1:])]
-        assert [test() for _, test in last_tests] == [False, False, True]
-        assert first()
+    ranks = [on_store(store) if in_store else Claims(FileTable(tmp_path / "found")) for _ in "ab"]
+    own = total(0, 7)
+    assert ranks[1].find(own.sequence, 7) is None
+    assert ranks[0].make(own) is None
+    assert [ranks[1].find(own.sequence, n) for n in (7, 7 + 1024, 7)] == [own, None, own]
     for each in ranks:
         each.close()
