@@ -103,6 +103,15 @@ def users_collective(frame: FrameType | None) -> str | None:
     return None if isinstance(threading.current_thread(), threading._DummyThread) else call
 
 
+def is_called_by_name(operator: str, frame: FrameType | None) -> bool:
+    """Whether the user's code calls this operator itself, and not a layer that is made of it."""
+    while frame and frame.f_code.co_filename.startswith((TORCH, PACKAGE)):
+        if frame.f_code.co_filename.startswith(f"{TORCH}nn{os.sep}"):
+            return False
+        frame = frame.f_back
+    return frame is not None and operator in frame.f_code.co_names
+
+
 def autograd_is_calling() -> bool:
     """Whether autograd is running a backward's work on this thread."""
     return torch._C._current_autograd_node() is not None

@@ -8,13 +8,13 @@ import ast
 import inspect
 import keyword
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from ddp_notebook.export import command_line, plain_values, python
+from ddp_notebook.export import command_line, file_flow, plain_values, python
 from ddp_notebook.export.history import History
-from ddp_notebook.export.local_cells import Part
+from ddp_notebook.export.local_cells import Part, parts
 from ddp_notebook.export.plain_values import Assignment, bound
 from ddp_notebook.export.redaction import Redactor
 from ddp_notebook.export.runtime import sampled_checksum
@@ -64,6 +64,7 @@ class Arguments:
         self.entries = [replace(e, steps=[remade.get(id(s), s) for s in e.steps]) for e in entries]
         for name in names:
             self.defaults[name] = self._default(name, list(steps.values()), redactor)
+        _refuse_file_flow(names, list(steps.values()))
         histories = {id(step.history): step.history for step in steps.values()}.values()
         texts = [*(s.code for s in steps.values()), *(c.source for h in histories for c in h)]
         while any(self._variable in text for text in texts):
@@ -177,6 +178,28 @@ def _refuse_unfit(name: str, steps: Sequence[Step]) -> None:
         if name in changed or name in paused.pushed:
             advice = "Run the notebook again without that, or leave it out of --args."
             _refuse(name, f"{step.label} changed it with --now", advice)
+
+
+def _refuse_file_flow(flags: Sequence[str], steps: Sequence[Step]) -> None:
+    """Refuse a flag that reaches the script through a file which the script does not write."""
+
+    def makers(step: Step, names: Iterable[str]) -> list[file_flow.Code]:
+        alone = replace(step, pushed=dict.fromkeys(names))
+        history = History(step.history, [alone])
+        return [file_flow.Code((p := history.parts[n]).label, p.code) for n in history.taken]
+
+    pushes = [step for step in steps if step.pushed]
+    cells = max((step.history for step in pushes), key=len, default=())
+    local = [file_flow.Code(part.label, part.code) for cell in cells for part in parts(cell)]
+    on_ranks = [file_flow.Code(step.label, _translated(step.code)) for step in steps]
+    remade = [code for step in pushes for code in makers(step, step.pushed)]
+    fixed = [code for s in pushes for code in makers(s, filter(s.pushed.get, s.pushed))]
+    found = file_flow.find(flags, local, remade + on_ranks)
+    if found := found or file_flow.find(flags, on_ranks, fixed):
+        raise ArgumentError(
+            f"--args: {found}, so the script would read the notebook's value there. Pass the "
+            "value in a variable, and not in a file. Nothing was written."
+        )
 
 
 def _refuse(name: str, why: str, advice: str = _ONCE) -> NoReturn:

@@ -27,18 +27,18 @@ _Counts = tuple[tuple[str, list[range]], ...]
 _counts: dict[int, tuple[CodeType, _Counts]] = {}  # by id, since a code's hash is slow
 
 
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES) or "-packages/" in file
 
 
 def is_users_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return not (_is_library(file) if file else kind.__module__ in sys.builtin_module_names)
+    return not (is_library(file) if file else kind.__module__ in sys.builtin_module_names)
 
 
 @functools.lru_cache(_CODES)
 def globals_read(code: CodeType) -> list[str]:
-    return [] if _is_library(code.co_filename) else global_names.needed(code)
+    return [] if is_library(code.co_filename) else global_names.needed(code)
 
 
 def step_number(frame: FrameType | None) -> StepNumber | None:
@@ -78,7 +78,7 @@ def _counts_in(code: CodeType) -> _Counts:
     """
     names = {*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars}
     wanted = [name for name in (*_STEPS, _EPOCH) if name in names]
-    if not wanted or _is_library(code.co_filename):
+    if not wanted or is_library(code.co_filename):
         return ()
     lines: dict[str, list[range]] = {name: [] for name in wanted}
     for each in dis.get_instructions(code):

@@ -74,6 +74,20 @@ def test_a_collective_tells_whether_it_is_for_the_cpu(group):
     assert [c10d.is_for_the_cpu(each) for each in calls] == [True, False, False]
 
 
+def test_an_operator_that_the_user_calls_is_told_from_one_inside_a_layer():
+    seen = []
+
+    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "bernoulli_" in func.name():
+                seen.append(torch_frames.is_called_by_name("bernoulli_", sys._getframe(1)))
+            return func(*args, **kwargs or {})
+
+    with Watch():
+        nn.functional.dropout(torch.ones(3).bernoulli_(0.5))
+    assert seen == [True, False]
+
+
 def test_a_hook_can_tell_that_autograd_is_calling():
     seen, leaf = [torch_frames.autograd_is_calling()], torch.ones(1, requires_grad=True)
     leaf.register_hook(lambda _: seen.append(torch_frames.autograd_is_calling()))

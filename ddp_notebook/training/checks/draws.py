@@ -1,10 +1,12 @@
 """Gives each row the same random numbers on its rank as in the joined batch, and stops dropout."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ddp_notebook._compat import torch_frames
 from ddp_notebook._compat.dispatch import Operation
 
 _RATES = ("dropout_p", "dropout")  # the argument of fused attention, and of cuDNN's layers
@@ -71,10 +73,9 @@ def _without_dropout(operation: Operation) -> Any:
         return given["input"].clone(), torch.ones_like(given["input"], dtype=torch.bool)
     if name == "native_dropout_backward":
         return given["grad_output"].clone()
-    # A mask of floats gets its mean, by which dropout and stochastic depth then divide it.
-    rate = given.get("p", 0.5)
-    if name == "bernoulli_" and given["self"].is_floating_point() and isinstance(rate, float):
-        return given["self"].fill_(rate)
+    # Dropout's mask gets its mean, by which dropout then divides it. The user's own is replayed.
+    if name == "bernoulli_" and not torch_frames.is_called_by_name(name, sys._getframe()):
+        return given["self"].fill_(given.get("p", 0.5))
     rates = {each: 0.0 for each in _RATES if each in given}
     if rates or not operation.is_random or "attention" in name:
         return operation.run(**rates)

@@ -17,7 +17,7 @@ from ddp_notebook import limits
 from ddp_notebook._compat import dispatch, torch_ddp, torch_nn
 from ddp_notebook.records.trials import Cause, Difference, OneProcess
 from ddp_notebook.training import generators, model_records
-from ddp_notebook.training.checks import batches, causes, gradients, isolation
+from ddp_notebook.training.checks import batches, causes, gradients, isolation, rank_counts
 from ddp_notebook.training.checks.batches import Batches, Entries, NotComparable
 from ddp_notebook.training.checks.draws import Draws
 from ddp_notebook.training.checks.gradients import Run
@@ -67,6 +67,7 @@ class _Comparison:
         self._ddp = trials.wrapped_copy({"compile": False, **settings.switches, **settings.caps})
         modules = list(self._ddp.module.modules())
         self._places = trials.numbered_places(variables, self._ddp)
+        self._script = variables.get("__file__")
         self._states = trials.gathered(generators.states())[0]
         sent = self._agreed(
             "reading the batch",
@@ -148,7 +149,14 @@ class _Comparison:
         return self._agreed("the comparison", functools.partial(self._compare, own))[0]
 
     def _run_joined(self) -> dict[Any, torch.Tensor]:
-        draws, own = Draws(), self._run_alone(self._batches.given(0), Draws().record).shapes
+        draws, reads = Draws(), rank_counts.Reads()
+        with reads.watched():
+            own = self._run_alone(self._batches.given(0), Draws().record).shapes
+        if names := reads.taken_from(len(self._batches.rows), self._script):
+            raise NotComparable(
+                f"step reads {listed(names)}, which came from the number of ranks, and so would "
+                "differ in one process. Call dist.get_world_size() within step instead."
+            )
         self._one = self._run_alone(self._batches.joined(), draws.record)
         if self._one.shapes == own:
             raise NotComparable(

@@ -148,6 +148,49 @@ def test_check_names_the_cause_and_its_fix_works(ready, cause):
     assert found["ok"], text
 
 
+@pytest.mark.parametrize(
+    ("earlier", "factor", "name"),
+    [
+        ("W = dist.get_world_size()", "W", "W"),
+        ("W = int(os.environ['WORLD_SIZE']); boost = 0.5 * W", "boost", "boost"),
+        ("def times(by): return lambda: by\nscaled = times(world_size)", "scaled()", "by"),
+        ("options = {'ranks': world_size}", "options['ranks']", "ranks"),
+        ("class C:\n  def __init__(s, k): s.gpus = k\nc = C(world_size)", "c.gpus", "gpus"),
+    ],
+)
+def test_the_number_of_ranks_under_another_name_is_never_ok(ready, earlier, factor, name):
+    ready.ddp(earlier)
+    found, text = checked(ready, f"mlp(), lambda m, b: mse(m, b) * {factor}, batch=rows()")
+    assert not found["ok"]
+    assert f"step reads {name}, which came from the number of ranks" in text
+
+
+def test_the_number_of_ranks_within_step_or_an_equal_constant_is_compared(ready):
+    ready.ddp("""
+W = dist.get_world_size()
+def summed(m, b):
+    count = dist.get_world_size()
+    return times(m(b[0]).square().sum(), count) * W
+def times(loss, count): return loss * count""")
+    ready.ddp(f"W = {ready.n}")
+    found, text = checked(ready, "mlp(), summed, batch=rows()")
+    assert found["ok"], text
+
+
+def test_a_mask_of_floats_is_not_taken_for_dropout(ready):
+    ready.ddp("""
+def masked(m, b, weigh=lambda n: 1):
+    chosen = torch.empty_like(b[1]).bernoulli_(0.4).bool()
+    errors = F.dropout(m(b[0]) - b[1], 0.2)
+    return errors[chosen].square().mean() * weigh(chosen.sum())
+def by_depth(h): return h * h.new_empty(len(h), 1).bernoulli_(0.8).div_(0.8)""")
+    found, text = checked(ready, "mlp(), masked, batch=rows(9)")
+    assert text.startswith("DIFFERENT"), text
+    fixed = "functools.partial(masked, weigh=lambda n: n / dn.mean(n))"
+    found, text = checked(ready, f"mlp(Lambda(by_depth)), {fixed}, batch=rows(9)")
+    assert found["ok"], text
+
+
 def test_batch_norm_is_named_beside_another_cause_and_nothing_changes(ready, request):
     ready.ddp("net = mlp(nn.BatchNorm1d(10), nn.Dropout()); mse(net, rows()).backward()")
     ready.ddp("before = state(net)")

@@ -50,12 +50,24 @@ FOLLOWING = {
     "our own name": [("", "script_flags = 10\nn = 2\nresult = n * script_flags")],
     "a parameter of that name": [("", "n = 2\ndef f(n): n *= 10; return n\nresult = f(n)")],
     "in a comprehension": [("", "n = 2"), ("", "k = [n for n in (10,)]\nresult = n * k[0]")],
+    "through a file in one cell": [
+        "from pathlib import Path\nn = 2",
+        "Path('n.txt').write_text(str(n)); m = int(Path('n.txt').read_text())",
+        ("m", "result = m * 10"),
+    ],
+    "beside a file that only the notebook uses": [
+        "import json\nn = 2; k = 10",
+        "with open('log.json', 'w') as f: json.dump({'n': n}, f, indent=k)",
+        "shown = json.loads(open('log.json').readline() + '}')",
+        ("n k", "result = n * int(k)"),
+    ],
     "beside a pull": ["%ddp pull a", "k = 10", "n = 2", ("n k", "result = n * k")],
 }
 
 
 @pytest.mark.parametrize("cells", FOLLOWING.values(), ids=FOLLOWING)
-def test_what_is_derived_follows_the_flag(book, monkeypatch, cells):
+def test_what_is_derived_follows_the_flag(book, monkeypatch, tmp_path, cells):
+    monkeypatch.chdir(tmp_path)
     text = export(book.run(*cells), ["n"])
     assert [result(book, monkeypatch, text, line) for line in ("", "--n 3")] == [20, 30]
 
@@ -95,6 +107,27 @@ REFUSED = [
     (["n = 1", "cfg = {'n': globals()['n']}", ("n cfg", "pass")], r"In\[2\] calls globals"),
     (["n = m = 1", "def f():\n  global m\n  m = n", "f()", ("m", "pass")], "a function in In"),
 ]
+
+
+FILES = "import json, os, pickle, torch\nfrom pathlib import Path\nn = 2; path = Path('c.json')"
+READ = "m = json.loads(Path('c.json').read_text())"
+
+
+@pytest.mark.parametrize(
+    ("write", "read"),
+    [
+        ("with open('c.json', 'w') as f: json.dump(n, f)", [READ, ("m", "pass")]),
+        ("k = [n * 2]\npath.write_text(json.dumps(k))", [("", READ)]),
+        ("with path.open(mode='w') as f: print(n, file=f)", [READ, "k = [m]", ("k", "pass")]),
+        ("torch.save(torch.ones(n), os.path.join('.', 'x.pt'))", [("", "torch.load('./x.pt')")]),
+        ("def keep(v): path.write_text(str(v))\nkeep(n)", [("path", "path.read_text()")]),
+    ],
+)
+def test_a_flag_that_passes_through_a_file_is_refused(book, monkeypatch, tmp_path, write, read):
+    monkeypatch.chdir(tmp_path)
+    book.run(FILES, write, ("n", "pass"), *read)
+    with pytest.raises(ArgumentError, match=r"In\[2\] writes \S+ from n, and .* in a variable"):
+        export(book, ["n"])
 
 
 @pytest.mark.parametrize(("cells", "why"), REFUSED)
