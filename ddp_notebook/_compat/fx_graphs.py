@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import sysconfig
 import traceback
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch import fx
 from torch.fx.graph import magic_methods
 
+from ddp_notebook import source_files
 from ddp_notebook.records.graphs import Break, Input, Node
 from ddp_notebook.records.jobs import CELL_FILE
 
@@ -19,7 +19,6 @@ _NOT_THE_USERS = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
 )
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _LONGEST_CONSTANT = 80
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(?: {4}(.*))?')
 _LIBRARY = re.compile(r"(?:site|dist)-packages/(\w+)")
@@ -166,9 +165,9 @@ def _calling_line() -> str:
 
 
 def _is_the_users(filename: str) -> bool:
-    if filename.startswith((*_NOT_THE_USERS, _STANDARD_LIBRARY, "<frozen", "<string")):
-        return False
-    return not _LIBRARY.search(filename)
+    return not (
+        source_files.is_library(filename) or filename.startswith((*_NOT_THE_USERS, "<string"))
+    )
 
 
 def _place(filename: str, line: object, text: str | None) -> str:

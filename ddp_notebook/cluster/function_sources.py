@@ -6,16 +6,14 @@ import functools
 import inspect
 import os
 import sys
-import sysconfig
 import textwrap
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ddp_notebook.logs import PACKAGE
+from ddp_notebook import source_files
 from ddp_notebook.serialization import definitions
 
-_LIBRARIES = (sysconfig.get_path("stdlib"), PACKAGE)
 _ADDING = {"append", "extend", "update", "add", "setdefault", "insert"}
 
 
@@ -42,7 +40,7 @@ class ModuleSettings:
             "__main__",
         ):
             return
-        if path.startswith(_LIBRARIES) or "-packages" in path:
+        if source_files.is_library(path):
             return
         written, now = {}, vars(module)
         with contextlib.suppress(OSError, SyntaxError):

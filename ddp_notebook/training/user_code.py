@@ -7,28 +7,18 @@ import functools
 import inspect
 import linecache
 import sys
-import sysconfig
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 from ddp_notebook import global_names
 from ddp_notebook.records.series import StepNumber
+from ddp_notebook.source_files import is_library
 
-_LIBRARIES = (
-    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
-    f"{Path(__file__).parents[1]}/",
-    "<frozen",
-)
 _STEPS = ("global_step", "step", "iter_num")  # the first that a frame has is taken
 _EPOCH = "epoch"
 _CODES = 4096  # that are remembered
 _Counts = tuple[tuple[str, list[range]], ...]
 _counts: dict[int, tuple[CodeType, _Counts]] = {}  # by id, since a code's hash is slow
-
-
-def is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES) or "-packages/" in file
 
 
 def is_users_class(kind: type) -> bool:

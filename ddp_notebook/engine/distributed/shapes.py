@@ -11,26 +11,25 @@ or a broadcast could be taken for a peer's gradients.
 """
 
 import functools
-import math
 import os
 import sys
 import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 
 from ddp_notebook._compat import c10d, patches, torch_frames
+from ddp_notebook.engine.distributed import operands
 from ddp_notebook.engine.distributed.claims import BACKWARD, Claim, Claims, Shapes, Table
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.records.snapshots import Comm, Operation, ShapeMismatchError
 
 T = TypeVar("T")
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _GLOO_RUNS_AS = {"reduce_scatter": "all_reduce", BACKWARD: "all_reduce"}
 _ANY_KIND, _FAILED = "any kind", "failed backward"  # names of sequences
 _LONGEST_POLL_SECONDS = 0.02
@@ -153,7 +152,7 @@ class ShapeCheck:
             return issue()
         try:
             kind, tensors = c10d.collective_tensors(original.__name__, args, group.size())
-            parts = dict(_parts(kind, tensors, state.comm.members, self._rank))
+            parts = dict(operands.parts(kind, tensors, state.comm.members, self._rank))
             aside = state.mixed and c10d.is_for_the_cpu((args, kwargs))
         except (AttributeError, LookupError, TypeError, ValueError):  # torch is the judge of those
             return issue()
@@ -187,10 +186,10 @@ class ShapeCheck:
         issue = functools.partial(original, reducer)
         return self._native(issue, group, "broadcast", [("bucket order", ())], None)
 
-    def _native(self, issue: Any, group: Any, kind: str, shapes: Shapes, operands: Any) -> Any:
+    def _native(self, issue: Any, group: Any, kind: str, shapes: Shapes, tensors: Any) -> Any:
         """Make one of DDP's native calls, given the first collective that it issues."""
         state = self._state_of(group) if shapes else None
-        if state and state.mixed and (operands is None or c10d.is_for_the_cpu(operands)):
+        if state and state.mixed and (tensors is None or c10d.is_for_the_cpu(tensors)):
             state = None
         if state and (state.on_gloo or state.streamed):
             issue = functools.partial(self._checked, issue, group, kind, {kind: shapes}, None)
@@ -229,12 +228,12 @@ class ShapeCheck:
                 own = Claim(sequence, number, [self._rank], kind, shapes, call is not None)
                 claims.append(own)
                 first = self.claims.make(own)
-                if (state.on_gloo or by_order) and _is_another_call(own, first):
-                    first = self._hold(state, kind, own, ", ".join(_texts(shapes)))
-                if first and first.kind == kind and not _all_agree(shapes, first.shapes):
+                if (state.on_gloo or by_order) and operands.is_another_call(own, first):
+                    first = self._hold(state, kind, own, ", ".join(operands.texts(shapes)))
+                if first and first.kind == kind and not operands.all_agree(shapes, first.shapes):
                     self._guard()
                     given = {self._rank: shapes, first.ranks[0]: first.shapes}
-                    raise ShapeMismatchError(_mismatch_text(call or kind, kind, given))
+                    raise ShapeMismatchError(operands.mismatch_text(call or kind, kind, given))
             work = issue()
         except BaseException:
             for own in claims:
@@ -255,7 +254,7 @@ class ShapeCheck:
 
         def clashes() -> bool:
             nonlocal first
-            return _is_another_call(own, first := claims.make(own))
+            return operands.is_another_call(own, first := claims.make(own))
 
         self._hold_while(clashes, state, kind, payload)
         if claims is not self.claims:  # a thread that has outlived its job
@@ -276,15 +275,17 @@ class ShapeCheck:
         # A peer that is held back by this backward's claim might be the one that has to send.
         self.end_backward(self.backwards.get(self.caller(), {}))
         state, route = self._state_of(group), transfer.route
-        if not (state and route and _are_plain(tensors)) or os.getpid() != self._pid:
+        if not (state and route and operands.are_plain(tensors)) or os.getpid() != self._pid:
             return issue()
         sequence = f"{state.prefix}/{route.source} to {route.target}/{route.tag}"
-        own = Claim(sequence, transfer.number, [self._rank], transfer.kind, _shapes(tensors))
+        own = Claim(
+            sequence, transfer.number, [self._rank], transfer.kind, operands.shapes_of(tensors)
+        )
         first = self.claims.make(own)
         try:
-            if first and _elements(first.shapes) != _elements(own.shapes):
+            if first and operands.elements(first.shapes) != operands.elements(own.shapes):
                 self._guard()
-                raise ShapeMismatchError(_transfer_text(own, first))
+                raise ShapeMismatchError(operands.transfer_text(own, first))
             return issue()
         except BaseException:
             self.claims.withdraw(own)
@@ -300,91 +301,3 @@ class ShapeCheck:
             state = _GroupState(comm, prefix, on_gloo, streamed, streamed and c10d.takes_cpu(group))
             self._groups[group] = state
         return state
-
-
-def _is_another_call(own: Claim, first: Claim | None) -> bool:
-    """Whether a peer's claim is for something else than the same call with other shapes."""
-    if first is None:
-        return False
-    if first.kind != own.kind or own.kind == BACKWARD:
-        return True
-    return not (own.by_user and first.by_user) and not _all_agree(own.shapes, first.shapes)
-
-
-def _are_plain(tensors: Any) -> bool:
-    if not isinstance(tensors, list | tuple) or not tensors:
-        return False
-    return all(type(each) in _PLAIN and not each.is_meta for each in tensors)
-
-
-def _shapes(tensors: Sequence[torch.Tensor]) -> Shapes:
-    return [(str(each.dtype).removeprefix("torch."), tuple(each.shape)) for each in tensors]
-
-
-def _elements(shapes: Shapes) -> list[tuple[str, int]]:
-    return [(dtype, math.prod(sizes)) for dtype, sizes in shapes]
-
-
-def _texts(shapes: Shapes) -> list[str]:
-    return [f"{dtype}{list(sizes)}" for dtype, sizes in shapes]
-
-
-def _parts(
-    kind: str, tensors: Sequence[Any], members: Sequence[int], rank: int
-) -> Iterator[tuple[str, Shapes]]:
-    """What must be the same on all ranks or, for an all-to-all, on each pair. Each has a name."""
-    if not _are_plain(tensors):
-        return
-    shapes = _shapes(tensors)
-    if kind != "all_to_all":
-        yield kind, shapes
-        return
-    outputs, inputs = shapes[: len(members)], shapes[len(members) :]
-    for peer, received, sent in zip(members, outputs, inputs, strict=True):
-        if peer != rank:
-            upwards_first = [sent, received] if rank < peer else [received, sent]
-            yield f"{kind} {min(rank, peer)} {max(rank, peer)}", upwards_first
-
-
-def _all_agree(ours: Shapes, theirs: Shapes) -> bool:
-    """Whether two collectives' tensors agree, as far as they are known."""
-    return not (ours and theirs) or (len(ours) == len(theirs) and all(map(_agree, ours, theirs)))
-
-
-def _agree(ours: tuple[str, Sequence[int]], theirs: tuple[str, Sequence[int]]) -> bool:
-    """Whether two tensors have the same dtype and shape. A flat buffer fits any shape."""
-    if ours[0] != theirs[0] or math.prod(ours[1]) != math.prod(theirs[1]):
-        return False
-    first, second = ([size for size in sizes if size != 1] for _, sizes in (ours, theirs))
-    return first == second or 0 in first or min(len(first), len(second)) < 2
-
-
-def _mismatch_text(call: str, kind: str, given: dict[int, Shapes]) -> str:
-    (low, first), (high, second) = sorted((r, _texts(each)) for r, each in given.items())
-    if kind == "all_to_all":
-        return (
-            f"In {call}, rank {low} sends {first[0]} to rank {high}, which expects {second[0]}, "
-            f"and rank {high} sends {second[1]} to rank {low}, which expects {first[1]}. Exchange "
-            "the sizes first, and make each output as large as what is sent to it."
-        )
-    advice = "Give it the same shape and dtype on every rank."
-    if "object" in call:
-        advice = "Give it a list of the same length on every rank."
-    elif kind in ("all_gather", "gather"):
-        advice += " To gather tensors of different lengths, use dist.all_gather_object."
-    elif kind == "broadcast":
-        advice += " If only the source knows the shape, use dist.broadcast_object_list."
-    return (
-        f"{call} was given {', '.join(first)} on rank {low}, and {', '.join(second)} on rank "
-        f"{high}. {advice}"
-    )
-
-
-def _transfer_text(*claims: Claim) -> str:
-    received, sent = sorted(claims, key=lambda claim: claim.kind == "send")
-    return (
-        f"Rank {sent.ranks[0]} sends {', '.join(_texts(sent.shapes))} to rank {received.ranks[0]}, "
-        f"which expects {', '.join(_texts(received.shapes))}. Receive into a tensor of the same "
-        "size and dtype. If only the sender knows the shape, use dist.send_object_list and "
-        "dist.recv_object_list."
-    )

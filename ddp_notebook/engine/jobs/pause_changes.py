@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import re
-import sys
-import sysconfig
 import threading
 import types
 import weakref
@@ -17,6 +15,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ddp_notebook import source_files
 from ddp_notebook._compat import torch_nn
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.jobs.summaries import (
@@ -37,7 +36,6 @@ from ddp_notebook.training.state.checksums import Checksum
 from ddp_notebook.training.state.modules import ModuleHandler, is_torchs
 
 _STEPPERS = (Optimizer, LRScheduler, torch.amp.GradScaler)
-_LIBRARY = re.compile(rf"^{re.escape(sysconfig.get_path('stdlib'))}|(site|dist)-packages")
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 # The members that are compared under one variable, and under one that the cell names.
 _BUDGET, _NAMED_BUDGET = 4000, 20_000
@@ -243,14 +241,8 @@ def _hooks(module: torch.nn.Module) -> Iterator[Any]:
         if name.endswith("_hooks") and is_a(hooks, dict):
             for key, hook in hooks.items():
                 own = hook.func if type(hook) is functools.partial else hook
-                if _is_users(str(getattr(own, "__module__", ""))):
+                if source_files.is_users_module(str(getattr(own, "__module__", ""))):
                     yield key
-
-
-def _is_users(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    is_local = bool(file and not _LIBRARY.search(file)) and not module.startswith("ddp_notebook")
-    return module == "__main__" or is_local
 
 
 def _is_readable(kind: type) -> bool:
@@ -260,7 +252,7 @@ def _is_readable(kind: type) -> bool:
         return True
     if str(kind.__module__).startswith("ddp_notebook"):
         return False
-    return dataclasses.is_dataclass(kind) or _is_users(str(kind.__module__))
+    return dataclasses.is_dataclass(kind) or source_files.is_users_module(str(kind.__module__))
 
 
 def _checksum(tensor: torch.Tensor) -> Checksum | None:

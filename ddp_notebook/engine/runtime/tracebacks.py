@@ -4,7 +4,6 @@ import itertools
 import linecache
 import os
 import re
-import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from types import FrameType
 import ipykernel
 import IPython
 
+from ddp_notebook import source_files
 from ddp_notebook._compat import dynamo
 from ddp_notebook.engine.runtime.stacks import FrameInfo
 from ddp_notebook.logs import BUG, PACKAGE, is_our_mistake, mark_as_bug
@@ -21,8 +21,6 @@ from ddp_notebook.views.words import count
 
 _HIDDEN = (PACKAGE, *(f"{m.__path__[0]}{os.sep}" for m in (IPython, ipykernel)), "<decorator-gen-")
 _CELL_IN_TEXT = re.compile(rf'File "{CELL_FILE.pattern}"')
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
-_NOT_USERS = ("-packages/", "/torchinductor_")
 _FOLDED = "<folded>"  # the file name of a frame that stands for several
 _LONGEST = 30_000
 
@@ -38,8 +36,7 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 def is_users(filename: str) -> bool:
     """Whether a file is a cell or the user's own module, rather than a library."""
-    library = filename.startswith((*_LIBRARIES, *_HIDDEN, "<"))
-    library = library or any(part in filename for part in _NOT_USERS)
+    library = source_files.is_library(filename) or filename.startswith((*_HIDDEN, "<"))
     return not library or bool(CELL_FILE.fullmatch(filename))
 
 
@@ -152,7 +149,8 @@ def _folded(
 def _library(filename: str) -> str:
     if installed := re.search(r".*-packages/(\w+)", filename):
         return installed[1]
-    return "Python" if filename.startswith((*_LIBRARIES, "<frozen")) else "generated code"
+    is_pythons = filename.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+    return "Python" if is_pythons else "generated code"
 
 
 def _with_cell_names(lines: Iterable[str]) -> str:

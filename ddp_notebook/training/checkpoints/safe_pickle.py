@@ -14,14 +14,13 @@ import inspect
 import pickle
 import pickletools
 import sys
-import sysconfig
 import types
 import weakref
-from pathlib import Path
 from typing import IO, Any
 
 import torch
 
+from ddp_notebook import source_files
 from ddp_notebook._compat import torch_pickles
 from ddp_notebook.views.words import listed
 
@@ -232,7 +231,9 @@ def _is_passive(kind: Any) -> bool:
         # One without members makes new classes when it is called.
         return bool(kind.__members__) and not any(map(callable, kind.__members__.values()))
     named = [each for each in kind.__mro__ if issubclass(each, tuple) and "_fields" in vars(each)]
-    if not (dataclasses.is_dataclass(kind) or named or _is_users(kind)):
+    if not (
+        dataclasses.is_dataclass(kind) or named or source_files.is_users_module(kind.__module__)
+    ):
         return False
     for base in set(kind.__mro__) - _PLAIN_BASES:
         hooks = {name: vars(base)[name] for name in _HOOKS if name in vars(base)}
@@ -241,13 +242,3 @@ def _is_passive(kind: Any) -> bool:
         if any(getattr(each, "__module__", None) != "dataclasses" for each in hooks.values()):
             return False
     return True
-
-
-def _is_users(kind: type) -> bool:
-    """Whether it was defined in the notebook, or in a file outside Python and its packages."""
-    if kind.__module__ == "__main__":
-        return True
-    if not (file := getattr(sys.modules.get(kind.__module__), "__file__", None)):
-        return False
-    installed = {"site-packages", "dist-packages"} & set(Path(file).parts)
-    return not (installed or Path(file).is_relative_to(sysconfig.get_path("stdlib")))

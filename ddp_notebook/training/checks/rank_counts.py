@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from ddp_notebook.training import user_code
+from ddp_notebook.source_files import is_library
 
 _COUNTS = {"world_size", "WORLD_SIZE", "get_world_size", "device_count", "num_processes"}
 _CONVERSIONS = {"int", "float", "max", "min", "round", "ceil", "floor", "sqrt", "get", "getenv"}
@@ -38,7 +38,7 @@ class Reads:
 
     def _on_event(self, frame: FrameType, event: str, _: Any) -> None:
         code = frame.f_code
-        if event != "call" or user_code.is_library(code.co_filename):
+        if event != "call" or is_library(code.co_filename):
             return
         self._codes.add(code)
         names = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
@@ -56,7 +56,7 @@ class Reads:
         ran = {(code.co_filename, code.co_firstlineno) for code in self._codes}
         flow = _Flow()
         for file in dict.fromkeys(files):
-            if not user_code.is_library(file):
+            if not is_library(file):
                 with contextlib.suppress(SyntaxError, ValueError):
                     tree = ast.parse("".join(linecache.getlines(file)))
                     flow.add(tree, {line for name, line in ran if name == file})
