@@ -4,6 +4,7 @@ import itertools
 import linecache
 import os
 import re
+import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
