@@ -1,5 +1,6 @@
 """Finds the global names that a piece of code needs from outside, from its bytecode."""
 
+import ast
 import dis
 from collections.abc import Iterator
 from types import CodeType
@@ -21,3 +22,12 @@ def needed(code: CodeType) -> list[str]:
 
 def _inner(code: CodeType) -> Iterator[CodeType]:
     return (each for each in code.co_consts if isinstance(each, CodeType))
+
+
+def last_word(node: ast.AST | None) -> str:
+    """The `a` of `a`, `b.a`, `b["a"]` or `"a"`, or nothing for any other expression."""
+    if isinstance(node, ast.Subscript):
+        node = node.slice if isinstance(node.slice, ast.Constant) else None
+    if isinstance(node, ast.Constant):
+        return node.value if isinstance(node.value, str) else ""
+    return getattr(node, "id", getattr(node, "attr", ""))

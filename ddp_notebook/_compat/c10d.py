@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,10 +18,16 @@ from torch.utils import _pytree
 
 from ddp_notebook._compat import native as libraries
 from ddp_notebook._compat import patches
-from ddp_notebook._compat.patching import attributes_kept
+from ddp_notebook._compat.patching import attributes_kept, never_compile
 
 module: Any = distributed_c10d
 native: Any = torch._C._distributed_c10d
+_FUNCTIONAL = (
+    *("all_reduce", "all_reduce_", "all_reduce_coalesced", "all_reduce_coalesced_"),
+    *("all_gather_into_tensor", "all_gather_into_tensor_out", "all_gather_into_tensor_coalesced"),
+    *("reduce_scatter_tensor", "reduce_scatter_tensor_coalesced"),
+    *("all_to_all_single", "broadcast", "broadcast_"),
+)
 _ERRORS = {"TIMEOUT": "a timeout", "COMM_ERROR": "an error", "REMOTE_ERROR": "a peer's error"}
 # For each kind of collective, the position of the argument that is this rank's own part.
 _OWN_PART = {"all_gather": 1, "gather": 1, "scatter": 0, "reduce_scatter": 0}
@@ -195,6 +201,34 @@ def new_group_arguments(
 
 
 @functools.cache
+def wrap_functional_collectives(device_type: str, wrapper: Callable[..., Any]) -> Any:
+    """Have those on this type of device go to ``wrapper(issue, group, kind)``, compiled or not.
+
+    They never call a group's Python methods. It lasts for as long as the result is kept.
+    """
+    library = torch.library.Library("_c10d_functional", "IMPL")
+
+    def kernel_for(operator: Any, kind: str) -> Callable[..., Any]:
+        position = [each.name for each in operator._schema.arguments].index("group_name")
+        own = torch._C.DispatchKey.CompositeExplicitAutograd
+
+        @never_compile
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            issue = functools.partial(operator._op_dk, own, *args, **kwargs)
+            if isinstance(group := args[position], str):
+                group = native._resolve_process_group(group)
+            elif isinstance(group, torch.ScriptObject):
+                group = dist.ProcessGroup.unbox(group)
+            return wrapper(issue, group, kind)
+
+        return kernel
+
+    for name in _FUNCTIONAL:
+        operator = getattr(torch.ops._c10d_functional, name).default
+        library.impl(name, kernel_for(operator, collective_kind(name)), device_type.upper())
+    return library
+
+
 def collective_kind(method: str) -> str:
     """The kind of collective that a method of a group issues, as Python spells it."""
     name, kinds = method.replace("_", ""), (*_OWN_PART, "all_to_all")

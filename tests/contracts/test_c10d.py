@@ -95,6 +95,24 @@ def test_a_hook_can_tell_that_autograd_is_calling():
     assert seen == [False, True]
 
 
+def test_functional_collectives_can_be_wrapped(group):
+    import torch.distributed._functional_collectives as functional
+
+    seen = []
+
+    def note(issue, own, kind):
+        seen.append((own.group_name, kind))
+        return issue()
+
+    kernels = c10d.wrap_functional_collectives("cpu", note)
+    try:
+        assert functional.all_reduce(torch.ones(2), "sum", group).tolist() == [1, 1]
+        assert functional.broadcast(torch.ones(2), 0, group).tolist() == [1, 1]
+    finally:
+        kernels._destroy()
+    assert seen == [(group.group_name, "all_reduce"), (group.group_name, "broadcast")]
+
+
 def test_a_group_counts_its_operations(group):
     before = c10d.sequence_number(group)
     dist.all_reduce(torch.ones(1))

@@ -9,12 +9,12 @@ import contextlib
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from ddp_notebook._compat import torch_ddp
+from ddp_notebook._compat import patches, torch_ddp
 from ddp_notebook.engine.distributed.shapes import ShapeCheck
 from ddp_notebook.training.model_records import DDPRecord, Model
 from ddp_notebook.training.steps.listener import StepListener
@@ -22,11 +22,44 @@ from ddp_notebook.training.steps.listener import StepListener
 _signatures = weakref.WeakKeyDictionary[DDPRecord, str]()
 
 
-class ReductionCheck(StepListener):
-    """A listener that claims the first all-reduce of each backward, in one job."""
+class RebuildCheck:
+    """A wrapper that claims the broadcast with which a reducer once puts its buckets in order.
+
+    Every forward asks for that rebuild. It is sure to come only after the first backward, or for a
+    static graph the second. Make this after the other wrappers.
+    """
 
     def __init__(self, shapes: ShapeCheck) -> None:
         self._shapes = shapes
+        self._backwards = weakref.WeakKeyDictionary[Any, int]()  # of each reducer
+        self._due = weakref.WeakKeyDictionary[Any, weakref.ref[Any]]()  # each with its group
+        self._rebuilt = weakref.WeakSet[Any]()  # a rank that has joined does not tell its wrapper
+        patches.bucket_rebuild.wrap(self._rebuild)
+
+    def note_backward(self, models: Iterable[DDPRecord | None]) -> None:
+        """Note that these models' gradients have been averaged."""
+        for ddp in (model.reference() for model in models if model):
+            if ddp is None or torch_ddp.buckets_are_final(ddp) or ddp.reducer in self._rebuilt:
+                continue
+            count = self._backwards[ddp.reducer] = self._backwards.get(ddp.reducer, 0) + 1
+            if count > ddp.static_graph:
+                self._due[ddp.reducer] = weakref.ref(ddp.process_group)
+
+    def _rebuild(self, original: Any, reducer: Any) -> Any:
+        issue = functools.partial(original, reducer)
+        if self._due and (group := self._due.pop(reducer, lambda: None)()) is not None:
+            shapes = [("bucket order", ())]
+            issue = functools.partial(self._shapes.native_call, issue, group, "broadcast", shapes)
+        if rebuilt := issue():
+            self._rebuilt.add(reducer)
+        return rebuilt
+
+
+class ReductionCheck(StepListener):
+    """A listener that claims the first all-reduce of each backward, in one job."""
+
+    def __init__(self, shapes: ShapeCheck, rebuilds: RebuildCheck) -> None:
+        self._shapes, self._rebuilds = shapes, rebuilds
         # By thread, the models whose forward has made their reducers expect gradients.
         self._expected = defaultdict[int, set[weakref.ref[DDPRecord]]](set)
 
@@ -52,7 +85,7 @@ class ReductionCheck(StepListener):
         try:
             hooks += [hook for each in expected & unreached for hook in _drop(each, unreached)]
             self._claim(expected, hooks)
-            result = shapes.whole_backward(functools.partial(backward, *args, **kwargs))
+            result = shapes.compare_with_failed_peers(functools.partial(backward, *args, **kwargs))
             ended = True
             return result
         finally:
@@ -61,16 +94,10 @@ class ReductionCheck(StepListener):
                 hook.remove()
             # To forget a model costs only a check.
             if (used := shapes.end_backward(groups)) and ended:
-                self._expect_rebuilds(expected - unreached)
+                self._rebuilds.note_backward(each() for each in expected - unreached)
             if used or not ended or not all(groups.values()):
                 expected.intersection_update(unreached if ended else ())
             groups.clear()  # a traceback keeps this frame, and a recovery would search for them
-
-    def _expect_rebuilds(self, reduced: set[weakref.ref[DDPRecord]]) -> None:
-        """Note the models whose first backward this was. A static graph's rebuild comes later."""
-        for ddp in (model.reference() for each in reduced if (model := each())):
-            if ddp is not None and not (torch_ddp.buckets_are_final(ddp) or ddp.static_graph):
-                self._shapes.rebuilds[ddp.reducer] = weakref.ref(ddp.process_group)
 
     def _claim(self, expected: set[weakref.ref[DDPRecord]], hooks: list[Any]) -> None:
         """Claim each group's next collective. Where a peer issues another, add to `hooks`."""

@@ -65,16 +65,14 @@ class ShapeCheck:
         self._groups = weakref.WeakKeyDictionary[Any, _GroupState]()
         # By thread, each group that its backward has used. A claim there may yet be withdrawn.
         self.backwards: dict[int, dict[Any, Claim | None]] = {}
-        # The reducers whose next forward broadcasts the order of their buckets, and their groups.
-        self.rebuilds = weakref.WeakKeyDictionary[Any, weakref.ref[Any]]()
 
-    def install(self) -> None:
+    def install(self, device_type: str) -> None:
         """Wrap the collectives. Call it after the other wrappers, so that this one runs first."""
         patches.collectives.wrap(self._collective)
         self._tracker.around_transfer = self._transfer
         patches.buffer_broadcast.wrap(self._buffer_broadcast)
         patches.model_verification.wrap(self._model_verification)
-        patches.bucket_rebuild.wrap(self._bucket_rebuild)
+        self._kernels = c10d.wrap_functional_collectives(device_type, self._functional)
 
     def caller(self) -> int:
         """The calling thread. On a device, autograd's thread acts for the one in `backward`."""
@@ -107,13 +105,15 @@ class ShapeCheck:
             groups[group] = own
         return first is None
 
-    def whole_backward(self, backward: Callable[[], T]) -> T:
+    def compare_with_failed_peers(self, backward: Callable[[], T]) -> T:
         """Run a backward, and hold this rank back after it if a peer has left its own half done.
 
         A peer that catches a backward's error may call a collective in place of its last buckets.
         On NCCL this rank's gradients are then garbage.
         """
         begun = self._next_numbers()
+        for state in begun:
+            state.failed_backward = None  # this may be its second try
         try:
             result = backward()
         except BaseException:
@@ -121,10 +121,9 @@ class ShapeCheck:
                 state.failed_backward = number
             raise
         for state, number in self._next_numbers().items():
-            state.failed_backward = None
             if number > begun.get(state, number):
                 found = self.claims.find(state.sequence(_FAILED), begun[state])
-                if found and int(found.kind) < number:
+                if found and found.shapes[0][1][0] < number:
                     self._hold_while(lambda: True, state, "all_reduce", "")
         return result
 
@@ -153,10 +152,17 @@ class ShapeCheck:
         try:
             kind, tensors = c10d.collective_tensors(original.__name__, args, group.size())
             parts = dict(operands.parts(kind, tensors, state.comm.members, self._rank))
-            aside = state.mixed and c10d.is_for_the_cpu((args, kwargs))
+            on_cpu_backend = state.mixed and c10d.is_for_the_cpu((args, kwargs))
         except (AttributeError, LookupError, TypeError, ValueError):  # torch is the judge of those
             return issue()
-        return self._checked(issue, group, kind, parts, call, aside=aside)
+        return self._checked(issue, group, kind, parts, call, on_cpu_backend=on_cpu_backend)
+
+    def _functional(self, issue: Any, group: Any, kind: str) -> Any:
+        """Check only the order of a functional collective, as DTensors and compiled code issue."""
+        state = self._state_of(group) if os.getpid() == self._pid else None
+        if state and (state.on_gloo or state.streamed) and self._begins_a_series(group):
+            return self._checked(issue, group, kind, {kind: ()}, None)
+        return issue()
 
     def _begins_a_series(self, group: Any) -> bool:
         """Whether to check a collective that is not the user's. In backward, only the first is."""
@@ -174,20 +180,19 @@ class ShapeCheck:
         issue = functools.partial(original, group, tensors, *args, **kwargs)
         count = sum(map(torch.Tensor.numel, tensors))
         shapes = [("buffers", (count,))] if count else []
-        return self._native(issue, group, "broadcast", shapes, tensors)
+        return self.native_call(issue, group, "broadcast", shapes, tensors)
 
     def _model_verification(self, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
         issue = functools.partial(original, group, *args, **kwargs)
-        return self._native(issue, group, "all_gather", [("int64", (1,))], args)  # of a count
+        return self.native_call(issue, group, "all_gather", [("int64", (1,))], args)  # of a count
 
-    def _bucket_rebuild(self, original: Any, reducer: Any) -> Any:
-        if not self.rebuilds or (group := self.rebuilds.pop(reducer, lambda: None)()) is None:
-            return original(reducer)
-        issue = functools.partial(original, reducer)
-        return self._native(issue, group, "broadcast", [("bucket order", ())], None)
+    def native_call(
+        self, issue: Any, group: Any, kind: str, shapes: Shapes, tensors: Any = None
+    ) -> Any:
+        """Make one of DDP's native calls, given the first collective that it issues.
 
-    def _native(self, issue: Any, group: Any, kind: str, shapes: Shapes, tensors: Any) -> Any:
-        """Make one of DDP's native calls, given the first collective that it issues."""
+        `tensors` tell which half of a mixed group it uses. Without them it is not checked there.
+        """
         state = self._state_of(group) if shapes else None
         if state and state.mixed and (tensors is None or c10d.is_for_the_cpu(tensors)):
             state = None
@@ -206,17 +211,17 @@ class ShapeCheck:
         parts: dict[str, Shapes],
         call: str | None,
         *,
-        aside: bool = False,
+        on_cpu_backend: bool = False,
     ) -> Any:
         """Issue a collective, if it agrees with the peers'. Only the user's has a `call`.
 
-        One that is `aside` goes to another backend than the one whose collectives are numbered.
+        One `on_cpu_backend` goes to the half of a mixed group that has no numbers.
         """
         state, number = self._state_of(group), self._tracker.next_number(group)
         # The number stands still on a backend that does not count.
-        if state is None or number is None or number <= state.checked[aside]:
+        if state is None or number is None or number <= state.checked[on_cpu_backend]:
             return issue()
-        if by_order := state.pairs_by_order(number) and not aside:
+        if by_order := state.pairs_by_order(number) and not on_cpu_backend:
             parts = {_ANY_KIND: parts.pop(kind, ()), **parts}
             self._report_failed_backward(state, number)
         elif state.streamed and call is None:
@@ -239,14 +244,15 @@ class ShapeCheck:
             for own in claims:
                 self.claims.withdraw(own)
             raise
-        state.checked[aside] = number
+        state.checked[on_cpu_backend] = number
         return work
 
     def _report_failed_backward(self, state: _GroupState, number: int) -> None:
-        """Tell the peers' `whole_backward` if this collective follows a backward that raised."""
+        """If this collective follows a backward that raised, tell the peers where that stopped."""
         if (begun := state.failed_backward) is not None:
             state.failed_backward = None
-            self.claims.make(Claim(state.sequence(_FAILED), begun, [self._rank], str(number), ()))
+            went_on = [("next collective", (number,))]
+            self.claims.make(Claim(state.sequence(_FAILED), begun, [self._rank], _FAILED, went_on))
 
     def _hold(self, state: _GroupState, kind: str, own: Claim, payload: str) -> Claim | None:
         """Wait for as long as a peer claims another call. Returns the claim that then stands."""

@@ -17,8 +17,10 @@ import itertools
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 flag = f"flag {next(globals().setdefault('tests', itertools.count()))}"
 def tell(*_): open(flag, 'w').close()
+def total(tensor): dist.all_reduce(tensor); return tensor + 1
+def on_device(net, **options): return DDP(net.to(device), **options)
 def plain(net=None, **options):
-    net = DDP((net or Net(8)).to(device), **options)
+    net = on_device(net or Net(8), **options)
     train(net, torch.optim.SGD(net.parameters(), 0.1), 2, 8)
     return net
 def backward(net, width=8, begun=lambda _: None):
@@ -200,15 +202,16 @@ def test_other_calls_that_meet(ranks, made, ours, theirs):
     [
         ("Net(8)", 3, "dist.all_reduce(ones(216) * 1e30)"),  # as large as the only bucket
         ("Net(8)", 3, "dist.barrier()"),
+        ("Net(8)", 3, "torch.compile(total, backend='aot_eager')(ones(216) * 1e30)"),
         ("Net(8)", 3, "dist.broadcast(ones(216) * 1e30, 0)"),
         ("Net(8)", 1, "dist.all_gather(each(x), x * 1e30)"),  # against the rebuild of the buckets
-        ("Net(8)", 1, "dist.broadcast(x * 1e30, 0)"),
+        ("Net(8), static_graph=True", 2, "dist.broadcast(x * 1e30, 0)"),
         ("nn.BatchNorm1d(8)", 3, "dist.broadcast(ones(16) * 1e30, 0)"),
     ],
 )
 def test_a_collective_after_stopping_early_is_not_taken_for_training(ranks, net, steps, call):
     made = f"""
-torch.manual_seed(0); net = DDP({net}.to(device)); sgd = torch.optim.SGD(net.parameters(), 0.1)
+torch.manual_seed(0); net = on_device({net}); sgd = torch.optim.SGD(net.parameters(), 0.1)
 train(net, sgd, {steps}, 8)"""
     ranks.ddp(made)
     expected = ranks.assert_equal("digest(net)")
@@ -286,6 +289,19 @@ backward(net); work = dist.all_reduce(x, async_op=True); tell(); work.wait()
 backward(net)"""
     assert "spare.weight" in ranks.fault(code, "raised", ranks.all)
     ranks.ddp("del net")
+
+
+def test_training_after_an_early_join_or_a_second_try_is_left_alone(ranks):
+    code = """
+net = on_device(Net(8))
+with net.join():
+    for _ in range(1 + rank): backward(net)
+for _ in range(3): backward(net)
+net.register_comm_hook(None, allreduce_hook)
+try: backward(net, 8, lambda _: 1 / 0)
+except ZeroDivisionError: backward(net)
+dist.all_reduce(x.clone()); del net"""
+    assert ranks.ddp(code).lines == []
 
 
 def test_join_and_collectives_within_backward_are_left_alone(ranks):

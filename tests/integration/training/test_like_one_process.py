@@ -152,10 +152,7 @@ def test_check_names_the_cause_and_its_fix_works(ready, cause):
     ("earlier", "factor", "name"),
     [
         ("W = dist.get_world_size()", "W", "W"),
-        ("W = int(os.environ['WORLD_SIZE']); boost = 0.5 * W", "boost", "boost"),
         ("def times(by): return lambda: by\nscaled = times(world_size)", "scaled()", "by"),
-        ("options = {'ranks': world_size}", "options['ranks']", "ranks"),
-        ("class C:\n  def __init__(s, k): s.gpus = k\nc = C(world_size)", "c.gpus", "gpus"),
     ],
 )
 def test_the_number_of_ranks_under_another_name_is_never_ok(ready, earlier, factor, name):

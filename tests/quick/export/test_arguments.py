@@ -120,6 +120,11 @@ READ = "m = json.loads(Path('c.json').read_text())"
         ("k = [n * 2]\npath.write_text(json.dumps(k))", [("", READ)]),
         ("with path.open(mode='w') as f: print(n, file=f)", [READ, "k = [m]", ("k", "pass")]),
         ("torch.save(torch.ones(n), os.path.join('.', 'x.pt'))", [("", "torch.load('./x.pt')")]),
+        ("k = []; k.append(n); torch.save(k, 'r.pt')", [("", "P = 'r.pt'; torch.load(P)")]),
+        ("def keep(v, to): torch.save(v, to)\nkeep(n, 'r.pt')", [("", "torch.load('r.pt')")]),
+        ("import numpy; numpy.save('b', [n])", [("", "numpy.load('b.npy')")]),
+        ("c = {'to': 'r.pt'}; torch.save(n, c['to'])", [("", "torch.load(f'{here}/r.pt')")]),
+        ("os.mkdir('d'); torch.save(1, f'd/{n}.pt')", [("", "files = os.listdir('d')")]),
         ("def keep(v): path.write_text(str(v))\nkeep(n)", [("path", "path.read_text()")]),
     ],
 )
@@ -128,6 +133,23 @@ def test_a_flag_that_passes_through_a_file_is_refused(book, monkeypatch, tmp_pat
     book.run(FILES, write, ("n", "pass"), *read)
     with pytest.raises(ArgumentError, match=r"In\[2\] writes \S+ from n, and .* in a variable"):
         export(book, ["n"])
+
+
+@pytest.mark.parametrize(
+    ("write", "later"),
+    [
+        ("with open('c.json', 'w') as f: json.dump(n, f)", "with open('o') as f: json.load(f)"),
+        ("with open('log', 'w') as f: f.write(str(n)); f.write('-')", "'-'.join('ab').split('-')"),
+        ("k = id(n); torch.save(n, f'{k}.pt')", "torch.load(f'{other}.pt')"),
+        ("k = 3; torch.save(k, f'x{n}.pt')", "int(k)"),
+        ("torch.save(n, 'm.pt')", "print('m.pt'); torch.save(1, 'm.pt')"),
+        ("torch.save(1, 'data.pt'); torch.save(n, 'm.pt')", "torch.load('data.pt')"),
+        ("os.mkdir('d'); torch.save(n, 'd/m.pt')", "os.makedirs('d'); Trainer(output_dir='d')"),
+    ],
+)
+def test_a_file_that_the_script_does_not_read_is_left(book, monkeypatch, tmp_path, write, later):
+    monkeypatch.chdir(tmp_path)
+    assert "n=2" in export(book.run(FILES, write, ("n", later)), ["n"])
 
 
 @pytest.mark.parametrize(("cells", "why"), REFUSED)

@@ -1,0 +1,190 @@
+"""Follows the number of ranks through source code, to the variables that may hold it."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from ddp_notebook.global_names import last_word
+
+# A scope and a name. The scope is a function's name, or one of those below. Attributes and a
+# dict's keys are told apart only by their names.
+Place = tuple[str, str]
+GLOBAL, ATTRIBUTE = "<global>", "<attribute>"
+_SET_BY_A_FUNCTION = "<declared global>"
+_COUNT: Place = ("<count>", "")
+COUNT_NAMES = {"world_size", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "num_processes"}
+_COUNT_CALLS = {"get_world_size", "device_count"}
+_COPIES = {"int", "float", "get", "getenv"}
+_ARITHMETIC = {"max", "min", "round", "ceil", "floor", "sqrt", "tensor"}
+_HOLDERS = {"dict", "SimpleNamespace", "Namespace"}  # their keywords become attributes
+_Function = ast.FunctionDef | ast.Lambda
+
+
+class Flow(ast.NodeVisitor):
+    """A graph of which places the source gives values from which others."""
+
+    def __init__(self) -> None:
+        # From each place: where its value goes, and whether unchanged.
+        self._edges = defaultdict[Place, set[tuple[Place, bool]]](set)
+        self._bindings: dict[str, int] = {}  # how often each global has been assigned anew
+        self._functions: list[tuple[str, set[str], bool]] = []  # each's name, locals and `ran`
+        self._class, self._ran, self._branches = "", set[int](), 0
+
+    def add(self, tree: ast.Module, ran: set[int]) -> None:
+        """Take in a cell or a file. The functions at the lines `ran` did their own arithmetic."""
+        self._ran = ran
+        self.visit(tree)
+
+    def from_the_count(self) -> dict[Place, bool]:
+        """Each place that may hold the number of ranks (True), or a result of it (False)."""
+        for name in self._bindings:
+            self._edges[self._present(name)].add(((GLOBAL, name), True))
+            self._edges[_SET_BY_A_FUNCTION, name].add((self._present(name), True))
+        reached = [(_COUNT, True)]
+        for place, is_copy in reached:  # it grows
+            onward = {(target, is_copy and same) for target, same in self._edges[place]}
+            reached += onward.difference(reached)
+        return dict(sorted(reached, key=lambda each: not each[1]))
+
+    def visit_If(self, node: ast.If | ast.Try) -> None:
+        self._branches += 1  # an assignment there may not run, and leave the earlier value
+        self.generic_visit(node)
+        self._branches -= 1
+
+    visit_Try = visit_If
+
+    def visit_Assign(self, node: ast.Assign) -> None:
+        for target in node.targets:
+            self._assign(target, node.value)
+        self.generic_visit(node)
+
+    def visit_AnnAssign(self, node: ast.AnnAssign | ast.NamedExpr) -> None:
+        if node.value:
+            self._assign(node.target, node.value)
+        self.generic_visit(node)
+
+    visit_NamedExpr = visit_AnnAssign
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        self._assign(node.target, ast.BinOp(node.target, node.op, node.value))
+        self.generic_visit(node)
+
+    def visit_Dict(self, node: ast.Dict) -> None:
+        for key, value in zip(node.keys, node.values, strict=True):
+            self._link(value, (ATTRIBUTE, last_word(key)))
+        self.generic_visit(node)
+
+    def visit_Return(self, node: ast.Return) -> None:
+        if self._functions and node.value:
+            parts = enumerate(node.value.elts) if isinstance(node.value, ast.Tuple) else ()
+            for position, value in [("", node.value), *parts]:
+                self._link(value, (f"{self._functions[-1][0]}()", f"result {position}"))
+        self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> None:
+        name, given = last_word(node.func), node.args
+        if name == "partial" and given:
+            name, given = last_word(given[0]), given[1:]
+        for key, value in [*enumerate(given), *((each.arg, each.value) for each in node.keywords)]:
+            self._link(value, (ATTRIBUTE if name in _HOLDERS else f"{name}()", str(key)))
+        self.generic_visit(node)
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> None:
+        fields = [last_word(each.target) for each in node.body if isinstance(each, ast.AnnAssign)]
+        self._take_arguments(node.name, fields, ATTRIBUTE)
+        outer, self._class = self._class, node.name
+        self.generic_visit(node)
+        self._class = outer
+
+    def visit_FunctionDef(self, node: _Function) -> None:
+        name, given = getattr(node, "name", "<lambda>"), node.args
+        positional = [each.arg for each in (*given.posonlyargs, *given.args)]
+        parameters = positional + [each.arg for each in given.kwonlyargs]
+        defaults = [None] * (len(positional) - len(given.defaults)) + given.defaults
+        for parameter, value in zip(parameters, defaults + given.kw_defaults, strict=True):
+            if value:
+                self._link(value, (name, parameter))
+        called = self._class if name == "__init__" else name
+        self._take_arguments(called, parameters[bool(self._class) :], name)
+        nodes: list[Any] = list(ast.walk(node))
+        own = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        own -= {each for n in nodes if isinstance(n, ast.Global | ast.Nonlocal) for each in n.names}
+        line = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+        outer, self._class = self._class, ""
+        self._functions.append((name, {*own, *parameters}, line in self._ran))
+        self.generic_visit(node)
+        self._functions.pop()
+        self._class = outer
+
+    visit_Lambda = visit_FunctionDef
+
+    def _take_arguments(self, called: str, parameters: list[str], scope: str) -> None:
+        for position, name in enumerate(parameters):
+            for key in (str(position), name):
+                self._edges[f"{called}()", key].add(((scope, name), True))
+
+    def _assign(self, target: ast.expr, value: ast.expr) -> None:
+        if not isinstance(target, ast.Tuple):
+            self._give(list(self._sources(value)), target)
+            return
+        for position, part in enumerate(target.elts):
+            if isinstance(value, ast.Call):
+                self._give([((f"{last_word(value.func)}()", f"result {position}"), True)], part)
+            elif isinstance(value, ast.Tuple) and position < len(value.elts):
+                self._assign(part, value.elts[position])
+
+    def _give(self, sources: list[tuple[Place, bool]], target: ast.expr) -> None:
+        if isinstance(target, ast.Name) and self._class:
+            place = ATTRIBUTE, target.id
+        else:
+            if isinstance(target, ast.Name) and not (self._functions or self._branches):
+                self._bindings[target.id] = self._bindings.get(target.id, 0) + 1
+            place = self._place(target)
+            if place[0] == GLOBAL:
+                self._add_edges(sources, (_SET_BY_A_FUNCTION, place[1]))
+        self._add_edges(sources, place)
+
+    def _link(self, value: ast.expr, target: Place) -> None:
+        self._add_edges(list(self._sources(value)), target)
+
+    def _add_edges(self, sources: list[tuple[Place, bool]], target: Place) -> None:
+        for source, same in sources:
+            if target[1] and (same or not (self._functions and self._functions[-1][2])):
+                self._edges[source].add((target, same))
+
+    def _present(self, name: str) -> Place:
+        return f"{GLOBAL} {self._bindings.get(name, 0)}", name
+
+    def _place(self, node: ast.expr) -> Place:
+        if not isinstance(node, ast.Name):
+            return ATTRIBUTE, last_word(node)
+        if not self._functions:
+            self._bindings.setdefault(node.id, 0)
+            return self._present(node.id)
+        scopes = (name for name, own, _ in reversed(self._functions) if node.id in own)
+        return next(scopes, GLOBAL), node.id
+
+    def _sources(self, node: ast.expr, same: bool = True) -> Iterator[tuple[Place, bool]]:
+        """The places whose values an expression is made of, and whether it is one unchanged."""
+        parts: list[ast.expr] = []
+        if isinstance(node, ast.Call):
+            name = last_word(node.func)
+            of_a_group = name == "size" and not node.args and _is_a_group(node.func)
+            yield _COUNT if name in _COUNT_CALLS or of_a_group else (f"{name}()", "result "), same
+            parts, same = node.args * (name in _COPIES | _ARITHMETIC), same and name in _COPIES
+        elif isinstance(node, ast.BinOp):
+            parts, same = [node.left, node.right], False
+        elif isinstance(node, ast.IfExp | ast.BoolOp):
+            parts = [node.body, node.orelse] if isinstance(node, ast.IfExp) else node.values
+        elif last_word(node) in COUNT_NAMES:
+            yield _COUNT, same
+        elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
+            yield self._place(node), same
+        for part in parts:
+            yield from self._sources(part, same)
+
+
+def _is_a_group(method: ast.expr) -> bool:
+    owner = last_word(getattr(method, "value", None)).lower()
+    return owner in ("world", "pg", "mesh") or owner.endswith("group")
