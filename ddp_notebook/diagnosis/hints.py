@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from ddp_notebook.diagnosis import early_exits, out_of_memory, precision
 from ddp_notebook.records.jobs import Failure, NonFinite
 from ddp_notebook.records.verdicts import Evidence
-from ddp_notebook.views.words import alike, listed
+from ddp_notebook.views.words import alike, listed, ranks_text
 
 _BY_MESSAGE = {
     r"DDP expects same model|appears not to match (sizes|strides)": (
@@ -101,7 +101,10 @@ def of(evidence: Evidence, kind: str, notebook_names: Collection[str]) -> tuple[
         elif missing:
             found += _only_in_notebook([missing[1], *failure.missing], notebook_names)
         found += _for_failure(failure)
-    if kind == "deadlock":
+    if kind == "deadlock" and 0 < len(evidence.failed_backwards) < len(evidence.ranks):
+        for error, ranks in alike(evidence.failed_backwards).items():
+            found.append(f"It began on {ranks_text(ranks)}. {caught_in_backward(error)}")
+    elif kind == "deadlock":
         if early := early_exits.find(evidence):
             found.append(early.hint)
         for blockage in evidence.blockages:

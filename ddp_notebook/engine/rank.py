@@ -143,6 +143,10 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             ThroughputMeter(clock, load),
         )
 
+    def note_failed_backward(error: str) -> None:
+        if not interrupts.was_stopped(jobs.current.number):
+            jobs.current.failed_backward = error
+
     def listeners_of(job: JobState) -> list[StepListener]:
         """Every feature that acts at each step, in the order in which they are called."""
         if job.alone:
@@ -161,7 +165,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             *([] if job.in_pause else [job.batches, counters, effects]),
             job.steps.progress,
             job.steps.mistakes,
-            FailedBackwards(),
+            FailedBackwards(note_failed_backward),
             job.steps.replicas,
             job.steps.throughput,
         ]

@@ -13,7 +13,7 @@ from ddp_notebook.export import python
 from ddp_notebook.global_names import last_word
 
 _WRITES = re.compile(
-    r"dump|save\w*|imwrite|write_\w+|tofile|to_(csv|json|parquet|pickle|feather|hdf|excel)"
+    r"copy\w*|move|dump|save\w*|imwrite|write_\w+|tofile|to_(csv|json|parquet|pickle|feather|hdf|excel)"
 )
 _WRITING_MODE = re.compile(r"[bt]?([wax][bt+]*|r[bt]?\+[bt]?)")
 _MAKES_A_PATH = re.compile(r"\w*Path|str|join|joinpath|expanduser|abspath|resolve|format")
@@ -35,16 +35,21 @@ def find(flags: Iterable[str], writers: Sequence[Code], readers: Sequence[Code])
     paths = _Paths([*writers, *readers])
     read = {reader: list(paths.read_by(ast.parse(reader.text))) for reader in readers}
     follows = {name: name for name in flags}  # each variable that depends on a flag, and that flag
+    files: dict[PurePosixPath, str] = {}  # likewise
     for writer in writers:
         for statement in ast.parse(writer.text).body:
             text = ast.unparse(statement)
-            if not (used := sorted(python.needs(text) & follows.keys())):
+            reads = list(paths.read_by(statement))
+            used = [follows[name] for name in sorted(python.needs(text) & follows.keys())]
+            used += [f for path, f in files.items() if any(_is_read(path, *r) for r in reads)]
+            if not used:
                 continue
             changed = python.names(text)[0] | python.assigned_into(text) | _receiver(statement)
-            follows |= dict.fromkeys(changed, flag := follows[used[0]])
+            follows |= dict.fromkeys(changed, flag := used[0])
             if isinstance(statement, ast.FunctionDef | ast.ClassDef):
                 continue
             for path in paths.written_by(statement):
+                files[path] = flag
                 for reader in (each for each in readers if each != writer):
                     if any(_is_read(path, *each) for each in read[reader]):
                         return (
@@ -99,7 +104,7 @@ class _Paths:
         for call in _calls(code):
             name = last_word(call.func)
             harmless = _MAKES_A_PATH.fullmatch(name) or _READS_NOTHING.fullmatch(name)
-            if not (harmless or self._writes(call)):
+            if not (harmless or self._writes(call)) or name.startswith(("copy", "move")):
                 yield from ((p, bool(_LISTS_A_FOLDER.fullmatch(name))) for p in self._given(call))
 
     def _writes(self, call: ast.Call) -> bool:

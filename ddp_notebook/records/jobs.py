@@ -138,3 +138,4 @@ class Outcome(Generic[T]):
     samples: Samples = field(default_factory=Samples)
     notes: tuple[str, ...] = ()  # for the user, from catching up
     backward_error: str = ""  # the class of a caught error that left `unreduced` so
+    failed_backward: str = ""  # the class of the last error that ended any backward of the job

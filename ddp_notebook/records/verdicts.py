@@ -47,6 +47,7 @@ class Evidence:
     is_cell: bool = False  # and not one of our own jobs, or the time between two
     alone: bool = False  # its ranks do not need each other, as in a map
     trained: set[int] = field(default_factory=set)  # the ranks that trained in the job
+    failed_backwards: dict[int, str] = field(default_factory=dict)  # as in `Outcome`
     unsynced: Unsynced | None = None
     resident: dict[int, int] = field(default_factory=dict)  # each rank's RAM when last polled
     memory: dict[int, MemoryUse] = field(default_factory=dict)  # of survivors of a SIGKILL

@@ -337,6 +337,8 @@ class Runner:
             return None
         evidence.output = {r: tail(r, _OUTPUT_LINES, since_mark=True) for r in evidence.ranks}
         evidence.trained = {r for r, each in job.outcomes.items() if each.trained or each.stepped}
+        failed = ((rank, each.failed_backward) for rank, each in job.outcomes.items())
+        evidence.failed_backwards = {rank: error for rank, error in failed if error}
         evidence.unsynced = self.replacements.unsynced
         evidence.resident = {rank: each.resident for rank, each in job.latest.items()}
         with logs.contained("explain the failure"):

@@ -78,6 +78,7 @@ class OutcomeReader:
             trained=bool(steps.progress.touched() or steps.clock.stepped()),
             unreduced=tuple(unreduced_parameters()) if halfway and not raised else (),
             backward_error=backward_error() if halfway else "",
+            failed_backward=job.failed_backward,
         )
 
     def compiled_since(self, moment: int) -> tuple[str | None, ...]:

@@ -42,6 +42,7 @@ class JobState:
     alone: bool = False  # it runs a map's items, which have no replicas to look after
     began_with_a_thread: bool = False  # of the user's, which was training
     unfinished_backward: bool = False  # of DDP's. It passes on to the next job, until a repair.
+    failed_backward: str = ""  # the class of the last error that ended one, unless we stopped it
     running: bool = False
     between_steps: bool = False  # an iteration has ended, and the next has not begun
     error: BaseException | None = None

@@ -1,6 +1,7 @@
 """Notes the error that ends a backward, which the user's loop may catch."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from ddp_notebook import limits
@@ -8,11 +9,15 @@ from ddp_notebook.training import model_records
 from ddp_notebook.training.steps.listener import StepListener
 
 
+@dataclass(eq=False)
 class FailedBackwards(StepListener):
     """A listener that sets `backward_error` on the records of the DDP models.
 
-    DDP complains only in the next forward, and then blames unused parameters.
+    DDP complains only in the next forward, and then blames unused parameters. `on_error` is given
+    the error's class too.
     """
+
+    on_error: Callable[[str], None]
 
     def around_backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
@@ -23,4 +28,5 @@ class FailedBackwards(StepListener):
             name = "OutOfMemoryError" if limits.is_out_of_memory(error) else type(error).__name__
             for record in model_records.live():
                 record.backward_error = name
+            self.on_error(name)
             raise

@@ -13,11 +13,11 @@ Place = tuple[str, str]
 GLOBAL, ATTRIBUTE = "<global>", "<attribute>"
 _SET_BY_A_FUNCTION = "<declared global>"
 _COUNT: Place = ("<count>", "")
-COUNT_NAMES = {"world_size", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "num_processes"}
+COUNT_NAMES = {"world_size", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "num_processes", "num_replicas"}
 _COUNT_CALLS = {"get_world_size", "device_count"}
 _COPIES = {"int", "float", "get", "getenv"}
-_ARITHMETIC = {"max", "min", "round", "ceil", "floor", "sqrt", "tensor"}
-_HOLDERS = {"dict", "SimpleNamespace", "Namespace"}  # their keywords become attributes
+_ARITHMETIC = {"max", "min", "round", "ceil", "floor", "sqrt", "tensor", "len", "list", "range"}
+_HOLDERS = {"dict", "update", "SimpleNamespace", "Namespace"}  # their keywords become attributes
 _Function = ast.FunctionDef | ast.Lambda
 
 
@@ -48,6 +48,10 @@ class Flow(ast.NodeVisitor):
         return dict(sorted(reached, key=lambda each: not each[1]))
 
     def visit_If(self, node: ast.If | ast.Try) -> None:
+        tested = list(self._sources(node.test, same=False)) if isinstance(node, ast.If) else []
+        for each in (*node.body, *node.orelse):
+            if isinstance(each, ast.Assign) and isinstance(each.value, ast.Constant):
+                self._add_edges(tested, self._place(each.targets[0]))
         self._branches += 1  # an assignment there may not run, and leave the earlier value
         self.generic_visit(node)
         self._branches -= 1
@@ -175,8 +179,12 @@ class Flow(ast.NodeVisitor):
             parts, same = node.args * (name in _COPIES | _ARITHMETIC), same and name in _COPIES
         elif isinstance(node, ast.BinOp):
             parts, same = [node.left, node.right], False
-        elif isinstance(node, ast.IfExp | ast.BoolOp):
-            parts = [node.body, node.orelse] if isinstance(node, ast.IfExp) else node.values
+        elif isinstance(node, ast.Compare):
+            parts, same = [node.left, *node.comparators], False
+        elif isinstance(node, ast.IfExp):
+            parts = [node.body, node.orelse, *[node.test] * isinstance(node.body, ast.Constant)]
+        elif isinstance(node, ast.BoolOp):
+            parts = node.values
         elif last_word(node) in COUNT_NAMES:
             yield _COUNT, same
         elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript):

@@ -230,7 +230,8 @@ hook = model.module.layers[0].weight.register_hook(fail if rank == 0 else lambda
 try: train(model, opt)
 except torch.OutOfMemoryError: dist.all_reduce(ones(512 * 513) * 1e30)""").traceback
     ranks.ddp("hook.remove()")
-    assert "deadlock" in text
+    assert "It began on rank 0. A backward ran out of memory, and your code caught" in text
+    assert "as many batches" not in text
     assert ranks.assert_equal() == before
 
 

@@ -122,6 +122,7 @@ READ = "m = json.loads(Path('c.json').read_text())"
         ("torch.save(torch.ones(n), os.path.join('.', 'x.pt'))", [("", "torch.load('./x.pt')")]),
         ("k = []; k.append(n); torch.save(k, 'r.pt')", [("", "P = 'r.pt'; torch.load(P)")]),
         ("def keep(v, to): torch.save(v, to)\nkeep(n, 'r.pt')", [("", "torch.load('r.pt')")]),
+        ("import shutil; torch.save(n, 'p'); shutil.copy('p', 'q')", [("", "torch.load('q')")]),
         ("import numpy; numpy.save('b', [n])", [("", "numpy.load('b.npy')")]),
         ("c = {'to': 'r.pt'}; torch.save(n, c['to'])", [("", "torch.load(f'{here}/r.pt')")]),
         ("os.mkdir('d'); torch.save(1, f'd/{n}.pt')", [("", "files = os.listdir('d')")]),
