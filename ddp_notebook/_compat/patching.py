@@ -99,6 +99,7 @@ def _wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> Callable[
         vars(patched)["__signature__"] = inspect.signature(original)  # frameworks read it
     # Dynamo breaks its graph at a native function, and must not trace ours in its place.
     native = isinstance(original, types.BuiltinFunctionType)
+    native |= hasattr(original, "_torchdynamo_disable")  # an earlier wrapper of one
     return (graph_break if native else never_compile)(patched)
 
 
