@@ -77,7 +77,12 @@ def test_a_fault_in_the_background_is_still_repaired_and_shown_under_its_cell(ke
 
 
 @pytest.mark.parametrize(
-    "place", ["jobs.supervisor.abort", "jobs.runner.Runner._recover", "jobs.runner.Repairer.run"]
+    "place",
+    [
+        "jobs.supervisor.abort",
+        "recovery.concluding.Recovery._recover",
+        "recovery.repair.Repairer.run",
+    ],
 )
 def test_a_kill_during_a_recovery_loses_nothing(kernel, place):
     die = "lambda *_, **__: os.kill(os.getpid(), 9)"

@@ -59,7 +59,7 @@ def planted(run, target):
         "coordinator.output.routing.Transcripts.refresh",
         "coordinator.output.log_files.Logs.write",
         "coordinator.jobs.supervisor.status_text",
-        "coordinator.jobs.runner.judge",
+        "coordinator.recovery.concluding.judge",
         "views.chart.live_chart.LiveChart.finish",
         "views.output.screen.Screen.write",
     ],
