@@ -79,6 +79,7 @@ def all_parts(simulated):
         Part("gpu", [path("gpu"), f"--deselect={graphs}"], alone=True),
         *files("nccl_weights nccl_driver", alone=True),
         *files("nccl_verdicts verdicts repair deaths training_state changed_models sharded"),
+        *files("collectives like_one_process functions retries"),
         *files("checkpoints memory nans background steering hints advice mistakes loaders"),
         *files("nccl_modes"),
         *map(measurement, ("steps", "waits", "launches", "module_loading")),

@@ -1,4 +1,4 @@
-"""NCCL with one rank, which is all that one GPU allows."""
+"""NCCL with one rank on one GPU."""
 
 import re
 
