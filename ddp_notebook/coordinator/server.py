@@ -199,6 +199,7 @@ class Server:
         def interrupt_call(call: int) -> None:
             if caller := client.callers.get(call):
                 caller.interrupt()
+                _log.info("The user has interrupted call %d", call)
                 self._service.wake()
 
         own = [

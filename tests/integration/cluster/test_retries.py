@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from harness import DEADLINE, until
 
+from ddp_notebook import logs
+
 ROOT = Path(__file__).parents[3]
 DEFINITIONS = """
 import glob, random, shutil, types
@@ -217,9 +219,12 @@ slow, step = Slow(), -1
 if rank == 0: os.mkfifo(f"{folder}/pipe")
 """
     folder = cell("{2: ([last], 'kill')}", code)
+    log = Path(ranks.roster().folder, logs.FILE_NAME)
+    earlier = log.read_text().count("has interrupted")
     running = ranks.begin(f"%%ddp --retries 3\n{STEPS}")
     until((folder / "loading").exists, "the new rank to load its variables")
     ranks.interrupt()
+    until(lambda: log.read_text().count("has interrupted") > earlier, "the Interrupt to arrive")
     (folder / "pipe").write_text("")
     assert running.finish().error["ename"] == "KeyboardInterrupt"
     assert "Not retried: the cell was interrupted." in running.traceback
