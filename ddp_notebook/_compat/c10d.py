@@ -200,7 +200,6 @@ def new_group_arguments(
     return size, own_rank, tuple(ranks), str(backend), store, name
 
 
-@functools.cache
 def wrap_functional_collectives(device_type: str, wrapper: Callable[..., Any]) -> Any:
     """Have those on this type of device go to ``wrapper(issue, group, kind)``, compiled or not.
 
@@ -229,6 +228,7 @@ def wrap_functional_collectives(device_type: str, wrapper: Callable[..., Any]) -
     return library
 
 
+@functools.cache
 def collective_kind(method: str) -> str:
     """The kind of collective that a method of a group issues, as Python spells it."""
     name, kinds = method.replace("_", ""), (*_OWN_PART, "all_to_all")
