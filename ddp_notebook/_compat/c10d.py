@@ -22,12 +22,7 @@ from ddp_notebook._compat.patching import attributes_kept, never_compile
 
 module: Any = distributed_c10d
 native: Any = torch._C._distributed_c10d
-_FUNCTIONAL = (
-    *("all_reduce", "all_reduce_", "all_reduce_coalesced", "all_reduce_coalesced_"),
-    *("all_gather_into_tensor", "all_gather_into_tensor_out", "all_gather_into_tensor_coalesced"),
-    *("reduce_scatter_tensor", "reduce_scatter_tensor_coalesced"),
-    *("all_to_all_single", "broadcast", "broadcast_"),
-)
+_FUNCTIONAL = ("_c10d_functional", "_dtensor")  # the namespaces of those operators
 _ERRORS = {"TIMEOUT": "a timeout", "COMM_ERROR": "an error", "REMOTE_ERROR": "a peer's error"}
 # For each kind of collective, the position of the argument that is this rank's own part.
 _OWN_PART = {"all_gather": 1, "gather": 1, "scatter": 0, "reduce_scatter": 0}
@@ -200,15 +195,15 @@ def new_group_arguments(
     return size, own_rank, tuple(ranks), str(backend), store, name
 
 
-def wrap_functional_collectives(device_type: str, wrapper: Callable[..., Any]) -> Any:
-    """Have those on this type of device go to ``wrapper(issue, group, kind)``, compiled or not.
+def wrap_functional_collectives(device_type: str, wrapper: Callable[..., Any]) -> list[Any]:
+    """Have those on this type of device go to ``wrapper(issue, group, kind, inputs)``.
 
-    They never call a group's Python methods. It lasts for as long as the result is kept.
+    Compiled or not, they never call a group's Python methods. This lasts for as long as the result
+    is kept.
     """
-    library = torch.library.Library("_c10d_functional", "IMPL")
+    spaces = {each: torch.library.Library(each, "IMPL") for each in _FUNCTIONAL}
 
-    def kernel_for(operator: Any, kind: str) -> Callable[..., Any]:
-        position = [each.name for each in operator._schema.arguments].index("group_name")
+    def kernel_for(operator: Any, kind: str, position: int) -> Callable[..., Any]:
         own = torch._C.DispatchKey.CompositeExplicitAutograd
 
         @never_compile
@@ -218,14 +213,21 @@ def wrap_functional_collectives(device_type: str, wrapper: Callable[..., Any]) -
                 group = native._resolve_process_group(group)
             elif isinstance(group, torch.ScriptObject):
                 group = dist.ProcessGroup.unbox(group)
-            return wrapper(issue, group, kind)
+            return wrapper(issue, group, kind, args[0] if isinstance(args[0], list) else args[:1])
 
         return kernel
 
-    for name in _FUNCTIONAL:
-        operator = getattr(torch.ops._c10d_functional, name).default
-        library.impl(name, kernel_for(operator, collective_kind(name)), device_type.upper())
-    return library
+    for each in torch._C._dispatch_get_all_op_names():
+        space, _, name = each.partition("::")
+        if space not in spaces or "." in name:
+            continue
+        operator = getattr(getattr(torch.ops, space), name).default
+        parameters = [parameter.name for parameter in operator._schema.arguments]
+        kind = collective_kind(name.removeprefix("shard_dim_"))
+        if kind in (*_OWN_PART, "all_to_all") and "group_name" in parameters:
+            kernel = kernel_for(operator, kind, parameters.index("group_name"))
+            spaces[space].impl(name, kernel, device_type.upper())
+    return list(spaces.values())
 
 
 @functools.cache

@@ -100,6 +100,11 @@ def uses_python_reducer(ddp: Any) -> bool:
     return bool(getattr(ddp, "_use_python_reducer", False))
 
 
+def takes_uneven_inputs(ddp: Any) -> bool:
+    """Whether `join` is on, under which a rank that has finished runs the hook outside backward."""
+    return bool(ddp._join_config.enable)
+
+
 def active_ddp() -> DistributedDataParallel | None:
     ddp: DistributedDataParallel | None = DistributedDataParallel._active_ddp_module
     return ddp

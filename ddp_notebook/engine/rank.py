@@ -144,7 +144,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         )
 
     def note_failed_backward(error: str) -> None:
-        if not interrupts.was_stopped(jobs.current.number):
+        if not (error and interrupts.was_stopped(jobs.current.number)):
             jobs.current.failed_backward = error
 
     def listeners_of(job: JobState) -> list[StepListener]:

@@ -1,11 +1,16 @@
 """Finds, from the cells' text, a file that one writes from a flag's value and another reads.
 
 A script does not write such a file again, so the second cell would keep the notebook's value.
+Paths that the text spells out only in part count as the same if they may be.
 """
 
 import ast
+import itertools
+import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -19,7 +24,13 @@ _WRITING_MODE = re.compile(r"[bt]?([wax][bt+]*|r[bt]?\+[bt]?)")
 _MAKES_A_PATH = re.compile(r"\w*Path|str|join|joinpath|expanduser|abspath|resolve|format")
 _READS_NOTHING = re.compile(r"print|dict|\w*Namespace|mkdir|makedirs|exists|isfile|is_file")
 _LISTS_A_FOLDER = re.compile(r"listdir|scandir|iterdir|walk|[ir]?glob|\w+Folder")
-_UNKNOWN = "*"  # stands for a part of a path that the text does not give
+_OPENS = re.compile(r"open|File|memmap")
+_READS = re.compile(
+    r"open|File|memmap|load(txt|_file|_from_disk)?|read_\w+|imread|from\w+|[ir]?glob"
+)
+_TAKES_A_PATH = re.compile(r"fp?|fname|name|src|dst|\w*(file|path|dir|folder|writer)\w*")
+_UNKNOWN = re.compile(r"\{.*?\}")  # a part of a path that the text does not give, or its variable
+_MOST_TEXTS = 64  # for one expression
 
 
 class Code(NamedTuple):
@@ -66,28 +77,41 @@ def _receiver(statement: ast.stmt) -> set[str]:
 
 
 def _is_read(written: PurePosixPath, read: PurePosixPath, as_folder: bool) -> bool:
-    if as_folder and not {written.parent.name} & {"", _UNKNOWN}:
-        return written.parent.name in read.parts[-2:]
-    if not written.stem.strip(_UNKNOWN):
-        return False
-    return written.name in (read.name, read.stem)  # np.save adds a suffix
+    folders = [_pattern(each.parent.name) for each in (written, read)]
+    if as_folder and folders[0].strip("*") and written.parent.name in read.parts[-2:]:
+        return True
+    if written.name in (read.name, read.stem) and not _UNKNOWN.fullmatch(written.name):
+        return True  # np.save adds a suffix
+    ours, theirs = _pattern(written.name), _pattern(read.name)
+    if "*" in (ours, theirs) or (all(folders) and not _overlap(*folders)):
+        return written == read or (written.parent == read.parent and bool(folders[0]))
+    return _overlap(ours, theirs)
+
+
+def _pattern(text: str) -> str:
+    return _UNKNOWN.sub("*", text)
+
+
+def _overlap(first: str, second: str) -> bool:
+    return fnmatchcase(first, second) or fnmatchcase(second, first)
 
 
 class _Paths:
-    """The paths that these cells' calls are given, as far as their text spells them out."""
+    """The paths that these cells' calls may be given, as far as their text spells them out."""
 
     def __init__(self, cells: Sequence[Code]) -> None:
-        self._values: dict[str, ast.expr] = {}  # the last of each variable, attribute and key
+        # All that each variable, attribute, key and parameter is given anywhere.
+        self._values = defaultdict[str, list[ast.expr]](list)
         self._functions: dict[str, ast.FunctionDef] = {}  # those that write a file
+        self._no_paths = {"{}"}  # and the variables that hold modules and open files
+        self._known: dict[tuple[str, int], list[str]] = {}
         for node in (node for cell in cells for node in ast.walk(ast.parse(cell.text))):
-            if isinstance(node, ast.Assign):
-                self._values |= dict.fromkeys(map(last_word, node.targets), node.value)
-            elif isinstance(node, ast.AnnAssign) and node.value:
-                self._values[last_word(node.target)] = node.value
-            elif isinstance(node, ast.keyword) and node.arg not in self._values:
-                self._values[node.arg or ""] = node.value
-            elif isinstance(node, ast.Dict):
-                self._values |= zip(map(last_word, node.keys), node.values, strict=True)
+            for name, value in _bindings(node):
+                self._values[name].append(value)
+            if isinstance(node, ast.withitem) and _OPENS.fullmatch(_called(node.context_expr)):
+                self._no_paths.add(f"{{{last_word(node.optional_vars)}}}")
+            elif isinstance(node, ast.Import):
+                self._no_paths.update(f"{{{each.asname or each.name}}}" for each in node.names)
             elif isinstance(node, ast.FunctionDef) and any(map(self._writes, _calls(node))):
                 self._functions[node.name] = node
         self._values.pop("", None)
@@ -95,57 +119,100 @@ class _Paths:
     def written_by(self, code: ast.AST) -> Iterator[PurePosixPath]:
         calls = list(filter(self._writes, _calls(code)))
         for call in calls:  # it grows
-            yield from self._given(call)
-            if function := self._functions.get(last_word(call.func)):
+            function = self._functions.get(_called(call))
+            texts = self._given(call, any_keyword=bool(function))
+            spelled = [text for text in texts if not _UNKNOWN.fullmatch(text)]
+            yield from map(PurePosixPath, spelled or texts)
+            if function:
                 calls += (c for c in _calls(function) if self._writes(c) and c not in calls)
 
     def read_by(self, code: ast.AST) -> Iterator[tuple[PurePosixPath, bool]]:
         """Each path that the code may read, and whether it is a folder that is listed."""
         for call in _calls(code):
-            name = last_word(call.func)
+            name = _called(call)
             harmless = _MAKES_A_PATH.fullmatch(name) or _READS_NOTHING.fullmatch(name)
-            if not (harmless or self._writes(call)) or name.startswith(("copy", "move")):
-                yield from ((p, bool(_LISTS_A_FOLDER.fullmatch(name))) for p in self._given(call))
+            may_do_both = name.startswith(("copy", "move")) or name in self._functions
+            if (harmless or self._writes(call)) and not may_do_both:
+                continue
+            for path in map(PurePosixPath, self._given(call, any_keyword=True)):
+                if _READS.fullmatch(name) or path.suffix[1:].isalnum() or "{" not in path.name:
+                    yield path, bool(_LISTS_A_FOLDER.fullmatch(name))
 
     def _writes(self, call: ast.Call) -> bool:
-        if (name := last_word(call.func)) in ("open", "File"):
-            return any(map(_is_writing_mode, _arguments(call)))
+        if _OPENS.fullmatch(name := _called(call)):
+            return any(map(_is_writing_mode, [*call.args, *(k.value for k in call.keywords)]))
         return bool(_WRITES.fullmatch(name)) or name in self._functions
 
-    def _given(self, call: ast.Call) -> Iterator[PurePosixPath]:
-        given = [] if last_word(call.func) in ("write_text", "write_bytes") else _arguments(call)
-        given += [call.func.value] if isinstance(call.func, ast.Attribute) else []
-        texts = (self._text(each) for each in given if not _is_writing_mode(each))
-        return (PurePosixPath(text) for text in texts if text != _UNKNOWN)
+    def _given(self, call: ast.Call, *, any_keyword: bool) -> list[str]:
+        named = (k for k in call.keywords if any_keyword or _TAKES_A_PATH.fullmatch(k.arg or ""))
+        given = [*call.args, *(each.value for each in named)]
+        if _called(call) in ("write_text", "write_bytes"):
+            given = []
+        if isinstance(call.func, ast.Attribute):
+            given.append(call.func.value)
+        texts = (text for each in given if not _is_writing_mode(each) for text in self._texts(each))
+        return [text for text in texts if text not in self._no_paths]
 
-    def _text(self, node: ast.expr, depth: int = 6) -> str:
-        def text(each: ast.expr) -> str:
-            return self._text(each, depth - 1) if depth else _UNKNOWN
+    def _texts(self, node: ast.expr, depth: int = 6) -> list[str]:
+        """The texts that an expression may give."""
 
-        match node:
+        def any_of(parts: Iterable[ast.expr]) -> list[str]:
+            found = (text for each in parts for text in self._texts(each, depth - 1))
+            return list(dict.fromkeys(found)) or ["{}"]
+
+        def joined(between: str, parts: Sequence[ast.expr]) -> list[str]:
+            choices = [any_of([each]) for each in parts]
+            while math.prod(map(len, choices)) > _MOST_TEXTS:
+                max(choices, key=len)[:] = ["{}"]
+            return list(map(between.join, itertools.product(*choices)))
+
+        match node if depth else None:
             case ast.Constant(value=str(value)):
-                return value
+                return [value]
             case ast.JoinedStr(values=parts):
-                return "".join(map(text, parts))
+                return joined("", parts)
             case ast.FormattedValue(value=value):
-                return text(value)
-            case ast.BinOp(op=ast.Div() | ast.Add() as op):
-                return ("/" * isinstance(op, ast.Div)).join([text(node.left), text(node.right)])
+                return any_of([value])
+            case ast.BinOp(left, ast.Div() | ast.Add() as op, right):
+                return joined("/" * isinstance(op, ast.Div), [left, right])
+            case ast.List(elts=parts) | ast.Tuple(elts=parts) | ast.Dict(values=parts):
+                return any_of(parts)
+            case ast.IfExp(_, body, orelse):
+                return any_of([body, orelse])
             case ast.Call(func=ast.Attribute(attr="format", value=value)):
-                return re.sub(r"\{.*?\}", _UNKNOWN, text(value))
-            case ast.Call() if node.args and _MAKES_A_PATH.fullmatch(last_word(node.func)):
-                return "/".join(map(text, node.args))
-            case ast.Name() | ast.Attribute() | ast.Subscript() if last_word(node) in self._values:
-                return text(self._values[last_word(node)])
-        return _UNKNOWN
+                return any_of([value])
+            case ast.Call(args=parts) if parts and _MAKES_A_PATH.fullmatch(_called(node)):
+                return joined("/", parts)
+            case ast.Name() | ast.Attribute() | ast.Subscript() if name := last_word(node):
+                if (name, depth) not in self._known:
+                    found = any_of(self._values.get(name, ()))
+                    self._known[name, depth] = [f"{{{name}}}" if t == "{}" else t for t in found]
+                return self._known[name, depth]
+        return ["{}"]
+
+
+def _bindings(node: ast.AST) -> Iterable[tuple[str, ast.expr]]:
+    """The names that a node gives a value, each with that value or a sequence of them."""
+    match node:
+        case ast.Assign(targets, value):
+            return [(last_word(each), value) for each in targets]
+        case ast.AnnAssign(target, _, ast.expr() as value) | ast.For(target, value):
+            return [(last_word(target), value)]
+        case ast.keyword(str(name), value):
+            return [(name, value)]
+        case ast.Dict(keys, values):
+            return zip(map(last_word, keys), values, strict=True)
+        case ast.arguments(args=names, defaults=values):
+            return zip((each.arg for each in reversed(names)), reversed(values), strict=False)
+    return ()
+
+
+def _called(node: ast.expr) -> str:
+    return last_word(node.func) if isinstance(node, ast.Call) else ""
 
 
 def _calls(code: ast.AST) -> Iterator[ast.Call]:
     return (node for node in ast.walk(code) if isinstance(node, ast.Call))
-
-
-def _arguments(call: ast.Call) -> list[ast.expr]:
-    return [*call.args, *(each.value for each in call.keywords)]
 
 
 def _is_writing_mode(node: ast.expr) -> bool:

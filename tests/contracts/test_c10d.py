@@ -15,7 +15,15 @@ from torch import nn
 from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_notebook._compat import c10d, features, flight_recorder, native, patches, torch_frames
+from ddp_notebook._compat import (
+    c10d,
+    features,
+    flight_recorder,
+    native,
+    patches,
+    torch_ddp,
+    torch_frames,
+)
 from ddp_notebook.records.snapshots import Comm
 
 
@@ -100,17 +108,30 @@ def test_functional_collectives_can_be_wrapped(group):
 
     seen = []
 
-    def note(issue, own, kind):
-        seen.append((own.group_name, kind))
+    def note(issue, own, kind, inputs):
+        assert own.group_name == group.group_name
+        seen.append((kind, [len(each) for each in inputs]))
         return issue()
 
     kernels = c10d.wrap_functional_collectives("cpu", note)
     try:
         assert functional.all_reduce(torch.ones(2), "sum", group).tolist() == [1, 1]
         assert functional.broadcast(torch.ones(2), 0, group).tolist() == [1, 1]
+        for each in functional.all_reduce_coalesced([torch.ones(1), torch.ones(3)], "sum", group):
+            each.tolist()
+        names = ("_dtensor::shard_dim_alltoall", "_c10d_functional::reduce_scatter_tensor_out")
+        assert all(torch._C._dispatch_has_kernel_for_dispatch_key(each, "CPU") for each in names)
     finally:
-        kernels._destroy()
-    assert seen == [(group.group_name, "all_reduce"), (group.group_name, "broadcast")]
+        for each in kernels:
+            each._destroy()
+    assert seen == [("all_reduce", [2]), ("broadcast", [2]), ("all_reduce", [1, 3])]
+
+
+def test_a_model_tells_whether_it_joins(group):
+    ddp = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+    assert not torch_ddp.takes_uneven_inputs(ddp)
+    with ddp.join():
+        assert torch_ddp.takes_uneven_inputs(ddp)
 
 
 def test_a_group_counts_its_operations(group):

@@ -24,7 +24,7 @@ import torch.distributed as dist
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.records.snapshots import Comm, Operation
 
-BACKWARD = "backward"
+BACKWARD, HOOKED = "backward", "hooked"
 _TURN = 1024  # a sequence uses its slots in turn, so a rank that is this far behind is not checked
 _SLOTS, _SLOT_BYTES = 4096, 512
 _LOCK_SECONDS = 2.0
@@ -46,6 +46,7 @@ class Claim(NamedTuple):
     kind: str
     shapes: Shapes
     by_user: bool = False
+    during: str = ""  # `BACKWARD`, or `HOOKED` for a backward that runs a communication hook
 
 
 class Table(Protocol):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ddp_notebook.engine.distributed.claims import BACKWARD, Claim, Shapes
+from ddp_notebook.engine.distributed.claims import BACKWARD, HOOKED, Claim, Shapes
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -15,7 +15,7 @@ def is_another_call(own: Claim, first: Claim | None) -> bool:
     """Whether a peer's claim is for something else than the same call with other shapes."""
     if first is None:
         return False
-    if first.kind != own.kind or own.kind == BACKWARD:
+    if first.kind != own.kind or own.kind == BACKWARD or {own.during, first.during} == {HOOKED, ""}:
         return True
     return not (own.by_user and first.by_user) and not all_agree(own.shapes, first.shapes)
 
@@ -53,6 +53,13 @@ def parts(
         if peer != rank:
             upwards_first = [sent, received] if rank < peer else [received, sent]
             yield f"{kind} {min(rank, peer)} {max(rank, peer)}", upwards_first
+
+
+def functional_part(kind: str, inputs: Sequence[torch.Tensor], size: int) -> Shapes:
+    """As `parts`, from a functional collective's inputs. Only their sizes must agree."""
+    share = size if kind == "reduce_scatter" else 1
+    flat = [(dtype, (count // share,)) for dtype, count in elements(shapes_of(inputs))]
+    return () if kind == "all_to_all" else flat
 
 
 def all_agree(ours: Shapes, theirs: Shapes) -> bool:

@@ -62,6 +62,7 @@ class ReductionCheck(StepListener):
         self._shapes, self._rebuilds = shapes, rebuilds
         # By thread, the models whose forward has made their reducers expect gradients.
         self._expected = defaultdict[int, set[weakref.ref[DDPRecord]]](set)
+        shapes.hooked.clear()
 
     def on_forward(self, model: Model) -> None:
         if (thread := self._shapes.caller()) in self._shapes.backwards:  # a checkpoint's second one
@@ -70,6 +71,10 @@ class ReductionCheck(StepListener):
             ddp, expected = model.ddp, self._expected[thread]
             # A hook, or the Python reducer, calls the group's methods, where that is checked.
             in_python = torch_ddp.hook_module(ddp) is not None or torch_ddp.uses_python_reducer(ddp)
+            if in_python and torch_ddp.takes_uneven_inputs(ddp):
+                self._shapes.hooked.discard(ddp.process_group)
+            elif in_python:
+                self._shapes.hooked.add(ddp.process_group)
             if ddp.require_backward_grad_sync and not in_python:
                 expected.add(weakref.ref(model))
             else:

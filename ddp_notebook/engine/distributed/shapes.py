@@ -25,7 +25,7 @@ import torch
 
 from ddp_notebook._compat import c10d, patches, torch_frames
 from ddp_notebook.engine.distributed import operands
-from ddp_notebook.engine.distributed.claims import BACKWARD, Claim, Claims, Shapes, Table
+from ddp_notebook.engine.distributed.claims import BACKWARD, HOOKED, Claim, Claims, Shapes, Table
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.records.snapshots import Comm, Operation, ShapeMismatchError
 
@@ -65,6 +65,7 @@ class ShapeCheck:
         self._groups = weakref.WeakKeyDictionary[Any, _GroupState]()
         # By thread, each group that its backward has used. A claim there may yet be withdrawn.
         self.backwards: dict[int, dict[Any, Claim | None]] = {}
+        self.hooked = weakref.WeakSet[Any]()  # the groups in which DDP reduces through Python
 
     def install(self, device_type: str) -> None:
         """Wrap the collectives. Call it after the other wrappers, so that this one runs first."""
@@ -157,11 +158,12 @@ class ShapeCheck:
             return issue()
         return self._checked(issue, group, kind, parts, call, on_cpu_backend=on_cpu_backend)
 
-    def _functional(self, issue: Any, group: Any, kind: str) -> Any:
-        """Check only the order of a functional collective, as DTensors and compiled code issue."""
+    def _functional(self, issue: Any, group: Any, kind: str, inputs: Any) -> Any:
+        """Check a functional collective, as DTensors and compiled code issue."""
         state = self._state_of(group) if os.getpid() == self._pid else None
         if state and (state.on_gloo or state.streamed) and self._begins_a_series(group):
-            return self._checked(issue, group, kind, {kind: ()}, None)
+            shapes = operands.functional_part(kind, inputs, group.size())
+            return self._checked(issue, group, kind, {kind: shapes}, None)
         return issue()
 
     def _begins_a_series(self, group: Any) -> bool:
@@ -226,11 +228,13 @@ class ShapeCheck:
             self._report_failed_backward(state, number)
         elif state.streamed and call is None:
             return issue()
-        claims = []
+        claims, during = [], ""
+        if self.caller() in self.backwards:
+            during = HOOKED if group in self.hooked else BACKWARD
         try:
             for name, shapes in parts.items():
                 sequence = state.sequence(name)
-                own = Claim(sequence, number, [self._rank], kind, shapes, call is not None)
+                own = Claim(sequence, number, [self._rank], kind, shapes, call is not None, during)
                 claims.append(own)
                 first = self.claims.make(own)
                 if (state.on_gloo or by_order) and operands.is_another_call(own, first):

@@ -6,6 +6,7 @@ assignments, arguments and results through the user's source.
 
 import ast
 import contextlib
+import itertools
 import linecache
 import sys
 from collections import defaultdict
@@ -18,6 +19,8 @@ import torch
 from ddp_notebook.source_files import is_library
 from ddp_notebook.training.checks.number_flow import ATTRIBUTE, COUNT_NAMES, GLOBAL, Flow, Place
 from ddp_notebook.training.user_code import globals_read
+
+_LOCALS = ".<locals>."
 
 
 class Reads:
@@ -45,9 +48,10 @@ class Reads:
         self._codes.add(code)
         names = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
         found = [((GLOBAL, name), frame.f_globals.get(name)) for name in globals_read(code)]
+        *outer, own = itertools.accumulate(code.co_qualname.split(_LOCALS), _nested)
         for name, value in dict(frame.f_locals).items():
-            outer = code.co_qualname.split(".")[:-1] if name in code.co_freevars else []
-            found += [((scope, name), value) for scope in outer or [code.co_name]]
+            scopes = outer if name in code.co_freevars else [own]
+            found += [((scope, name), value) for scope in scopes]
         for _ in range(2):  # as far as `self.config.name`
             found += [each for _, owner in found for each in _members(owner, names)]
         for place, value in found:
@@ -73,6 +77,10 @@ class Reads:
             and (not found.get(place, True) or world_size in values)
         )
         return list(dict.fromkeys(stale))
+
+
+def _nested(outer: str, inner: str) -> str:
+    return f"{outer}{_LOCALS}{inner}"
 
 
 def _members(owner: Any, names: set[str]) -> list[tuple[Place, Any]]:

@@ -14,11 +14,15 @@ p, whole = ones(n), ones(n * world_size)
 SIZES = ("float32[10] on rank", "float32[11] on rank 1")
 HELPERS = """
 import itertools
+import torch.distributed._functional_collectives as fc
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 flag = f"flag {next(globals().setdefault('tests', itertools.count()))}"
 def tell(*_): open(flag, 'w').close()
 def total(tensor): dist.all_reduce(tensor); return tensor + 1
-def on_device(net, **options): return DDP(net.to(device), **options)
+def on_device(net, hook=None, **options):
+    net = DDP(net.to(device), **options)
+    if hook: net.register_comm_hook(None, hook)
+    return net
 def plain(net=None, **options):
     net = on_device(net or Net(8), **options)
     train(net, torch.optim.SGD(net.parameters(), 0.1), 2, 8)
@@ -93,7 +97,6 @@ if rank < 2:
 
 def test_correct_code_is_left_alone(ranks):
     code = """
-import torch.distributed._functional_collectives as fc
 dist.all_reduce(ones(()) if rank else ones(1))
 dist.broadcast(ones(6) if rank else ones(2, 3), 0)
 if rank: dist.all_reduce(ones(4))
@@ -207,6 +210,9 @@ def test_other_calls_that_meet(ranks, made, ours, theirs):
         ("Net(8)", 1, "dist.all_gather(each(x), x * 1e30)"),  # against the rebuild of the buckets
         ("Net(8), static_graph=True", 2, "dist.broadcast(x * 1e30, 0)"),
         ("nn.BatchNorm1d(8)", 3, "dist.broadcast(ones(16) * 1e30, 0)"),
+        ("nn.BatchNorm1d(8)", 3, "fc.broadcast(ones(16) * 1e30, 0, dist.group.WORLD).tolist()"),
+        ("Net(8), allreduce_hook", 3, "dist.all_reduce(ones(216) * 1e30)"),
+        ("Net(8), allreduce_hook", 3, "fc.all_reduce(ones(216), 'sum', dist.group.WORLD).tolist()"),
     ],
 )
 def test_a_collective_after_stopping_early_is_not_taken_for_training(ranks, net, steps, call):
@@ -220,6 +226,26 @@ train(net, sgd, {steps}, 8)"""
     assert ranks.assert_equal("digest(net)") == expected
     assert ranks.values("all(each.abs().max() < 100 for each in net.buffers())") == [True] * ranks.n
     ranks.ddp("del net, sgd")
+
+
+def test_a_full_tensor_after_stopping_early_is_not_taken_for_a_shard(ranks):
+    ranks.ddp("""
+from torch.distributed.fsdp import fully_shard
+net = Net(8).to(device)
+fully_shard(net, mesh=dist.device_mesh.init_device_mesh(device.type, (world_size,)))
+backward(net); whole = net.layers[0].weight.full_tensor()""")
+    assert_clashes(ranks, "if rank: backward(net)\nnet.layers[0].weight.full_tensor().tolist()")
+    ranks.ddp("del net")
+
+
+def test_a_caught_backward_is_not_blamed_once_training_has_gone_on(ranks):
+    code = """
+try: backward(nn.Linear(8, 1, device=device), 8, lambda _: None if rank else 1 / 0)
+except ZeroDivisionError: pass
+train(model, opt, 2 + bool(rank)); dist.all_reduce(x); x.cpu()"""
+    text = assert_clashes(ranks, code)
+    assert "Give all as many batches" in text
+    assert "It began on" not in text
 
 
 def test_a_collective_after_a_caught_backward_is_not_taken_for_its_last_bucket(ranks):

@@ -127,6 +127,15 @@ READ = "m = json.loads(Path('c.json').read_text())"
         ("c = {'to': 'r.pt'}; torch.save(n, c['to'])", [("", "torch.load(f'{here}/r.pt')")]),
         ("os.mkdir('d'); torch.save(1, f'd/{n}.pt')", [("", "files = os.listdir('d')")]),
         ("def keep(v): path.write_text(str(v))\nkeep(n)", [("path", "path.read_text()")]),
+        ("to = 'a.pt'; torch.save(n, to)", ["to = 'b.pt'", ("", "torch.load('a.pt')")]),
+        ("for s in 'ab': torch.save(n, f'{s}.pt')", [("", "torch.load(f'{part}.pt')")]),
+        ("for i in range(2): torch.save(n, f'x{i}.pt')", [("", "torch.load('x0.pt')")]),
+        ("torch.save(n, 'x0.pt')", [("", "files = glob('x*.pt')")]),
+        ("torch.save(n, 'a.csv')", [("", "load_dataset('csv', data_files=['a.csv'])")]),
+        ("to = chr(97); torch.save(n, to)", [("to", "torch.load(to)")]),
+        ("def keep(v, to='a.pt'): torch.save(v, to)\nkeep(n)", [("", "torch.load('a.pt')")]),
+        ("import numpy; numpy.memmap('d', mode='w+', shape=n)", [("", "numpy.memmap('d')")]),
+        ("torch.save(n, 'd')", [("", "def fit(p): torch.save(torch.load(p), 'm')\nfit('d')")]),
     ],
 )
 def test_a_flag_that_passes_through_a_file_is_refused(book, monkeypatch, tmp_path, write, read):
@@ -141,7 +150,10 @@ def test_a_flag_that_passes_through_a_file_is_refused(book, monkeypatch, tmp_pat
     [
         ("with open('c.json', 'w') as f: json.dump(n, f)", "with open('o') as f: json.load(f)"),
         ("with open('log', 'w') as f: f.write(str(n)); f.write('-')", "'-'.join('ab').split('-')"),
-        ("k = id(n); torch.save(n, f'{k}.pt')", "torch.load(f'{other}.pt')"),
+        ("os.mkdir('d'); torch.save(1, f'd/{n}.pt')", "torch.load('data/a.pt')"),
+        ("to = chr(97); torch.save(n, to)", "fit(n); torch.load('data.pt'); torch.load(other)"),
+        ("torch.save(n, 'a_b')", "start(name=f'{a}_{b}')"),
+        ("print(n, file=open('log', 'w', encoding='utf-8'))", "open('text', encoding='utf-8')"),
         ("k = 3; torch.save(k, f'x{n}.pt')", "int(k)"),
         ("torch.save(n, 'm.pt')", "print('m.pt'); torch.save(1, 'm.pt')"),
         ("torch.save(1, 'data.pt'); torch.save(n, 'm.pt')", "torch.load('data.pt')"),

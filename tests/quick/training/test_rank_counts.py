@@ -50,6 +50,12 @@ def stale_names(monkeypatch, *cells):
         "def setup(): return 0, dist.get_world_size()\nrank, W = setup()",
         "def count(): return dist.get_world_size()\nW = count()",
         "def setup():\n  global n\n  n = dist.get_world_size()\nsetup()\nW = 2 * n",
+        "import math\nW = -math.log2(world_size)",
+        "W = pow(world_size, 0.5)",
+        "W = torch.tensor(float(world_size)).to('cpu')",
+        "W = 1.0\nif world_size > 1: W *= 0.5",
+        "W = 1 / world_size\nfor _ in []: W = 1",
+        "class C:\n  @staticmethod\n  def share(k): return 1 / k\nW = C.share(world_size)",
     ],
 )
 def test_a_global(monkeypatch, earlier):
@@ -57,6 +63,8 @@ def test_a_global(monkeypatch, earlier):
 
 
 CLASS = "class C:\n  n = None\n  def setup(self, k): self.n = k\nc = C()\n"
+BASE = "class B:\n  def __init__(s, k): s.n = k\n"
+READ = "\ndef step(): return c.n"
 
 
 @pytest.mark.parametrize(
@@ -72,6 +80,11 @@ CLASS = "class C:\n  n = None\n  def setup(self, k): self.n = k\nc = C()\n"
         f"{CLASS}def step():\n  if c.n is None: c.n = dist.get_world_size()\n  return c.n",
         "class C: n = world_size\nc = C()\ndef step(): return c.n",
         "class C:\n  def __init__(s, k): s.n = k\nc = C(k=world_size)\ndef step(): return c.n",
+        f"{BASE}class C(B): pass\nclass D(C): pass\nc = D(1 / world_size){READ}",
+        f"{BASE}class C(B):\n  def __init__(s, j): super().__init__(j)\nc = C(world_size){READ}",
+        f"c = torch.nn.Module()\nc.register_buffer('n', torch.tensor(1 / world_size)){READ}",
+        f"{CLASS}def step():\n  if not c.n: c.n = 1 / dist.get_world_size()\n  return c.n",
+        "def share(): return 1 / dist.get_world_size()\nn = share()\nstep = lambda: n * share()",
     ],
 )
 def test_a_closure_an_argument_or_an_attribute(monkeypatch, code):
@@ -88,6 +101,8 @@ def test_a_closure_an_argument_or_an_attribute(monkeypatch, code):
         f"{CLASS}def step():\n  c.n = dist.get_world_size()\n  return c.n",
         f"{CLASS}n = 0.1 * world_size\nc.setup(0.5)\ndef step(): return c.n",
         "def shard(n): pass\nshard(world_size)\ndef step(n=3): return n",
+        f"{BASE}class A:\n  def __init__(s, k): s.a = k\nA(6 // world_size); c = B(5){READ}",
+        "def share(): return 1 / dist.get_world_size()\ndef step(): n = share(); return n",
     ],
 )
 def test_constants_and_what_the_step_asks_for_itself_are_left(monkeypatch, code):
