@@ -77,6 +77,7 @@ def _receiver(statement: ast.stmt) -> set[str]:
 
 
 def _is_read(written: PurePosixPath, read: PurePosixPath, as_folder: bool) -> bool:
+    """Whether the paths may be one file. A wholly unknown name needs its variable or its folder."""
     folders = [_pattern(each.parent.name) for each in (written, read)]
     if as_folder and folders[0].strip("*") and written.parent.name in read.parts[-2:]:
         return True
