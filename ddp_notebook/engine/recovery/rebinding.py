@@ -63,7 +63,9 @@ def _holders(groups: Collection[Any]) -> list[Any]:
     gc.unfreeze()  # what the agent loaded is hidden from searches too
     # The collector does not track a dict that holds only such things as groups and strings.
     tracked = gc.get_objects()
-    untracked = itertools.filterfalse(gc.is_tracked, gc.get_referents(*tracked))
+    # Python 3.12.3 gives freed objects as referents of the module `_asyncio`, and hangs afterwards.
+    others = (each for each in tracked if not issubclass(type(each), types.ModuleType))
+    untracked = itertools.filterfalse(gc.is_tracked, gc.get_referents(*others))
     ids = set(map(id, groups))
     dicts = [d for d in untracked if type(d) is dict and not ids.isdisjoint(map(id, d.values()))]
     functions = [each for each in tracked if type(each) is types.FunctionType]
