@@ -17,6 +17,7 @@ from ddp_notebook._compat.psutil_process import process
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_F_SETPIPE_SZ = 1031  # a Python that was built for an old glibc, as by conda, lacks the name
 _GRACE_SECONDS = 4.0  # lets an idle rank flush its files and run its exit handlers
 _KILL_SECONDS = 5.0
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
@@ -125,7 +126,7 @@ def large_pipe(size: int) -> tuple[int, int]:
     os.set_blocking(read, False)
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            fcntl.fcntl(write, fcntl.F_SETPIPE_SZ, size)
+            fcntl.fcntl(write, _F_SETPIPE_SZ, size)
     return read, write
 
 

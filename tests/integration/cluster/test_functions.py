@@ -2,6 +2,7 @@
 
 import re
 
+import IPython
 import pytest
 from harness import until
 
@@ -103,7 +104,8 @@ def one_skips():
     said = cluster.judged(cluster.begin("cluster.call(one_raises)"), "raised", [1])
     assert "raise KeyError('k')" in said
     said = cluster.judged(cluster.begin("cluster.call(one_skips)"), "deadlock", [0])
-    assert re.search(r"Cell In\[\d+\] of the notebook, line 7: if rank: dist.barrier", said), said
+    number = r"In\[\d+\]" if IPython.version_info >= (8,) else r"\d+"
+    assert re.search(rf"Cell {number} of the notebook, line 7: if rank: dist.barrier", said), said
     cluster.assert_trains_on()
 
 
