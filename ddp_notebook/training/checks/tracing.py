@@ -44,6 +44,8 @@ def steps(
     for number in sorted(by_forward.keys() & stepped):
         start = found[-1].end if found else starts[0]
         end = max(span.end for span in by_forward[number] if span.kind != "collective")
+        # DDP may not wait for its all-reduce of the used parameters, which then ends any time later.
+        end = min([end, *(span.start for span in by_forward.get(number + 1, ())[:1])])
         own = spans[bisect.bisect_left(starts, start) : bisect.bisect_left(starts, end)]
         cut = tuple(replace(span, end=min(span.end, end)) for span in own)
         found += [StepTrace(number, start, end, cut)] * (end > start)

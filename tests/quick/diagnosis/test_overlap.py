@@ -41,6 +41,20 @@ def test_on_a_device_spans_are_when_the_kernels_ran():
     assert (times.step_ms, times.hidden_comm_ms, times.exposed_comm_ms) == (37, 8, 7)
 
 
+def test_an_all_reduce_that_nothing_waits_for_takes_no_part_of_the_next_step():
+    def step(number, at, used_until):
+        node = "autograd::engine::evaluate_function: AddBackward0"
+        events = [(f"{MARK}{number}", at, at), (node, at + 2, at + 6)]
+        events += [("c10d::allreduce_", at + 3, at + 3.1), ("gloo:all_reduce", at + 3.2, at + 7)]
+        return [*events, ("c10d::allreduce_", at + 4, at + 4.1), ("gloo:x", at + 4.2, used_until)]
+
+    events = [Event(*each) for each in step(1, 0, used_until=15) + step(2, 10, used_until=17)]
+    first, second = steps(events, [], buckets=1, finds_unused=True)
+    assert (first.end, second.start) == (10, 10)
+    for each in (first, second):
+        assert [span.number for span in each.of("all_reduce")] == [0, None]
+
+
 @pytest.mark.parametrize(
     ("made", "frozen", "expected"),
     [
