@@ -24,7 +24,7 @@ class Stream {
   Stream(int device, int priority, int hardware_queue)
       : device(device), priority(priority), hardware_queue(hardware_queue) {}
 
-  // Queues a task. Blocks while the queue is full.
+  // Queues a task. While the queue is full it blocks, with the context's lock held.
   void launch(Task task, const char* call = "launch");
   // How many tasks have been launched. Pass the number to `has_run` later.
   uint64_t position() const { return launched_; }

@@ -94,7 +94,8 @@ Task behind_hardware_queue(const Stream& own, Task task) {
 void Stream::launch(Task task, const char* call) {
   if (capture) return capture->push_back(std::move(task));
   enter_driver(call);
-  spin_until([this] { return launched_ - finished_ < kQueueDepth; });
+  auto has_room = [this] { return launched_ - finished_ < kQueueDepth; };
+  if (!has_room()) with_context_lock([&] { spin_until(has_room); });
   std::lock_guard lock(state.mutex);
   if (priority < 0) task = behind_hardware_queue(*this, std::move(task));
   queue_.push_back(std::move(task));

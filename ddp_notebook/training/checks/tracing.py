@@ -44,7 +44,7 @@ def steps(
     for number in sorted(by_forward.keys() & stepped):
         start = found[-1].end if found else starts[0]
         end = max(span.end for span in by_forward[number] if span.kind != "collective")
-        # DDP may not wait for its all-reduce of the used parameters, which then ends any time later.
+        # DDP may not wait for its all-reduce of the used parameters, which may then end late.
         end = min([end, *(span.start for span in by_forward.get(number + 1, ())[:1])])
         own = spans[bisect.bisect_left(starts, start) : bisect.bisect_left(starts, end)]
         cut = tuple(replace(span, end=min(span.end, end)) for span in own)

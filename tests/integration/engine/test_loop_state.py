@@ -155,7 +155,7 @@ def test_the_advice_gives_the_count_of_the_steps_that_were_kept(ranks, run_ahead
     ranks.ddp("for _ in range(12): learn(torch.ones(1) + rank)\nstep, inputs = 0, x[:1] + rank")
     text = ranks.fault(
         """
-while step < 50:
+while step < 8:
     sgd.zero_grad(); one(inputs).sum().backward()
     if (rank, step) == (0, 2): raise ValueError
     sgd.step(); step += 1""",

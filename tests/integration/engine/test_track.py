@@ -68,7 +68,7 @@ raise KeyError""").traceback
 
 def test_steps_that_were_not_taken_everywhere_leave_no_trace(ranks, run_ahead):
     ranks.ddp("steps(12); then = shared()")
-    text = ranks.fault("if rank == 0: 1 / 0\nsteps(1000)", "raised", [0])
+    text = ranks.fault("if rank == 0: 1 / 0\nsteps(3)", "raised", [0])
     assert ("have been undone" in text) == (ranks.backend == "nccl")
     assert "Copied" not in text
     assert ranks.assert_equal("(shared() == then, own.steps)") == (True, 12)

@@ -65,7 +65,7 @@ def test_inductor_training_and_its_splits(one):
 def test_shared_splits_under_cuda_graphs(one, real):
     one.ddp("""
         import copy
-        blocks = (nn.TransformerEncoderLayer(64, 2, 64, 0, batch_first=True) for _ in range(4))
+        blocks = (nn.TransformerEncoderLayer(64, 2, 64, 0, batch_first=True) for _ in range(8))
         eager = nn.Sequential(*blocks).to(device)
         options = {'mode': 'reduce-overhead'}
         graphed = dn.wrap(copy.deepcopy(eager), compile=options, bucket_cap_mb=0.1)
@@ -98,7 +98,7 @@ def test_log_does_not_synchronise(one, cuda):
 def test_profile_and_check(one, real):
     one.ddp("train(model, opt, 5)", "--profile")
     found = one.value("_dn.current().profile().to_dict()")
-    assert found["steps"] == 5
+    assert found["steps"] == 4  # the first only gives the second its start
     assert 0 < found["compute_ms"] <= found["step_ms"]
     assert one.values("dn.check(model, lambda m: m(fixed).square().mean()).ok") == [True]
 
@@ -131,17 +131,22 @@ def run_ahead(one):
     one.ddp("del os.environ['DDP_NOTEBOOK_RUN_AHEAD']")
 
 
-def test_a_stream_that_is_really_stuck(one, timed, run_ahead):
-    one.ddp("train(model, opt, 3); then = digest(model, opt)")
-    # The launch queue fills behind the kernel, and the rank must still answer and save its state.
-    cell = one.begin("""%%ddp
+@pytest.mark.parametrize("fills_the_queue", [False, True])
+def test_a_stream_that_is_really_stuck(one, timed, run_ahead, fills_the_queue):
+    """The rank must answer either way. With a full queue, the driver lets no copy be made."""
+    one.ddp("train(model, opt, 12); then = digest(model, opt)")  # DDP waits in its first ten steps
+    one.ddp("dn.save('before', model=model, opt=opt);")
+    cell = one.begin(f"""%%ddp
         torch.cuda._sleep(15 * second)
         dist.all_reduce(x)
-        train(model, opt, 10**6)""").wait_for("waiting in all_reduce")
+        train(model, opt, {10**6 if fills_the_queue else 2}); x.cpu()""")
+    cell.wait_for("waiting in all_reduce")
     one.interrupt()
     assert cell.finish().error["ename"] == "KeyboardInterrupt"
-    assert "have been undone" in cell.traceback
-    assert "suspect" not in cell.traceback
+    assert ("suspect" in cell.traceback) == fills_the_queue
+    assert ("load a checkpoint" if fills_the_queue else "have been undone") in cell.traceback
+    if fills_the_queue:
+        one.ddp("dn.load('before', model=model, opt=opt);")
     assert one.values("digest(model, opt) == then") == [True]
     one.ddp("train(model, opt, 3)")
 

@@ -106,7 +106,7 @@ def test_doctor(kernel):
         "profiler": False,
     }, text
     # It finds what the simulator models.
-    assert 'it is held during x.to("cpu"), a library\'s load of a kernel' in text
+    assert 'held during x.to("cpu"), a launch into a full queue, a library\'s load' in text
     assert 0 < int(re.search(r"(\d+) of 32 streams moved", text)[1]) < 32
     assert kernel.values("kept.tolist()") == [[rank] * 3 for rank in range(gpus())]
     assert kernel.values("torch.cuda.get_per_process_memory_fraction(device)") == [1] * gpus()

@@ -40,7 +40,7 @@ def test_steps_behind_a_stuck_all_reduce_are_undone(whole, good_steps, ahead, re
     if ahead:
         request.getfixturevalue("run_ahead")
     whole.ddp(f"steps({good_steps}); then = state()")
-    text = whole.fault("if rank == 0: 1 / 0\nsteps(1000)", "raised", [0])
+    text = whole.fault(f"if rank == 0: 1 / 0\nsteps({2 if ahead else 1000})", "raised", [0])
     assert ("have been undone" in text) == ahead
     assert "suspect" not in text
     assert "Copied" not in text
@@ -51,7 +51,17 @@ def test_steps_behind_a_stuck_all_reduce_are_undone(whole, good_steps, ahead, re
 
 
 @runs_ahead
+def test_a_rank_that_runs_ahead_until_its_queue_is_full_gets_a_peers_weights(whole):
+    whole.ddp("steps(12); then = digest(own, own_opt)")  # DDP itself waits in its first ten steps
+    text = whole.fault("if rank == 0: 1 / 0\nsteps(1000)", "raised", [0])
+    assert "could not be saved" in text
+    assert "whose own were suspect" in text
+    assert whole.assert_equal("digest(own, own_opt) == then")
+
+
+@runs_ahead
 def test_survivors_of_a_death_keep_their_last_good_step(whole):
+    whole.ddp("steps(1)")  # values that have not been read by the time of the abort are dropped
     code = "steps(3); then = state(); dist.barrier()\nif rank == 0: os._exit(1)\nsteps(1000)"
     assert "suspect" not in whole.fault(code, "died", [0])
     whole.ddp("assert state() == then", f"--ranks 1-{whole.last}")
@@ -102,12 +112,13 @@ def main():
     outer = SequentialLR(sgd, inner, [2])
     def state(): return digest(ema), outer.last_epoch, inner[1].last_epoch
     try:
-        for step in range(1000):
+        for step in range(18):
             if step == 15: then = state()
             if step == 15 and rank == 0: 1 / 0
             train(own, sgd); outer.step()
             if step == 12: ema = copy.deepcopy(own.module)
             if step >= 12: ema.bias.data.lerp_(own.module.bias.data, 0.5)
+        x.cpu()
     finally: seen = state()
 main()"""
     ranks.fault(code, "raised", [0])
@@ -129,7 +140,7 @@ for step in range(4 if rank else 2):
 def test_an_average_that_is_assigned_anew_is_named(ranks):
     code = """
 average = {name: p.detach().clone() for name, p in model.named_parameters()}
-for step in range(1000):
+for step in range(15):
     if step == 12 and rank == 0: 1 / 0
     train(model, opt)
     average = {name: 0.9 * average[name] + 0.1 * p.data for name, p in model.named_parameters()}"""
@@ -172,7 +183,7 @@ def held():
     leaves = torch.utils._pytree.tree_leaves(tree)
     return [float(torch.as_tensor(leaf).detach().sum()) for leaf in leaves]
 go(12); seen = then = held()""")
-    code = "if rank == 0: 1 / 0\ntry: go(1000)\nfinally: seen = held()"
+    code = "if rank == 0: 1 / 0\ntry: go(3); torch.cuda.synchronize()\nfinally: seen = held()"
     assert "suspect" not in ranks.fault(code, "raised", [0])
     assert ranks.values("held()") == ranks.values("then")
     assert ranks.values("seen") == ranks.values("then")

@@ -71,14 +71,16 @@ def test_one_gpu(tmp_path):
 
     x.add_(0)[torch.tensor([0], device=device)]  # these kernels must be loaded by now
     with stream:
-        torch.cuda._sleep(10**15)
+        torch.cuda._sleep(6 * 10**9)
         assert not blocks(lambda: x.add_(1))
         for _ in range(100): x.add_(1)
     assert not stream.query() and x.tolist() == [2, 2, 2]
     def fill():
         with stream:
             for _ in range(2000): x.add_(1)
-    assert blocks(fill)
+    assert (filling := blocks(fill))
+    assert blocks(torch.cuda.default_stream().synchronize), 'a full queue held up no other thread'
+    filling.join()
 
     x[torch.tensor([99], device=device)]
     for _ in range(2):

@@ -16,6 +16,7 @@ from ddp_notebook.views.words import ending, listed
 
 _SPARE_BYTES = 64 << 20
 _BATCH_BYTES = 16 << 20
+_FULL_QUEUE = "a launch into a full queue"
 _RISK = f"With {RUN_AHEAD_VARIABLE}=1, a rank that waits there may lose its weights in a fault."
 
 
@@ -57,11 +58,11 @@ class Drills:
             self._fraction = None
 
     def _stuck_stream(self) -> str:
-        """Try where a rank mostly blocks: a copy, and launches of a new kernel until none fits."""
+        """Try where a rank mostly blocks: a copy, and the first launch of a kernel."""
         copy = self._must_save("waited in x.cpu()", lambda x: x.cpu())
-        full = self._must_save("launched a new kernel", lambda x: x.copysign_(x), fill=True)
+        self._must_save("launched a new kernel", lambda x: x.copysign_(x))
         return (
-            f"behind {full.launched} launches of a new kernel, another thread could still save the "
+            "during x.cpu() and a kernel's first launch, another thread could still save the "
             f"state; {copy.free_streams} of {len(self._accelerator.spare_streams)} streams moved"
         )
 
@@ -71,10 +72,15 @@ class Drills:
         calls: dict[str, Launch] = {
             "batch.to(device)": lambda x: batch.to(x.device),
             'x.to("cpu")': lambda x: x.to("cpu"),
+            _FULL_QUEUE: lambda x: x.add_(0),
         }
         if not torch.version.hip:
             calls["a library's load of a kernel"] = lambda _: cuda_calls.load_a_kernel()
-        holding = [n for n, call in calls.items() if not self._observe(f"was in {n}", call).saved]
+        holding = [
+            name
+            for name, call in calls.items()
+            if not self._observe(f"was in {name}", call, fill=name == _FULL_QUEUE).saved
+        ]
         if not holding:
             return f"other threads go on during {listed(calls)}"
         return f"it is held during {listed(holding)}. {_RISK}"
@@ -83,8 +89,8 @@ class Drills:
         compiled = torch.compile(lambda x: x.mul_(2).add_(1))
         if (found := compiled(torch.ones(8, device=self._device)).tolist()) != [3] * 8:
             raise RuntimeError(f"A compiled 2 * 1 + 1 gave {found}.")
-        launched = self._must_save("launched a compiled kernel", compiled, fill=True).launched
-        return f"a kernel compiled, and behind {launched} launches the state could still be saved"
+        launched = self._observe("launched a compiled kernel", compiled, fill=True).launched
+        return f"a kernel compiled, and behind {launched} launches a verdict could still be given"
 
     def _profiler(self) -> str:
         command = [sys.executable, "-m", f"{__package__}.profiler_drill", str(self._device)]
@@ -102,8 +108,8 @@ class Drills:
             raise RuntimeError(f"While the rank {doing}, no other thread could give a verdict.")
         return seen
 
-    def _must_save(self, doing: str, launch: Launch, *, fill: bool = False) -> Observation:
-        if not (seen := self._observe(doing, launch, fill=fill)).saved:
+    def _must_save(self, doing: str, launch: Launch) -> Observation:
+        if not (seen := self._observe(doing, launch)).saved:
             lazy = os.environ.get("CUDA_MODULE_LOADING") != "EAGER" and "new kernel" in doing
             advice = "Start with --env CUDA_MODULE_LOADING=EAGER." if lazy else _RISK
             raise RuntimeError(f"While the rank {doing}, its state could not be saved. {advice}")
