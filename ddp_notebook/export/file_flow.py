@@ -84,7 +84,7 @@ def _is_read(written: PurePosixPath, read: PurePosixPath, as_folder: bool) -> bo
     if written.name in (read.name, read.stem) and not _UNKNOWN.fullmatch(written.name):
         return True  # np.save adds a suffix
     ours, theirs = _pattern(written.name), _pattern(read.name)
-    if "*" in (ours, theirs) or (all(folders) and not _overlap(*folders)):
+    if "*" in (ours, theirs) or not _overlap(*folders):
         return written == read or (written.parent == read.parent and bool(folders[0]))
     return _overlap(ours, theirs)
 
@@ -121,7 +121,7 @@ class _Paths:
         calls = list(filter(self._writes, _calls(code)))
         for call in calls:  # it grows
             function = self._functions.get(_called(call))
-            texts = self._given(call, any_keyword=bool(function))
+            texts = self._given(call, any_keyword=bool(function), containers=False)
             spelled = [text for text in texts if not _UNKNOWN.fullmatch(text)]
             yield from map(PurePosixPath, spelled or texts)
             if function:
@@ -135,7 +135,7 @@ class _Paths:
             may_do_both = name.startswith(("copy", "move")) or name in self._functions
             if (harmless or self._writes(call)) and not may_do_both:
                 continue
-            for path in map(PurePosixPath, self._given(call, any_keyword=True)):
+            for path in map(PurePosixPath, self._given(call, any_keyword=True, containers=True)):
                 if _READS.fullmatch(name) or path.suffix[1:].isalnum() or "{" not in path.name:
                     yield path, bool(_LISTS_A_FOLDER.fullmatch(name))
 
@@ -144,15 +144,21 @@ class _Paths:
             return any(map(_is_writing_mode, [*call.args, *(k.value for k in call.keywords)]))
         return bool(_WRITES.fullmatch(name)) or name in self._functions
 
-    def _given(self, call: ast.Call, *, any_keyword: bool) -> list[str]:
+    def _given(self, call: ast.Call, *, any_keyword: bool, containers: bool) -> list[str]:
         named = (k for k in call.keywords if any_keyword or _TAKES_A_PATH.fullmatch(k.arg or ""))
         given = [*call.args, *(each.value for each in named)]
         if _called(call) in ("write_text", "write_bytes"):
             given = []
         if isinstance(call.func, ast.Attribute):
             given.append(call.func.value)
+        given = [each for each in given if containers or not self._is_container(each)]
         texts = (text for each in given if not _is_writing_mode(each) for text in self._texts(each))
         return [text for text in texts if text not in self._no_paths]
+
+    def _is_container(self, node: ast.expr) -> bool:
+        """Whether it is a list or a dict. Given to a call that writes, that is the data."""
+        values = self._values.get(node.id, [node]) if isinstance(node, ast.Name) else [node]
+        return all(isinstance(each, ast.List | ast.Tuple | ast.Dict) for each in values)
 
     def _texts(self, node: ast.expr, depth: int = 6) -> list[str]:
         """The texts that an expression may give."""
@@ -172,7 +178,7 @@ class _Paths:
                 return [value]
             case ast.JoinedStr(values=parts):
                 return joined("", parts)
-            case ast.FormattedValue(value=value):
+            case ast.FormattedValue(value=value) | ast.Starred(value=value):
                 return any_of([value])
             case ast.BinOp(left, ast.Div() | ast.Add() as op, right):
                 return joined("/" * isinstance(op, ast.Div), [left, right])
@@ -197,8 +203,10 @@ def _bindings(node: ast.AST) -> Iterable[tuple[str, ast.expr]]:
     match node:
         case ast.Assign(targets, value):
             return [(last_word(each), value) for each in targets]
-        case ast.AnnAssign(target, _, ast.expr() as value) | ast.For(target, value):
+        case ast.AnnAssign(target, _, ast.expr() as value):
             return [(last_word(target), value)]
+        case ast.For(target, value):
+            return [(last_word(target), ast.Starred(value))]
         case ast.keyword(str(name), value):
             return [(name, value)]
         case ast.Dict(keys, values):

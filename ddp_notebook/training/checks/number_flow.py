@@ -48,6 +48,7 @@ class _Scope(NamedTuple):
     name: str  # qualified
     own: set[str]  # its locals
     ran: bool
+    keeps: set[str]  # the attributes, keys and outer variables that it assigns
 
 
 class Flow(ast.NodeVisitor):
@@ -60,6 +61,7 @@ class Flow(ast.NodeVisitor):
         self._bindings: dict[str, int] = {}  # how often each global has been assigned anew
         self._functions: list[_Scope] = []
         self._class, self._ran, self._branches = "", set[int](), 0
+        self._caching = 0  # how many of those branches may be skipped once they have run
 
     def add(self, tree: ast.Module, ran: set[int]) -> None:
         """Take in a cell or a file. The functions at the lines `ran` did their own arithmetic."""
@@ -84,7 +86,9 @@ class Flow(ast.NodeVisitor):
 
     def visit_If(self, node: ast.If | ast.Try | ast.For | ast.While) -> None:
         tested = list(self._sources(node.test, same=False)) if isinstance(node, ast.If) else []
+        caching = self._caches(node)
         self._branches += 1  # an assignment there may not run, and leave the earlier value
+        self._caching += caching
         for each in (*node.body, *node.orelse):
             if isinstance(each, ast.Assign) and isinstance(each.value, ast.Constant):
                 self._add_edges(tested, self._place(each.targets[0]))
@@ -92,8 +96,18 @@ class Flow(ast.NodeVisitor):
                 self._add_edges(tested, self._place(each.target))
         self.generic_visit(node)
         self._branches -= 1
+        self._caching -= caching
 
     visit_Try = visit_For = visit_While = visit_If
+
+    def _caches(self, node: ast.If | ast.Try | ast.For | ast.While) -> bool:
+        """Whether a function's branch depends on what its earlier calls have kept."""
+        if not self._functions or isinstance(node, ast.For):
+            return False
+        tried = node.body if isinstance(node, ast.Try) else [node.test]
+        read = (n for each in tried for n in ast.walk(each) if not _is_stored(n))
+        words = (last_word(each) for each in read if isinstance(each, ast.expr))
+        return not self._functions[-1].keeps.isdisjoint(words)
 
     def visit_Assign(self, node: ast.Assign) -> None:
         for target in node.targets:
@@ -163,7 +177,8 @@ class Flow(ast.NodeVisitor):
         own -= {each for n in nodes if isinstance(n, ast.Global | ast.Nonlocal) for each in n.names}
         line = min(each.lineno for each in (node, *decorators))
         outer, self._class = self._class, ""
-        self._functions.append(_Scope(scope, {*own, *parameters}, line in self._ran))
+        keeps = {last_word(n) for n in filter(_is_stored, nodes) if getattr(n, "id", "") not in own}
+        self._functions.append(_Scope(scope, {*own, *parameters}, line in self._ran, keeps - {""}))
         self.generic_visit(node)
         self._functions.pop()
         self._class = outer
@@ -209,8 +224,8 @@ class Flow(ast.NodeVisitor):
         self._add_edges(list(self._sources(value)), target)
 
     def _add_edges(self, sources: list[tuple[Place, bool]], target: Place) -> None:
-        # What a branch keeps beyond its function may be from an earlier call.
-        is_kept = self._branches and target[0] in (ATTRIBUTE, GLOBAL)
+        # What such a branch keeps beyond its function may be from an earlier call.
+        is_kept = self._caching and target[0] in (ATTRIBUTE, GLOBAL)
         in_step = bool(self._functions and self._functions[-1].ran and not is_kept)
         for source, same in sources if target[1] else ():
             self._edges[source].add(_Edge(target, same, in_step))
@@ -253,6 +268,10 @@ class Flow(ast.NodeVisitor):
             yield self._place(node), same
         for part in parts:
             yield from self._sources(part, same)
+
+
+def _is_stored(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Store)
 
 
 def _is_a_group(method: ast.expr) -> bool:

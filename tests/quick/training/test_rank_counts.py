@@ -64,6 +64,7 @@ def test_a_global(monkeypatch, earlier):
 
 CLASS = "class C:\n  n = None\n  def setup(self, k): self.n = k\nc = C()\n"
 BASE = "class B:\n  def __init__(s, k): s.n = k\n"
+STEP, SHARE = "def step():\n  ", "1 / dist.get_world_size()"
 READ = "\ndef step(): return c.n"
 
 
@@ -84,6 +85,9 @@ READ = "\ndef step(): return c.n"
         f"{BASE}class C(B):\n  def __init__(s, j): super().__init__(j)\nc = C(world_size){READ}",
         f"c = torch.nn.Module()\nc.register_buffer('n', torch.tensor(1 / world_size)){READ}",
         f"{CLASS}def step():\n  if not c.n: c.n = 1 / dist.get_world_size()\n  return c.n",
+        f"{CLASS}{STEP}if not hasattr(c, 'on'): c.on = 1; c.n = {SHARE}\n  return c.n",
+        f"{CLASS}c.k = 0\n{STEP}if c.k == 0: c.n = {SHARE}\n  c.k += 1; return c.n",
+        f"{CLASS}{STEP}try: c.n + 1\n  except TypeError: c.n = {SHARE}\n  return c.n",
         "def share(): return 1 / dist.get_world_size()\nn = share()\nstep = lambda: n * share()",
     ],
 )
@@ -103,6 +107,9 @@ def test_a_closure_an_argument_or_an_attribute(monkeypatch, code):
         "def shard(n): pass\nshard(world_size)\ndef step(n=3): return n",
         f"{BASE}class A:\n  def __init__(s, k): s.a = k\nA(6 // world_size); c = B(5){READ}",
         "def share(): return 1 / dist.get_world_size()\ndef step(): n = share(); return n",
+        f"{CLASS}{STEP}if dist.get_world_size(): c.n = {SHARE}\n  return c.n",
+        f"{CLASS}c.n = 0\n{STEP}if dist.get_world_size() > 1: c.n += 1\n  return c.n",
+        f"{CLASS}c.n = 0\n{STEP}for b in [1]: c.n += b * dist.get_world_size()\n  return c.n",
     ],
 )
 def test_constants_and_what_the_step_asks_for_itself_are_left(monkeypatch, code):
