@@ -4,9 +4,10 @@
     python benchmarks/weights.py --fsdp --backend gloo
 
 After each fault the replicas and their optimizer state must equal the fault-free run's at some
-whole step, unless the report calls them suspect. Training must then go on to that run's last step,
-bit for bit. FSDP2's shards are not repaired, so they may also be a step apart, if the report says
-so. On real GPUs, leave out the simulator and pass --no-network-errors.
+whole step. Training must then go on to that run's last step, bit for bit. Half of the faults come
+with DDP_NOTEBOOK_RUN_AHEAD=1, and only then may the report call the weights suspect instead.
+FSDP2's shards are not repaired, so they may also be a step apart, if the report says so. On real
+GPUs, leave out the simulator and pass --no-network-errors.
 """
 
 import argparse
@@ -179,9 +180,10 @@ class Trial:
         habit, lag = draw.choice([None, None, "metric", "item"]), draw.choice([0, self.lag])
         # DDP waits for the GPU in a reducer's first ten steps. After them the CPU gets far ahead.
         self.cluster.run(f"reset({optimizer!r}); train([0] * {draw.choice([0, 11])}, 1, None)")
+        runs_ahead = draw.choice([0, 1])
         # Without the barrier, one rank's fault could stop another halfway through `reset`.
         code = (
-            f"os.environ['DDP_NOTEBOOK_RUN_AHEAD'] = '{draw.choice([0, 1])}'; "
+            f"os.environ['DDP_NOTEBOOK_RUN_AHEAD'] = '{runs_ahead}'; "
             f"reset({optimizer!r}); dist.barrier(); "
             f"train(range({STEPS}), {micro}, {habit!r}, {fault}, {lag})"
         )
@@ -207,6 +209,7 @@ class Trial:
             story += said.getvalue()
         replaced = kind in ("kill", "assert")
         if "suspect" in story:
+            assert runs_ahead, f"suspect weights under the default waits after {story}"
             self.counts["suspect"] += 1
         else:
             self.counts["undone"] += "have been undone" in story
