@@ -16,6 +16,7 @@ import argparse
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import gc
 import io
 import os
@@ -86,7 +87,7 @@ class Soak:
         self.signal_file = os.path.join(folder, "training")
         self.baselines: dict[int, dict[str, float]] = {}
         self.ages: dict[int, int] = defaultdict(int)
-        self.growth = dict.fromkeys(GROWTH, 0.0)
+        self.growth, self.code = dict.fromkeys(GROWTH, 0.0), ""
         cluster.run(Path(programs.__file__).read_text())
         cluster.run("first_two = dist.new_group([0, 1]); again = dist.new_group(range(world_size))")
         cluster.push({"big": torch.zeros(1 << 22)})  # the first large one starts ZeroMQ's threads
@@ -139,6 +140,7 @@ class Soak:
             strikes = [(rng.random() * 0.4, victim if "kill" in kind else None)] * (
                 "recovery" in kind
             )
+        self.code = code
         error = self.under(strikes, lambda: self.cluster.run(code), self.signal_file)
         story = f"{code}\n{error}"
         expected = {"raise": "raised", "skip": "deadlock", "kill": "died"}
@@ -344,6 +346,14 @@ def same(found: dict, expected: dict, tolerance: float, story: str) -> None:
         raise AssertionError(f"{error}\nThe state is {story}") from None
 
 
+def describe_hang(soak: Soak, kind: str, said: io.StringIO) -> None:
+    """Print what the cluster is doing, shortly before a hang ends the process."""
+    show = functools.partial(print, file=sys.__stderr__, flush=True)
+    show(f"\n{kind} hangs in {soak.program}:\n{soak.code}\n{said.getvalue()[-3000:]}")
+    show(soak.cluster.status())
+    show(soak.cluster.logs())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--faults", type=int, default=1000, help="in all, shared among --ranks")
@@ -375,10 +385,15 @@ def main() -> None:
                 # The last rank is spared at first, so that one gets old enough to show growth.
                 spared = "kill" in kind and number < total // 2
                 faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+                watch = threading.Timer(HANG_SECONDS / 4, describe_hang, [soak, kind, said])
+                watch.daemon = True
+                watch.start()
                 with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
                     if number % FAULTS_PER_PROGRAM == 0:
                         soak.begin_program()
                     seconds[kind].append(soak.fault(kind, soak.random.randrange(n - spared)))
+                watch.cancel()
+                watch.join()
                 assert not re.search("diverged|could not follow|Not ", said.getvalue()), (
                     said.getvalue()
                 )

@@ -24,7 +24,7 @@ from ddp_notebook.engine.distributed.aborts import CommunicatorAborts
 from ddp_notebook.engine.distributed.claims import FileTable, StoreTable, Table
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.gloo_sockets import GlooSockets, relaxed_timers
-from ddp_notebook.engine.distributed.rendezvous import Rendezvous
+from ddp_notebook.engine.distributed.rendezvous import Rendezvous, call_on_new_thread
 from ddp_notebook.engine.distributed.shapes import ShapeCheck
 from ddp_notebook.engine.runtime import memory_totals
 from ddp_notebook.engine.runtime.device import Accelerator
@@ -59,6 +59,7 @@ class Group:
         self._kept_alive: list[Any] = []
         self._communicators = CommunicatorAborts(accelerator, tracker)
         self._total: torch.Tensor | None = None
+        self._aborted = False  # since the last `join` began
         self.accelerator, self.device = accelerator, accelerator.device
         self.on_device = rendezvous is not None
         self.carrier = self.device if self.on_device else torch.device("cpu")  # for sent tensors
@@ -92,8 +93,8 @@ class Group:
             self.accelerator.release_cache()
         if self._rendezvous:
             self._rendezvous.begin()
-        seconds = timedelta(seconds=30)
-        connect = functools.partial(dist.TCPStore, spec.store_host, port, timeout=seconds)
+        self._aborted = False
+        connect = functools.partial(self._connect_to_store, port)
         claims = Path(spec.folder, f"claims-{port}")
         self._shapes.use(self._table(claims, connect))
         client = connect()
@@ -131,6 +132,18 @@ class Group:
         _log.info("Joined the %s group on port %d", spec.backend, port)
         self.remember()
 
+    def _connect_to_store(self, port: int) -> dist.Store:
+        """If rank 0 has died, torch keeps trying for a minute, and has no socket to shut down."""
+
+        def check() -> None:
+            if self._aborted:
+                raise ClusterError("Connecting to rank 0's store was given up.")
+
+        host, seconds = self._spec.store_host, timedelta(seconds=30)
+        connect = functools.partial(dist.TCPStore, host, port, timeout=seconds)
+        client: dist.Store = call_on_new_thread(connect, check, "store")
+        return client
+
     def _table(self, path: Path, connect: Callable[[], dist.Store]) -> Table:
         if self._one_host:
             with contextlib.suppress(OSError):
@@ -143,6 +156,7 @@ class Group:
 
     def abort(self) -> None:
         """Abort every group, which unblocks whatever waits on one. Called on the side thread."""
+        self._aborted = True
         waits = list(self._tracker.waiting.values())
         on_store = any(op and op.kind in ("new_group", "store") for _, op in waits)
         self._sockets.shut_down(store=on_store)

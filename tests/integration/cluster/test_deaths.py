@@ -95,6 +95,23 @@ def recovery_held_up(ranks):
         agent.resume()
 
 
+def test_rank_0_dies_before_its_peers_have_reached_its_new_store(ranks):
+    first = ranks.pids()[0]
+    ranks.ddp(f"""
+import psutil
+def late(*args, usual=dist.TCPStore, **kwargs):
+    if not kwargs.get('is_master'):
+        if rank == 0: os._exit(9)
+        dist.TCPStore = usual
+        while psutil.pid_exists({first}): time.sleep(0.01)
+    return usual(*args, **kwargs)
+dist.TCPStore, kept = late, rank""")
+    text = ranks.fault("if rank == 0: 1 / 0\ndist.barrier()", "died", [0])
+    assert "formed again" in text
+    ranks.ddp("assert kept == rank", f"--ranks 1-{ranks.last}")
+    ranks.ddp(SETUP + MODEL)
+
+
 def test_interrupts_during_a_recovery_do_no_harm(ranks):
     with recovery_held_up(ranks) as cell:
         ranks.interrupt()
