@@ -17,13 +17,14 @@ import socket
 import sys
 import tempfile
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
-from typing import IO
+from typing import IO, NoReturn
 
 import zmq
 
@@ -189,13 +190,17 @@ def main(spec: ProcessSpec, address: Address, folder: str) -> Callable[[], None]
     """Become a nanny, in a fork of the agent. It returns only in the child, with its work."""
     os.setsid()
     stop = _Stop()
-    signals = processes.listen_for_signals(stop.ask)
-    processes.die_with_parent(signal.SIGTERM)
-    processes.adopt_orphans()
-    output, child_output = processes.large_pipe(_READ_BYTES)
-    link, child_link = socket.socketpair()
-    crash = tempfile.TemporaryFile()  # noqa: SIM115
-    if (child := processes.fork()) is None:
+    try:
+        signals = processes.listen_for_signals(stop.ask)
+        processes.die_with_parent(signal.SIGTERM)
+        processes.adopt_orphans()
+        output, child_output = processes.large_pipe(_READ_BYTES)
+        link, child_link = socket.socketpair()
+        crash = tempfile.TemporaryFile()  # noqa: SIM115
+        child = processes.fork()
+    except Exception:
+        _report_failure(address, spec.name)
+    if child is None:
         processes.forget_signals()
         processes.die_with_parent(signal.SIGKILL)
         for descriptor in (output, link.detach()):
@@ -213,6 +218,15 @@ def main(spec: ProcessSpec, address: Address, folder: str) -> Callable[[], None]
         _log.exception("Internal error")
         os._exit(1)
     os._exit(0)  # ZeroMQ's teardown has nothing to save, and the exit handlers are not ours
+
+
+def _report_failure(address: Address, name: str) -> NoReturn:
+    """Send the error that is being handled as the child's last output, and exit."""
+    coordinator = channel.connect(zmq.Context(), address, channel.nanny_of(name))
+    for message in (Text(traceback.format_exc()), Exited(1)):
+        coordinator.send(channel.dumps(message))
+    coordinator.context.destroy(linger=_AGENT_CHECK_MS)
+    os._exit(1)
 
 
 def _become(spec: ProcessSpec, folder: str, ends: _Ends) -> Callable[[], None]:

@@ -75,6 +75,19 @@ def test_rank_that_dies_while_starting(kernel):
     assert kernel.descendants() == []
 
 
+def test_a_nanny_that_cannot_fork_says_why(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\ndef fork(real=os.fork):\n"
+        "    if sys._getframe(2).f_code.co_filename.endswith('nanny.py'):\n"
+        "        raise BlockingIOError(11, 'Resource temporarily unavailable')\n"
+        "    return real()\nos.fork = fork"
+    )
+    with Kernel(tmp_path, {"PYTHONPATH": str(tmp_path)}) as kernel:
+        cell = kernel.fail("%ddp start -n 2 --device cpu", "ClusterError")
+        assert "BlockingIOError: [Errno 11] Resource temporarily unavailable" in cell.traceback
+        assert kernel.descendants() == []
+
+
 @pytest.mark.parametrize("stage", ["loading torch", "0 of 2 are up"])
 def test_interrupted_start(kernel, stage):
     cell = kernel.begin("%ddp start -n 2 --env PYTHONHASHSEED=0").wait_for(stage)
