@@ -116,11 +116,14 @@ class ProgressTracker(StepListener):
     def _note_companions(self, record: DDPRecord) -> None:
         everything, model = self._objects.everything(), self._objects.key(record)
         relations, companions = Relations(everything, self.history.scaled), {}
+        # Another model that has yet to take its first step would pass for a copy of this one.
+        trained, models = set(self.history.with_optimizer), self._objects.models()
         for key, handler in everything.items():
             with observing(handler.name):
+                trained.update(models[k][0] for k in relations.trained_by(handler.optimizer))
                 if model in relations.serves(key):
                     companions[key] = handler
-        self.baselines.begin(record, companions, self.history.with_optimizer)
+        self.baselines.begin(record, companions, trained)
 
     def on_forward(self, model: Model) -> None:
         if not (torch.is_grad_enabled() and isinstance(model, DDPRecord)):

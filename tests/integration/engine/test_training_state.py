@@ -230,6 +230,16 @@ runs[1][1].step(); ema.load_state_dict(runs[1][0].module.state_dict()); open(f'e
     ranks.ddp("del runs, ema")
 
 
+def test_new_twins_with_optimizers_do_not_count_among_a_models_averages(ranks):
+    ranks.ddp("one, one_opt = pair(); ema = copy.deepcopy(one); runs = [pair() for _ in range(5)]")
+    code = """step([(one, one_opt)])
+if rank == 0: raise ValueError
+ema.load_state_dict(one.state_dict())"""
+    assert "Copied ema from rank 1" in ranks.fault(code, "raised", [0])
+    assert ranks.assert_equal("digest(ema) == digest(one)")
+    ranks.ddp("del runs, ema")
+
+
 def test_each_ranks_own_best_weights_are_kept(ranks):
     ranks.ddp("one, one_opt = pair(); best = copy.deepcopy(one.module)")
     code = """
