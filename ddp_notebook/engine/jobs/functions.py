@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from ddp_notebook._compat.patching import attributes_kept
-from ddp_notebook.engine.features.isolation import Isolation
+from ddp_notebook.engine.features.map_guard import MapGuard
 from ddp_notebook.engine.features.memory.garbage import Collector
 from ddp_notebook.engine.features.memory.meter import Meter
 from ddp_notebook.engine.features.transfer.exchange import Exchange, Substitution
@@ -81,13 +81,13 @@ class FunctionRunner:
 
     async def map(self, _: Cell) -> None:
         """Run items until the notebook gives none."""
-        self._items, isolation, last = queue.SimpleQueue(), Isolation(self.variables), Free()
+        self._items, guard, last = queue.SimpleQueue(), MapGuard(self.variables), Free()
         self.reloader.require_current(self.exchange.held[MODULES])
         original = self.exchange.take_unopened()
-        self.jobs.go_alone(isolation)
-        with isolation.during_map(self.shell.given):
+        self.jobs.go_alone(guard)
+        with guard.during_map(self.shell.given):
             while item := self._next_item(last):
-                last = await self._run_item(original, item, isolation)
+                last = await self._run_item(original, item, guard)
                 self._free_models(failed=bool(last.failure))
 
     def give(self, item: Item | None) -> None:
@@ -104,13 +104,13 @@ class FunctionRunner:
             with contextlib.suppress(queue.Empty):
                 return self._items.get(timeout=_POLL_SECONDS)
 
-    async def _run_item(self, original: Arrival, item: Item, isolation: Isolation) -> Free:
+    async def _run_item(self, original: Arrival, item: Item, guard: MapGuard) -> Free:
         """The function is loaded afresh, so that no item sees what another did to its variables."""
         job, recorder = self.jobs.current, metrics.recorder
         recorder.reset(clock=job.steps.clock, item=item.label)
         try:
             values = self.exchange.opened(original.copy())
-            with isolation.during_item(), _settings_applied(values[MODULES]):
+            with guard.during_item(), _settings_applied(values[MODULES]):
                 work = functools.partial(values[FUNCTION], self._opened(item))
                 result = await self.shell.run_function(work)
             if self.interrupts.has_raised(job.number):  # the function has caught it

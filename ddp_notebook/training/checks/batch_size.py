@@ -104,7 +104,7 @@ def _left_as_it_was(trials: Trials, optimizer: Optimizer | None) -> Iterator[Non
             record.note_layout()
             stack.callback(record.renew_reducer_if_possible)
         stack.enter_context(isolation.without_ddp(ddp))
-        stack.enter_context(isolation.attributes_kept(trials.module))
+        stack.enter_context(isolation.modules_kept(trials.module))
         for parameter in _parameters(trials, optimizer):
             stack.callback(_give_back, parameter, _gradient_on_host(parameter))
             parameter.grad = None

@@ -42,7 +42,7 @@ def check(model: torch.nn.Module, step: Step, *, batch: Any = None) -> Check:
     variables = sys._getframe(1).f_globals
     model = wrap_snippet.as_called(model, variables)
     with Trials("check", model, step, None if batch is None else "batch") as trials:
-        trials.enter_context(isolation.attributes_kept(trials.module))  # a step may reach it too
+        trials.enter_context(isolation.modules_kept(trials.module))  # a step may reach it too
         if batch is None:
             return _check_compiler(trials, None)
         if trials.settings.ddp is not None and not trials.is_compiled:

@@ -94,11 +94,13 @@ def refuse_peers(operation: dispatch.Operation) -> None:
 
 
 @contextlib.contextmanager
-def attributes_kept(model: torch.nn.Module) -> Iterator[None]:
+def modules_kept(model: torch.nn.Module) -> Iterator[None]:
     """After the block, the modules have the buffers and plain attributes that they had before."""
     modules = torch_nn.submodules([model])
     tables = [table for each in modules for table in (vars(each), torch_nn.own_buffers(each))]
     before = [dict(table) for table in tables]
+    # A scripted module's mode is in no table, and a frozen one has none.
+    modes = [(each, each.training) for each in modules if hasattr(each, "training")]
     try:
         with _values_kept(model.buffers()):
             yield
@@ -107,6 +109,8 @@ def attributes_kept(model: torch.nn.Module) -> Iterator[None]:
             for name in table.keys() - items.keys():
                 del table[name]
             table.update(items)
+        for each, mode in modes:
+            each.training = mode
 
 
 @contextlib.contextmanager

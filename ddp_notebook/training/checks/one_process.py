@@ -286,7 +286,7 @@ class _Comparison:
         generators.set_states(self._states)  # those on the CPU are rank 0's on every rank
         try:
             with (
-                isolation.attributes_kept(ddp.module),
+                isolation.modules_kept(ddp.module),
                 stance(False),
                 gradients.autocast_types(ddp) as kinds,
                 dispatch.Intercepted(forward.run),

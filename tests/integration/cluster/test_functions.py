@@ -266,11 +266,12 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 spread = DTensor.from_local(x, init_device_mesh(device.type, (world_size,)), [Shard(0)])
 dn.save("normed", model=normed)
 share = torch.utils.data.DistributedSampler(range(12))""")
-    state = "(normed.training, normed.module[1].training, normed.module[1].running_mean.tolist())"
+    state = "(normed.training, normed.module[1].training, [b.tolist() for b in normed.buffers()])"
     before, left = cluster.assert_equal(), cluster.values(state)
     cluster.run("""
 def evaluate():
     with torch.no_grad(): normed(X.to(device)), normed.eval(), model(batch())
+    normed.module[1].running_var = normed.module[1].running_var + 1
     return len(list(rows))
 def advised():
     own = dn.wrap(copy.deepcopy(dn.unwrap(model)), compile=False)

@@ -19,6 +19,7 @@ from ddp_notebook.engine.features.transfer import torch_settings
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.training import model_records, search
 from ddp_notebook.training.alone import world_of_one
+from ddp_notebook.training.checks.isolation import modules_kept
 from ddp_notebook.training.model_records import Model
 from ddp_notebook.training.steps.listener import StepListener
 
@@ -42,7 +43,7 @@ _SHARED_SAMPLER = (
 _NUMBERS = {"rank": 0, "world_size": 1}
 
 
-class Isolation(StepListener):
+class MapGuard(StepListener):
     """One map's guard of the models that exist when it is made."""
 
     def __init__(self, variables: Variables) -> None:
@@ -77,17 +78,14 @@ class Isolation(StepListener):
 
     @contextlib.contextmanager
     def during_item(self) -> Iterator[None]:
-        """Afterwards put back torch's settings, loaders' epochs, and DDP's modes and buffers."""
-        parts = [part for ddp in self._wrappers for part in ddp.modules()]
-        buffers = [(b, b.clone()) for ddp in self._wrappers for b in ddp.buffers()]
+        """Afterwards put back torch's settings, loaders' epochs, and DDP models' attributes."""
         writes = self._writes()
         with contextlib.ExitStack() as stack:
-            for part in parts:
-                stack.enter_context(attributes_kept(part, "training"))
-            for ddp in self._wrappers:  # any forward sets it, and the ranks must agree on it
-                stack.enter_context(attributes_kept(ddp, "require_forward_param_sync"))
+            for ddp in self._wrappers:
+                stack.enter_context(modules_kept(ddp.module))
+                # Any forward sets the latter, and the ranks must agree on it.
+                stack.enter_context(attributes_kept(ddp, "training", "require_forward_param_sync"))
             stack.callback(self._variables.set_epochs, self._epochs, secrets.token_hex(8))
-            stack.callback(_put_back, buffers)
             stack.callback(torch_settings.write, torch_settings.read())
             stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
             yield
@@ -112,13 +110,6 @@ class Isolation(StepListener):
             return original(group, parameters, *args, **kwargs)
 
         return verify
-
-
-def _put_back(buffers: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    with torch.inference_mode():  # in which any tensor may be written
-        for buffer, earlier in buffers:
-            if not torch.equal(buffer, earlier):  # an expanded one cannot be written
-                buffer.copy_(earlier)
 
 
 def _refuse(*_: object) -> None:
