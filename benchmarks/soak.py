@@ -156,7 +156,7 @@ class Soak:
     def in_transfer(self, kind: str, victim: int) -> str:
         cluster, verb = self.cluster, self.random.choice(["push", "pull", "sync"])
         cluster.run("big = torch.zeros(1 << 22)")
-        source = (victim + 1) % self.n
+        source, self.code = (victim + 1) % self.n, verb
 
         def transfer() -> None:
             while True:
@@ -297,6 +297,7 @@ class BackgroundSoak(Soak):
         code = "train(held, 10**9)"
         if fault in ("raise", "skip"):
             code = f"train(held, 3, {(fault, *place, rng.choice(programs.STAGES))!r})"
+        self.code = code
         if kind == "kill the kernel":
             cluster = self.lose_the_kernel(code)
         else:

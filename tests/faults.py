@@ -127,6 +127,7 @@ class Ranks(Kernel):
         for _ in range(times):
             self.interrupt()
         assert cell.finish().error["ename"] == "KeyboardInterrupt", cell.traceback
+        assert "frame #" not in cell.text
         self.assert_sums()
         return cell.traceback
 

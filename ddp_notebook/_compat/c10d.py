@@ -27,8 +27,7 @@ _ERRORS = {"TIMEOUT": "a timeout", "COMM_ERROR": "an error", "REMOTE_ERROR": "a 
 # For each kind of collective, the position of the argument that is this rank's own part.
 _OWN_PART = {"all_gather": 1, "gather": 1, "scatter": 0, "reduce_scatter": 0}
 _OWN_PART |= {"all_reduce": 0, "reduce": 0, "broadcast": 0}
-# The newer NCCL backend prints this, with a page of C++ frames, if it is shut down after an abort.
-_SHUTDOWN_WARNING = rb"(?m)^.*finalize\(\) raised.*\n((Exception raised|frame #|<omitting).*\n|\n)*"
+_FATAL = 3  # the highest level of torch's C++ log
 _destroy = dist.destroy_process_group  # the one that cells see spares the default group
 _ALONE = "alone-"  # begins the names of the groups that are made while the default one is set aside
 _new_number = itertools.count().__next__
@@ -305,12 +304,8 @@ def discard_groups(untouched: Collection[Any]) -> None:
 
     The `untouched` ones are forgotten without being shut down.
     """
-    is_newer = any(backend_of(group) == "nccl2" for group in live_groups())
-    with (
-        patches.group_shutdown.replaced(
-            lambda shutdown: lambda group: None if group in untouched else shutdown(group)
-        ),
-        _without_output(2, _SHUTDOWN_WARNING) if is_newer else contextlib.nullcontext(),
+    with patches.group_shutdown.replaced(
+        lambda shutdown: lambda group: None if group in untouched else shutdown(group)
     ):
         if dist.is_initialized():
             _destroy()
@@ -334,21 +329,37 @@ def naming_next_group(name: str) -> contextlib.AbstractContextManager[None]:
     return patches.group_name.replaced(lambda _: lambda *args, **kwargs: name)
 
 
-def without_gloos_greeting() -> contextlib.AbstractContextManager[None]:
-    """Drop the line that torch 2.10's Gloo prints for each new group. It has no switch for that."""
-    if torch.__version__ >= "2.11.0a0":
-        return contextlib.nullcontext()
-    return _without_output(1, rb"\[Gloo\] Rank \d+ is connected to .*\n")
+def mute_log(muted: bool) -> None:
+    """Turn torch's C++ log off or on, unless the user has chosen its level.
+
+    An abort makes torch log a page of C++ frames for the waits that it ends, and the watchdog
+    may take it for a failure.
+    """
+    if "TORCH_CPP_LOG_LEVEL" not in os.environ:
+        level, usual = _log_level()
+        level.value = _FATAL if muted else usual
+
+
+@functools.cache
+def _log_level() -> tuple[ctypes.c_int, int]:
+    level = libraries.integer("FLAGS_caffe2_log_level")
+    return level, level.value
 
 
 @contextlib.contextmanager
-def _without_output(descriptor: int, pattern: bytes) -> Iterator[None]:
-    """Drop this from what is written within the block. The rest comes out at its end."""
-    with tempfile.TemporaryFile() as held, open(os.dup(descriptor), "wb") as output:
-        os.dup2(held.fileno(), descriptor)
+def without_gloos_greeting() -> Iterator[None]:
+    """Drop the line that torch 2.10's Gloo prints for each new group. It has no switch for that.
+
+    The rest of what is printed within the block comes out at its end.
+    """
+    if torch.__version__ >= "2.11.0a0":
+        yield
+        return
+    with tempfile.TemporaryFile() as held, open(os.dup(1), "wb") as output:
+        os.dup2(held.fileno(), 1)
         try:
             yield
         finally:
-            os.dup2(output.fileno(), descriptor)
+            os.dup2(output.fileno(), 1)
             held.seek(0)
-            output.write(re.sub(pattern, b"", held.read()))
+            output.write(re.sub(rb"\[Gloo\] Rank \d+ is connected to .*\n", b"", held.read()))

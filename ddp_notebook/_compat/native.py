@@ -20,6 +20,12 @@ def function(name: str) -> Any:
     return next((getattr(each, name) for each in libraries if hasattr(each, name)), None)
 
 
+def integer(name: str) -> ctypes.c_int:
+    """The global `int` with this symbol. If there is none, it is one that nothing reads."""
+    address = function(name) or ctypes.pointer(ctypes.c_int())
+    return ctypes.cast(address, ctypes.POINTER(ctypes.c_int)).contents
+
+
 def string_from(call: Any, *arguments: Any) -> bytes:
     """The result of a C++ function that returns a `std::string` of more than 15 bytes."""
     call.restype = _String

@@ -99,7 +99,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     accelerator = Accelerator(device := torch.device(spec.device))
     on_device = device.type != "cpu" and spec.backend != "gloo"
     # Before the tracker, so that its record of a wait includes the wait at the rendezvous.
-    rendezvous = Rendezvous(accelerator) if on_device else None
+    rendezvous = Rendezvous(accelerator, on_device=on_device)
     tracker = OperationTracker(spec.rank, spec.world_size, accelerator, interrupts.guard)
     shapes = ShapeCheck(spec.rank, tracker, interrupts.guard)
     group = Group(spec, accelerator, tracker, rendezvous, shapes)
@@ -116,7 +116,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         streamed = [StreamedCalls(tracker, accelerator, interrupts.guard, before, running)]
         interrupts.after_release = rollback.restore
     shapes.install(device.type)
-    rebuilds = RebuildCheck(shapes)
+    rebuilds = RebuildCheck(shapes, tracker)
     backends.install()  # after every other patch of `new_group`
     threads, main_thread_calls = TrainingThreads(), MainThreadCalls(interrupts)
     sharded, history, load = ShardedModels(threads), OptimizerHistory(), DeviceLoad(device)
@@ -157,7 +157,8 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             *([] if job.in_pause else [pause]),
             threads,
             main_thread_calls,
-            ReductionCheck(shapes, rebuilds),
+            rebuilds,
+            ReductionCheck(shapes),
             *streamed,
             guard,
             job.steps.clock,

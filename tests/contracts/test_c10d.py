@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import socket
 import sys
 from datetime import timedelta
 from importlib import import_module
@@ -38,6 +39,24 @@ def test_a_feature_that_was_given_up_says_why(monkeypatch):
     with features.given_up_on_error("splits"):
         raise KeyError("moved")
     assert "KeyError: 'moved'" in features.unavailable("splits")
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_the_cpp_log_is_muted_unless_its_level_was_chosen(capfd, monkeypatch, chosen):
+    def logs():
+        with pytest.raises(dist.DistError):
+            dist.TCPStore("127.0.0.1", unused.getsockname()[1], timeout=timedelta(milliseconds=1))
+        return "[c10d]" in capfd.readouterr().err
+
+    monkeypatch.setenv("TORCH_CPP_LOG_LEVEL", "WARNING")
+    if not chosen:
+        monkeypatch.delenv("TORCH_CPP_LOG_LEVEL")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        c10d.mute_log(True)
+        assert logs() == chosen
+        c10d.mute_log(False)
+        assert logs()
 
 
 def test_groups_are_listed_with_their_ranks_backend_and_timeout(group):

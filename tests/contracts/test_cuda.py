@@ -10,6 +10,7 @@ from ddp_notebook._compat import native
 def test_a_function_that_torch_links_is_found():
     assert native.function("_ZdlPv")
     assert native.function("no_such_function") is None
+    assert native.integer("no_such_variable").value == 0
 
 
 @pytest.mark.nccl

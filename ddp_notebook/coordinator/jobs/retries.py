@@ -189,7 +189,7 @@ class Retrier:
         with transcripts.lock:
             for screen in run.transcript.screens.values():
                 screen.add_line(line)
-            run.transcript.muted, run.transcript.replicas = False, ReplicaComparison()
+            run.transcript.replicas = ReplicaComparison()
             run.transcript.note_output()
             if run.transcript.charted:
                 transcripts.store.mark_retry()

@@ -137,9 +137,6 @@ class Supervisor:
         return calls.results_within(_ANSWER_SECONDS)
 
     def abort(self, snapshots: Mapping[int, Snapshot], working: Collection[int]) -> None:
-        # Aborting new_group makes torch print a page of C++ frames. The log keeps them.
-        kinds = (each.operation.kind for each in self.job.evidence.blockages)
-        self._rpc.transcripts.driven.muted |= "new_group" in kinds
         abort(self._rpc, self.id, snapshots, working=working, silent=self.job.silent)
 
     def _pause(self, undrawn: bool) -> float:

@@ -127,7 +127,7 @@ class Transcripts:
                 for cell in cells:
                     if rank in cell.screens and cell.screens[rank].update(output):
                         cell.note_output()
-            elif current and not current.muted:
+            elif current:
                 current.screens[rank].write(output)
                 current.note_output()
             return drawn

@@ -28,7 +28,7 @@ class Transcript:
         self.shown: list[View] = []  # those of them that its job's driver draws
         self.status = self.progress = ""  # the latter is a map's
         self.label = self.origin = ""  # of a cell, as in its order
-        self.muted = self.charted = False
+        self.charted = False
         self.last_output = 0.0
         self.replicas = ReplicaComparison()
         self._nonfinite: dict[

@@ -24,7 +24,7 @@ from ddp_notebook.engine.distributed.aborts import CommunicatorAborts
 from ddp_notebook.engine.distributed.claims import FileTable, StoreTable, Table
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.gloo_sockets import GlooSockets, relaxed_timers
-from ddp_notebook.engine.distributed.rendezvous import Rendezvous, call_on_new_thread
+from ddp_notebook.engine.distributed.rendezvous import Rendezvous
 from ddp_notebook.engine.distributed.shapes import ShapeCheck
 from ddp_notebook.engine.runtime import memory_totals
 from ddp_notebook.engine.runtime.device import Accelerator
@@ -37,17 +37,14 @@ _DRAIN_SECONDS = 2.0
 
 
 class Group:
-    """This rank's process groups. Each new default group has a new store, so no old key is read.
-
-    It has a `rendezvous` if its collectives run on the device's stream.
-    """
+    """This rank's process groups. Each new default group has a new store, so no old key is read."""
 
     def __init__(
         self,
         spec: RankSpec,
         accelerator: Accelerator,
         tracker: OperationTracker,
-        rendezvous: Rendezvous | None,
+        rendezvous: Rendezvous,
         shapes: ShapeCheck,
     ) -> None:
         self._spec, self._tracker, self._rendezvous = spec, tracker, rendezvous
@@ -59,9 +56,8 @@ class Group:
         self._kept_alive: list[Any] = []
         self._communicators = CommunicatorAborts(accelerator, tracker)
         self._total: torch.Tensor | None = None
-        self._aborted = False  # since the last `join` began
         self.accelerator, self.device = accelerator, accelerator.device
-        self.on_device = rendezvous is not None
+        self.on_device = rendezvous.on_device
         self.carrier = self.device if self.on_device else torch.device("cpu")  # for sent tensors
         # A subgroup would otherwise give up on a slow peer after 10 or 30 minutes.
         patches.default_timeout.wrap(lambda *_: self._timeout)
@@ -91,9 +87,7 @@ class Group:
         self.accelerator.prepare()
         if self.on_device:
             self.accelerator.release_cache()
-        if self._rendezvous:
-            self._rendezvous.begin()
-        self._aborted = False
+        self._rendezvous.begin()
         connect = functools.partial(self._connect_to_store, port)
         claims = Path(spec.folder, f"claims-{port}")
         self._shapes.use(self._table(claims, connect))
@@ -134,14 +128,9 @@ class Group:
 
     def _connect_to_store(self, port: int) -> dist.Store:
         """If rank 0 has died, torch keeps trying for a minute, and has no socket to shut down."""
-
-        def check() -> None:
-            if self._aborted:
-                raise ClusterError("Connecting to rank 0's store was given up.")
-
         host, seconds = self._spec.store_host, timedelta(seconds=30)
         connect = functools.partial(dist.TCPStore, host, port, timeout=seconds)
-        client: dist.Store = call_on_new_thread(connect, check, "store")
+        client: dist.Store = self._rendezvous.call(connect, "store")
         return client
 
     def _table(self, path: Path, connect: Callable[[], dist.Store]) -> Table:
@@ -156,12 +145,10 @@ class Group:
 
     def abort(self) -> None:
         """Abort every group, which unblocks whatever waits on one. Called on the side thread."""
-        self._aborted = True
         waits = list(self._tracker.waiting.values())
         on_store = any(op and op.kind in ("new_group", "store") for _, op in waits)
         self._sockets.shut_down(store=on_store)
-        if self._rendezvous:
-            self._rendezvous.cancelled = True
+        self._rendezvous.cancelled = True
         self._communicators.begin()
 
     def leave(self) -> LeftGroups:
@@ -173,6 +160,7 @@ class Group:
             if group is not dist.group.WORLD
         )
         count = c10d.group_count()
+        c10d.mute_log(True)
         self._sockets.shut_down(store=False)
         if not self.on_device and not self._drained():
             self._kept_alive += groups  # their destructors would wait for a thread that never wakes
@@ -182,6 +170,7 @@ class Group:
             self.accelerator.synchronize()
         error = self.accelerator.error(patience=math.inf)
         self._kept_alive += self._communicators.finish(device_lost=bool(error))
+        c10d.mute_log(False)
         return LeftGroups(subgroups, count, error, had_groups=bool(self._former))
 
     def successors(self) -> dict[Any, Any]:

@@ -9,12 +9,13 @@ import contextlib
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ddp_notebook._compat import patches, torch_ddp
+from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.shapes import ShapeCheck
 from ddp_notebook.training.model_records import DDPRecord, Model
 from ddp_notebook.training.steps.listener import StepListener
@@ -22,35 +23,69 @@ from ddp_notebook.training.steps.listener import StepListener
 _signatures = weakref.WeakKeyDictionary[DDPRecord, str]()
 
 
-class RebuildCheck:
-    """A wrapper that claims the broadcast with which a reducer once puts its buckets in order.
+class RebuildCheck(StepListener):
+    """A listener that claims the broadcast with which a reducer once puts its buckets in order.
 
     Every forward asks for that rebuild. It is sure to come only after the first backward, or for a
     static graph the second. Make this after the other wrappers.
     """
 
-    def __init__(self, shapes: ShapeCheck) -> None:
-        self._shapes = shapes
+    def __init__(self, shapes: ShapeCheck, tracker: OperationTracker) -> None:
+        self._shapes, self._tracker = shapes, tracker
+        # The reducers that are still to be rebuilt, and whose forward makes them expect gradients.
+        self._expecting = weakref.WeakKeyDictionary[Any, weakref.ref[DDPRecord]]()
         self._backwards = weakref.WeakKeyDictionary[Any, int]()  # of each reducer
         self._due = weakref.WeakKeyDictionary[Any, weakref.ref[Any]]()  # each with its group
         self._rebuilt = weakref.WeakSet[Any]()  # a rank that has joined does not tell its wrapper
         patches.bucket_rebuild.wrap(self._rebuild)
 
-    def note_backward(self, models: Iterable[DDPRecord | None]) -> None:
-        """Note that these models' gradients have been averaged."""
-        for ddp in (model.reference() for model in models if model):
-            if ddp is None or torch_ddp.buckets_are_final(ddp) or ddp.reducer in self._rebuilt:
-                continue
+    def on_forward(self, model: Model) -> None:
+        if not (isinstance(model, DDPRecord) and torch.is_grad_enabled()):
+            return
+        ddp = model.ddp
+        if torch_ddp.buckets_are_final(ddp) or torch_ddp.uses_python_reducer(ddp):
+            return
+        if ddp.require_backward_grad_sync and ddp.reducer not in self._rebuilt:
+            self._expecting[ddp.reducer] = weakref.ref(model)
+        else:
+            self._expecting.pop(ddp.reducer, None)
+
+    def around_backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not (self._expecting and kwargs.get("accumulate_grad")):
+            return backward(*args, **kwargs)
+        unreached = (expecting := self._models_expecting()).copy()
+        with contextlib.ExitStack() as hooks:
+            for model in expecting:
+                trained = [each for each in model.parameters if each.requires_grad]
+                for each in (*trained[:1], *trained[-1:]):
+                    hooks.enter_context(each.register_hook(lambda _, m=model: unreached.discard(m)))
+            result = backward(*args, **kwargs)
+        for ddp in (model.ddp for model in (expecting - unreached) & self._models_expecting()):
+            del self._expecting[ddp.reducer]
             count = self._backwards[ddp.reducer] = self._backwards.get(ddp.reducer, 0) + 1
             if count > ddp.static_graph:
                 self._due[ddp.reducer] = weakref.ref(ddp.process_group)
+        return result
+
+    def _models_expecting(self) -> set[DDPRecord]:
+        """Those whose reducers wait for gradients. A recovery may have replaced a reducer since."""
+        found = set()
+        for reducer in filter(None, (each() for each in self._expecting.keyrefs())):
+            model = self._expecting.get(reducer, lambda: None)()
+            if model and getattr(model.reference(), "reducer", None) is reducer:
+                found.add(model)
+        return found
 
     def _rebuild(self, original: Any, reducer: Any) -> Any:
-        issue = functools.partial(original, reducer)
         if self._due and (group := self._due.pop(reducer, lambda: None)()) is not None:
-            shapes = [("bucket order", ())]
-            issue = functools.partial(self._shapes.native_call, issue, group, "broadcast", shapes)
-        if rebuilt := issue():
+            issue, shapes = functools.partial(original, reducer), [("bucket order", ())]
+            rebuilt = self._shapes.native_call(issue, group, "broadcast", shapes)
+        elif reducer in self._rebuilt:
+            return original(reducer)
+        else:  # an unforeseen one. Under this frame, the stack would not show its wait.
+            with self._tracker.waiting_for(None):
+                rebuilt = original(reducer)
+        if rebuilt:
             self._rebuilt.add(reducer)
         return rebuilt
 
@@ -58,8 +93,8 @@ class RebuildCheck:
 class ReductionCheck(StepListener):
     """A listener that claims the first all-reduce of each backward, in one job."""
 
-    def __init__(self, shapes: ShapeCheck, rebuilds: RebuildCheck) -> None:
-        self._shapes, self._rebuilds = shapes, rebuilds
+    def __init__(self, shapes: ShapeCheck) -> None:
+        self._shapes = shapes
         # By thread, the models whose forward has made their reducers expect gradients.
         self._expected = defaultdict[int, set[weakref.ref[DDPRecord]]](set)
         shapes.hooked.clear()
@@ -98,9 +133,7 @@ class ReductionCheck(StepListener):
             for hook in hooks:
                 hook.remove()
             # To forget a model costs only a check.
-            if (used := shapes.end_backward(groups)) and ended:
-                self._rebuilds.note_backward(each() for each in expected - unreached)
-            if used or not ended or not all(groups.values()):
+            if shapes.end_backward(groups) or not ended or not all(groups.values()):
                 expected.intersection_update(unreached if ended else ())
             groups.clear()  # a traceback keeps this frame, and a recovery would search for them
 

@@ -1,8 +1,8 @@
-"""Makes NCCL groups in a way that an abort can end.
+"""Makes groups in a way that an abort can end.
 
-A communicator that is being made cannot be aborted, and `ncclCommSplit` needs every rank and holds
-locks, or the GIL, while it waits. So the members first meet on the store. A subgroup then gets a
-communicator of its own, as it does when no device is bound, and connects on another thread.
+An NCCL communicator that is being made cannot be aborted, and `ncclCommSplit` needs every rank and
+holds locks, or the GIL, while it waits. So the members first meet on the store. A subgroup then
+gets a communicator of its own, as it does when no device is bound, and connects on another thread.
 """
 
 import functools
@@ -41,20 +41,28 @@ def call_on_new_thread(call: Callable[[], Any], check: Callable[[], None], name:
 
 
 class Rendezvous:
-    """Wrappers round torch's making of groups. While `cancelled` is set, their waits raise."""
+    """The waits for peers while a group is made. They raise while `cancelled` is set.
 
-    def __init__(self, accelerator: Accelerator) -> None:
-        self._accelerator = accelerator
+    It wraps torch's making of groups if collectives run on the device's stream.
+    """
+
+    def __init__(self, accelerator: Accelerator, *, on_device: bool) -> None:
+        self._accelerator, self.on_device = accelerator, on_device
         self._meetings: Counter[str] = Counter()
         self.cancelled = False
-        patches.split_source.wrap(lambda *_, **__: None)
-        patches.new_group.wrap(self._new_group)
-        patches.split_group.wrap(self._split_group)
-        patches.connecting.wrap(self._connect)
+        if on_device:
+            patches.split_source.wrap(lambda *_, **__: None)
+            patches.new_group.wrap(self._new_group)
+            patches.split_group.wrap(self._split_group)
+            patches.connecting.wrap(self._connect)
 
     def begin(self) -> None:
         self.cancelled = False
         self._meetings.clear()
+
+    def call(self, connect: Callable[[], Any], name: str) -> Any:
+        """Make a call that blocks until peers answer, on a thread of this name."""
+        return call_on_new_thread(connect, self._check, name)
 
     def _new_group(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         size, own_rank, ranks, backend, store, name = c10d.new_group_arguments(args, kwargs)
@@ -70,7 +78,7 @@ class Rendezvous:
     def _connect(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """Connect on another thread, since a peer may still die after the rendezvous."""
         connect = self._accelerator.bound(functools.partial(original, *args, **kwargs))
-        call_on_new_thread(connect, self._check, "connect")
+        self.call(connect, "connect")
 
     def _meet(self, store: Any, name: str, size: int) -> None:
         self._meetings[name] += 1

@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass, replace
 
 from ddp_notebook import limits
+from ddp_notebook._compat import c10d
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.group import Group
 from ddp_notebook.engine.distributed.stream_hooks import nccl_aborts_by_itself
@@ -40,6 +41,7 @@ class AbortHandler:
     def prepare(self, job: int, waiter: bool, faulted: bool) -> bool:
         """Announce the abort, and begin to save the last good step. Returns whether it is saved."""
         self._faulted = faulted
+        c10d.mute_log(True)  # before any rank aborts. Leaving the groups turns it on again.
         if self.rollback:
             self.rollback.open()
         self.interrupts.release(job, waiter=waiter)

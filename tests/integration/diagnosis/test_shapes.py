@@ -211,6 +211,7 @@ def test_other_calls_that_meet(ranks, made, ours, theirs):
         ("Net(8), static_graph=True", 2, "dist.broadcast(x * 1e30, 0)"),
         ("nn.BatchNorm1d(8)", 3, "dist.broadcast(ones(16) * 1e30, 0)"),
         ("nn.BatchNorm1d(8)", 3, "fc.broadcast(ones(16) * 1e30, 0, dist.group.WORLD).tolist()"),
+        ("Net(8), allreduce_hook", 1, "dist.broadcast(x * 1e30, 0)"),
         ("Net(8), allreduce_hook", 3, "dist.all_reduce(ones(216) * 1e30)"),
         ("Net(8), allreduce_hook", 3, "fc.all_reduce(ones(216), 'sum', dist.group.WORLD).tolist()"),
     ],
@@ -226,6 +227,26 @@ train(net, sgd, {steps}, 8)"""
     assert ranks.assert_equal("digest(net)") == expected
     assert ranks.values("all(each.abs().max() < 100 for each in net.buffers())") == [True] * ranks.n
     ranks.ddp("del net, sgd")
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize(
+    ("net", "step"),
+    [
+        ("Net(8), allreduce_hook", "backward(net)"),
+        ("Net(8), allreduce_hook, static_graph=True", "backward(net); backward(net)"),
+        ("Net(8)", "unseen_backward(net)"),
+    ],
+)
+def test_a_rank_that_raises_before_the_buckets_are_rebuilt(ranks, net, step, victim):
+    ranks.ddp(f"""
+net = on_device({net})
+def unseen_backward(net):  # by any hook of ours
+    loss, engine = net(batch(8)).sum(), torch.autograd.Variable._execution_engine
+    engine.run_backward((loss,), (ones(()),), False, False, (), True, True)
+""")
+    ranks.fault(f"{step}\nif rank == {victim}: 1 / 0\nbackward(net)", "raised", [victim])
+    ranks.ddp("backward(net); backward(net); del net")
 
 
 def test_a_full_tensor_after_stopping_early_is_not_taken_for_a_shard(ranks):

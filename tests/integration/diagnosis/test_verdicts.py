@@ -66,8 +66,10 @@ while True:
 )
 def test_a_rank_never_comes(ranks, code, flags, operation):
     culprits = [r for r in ranks.all if r != 1] if flags else [0]
-    text = ranks.fault(code, "deadlock", culprits, flags)
+    cell = ranks.begin(f"%%ddp {flags}\n{code}")
+    text = ranks.judged(cell, "deadlock", culprits)
     assert f"never joined {operation}" in text
+    assert "frame #" not in cell.text
     assert "Cell In[" in text
     assert ("left out by --ranks" in text) == bool(flags)
 

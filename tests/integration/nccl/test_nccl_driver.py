@@ -48,6 +48,31 @@ def test_the_weights_are_saved_during_a_copy_or_a_first_launch(ranks, waiting):
 
 @simulated
 @runs_ahead
+def test_an_error_that_the_watchdog_finds_during_an_abort_prints_no_frames(ranks):
+    """An abort itself marks the communicator with an error, which the watchdog finds at times."""
+    ranks.ddp(
+        """
+from ddp_notebook._compat import c10d
+from ddp_notebook.engine.distributed.group import Group
+def late(self, abort=Group.abort):
+    global noticed
+    Group.abort, deadline = abort, time.monotonic() + 10
+    simulate('network_error')
+    while not (noticed := c10d.error_of(dist.group.WORLD)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    abort(self)
+Group.abort = late""",
+        "--ranks 1",
+    )
+    cell = ranks.begin(f"%%ddp\n{AHEAD}x.cpu()")
+    assert "have been undone" in ranks.judged(cell, "raised", [0])
+    ranks.ddp("assert noticed", "--ranks 1")
+    assert "ProcessGroupNCCL" not in cell.text
+    assert ranks.assert_equal("digest(model, opt) == then")
+
+
+@simulated
+@runs_ahead
 def test_the_weights_are_saved_while_triton_waits_to_load_a_kernel(ranks):
     ranks.ddp("""
 from triton.compiler import CompiledKernel

@@ -97,7 +97,9 @@ while rank == 1:
     ],
 )
 def test_a_rank_that_is_blocked_inside_nccl(ranks, call, name):
-    assert f"rank 0 never joined {name}" in ranks.fault(f"if rank: {call}", "deadlock", [0])
+    cell = ranks.begin(f"%%ddp\nif rank: {call}")
+    assert f"rank 0 never joined {name}" in ranks.judged(cell, "deadlock", [0])
+    assert "frame #" not in cell.text
 
 
 def test_a_subgroup_waits_only_for_its_members_and_as_long_as_the_world(ranks):
