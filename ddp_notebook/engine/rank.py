@@ -27,7 +27,6 @@ from ddp_notebook.engine.features.finite.guard import FiniteGuard
 from ddp_notebook.engine.features.finite.locator import Locator
 from ddp_notebook.engine.features.memory.garbage import Collector
 from ddp_notebook.engine.features.memory.meter import Meter
-from ddp_notebook.engine.features.profiling import Profiler
 from ddp_notebook.engine.features.retries.attempts import Attempts
 from ddp_notebook.engine.features.throughput import DeviceLoad, ThroughputMeter
 from ddp_notebook.engine.features.transfer import spawning
@@ -41,6 +40,7 @@ from ddp_notebook.engine.ipython.reloading import Reloader
 from ddp_notebook.engine.ipython.shell import RankShell
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.jobs.abort import AbortHandler
+from ddp_notebook.engine.jobs.cells import CellRunner
 from ddp_notebook.engine.jobs.changes import ChangeApplier
 from ddp_notebook.engine.jobs.effects import EffectRecorder
 from ddp_notebook.engine.jobs.functions import FunctionRunner
@@ -69,14 +69,11 @@ from ddp_notebook.engine.runtime.interrupts import Interrupts
 from ddp_notebook.engine.runtime.nanny_link import nanny
 from ddp_notebook.engine.runtime.training_threads import TrainingThreads
 from ddp_notebook.engine.server import Server
-from ddp_notebook.logs import contained, marking_bugs
+from ddp_notebook.logs import marking_bugs
 from ddp_notebook.records import requests as r
-from ddp_notebook.records.errors import ClusterError
-from ddp_notebook.records.jobs import CatchUp, Cell, Outcome
 from ddp_notebook.records.launch import RankSpec
-from ddp_notebook.records.profiles import RankProfile
 from ddp_notebook.records.replicas import StateSummary, WholeNumbers
-from ddp_notebook.records.requests import JobRequest, Request
+from ddp_notebook.records.requests import Request
 from ddp_notebook.records.snapshots import LeftGroups
 from ddp_notebook.records.usage import MemoryUse
 from ddp_notebook.training import cuda_graphs, metrics, model_records
@@ -239,7 +236,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         shell=shell,
         variables=variables,
         reloader=reloader,
-        exchange=exchange,
+        held=exchange.held,
         jobs=jobs,
         interrupts=interrupts,
         accelerator=accelerator,
@@ -255,61 +252,26 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         transform=shell.transform_cell,
         check=interrupts.check,
     )
+    cells = CellRunner(
+        handle=handle,
+        shell=shell,
+        variables=variables,
+        device=device,
+        jobs=jobs,
+        runner=runner,
+        functions=functions,
+        effects=effects,
+        attempts=attempts,
+        counters=counters,
+        finite=guard,
+        settings=settings,
+    )
     drills = Drills(accelerator, tracker)
     numbers = {"rank": spec.rank, "local_rank": spec.local_rank, "world_size": spec.world_size}
     # Hints name our package in full, however the user has imported it.
     modules = {"torch": torch, "dist": dist, "ddp_notebook": ddp_notebook}
     shell.given = {**numbers, "device": device, **modules}
     shell.user_ns.update(shell.given)
-
-    last_cell: dict[int, Outcome[Any]] = {}  # by the number of its job
-
-    async def run_job(job: int, changes: CatchUp, work: JobRequest[Any]) -> Outcome[Any]:
-        call = functools.partial(handle, work)
-        outcome = await runner.run(job, changes, call, keep_last_error=work.where == "utility")
-        outcome = replace(outcome, effects=effects.take(failed=bool(outcome.failure)))
-        if work.where == "cell" and not jobs.current.in_pause:
-            last_cell.clear()
-            last_cell[job] = outcome
-        return outcome
-
-    async def outcome_of(job: int) -> Outcome[Any]:
-        def refuse_unknown() -> None:
-            if job >= 0:
-                raise ClusterError("this process has not run the cell. Run it again.")
-
-        if job in last_cell:
-            return last_cell[job]
-        return await runner.run(job, CatchUp(), refuse_unknown, keep_last_error=True)
-
-    async def run_cell(cell: Cell) -> None:
-        job = jobs.current
-        if not job.in_pause:
-            attempts.begin(cell, job.steps.clock)
-        effects.begin(cell)
-        counting = counters.during(job.number, cell.code, job.steps.clock)
-        guarding = guard.during(cell.finite, job.steps.clock)
-        noting = attempts.noting_progress(cell, job.steps.clock)
-        with noting, guarding, settings.during(jobs.outermost.extra) if job.in_pause else counting:
-            work = {"call": functions.call, "map": functions.map}.get(cell.function)
-            await (work(cell) if work else shell.run_user_cell(cell))
-
-    profilers: dict[str, Profiler] = {}  # by the label of a cell that has ended
-
-    async def profile_cell(cell: Cell) -> None:
-        profilers.clear()
-        profiler = Profiler(variables, device, jobs.current.steps.clock)
-        jobs.listen(profiler)
-        try:
-            with profiler.following():
-                await run_cell(cell)
-        finally:
-            profilers[cell.label] = profiler
-
-    def take_profile(label: str) -> RankProfile | None:
-        with contained("read the profiler's events"):
-            return profilers.pop(label).result() if label in profilers else None
-        return None
 
     def progress() -> ProgressTracker:
         return jobs.current.steps.progress
@@ -338,11 +300,11 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
     handlers = [
         r.ping.handled_by(lambda: None),
         r.missing_features.handled_by(features.missing_at_start),
-        r.run_job.handled_by(run_job),
-        r.outcome_of.handled_by(outcome_of),
+        r.run_job.handled_by(cells.run_job),
+        r.outcome_of.handled_by(cells.outcome_of),
         r.thread_trains.handled_by(lambda: jobs.threads.alive),
-        r.run_cell.handled_by(run_cell),
-        r.profile_cell.handled_by(profile_cell),
+        r.run_cell.handled_by(cells.run_cell),
+        r.profile_cell.handled_by(cells.profile_cell),
         r.give_item.handled_by(functions.give),
         r.last_error.handled_by(functions.last_error),
         r.forget_call.handled_by(functions.forget),
@@ -410,7 +372,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         r.offer.handled_by(accelerator.bound(exchange.offer)),
         r.read.handled_by(accelerator.bound(exchange.read)),
         r.finish_transfer.handled_by(accelerator.bound(exchange.finish)),
-        r.take_profile.handled_by(accelerator.bound(take_profile)),
+        r.take_profile.handled_by(accelerator.bound(cells.take_profile)),
         r.free_memory.handled_by(accelerator.bound(drills.free_memory)),
     ]
     return dict(handlers)

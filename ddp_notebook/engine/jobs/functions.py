@@ -13,7 +13,8 @@ from ddp_notebook._compat.patching import attributes_kept
 from ddp_notebook.engine.features.map_guard import MapGuard
 from ddp_notebook.engine.features.memory.garbage import Collector
 from ddp_notebook.engine.features.memory.meter import Meter
-from ddp_notebook.engine.features.transfer.exchange import Exchange, Substitution
+from ddp_notebook.engine.features.transfer.exchange import Substitution
+from ddp_notebook.engine.features.transfer.held_values import HeldValues
 from ddp_notebook.engine.ipython.reloading import Reloader
 from ddp_notebook.engine.ipython.shell import RankShell
 from ddp_notebook.engine.ipython.variables import Variables
@@ -52,7 +53,7 @@ class FunctionRunner:
     shell: RankShell
     variables: Variables
     reloader: Reloader
-    exchange: Exchange
+    held: HeldValues
     jobs: JobStack
     interrupts: Interrupts
     accelerator: Accelerator
@@ -62,19 +63,19 @@ class FunctionRunner:
 
     async def call(self, cell: Cell) -> None:
         """Call the function. Its result is held for a pull."""
-        values = self.exchange.take_held()
+        values = self.held.take()
         metrics.recorder.default_run = cell.run or None
         args, kwargs = values[ARGUMENTS]
         work = functools.partial(values[FUNCTION], *args, **kwargs)
         self.reloader.require_current(values[MODULES])
         with _settings_applied(values[MODULES]):
-            self.exchange.held = {RESULT: await self.shell.run_function(work)}
+            self.held.put({RESULT: await self.shell.run_function(work)})
 
     def last_error(self, theirs: Holdings) -> ErrorCopies | None:
         return _copies_of(self.jobs.last_error, theirs)
 
     def forget(self, keep_result: bool) -> None:
-        held = self.exchange.take_held()
+        held = self.held.take()
         if keep_result and RESULT in held:
             self.shell.user_ns[UNSENT_RESULT] = held[RESULT]
         self.collector.note_job()  # the result may have been a model
@@ -82,8 +83,8 @@ class FunctionRunner:
     async def map(self, _: Cell) -> None:
         """Run items until the notebook gives none."""
         self._items, guard, last = queue.SimpleQueue(), MapGuard(self.variables), Free()
-        self.reloader.require_current(self.exchange.held[MODULES])
-        original = self.exchange.take_unopened()
+        self.reloader.require_current(self.held.by_name[MODULES])
+        original = self.held.take_unopened()
         self.jobs.go_alone(guard)
         with guard.during_map(self.shell.given):
             while item := self._next_item(last):
@@ -109,7 +110,7 @@ class FunctionRunner:
         job, recorder = self.jobs.current, metrics.recorder
         recorder.reset(clock=job.steps.clock, item=item.label)
         try:
-            values = self.exchange.opened(original.copy())
+            values = self.held.opened(original.copy())
             with guard.during_item(), _settings_applied(values[MODULES]):
                 work = functools.partial(values[FUNCTION], self._opened(item))
                 result = await self.shell.run_function(work)
@@ -128,7 +129,7 @@ class FunctionRunner:
 
     def _opened(self, item: Item) -> Any:
         try:
-            return self.exchange.opened(Arrival.of(item.value))[ITEM]
+            return self.held.opened(Arrival.of(item.value))[ITEM]
         except SerializationError as error:
             raise ArgumentError(f"The item could not be loaded on this rank ({error}).") from None
 

@@ -9,6 +9,7 @@ import torch
 
 from ddp_notebook._compat import fsdp, torch_nn
 from ddp_notebook.engine.features.transfer import shards
+from ddp_notebook.engine.features.transfer.held_values import HeldValues
 from ddp_notebook.engine.ipython.variables import Variables
 from ddp_notebook.engine.runtime.device import Accelerator, bytes_of
 from ddp_notebook.engine.runtime.device_thread import DriverBlocked
@@ -46,8 +47,7 @@ class Exchange:
         self._shards: list[Any] = []
         self._gathered: dict[str, Any] = {}  # the values that hold them
         self._wholes: dict[int, Any] | None = None  # by the ids of the shards
-        self.held: dict[str, Any] = {}  # values that are no variables, such as a call's result
-        self._brought_held: Arrival | None = None
+        self.held = HeldValues(variables, self._device)
 
     def holdings(self) -> Holdings:
         """The classes and variables here, apart from those that came only as dependencies."""
@@ -106,9 +106,9 @@ class Exchange:
 
     def _look_up(self, names: list[str]) -> tuple[dict[str, Any], list[Any]]:
         """The values of these names or paths, and the FSDP2 models whose parts are among them."""
-        values, models = {}, list[Any]()
+        values, models, held = {}, list[Any](), self.held.by_name
         for name in names:
-            found = [self.held[name]] if name in self.held else self._variables.along(name)
+            found = [held[name]] if name in held else self._variables.along(name)
             *holders, values[name] = found
             if not issubclass(type(values[name]), torch.nn.Module | torch.Tensor):
                 continue
@@ -129,36 +129,11 @@ class Exchange:
         self._arrival, self._data, self._staged = None, ScatteredBytes([]), {}
         self._shards, self._gathered, self._wholes = [], {}, None
 
-    def take_held(self) -> dict[str, Any]:
-        """The held values. Their functions now see the variables here that the notebook lacks."""
-        held, arrival, self.held, self._brought_held = self.held, self._brought_held, {}, None
-        if arrival:
-            self._bind(arrival)
-        return held
-
-    def take_unopened(self) -> Arrival:
-        """The transfer that has brought the held values, which are dropped."""
-        arrival, _ = self._brought_held, self.take_held()
-        assert arrival
-        arrival.scopes = []
-        return arrival
-
-    def opened(self, arrival: Arrival) -> dict[str, Any]:
-        """The values of a transfer that has come whole, as `take_held` would give them."""
-        values = arrival.load(str(self._device))
-        self._bind(arrival)
-        return values
-
-    def _bind(self, arrival: Arrival) -> None:
-        own, names = self._variables.namespace, arrival.manifest.unbound
-        for scope in arrival.scopes:
-            scope.update({name: own[name] for name in names if name in own and name not in scope})
-
     def _assign(self, arrival: Arrival) -> None:
         own, needed = self._own_names(), arrival.manifest.needed
         asked = {name: value for name, value in self._staged.items() if name not in needed}
         if held := {name: asked.pop(name) for name in HELD if name in asked}:
-            self.held, self._brought_held = held, arrival
+            self.held.put(held, arrival)
         # pickle finds a class by its name, as torch.save and DataLoader's workers need it to.
         extra = {c.__name__: c for c in arrival.classes if c.__name__ == c.__qualname__}
         extra |= {name: self._staged[name] for name in needed}
