@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._compat import patches, torch_ddp
+from ddp_notebook._compat import c10d, patches, torch_ddp
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.shapes import ShapeCheck
 from ddp_notebook.training.model_records import DDPRecord, Model
@@ -54,13 +54,16 @@ class RebuildCheck(StepListener):
         if not (self._expecting and kwargs.get("accumulate_grad")):
             return backward(*args, **kwargs)
         unreached = (expecting := self._models_expecting()).copy()
+        before = {model: c10d.sequence_number(model.ddp.process_group) for model in expecting}
         with contextlib.ExitStack() as hooks:
             for model in expecting:
                 trained = [each for each in model.parameters if each.requires_grad]
                 for each in (*trained[:1], *trained[-1:]):
                     hooks.enter_context(each.register_hook(lambda _, m=model: unreached.discard(m)))
             result = backward(*args, **kwargs)
-        for ddp in (model.ddp for model in (expecting - unreached) & self._models_expecting()):
+        for model in (expecting - unreached) & self._models_expecting():
+            if c10d.sequence_number((ddp := model.ddp).process_group) == before[model]:
+                continue  # its forward has raised, and so the reducer expected nothing
             del self._expecting[ddp.reducer]
             count = self._backwards[ddp.reducer] = self._backwards.get(ddp.reducer, 0) + 1
             if count > ddp.static_graph:
@@ -80,9 +83,7 @@ class RebuildCheck(StepListener):
         if self._due and (group := self._due.pop(reducer, lambda: None)()) is not None:
             issue, shapes = functools.partial(original, reducer), [("bucket order", ())]
             rebuilt = self._shapes.native_call(issue, group, "broadcast", shapes)
-        elif reducer in self._rebuilt:
-            return original(reducer)
-        else:  # an unforeseen one. Under this frame, the stack would not show its wait.
+        else:  # under this frame, the stack would not show the wait of an unforeseen one
             with self._tracker.waiting_for(None):
                 rebuilt = original(reducer)
         if rebuilt:

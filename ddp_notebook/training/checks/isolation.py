@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_notebook._compat import c10d, dispatch, torch_ddp, torch_nn
@@ -95,9 +96,10 @@ def refuse_peers(operation: dispatch.Operation) -> None:
 
 @contextlib.contextmanager
 def modules_kept(model: torch.nn.Module) -> Iterator[None]:
-    """After the block, the modules have the buffers and plain attributes that they had before."""
+    """After the block, the modules have the buffers, attributes and hooks that they had before."""
     modules = torch_nn.submodules([model])
-    tables = [table for each in modules for table in (vars(each), torch_nn.own_buffers(each))]
+    made = (each for each in modules if not isinstance(each, LazyModuleMixin))
+    tables = [table for each in made for table in torch_nn.own_tables(each)]
     before = [dict(table) for table in tables]
     # A scripted module's mode is in no table, and a frozen one has none.
     modes = [(each, each.training) for each in modules if hasattr(each, "training")]
@@ -106,8 +108,8 @@ def modules_kept(model: torch.nn.Module) -> Iterator[None]:
             yield
     finally:
         for table, items in zip(tables, before, strict=True):
-            for name in table.keys() - items.keys():
-                del table[name]
+            if list(table) != list(items):
+                table.clear()
             table.update(items)
         for each, mode in modes:
             each.training = mode
@@ -116,11 +118,14 @@ def modules_kept(model: torch.nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def _values_kept(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     """After the block, these tensors have their values back. The copies wait on the host."""
-    kept = [(each.data, each.detach().to("cpu", copy=True)) for each in tensors]
+    kept = [(each, each.data, each.detach().to("cpu", copy=True)) for each in tensors]
     try:
         yield
     finally:
-        with torch.inference_mode():  # in which tensors of either kind can be written
-            for tensor, values in kept:
-                if 0 not in (tensor.stride() if tensor.layout == torch.strided else ()):
-                    tensor.copy_(values)  # an expanded one can have been written by nobody
+        for tensor, data, values in kept:
+            if _address(tensor) not in (_address(data), id(tensor)):  # its `data` was assigned
+                tensor.data = data
+            # An expanded one can have been written by nobody.
+            if 0 not in (data.stride() if data.layout == torch.strided else ()):
+                with torch.inference_mode():  # in which tensors of either kind can be written
+                    data.copy_(values)

@@ -236,17 +236,29 @@ train(net, sgd, {steps}, 8)"""
         ("Net(8), allreduce_hook", "backward(net)"),
         ("Net(8), allreduce_hook, static_graph=True", "backward(net); backward(net)"),
         ("Net(8)", "unseen_backward(net)"),
+        ("Net(8)", "backward(net); backward(net); rebuild_again(net)"),
     ],
 )
 def test_a_rank_that_raises_before_the_buckets_are_rebuilt(ranks, net, step, victim):
     ranks.ddp(f"""
 net = on_device({net})
+def rebuild_again(net): net._update_process_group(dist.group.WORLD); backward(net)
 def unseen_backward(net):  # by any hook of ours
     loss, engine = net(batch(8)).sum(), torch.autograd.Variable._execution_engine
     engine.run_backward((loss,), (ones(()),), False, False, (), True, True)
 """)
     ranks.fault(f"{step}\nif rank == {victim}: 1 / 0\nbackward(net)", "raised", [victim])
     ranks.ddp("backward(net); backward(net); del net")
+
+
+def test_a_backward_on_one_rank_after_a_failed_forward_foretells_no_rebuild(ranks):
+    ranks.ddp("""
+net = on_device(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)))
+try: net(batch(5))
+except RuntimeError: pass
+if rank == 0: net.module(batch(8)).sum().backward(); net.zero_grad()
+for _ in range(3): backward(net)
+del net""")
 
 
 def test_a_full_tensor_after_stopping_early_is_not_taken_for_a_shard(ranks):

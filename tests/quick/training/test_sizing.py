@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import ddp_notebook as dn
 from ddp_notebook import limits
@@ -133,6 +134,29 @@ def test_tune_advises_what_fits_the_speedup(alone, verdict, advice):
     assert text.startswith("Fastest: compiled, 5 MiB.\n")
     assert verdict in text
     assert advice in text if advice else "larger batch" not in text
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_modules_are_put_back_however_they_were_changed():
+    net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    net.append(torch.jit.script(torch.nn.Dropout()))
+    before, x = copy.deepcopy(net.state_dict()), torch.randn(3, 2)
+    with isolation.modules_kept(net):
+        net(x)
+        net[1].running_mean.data = net[1].running_mean + 1
+        net[1].running_var = net[1].running_var * 2
+        prune.l1_unstructured(net[0], "weight", 0.5)
+        net.eval().register_forward_hook(lambda *_: 1 / 0)
+    assert list(net.state_dict()) == list(before)
+    torch.testing.assert_close(net.state_dict(), before)
+    assert all(each.training for each in net.modules())
+    assert net(x).shape == x.shape
+
+
+def test_a_lazy_module_stays_made():
+    with isolation.modules_kept(net := torch.nn.LazyLinear(1)):
+        net(torch.ones(2))
+    assert (net.in_features, net(torch.ones(2)).shape) == (2, (1,))
 
 
 def test_tune_claims_no_lead_that_is_noise():
