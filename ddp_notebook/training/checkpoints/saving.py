@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import os
 import shutil
 import socket
@@ -63,7 +64,7 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     for name, value in objects.items():
         if isinstance(value, torch.nn.Module):
             ModuleHandler(value, name).settle_buckets()
-    with _Saving() as saving:
+    with _without_collections(), _Saving() as saving:
         reports = stage(lambda: saving.collect(path, objects))
         written = stage(lambda: saving.write(reports))
         nbytes = stage(lambda: saving.commit(written))[0]
@@ -137,6 +138,18 @@ class _Saving(contextlib.ExitStack):
         with _explained(self.folder):
             details["index_crc32"] = writer.write_index(self._data, index)
             return folders.commit(self.folder, self._data, details)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The records of many tensors would set off full collections, which double a save's time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextlib.contextmanager

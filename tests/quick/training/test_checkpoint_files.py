@@ -3,6 +3,7 @@
 The models are under plain DDP, since `wrap` would patch Dynamo for the other tests in this process.
 """
 
+import gc
 import json
 import os
 import random
@@ -126,6 +127,16 @@ def test_a_state_dict_that_was_saved_as_a_value_gets_advice_that_works(tmp_path)
         dn.load(path, model=model)
     exec(re.search(r"use (.*)\. Nothing", str(error.value))[1], {"load": dn.load, **locals()})
     assert checkpointed.digest(model) == checkpointed.digest(first)
+
+
+@pytest.mark.parametrize("was_on", [True, False])
+def test_a_save_leaves_the_garbage_collector_as_it_was(tmp_path, request, was_on):
+    request.addfinalizer(gc.enable)
+    gc.enable() if was_on else gc.disable()
+    dn.save(tmp_path / "good", step=1)
+    with pytest.raises(TypeError):
+        dn.save(tmp_path / "bad", empty=torch.ones(1, device="meta"))
+    assert gc.isenabled() == was_on
 
 
 def test_a_newer_format_is_neither_read_nor_replaced(saved):
