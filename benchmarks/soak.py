@@ -364,6 +364,8 @@ def main() -> None:
     parser.add_argument("--background", action="store_true", help="on kept ranks, with steering")
     options = parser.parse_args()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & would ignore it
+    # Otherwise glibc keeps a few of a transfer's freed buffers, which would pass for a leak.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(1 << 20)
     torch.set_num_threads(1)
     gc.freeze()  # so that collecting is quick
     warnings.simplefilter("ignore")
