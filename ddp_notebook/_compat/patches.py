@@ -75,6 +75,10 @@ bucket_rebuild = Patch(
     "keep the weights while DDP rebuilds its buckets",
     "torch._C._distributed_c10d:Reducer._rebuild_buckets",
 )
+backward_preparation = Patch(
+    "see that a DDP model expects gradients",
+    "torch._C._distributed_c10d:Reducer.prepare_for_backward",
+)
 model_verification = Patch(
     "see DDP compare the ranks' models", "torch.distributed:_verify_params_across_processes"
 )

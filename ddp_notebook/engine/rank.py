@@ -16,7 +16,11 @@ from ddp_notebook._compat import c10d, dynamo, features
 from ddp_notebook.engine.distributed import device_waits, frameworks, scripts
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.group import Group
-from ddp_notebook.engine.distributed.reductions import RebuildCheck, ReductionCheck
+from ddp_notebook.engine.distributed.reductions import (
+    PreparedReducers,
+    RebuildCheck,
+    ReductionCheck,
+)
 from ddp_notebook.engine.distributed.rendezvous import Rendezvous
 from ddp_notebook.engine.distributed.shapes import ShapeCheck
 from ddp_notebook.engine.distributed.stream_hooks import StreamedCalls
@@ -113,7 +117,7 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
         streamed = [StreamedCalls(tracker, accelerator, interrupts.guard, before, running)]
         interrupts.after_release = rollback.restore
     shapes.install(device.type)
-    rebuilds = RebuildCheck(shapes, tracker)
+    rebuilds = RebuildCheck(shapes, tracker, prepared := PreparedReducers())
     backends.install()  # after every other patch of `new_group`
     threads, main_thread_calls = TrainingThreads(), MainThreadCalls(interrupts)
     sharded, history, load = ShardedModels(threads), OptimizerHistory(), DeviceLoad(device)
@@ -154,8 +158,9 @@ def assemble(spec: RankSpec, shell: RankShell, server: Server) -> channel.Handle
             *([] if job.in_pause else [pause]),
             threads,
             main_thread_calls,
+            prepared,
             rebuilds,
-            ReductionCheck(shapes),
+            ReductionCheck(shapes, prepared),
             *streamed,
             guard,
             job.steps.clock,

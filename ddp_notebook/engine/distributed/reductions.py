@@ -14,13 +14,33 @@ from typing import Any
 
 import torch
 
-from ddp_notebook._compat import c10d, patches, torch_ddp
+from ddp_notebook._compat import patches, torch_ddp
 from ddp_notebook.engine.distributed.collectives import OperationTracker
 from ddp_notebook.engine.distributed.shapes import ShapeCheck
 from ddp_notebook.training.model_records import DDPRecord, Model
 from ddp_notebook.training.steps.listener import StepListener
 
 _signatures = weakref.WeakKeyDictionary[DDPRecord, str]()
+
+
+class PreparedReducers(StepListener):
+    """A listener that knows which reducers expect gradients. After a failed forward, none does."""
+
+    def __init__(self) -> None:
+        self._reducers = weakref.WeakSet[Any]()
+        patches.backward_preparation.wrap(self._prepare)
+
+    def __contains__(self, model: DDPRecord) -> bool:
+        ddp = model.reference()
+        return ddp is not None and not model.replaced and ddp.reducer in self._reducers
+
+    def on_forward(self, model: Model) -> None:
+        if isinstance(model, DDPRecord) and torch.is_grad_enabled():
+            self._reducers.discard(model.ddp.reducer)
+
+    def _prepare(self, original: Any, reducer: Any, *args: Any, **kwargs: Any) -> None:
+        original(reducer, *args, **kwargs)
+        self._reducers.add(reducer)
 
 
 class RebuildCheck(StepListener):
@@ -30,54 +50,41 @@ class RebuildCheck(StepListener):
     static graph the second. Make this after the other wrappers.
     """
 
-    def __init__(self, shapes: ShapeCheck, tracker: OperationTracker) -> None:
-        self._shapes, self._tracker = shapes, tracker
-        # The reducers that are still to be rebuilt, and whose forward makes them expect gradients.
-        self._expecting = weakref.WeakKeyDictionary[Any, weakref.ref[DDPRecord]]()
+    def __init__(
+        self, shapes: ShapeCheck, tracker: OperationTracker, prepared: PreparedReducers
+    ) -> None:
+        self._shapes, self._tracker, self._prepared = shapes, tracker, prepared
+        self._early: set[weakref.ref[DDPRecord]] = set()  # have run a forward before their rebuild
         self._backwards = weakref.WeakKeyDictionary[Any, int]()  # of each reducer
         self._due = weakref.WeakKeyDictionary[Any, weakref.ref[Any]]()  # each with its group
         self._rebuilt = weakref.WeakSet[Any]()  # a rank that has joined does not tell its wrapper
         patches.bucket_rebuild.wrap(self._rebuild)
 
     def on_forward(self, model: Model) -> None:
-        if not (isinstance(model, DDPRecord) and torch.is_grad_enabled()):
-            return
-        ddp = model.ddp
-        if torch_ddp.buckets_are_final(ddp) or torch_ddp.uses_python_reducer(ddp):
-            return
-        if ddp.require_backward_grad_sync and ddp.reducer not in self._rebuilt:
-            self._expecting[ddp.reducer] = weakref.ref(model)
-        else:
-            self._expecting.pop(ddp.reducer, None)
+        if isinstance(model, DDPRecord) and torch.is_grad_enabled():
+            if torch_ddp.buckets_are_final(ddp := model.ddp) or ddp.reducer in self._rebuilt:
+                self._early.discard(weakref.ref(model))
+            else:
+                self._early.add(weakref.ref(model, self._early.discard))
 
     def around_backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not (self._expecting and kwargs.get("accumulate_grad")):
+        if not (self._early and kwargs.get("accumulate_grad")):
             return backward(*args, **kwargs)
-        unreached = (expecting := self._models_expecting()).copy()
-        before = {model: c10d.sequence_number(model.ddp.process_group) for model in expecting}
+        early, reached = (each() for each in self._early.copy()), set[DDPRecord]()
         with contextlib.ExitStack() as hooks:
-            for model in expecting:
+            for model in (each for each in early if each and each in self._prepared):
                 trained = [each for each in model.parameters if each.requires_grad]
                 for each in (*trained[:1], *trained[-1:]):
-                    hooks.enter_context(each.register_hook(lambda _, m=model: unreached.discard(m)))
+                    hooks.enter_context(each.register_hook(lambda _, m=model: reached.add(m)))
             result = backward(*args, **kwargs)
-        for model in (expecting - unreached) & self._models_expecting():
-            if c10d.sequence_number((ddp := model.ddp).process_group) == before[model]:
-                continue  # its forward has raised, and so the reducer expected nothing
-            del self._expecting[ddp.reducer]
+        # A checkpoint's inner backward may have counted a model already.
+        for model in (each for each in reached if weakref.ref(each) in self._early):
+            self._early.discard(weakref.ref(model))
+            ddp = model.ddp
             count = self._backwards[ddp.reducer] = self._backwards.get(ddp.reducer, 0) + 1
             if count > ddp.static_graph:
                 self._due[ddp.reducer] = weakref.ref(ddp.process_group)
         return result
-
-    def _models_expecting(self) -> set[DDPRecord]:
-        """Those whose reducers wait for gradients. A recovery may have replaced a reducer since."""
-        found = set()
-        for reducer in filter(None, (each() for each in self._expecting.keyrefs())):
-            model = self._expecting.get(reducer, lambda: None)()
-            if model and getattr(model.reference(), "reducer", None) is reducer:
-                found.add(model)
-        return found
 
     def _rebuild(self, original: Any, reducer: Any) -> Any:
         if self._due and (group := self._due.pop(reducer, lambda: None)()) is not None:
@@ -94,8 +101,8 @@ class RebuildCheck(StepListener):
 class ReductionCheck(StepListener):
     """A listener that claims the first all-reduce of each backward, in one job."""
 
-    def __init__(self, shapes: ShapeCheck) -> None:
-        self._shapes = shapes
+    def __init__(self, shapes: ShapeCheck, prepared: PreparedReducers) -> None:
+        self._shapes, self._prepared = shapes, prepared
         # By thread, the models whose forward has made their reducers expect gradients.
         self._expected = defaultdict[int, set[weakref.ref[DDPRecord]]](set)
         shapes.hooked.clear()
@@ -142,7 +149,7 @@ class ReductionCheck(StepListener):
         """Claim each group's next collective. Where a peer issues another, add to `hooks`."""
         by_group: dict[Any, list[DDPRecord]] = {}
         for reference in expected:
-            if (model := reference()) and not model.replaced and model.reference() is not None:
+            if (model := reference()) and model in self._prepared:
                 by_group.setdefault(model.ddp.process_group, []).append(model)
         for group, models in by_group.items():
             if not self._shapes.claim_backward(group, [(_signature(each), ()) for each in models]):

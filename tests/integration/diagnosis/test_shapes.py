@@ -251,12 +251,13 @@ def unseen_backward(net):  # by any hook of ours
     ranks.ddp("backward(net); backward(net); del net")
 
 
-def test_a_backward_on_one_rank_after_a_failed_forward_foretells_no_rebuild(ranks):
+def test_a_backward_on_one_rank_after_a_failed_forward_claims_nothing(ranks):
     ranks.ddp("""
 net = on_device(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)))
 try: net(batch(5))
 except RuntimeError: pass
-if rank == 0: net.module(batch(8)).sum().backward(); net.zero_grad()
+if rank == 0: hold(flag); net.module(batch(8)).sum().backward(); net.zero_grad()
+work = dist.all_reduce(ones(3), async_op=True); tell(); work.wait()
 for _ in range(3): backward(net)
 del net""")
 
