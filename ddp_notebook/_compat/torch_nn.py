@@ -25,7 +25,6 @@ CUDNN_LAYERS = (torch.nn.modules.conv._ConvNd, torch.nn.RNNBase)
 
 NORM_LAYERS = torch.nn.modules.batchnorm._NormBase  # which keep running statistics
 BATCH_NORMS = torch.nn.modules.batchnorm._BatchNorm
-_TABLES = [name for name, each in vars(torch.nn.Module()).items() if isinstance(each, dict)]
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -185,10 +184,10 @@ def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
     return [p for p in vars(module).get("_parameters", {}).values() if p is not None]
 
 
-def own_tables(module: torch.nn.Module) -> list[dict[Any, Any]]:
-    """The dicts in which a module keeps its attributes, parameters, buffers, children and hooks."""
-    found = map(vars(module).get, _TABLES)
-    return [vars(module), *(each for each in found if isinstance(each, dict))]
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict in which a module keeps its buffers. A scripted module has none."""
+    found = vars(module).get("_buffers")
+    return found if isinstance(found, dict) else {}
 
 
 def parameters_in(module: torch.nn.Module) -> list[torch.Tensor]:

@@ -74,6 +74,4 @@ def test_a_step_without_hooks_calls_none():
         assert (layer.bias.item(), calls) == (-1, [])
         optimizer.step()
     assert calls == ["global", "own"]
-    layer.register_forward_pre_hook(print)
-    held = {id(value) for table in torch_nn.own_tables(layer) for value in table.values()}
-    assert held >= set(map(id, (layer.running_mean, layer.bias, layer.eps, print)))
+    assert torch_nn.own_buffers(layer)["running_mean"] is layer.running_mean

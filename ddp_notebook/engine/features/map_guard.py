@@ -32,6 +32,10 @@ _CHANGED = (
     "The item has changed a DDP model's weights in place, on this rank alone. Put them back with "
     "%ddp sync --from R, where R is a rank whose items have not."
 )
+_RESTRUCTURED = (
+    "The item has changed which parameters a DDP model has, as pruning does, on this rank alone. "
+    "Make the model again, and have items change copy.deepcopy(ddp_notebook.unwrap(model))."
+)
 _SHARED_GROUP = (
     "This process group has other ranks, and map runs each item on one rank alone. Make what "
     "holds the group within the function, or run the function on all ranks with call."
@@ -79,7 +83,7 @@ class MapGuard(StepListener):
     @contextlib.contextmanager
     def during_item(self) -> Iterator[None]:
         """Afterwards put back torch's settings, loaders' epochs, and DDP models' attributes."""
-        writes = self._writes()
+        writes, names = self._writes(), self._names()
         with contextlib.ExitStack() as stack:
             for ddp in self._wrappers:
                 stack.enter_context(modules_kept(ddp.module))
@@ -89,8 +93,13 @@ class MapGuard(StepListener):
             stack.callback(torch_settings.write, torch_settings.read())
             stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
             yield
+        if self._names() != names:
+            raise RuntimeError(_RESTRUCTURED)
         if self._writes() != writes:
             raise RuntimeError(_CHANGED)
+
+    def _names(self) -> list[str]:
+        return [name for each in self._wrappers for name, _ in each.named_parameters()]
 
     def _writes(self) -> list[tuple[int, int]]:
         return [(torch_nn.write_count(p), p.data_ptr()) for p in self._replicated.values()]

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_notebook._compat import c10d, dispatch, torch_ddp, torch_nn
@@ -96,23 +95,30 @@ def refuse_peers(operation: dispatch.Operation) -> None:
 
 @contextlib.contextmanager
 def modules_kept(model: torch.nn.Module) -> Iterator[None]:
-    """After the block, the modules have the buffers, attributes and hooks that they had before."""
+    """After the block, the modules have the buffers and plain attributes that they had before.
+
+    One whose parameters were made or renamed meanwhile, as by pruning, needs its new attributes.
+    """
     modules = torch_nn.submodules([model])
-    made = (each for each in modules if not isinstance(each, LazyModuleMixin))
-    tables = [table for each in made for table in torch_nn.own_tables(each)]
-    before = [dict(table) for table in tables]
+    layouts = list(map(_layout, modules))
+    tables = [[(t, dict(t)) for t in (vars(each), torch_nn.own_buffers(each))] for each in modules]
     # A scripted module's mode is in no table, and a frozen one has none.
     modes = [(each, each.training) for each in modules if hasattr(each, "training")]
     try:
         with _values_kept(model.buffers()):
             yield
     finally:
-        for table, items in zip(tables, before, strict=True):
-            if list(table) != list(items):
-                table.clear()
-            table.update(items)
+        for each, layout, own in zip(modules, layouts, tables, strict=True):
+            for table, items in own if _layout(each) == layout else ():
+                for name in table.keys() - items.keys():
+                    del table[name]
+                table.update(items)
         for each, mode in modes:
             each.training = mode
+
+
+def _layout(module: torch.nn.Module) -> list[tuple[str, type]]:
+    return [(name, type(each)) for name, each in module.named_parameters(recurse=False)]
 
 
 @contextlib.contextmanager

@@ -305,6 +305,21 @@ got = cluster.map(lambda case: case(), cases, return_exceptions=True)""")
     cluster.assert_trains_on()
 
 
+def test_an_item_that_prunes_a_shared_model_is_told_to_prune_a_copy(cluster):
+    made = "dense = dn.wrap(nn.Linear(4, 4), compile=False)"
+    cluster.ddp(made)
+    cluster.run("""
+import torch.nn.utils.prune
+def zeros(take):
+    net = torch.nn.utils.prune.l1_unstructured(take(dn.unwrap(dense)), 'weight', 0.5)
+    return int((net.weight == 0).sum())""")
+    said = cluster.fail("cluster.map(zeros, [lambda net: net])").traceback
+    assert "Make the model again, and have items change copy.deepcopy" in said
+    cluster.ddp(made)
+    assert cluster.value("list(cluster.map(zeros, [copy.deepcopy] * 4))") == [8] * 4
+    cluster.ddp("dense(torch.ones(4, device=device)).sum().backward(); del dense")
+
+
 def test_an_interrupt_keeps_the_finished_results(cluster):
     cluster.run("""
 def work(n):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import ddp_notebook as dn
 from ddp_notebook import limits
@@ -145,12 +145,19 @@ def test_modules_are_put_back_however_they_were_changed():
         net(x)
         net[1].running_mean.data = net[1].running_mean + 1
         net[1].running_var = net[1].running_var * 2
-        prune.l1_unstructured(net[0], "weight", 0.5)
-        net.eval().register_forward_hook(lambda *_: 1 / 0)
+        net.eval()
     assert list(net.state_dict()) == list(before)
     torch.testing.assert_close(net.state_dict(), before)
     assert all(each.training for each in net.modules())
-    assert net(x).shape == x.shape
+
+
+def test_a_module_that_was_restructured_still_runs_and_keeps_its_hooks():
+    net, seen = nn.Sequential(nn.Linear(2, 2), parametrizations.weight_norm(nn.Linear(2, 2))), []
+    with isolation.modules_kept(net):
+        prune.l1_unstructured(net[0], "weight", 0.5)
+        parametrize.remove_parametrizations(net[1], "weight")
+        net.register_forward_hook(lambda *_: seen.append("called"))
+    assert (net(torch.ones(2)).shape, seen) == ((2,), ["called"])
 
 
 def test_a_lazy_module_stays_made():
